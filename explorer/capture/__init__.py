@@ -1,0 +1,1 @@
+"""From a callable and its inputs to functional aten graphs."""

@@ -1,0 +1,183 @@
+"""One call of the user's function: its flat tensors, and the key that says when a capture still fits."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+from explorer.capture.state import PythonState, is_plain_value, is_traceable, value_key
+from explorer.errors import ExplorerError
+from explorer.torch_internals import any_autocast, pytree, uncompiled
+
+_AUTOCAST_DEVICES = ("cuda", "cpu")
+
+
+class Call:
+    """`fn(*args, **kwargs)`, taken apart. Passing the `previous` call saves walking unchanged state again."""
+
+    __slots__ = ("args", "fn", "key", "kwargs", "leaves", "objects", "state", "state_key", "structure", "tensors")
+
+    def __init__(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], previous: Call | None = None
+    ) -> None:
+        self.fn, self.args, self.kwargs = fn, args, kwargs
+        self.leaves: Sequence[Any] = args
+        self.structure: Any = None
+        self.objects: list[Any] = []
+        passed = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        constants: Hashable = len(args)
+        if kwargs or len(passed) < len(args):
+            self.leaves, self.structure = pytree.tree_flatten((args, dict(sorted(kwargs.items()))))
+            passed = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+            self.objects = [leaf for leaf in self.leaves if _is_object(leaf)]
+            constants = self.structure, tuple(map(_leaf_key, self.leaves))
+
+        self.state: PythonState
+        self.state_key: _Hashed
+        if previous and list(map(id, self.objects)) == list(map(id, previous.objects)) and previous.state.is_current():
+            self.state, self.state_key = previous.state, previous.state_key
+        else:
+            _reject_arrays(self.objects)
+            self.state = PythonState({"": fn} | {f"argument{i}": item for i, item in enumerate(self.objects)})
+            self.state_key = _Hashed(self.state.description)
+
+        tensors = passed + self.state.tensors
+        distinct = {id(tensor): tensor for tensor in tensors}
+        self.tensors = list(distinct.values())
+        repeats = None if len(distinct) == len(tensors) else tuple(map(list(distinct).index, map(id, tensors)))
+        try:
+            specs = [
+                (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_conj(), t.is_neg(), t.layout, type(t))
+                for t in self.tensors
+            ]
+        except RuntimeError:  # some layouts have no strides
+            self.check_tensors()
+            raise
+        self.key = (constants, self.state_key, repeats, autocast_state(), torch.get_default_dtype(), *specs)
+
+    def forget_arguments(self) -> None:
+        """Keep only what the next call needs, so that the arguments can be freed."""
+        self.args, self.kwargs, self.leaves, self.tensors = (), {}, (), []
+
+    def rebuild(self, stand_ins: Mapping[int, torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with each tensor replaced by its stand-in."""
+        leaves = [stand_ins.get(id(leaf), leaf) for leaf in self.leaves]
+        if self.structure is None:
+            return tuple(leaves), {}
+        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+        return args, {name: kwargs[name] for name in self.kwargs}
+
+    def tensor_names(self) -> list[str]:
+        """What the user calls each of `tensors`."""
+        names = dict(zip(map(id, self.state.tensors), self.state.tensor_names, strict=True))
+        signature = _signature(self.fn)
+        named = signature.bind(*self.args, **self.kwargs).arguments if signature else {"args": self.args, **self.kwargs}
+        for name, value in reversed(named.items()):
+            for path, leaf in pytree.tree_flatten_with_path(value)[0]:
+                names[id(leaf)] = name + pytree.keystr(path)
+        return [names[id(tensor)] for tensor in self.tensors]
+
+    def overlaps(self) -> Hashable:
+        """Which tensors share memory, and where. It matters only to a program that writes to its inputs."""
+        sharing: dict[int, list[tuple[int, int]]] = {}
+        for index, tensor in enumerate(self.tensors):
+            sharing.setdefault(id(tensor.untyped_storage()), []).append((index, int(tensor.storage_offset())))
+        return tuple(tuple(group) for group in sharing.values() if len(group) > 1)
+
+    def check_tensors(self) -> None:
+        for name, tensor in zip(self.tensor_names(), self.tensors, strict=True):
+            if not is_traceable(tensor):
+                raise untraceable(f"`{name}`", tensor)
+
+
+def untraceable(what: str, tensor: torch.Tensor) -> ExplorerError:
+    if nn.parameter.is_lazy(tensor):
+        return ExplorerError(f"{what} is a lazy parameter with no shape yet. Call the module once, then capture it.")
+    if tensor.layout != torch.strided:
+        kind, way_out = f"a {str(tensor.layout).removeprefix('torch.')} tensor", ".to_dense()"
+    elif tensor.is_quantized:
+        kind, way_out = "a quantized tensor", ".dequantize()"
+    else:
+        kind, way_out = f"a {'nested tensor' if tensor.is_nested else type(tensor).__name__}", "a plain torch.Tensor"
+    return ExplorerError(f"{what} is {kind}, and only plain dense tensors can be captured. Pass {way_out} instead.")
+
+
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    """The device types that autocast is on for, each with its dtype."""
+    if not any_autocast():
+        return ()
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind))
+
+
+def checked_callable(fn: Any, args: tuple[Any, ...], kwargs: Any) -> Callable[..., Any]:
+    """The plain callable behind `fn`, once it is clear that it takes these arguments."""
+    if isinstance(fn, type) and issubclass(fn, nn.Module):
+        raise ExplorerError(f"{fn.__name__} is a class. Pass an instance of it: {fn.__name__}(...).")
+    if isinstance(fn, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
+        raise ExplorerError("TorchScript cannot be captured. Pass the Python function or module it was made from.")
+    if not callable(fn):
+        raise ExplorerError(
+            f"The first argument must be a function or an nn.Module, not {type(fn).__name__}. "
+            "Pass the function itself, then its inputs: explore(fn, x), not explore(fn(x))."
+        )
+    if not isinstance(kwargs, Mapping):
+        raise ExplorerError(f"kwargs must be a dict of keyword arguments, not {type(kwargs).__name__}.")
+    fn = uncompiled(fn)
+    problem = _binding_problem(fn, args, kwargs)
+    if problem is None:
+        return fn  # type: ignore[no-any-return]
+    hint = "Pass positional inputs after the function, and keyword inputs as kwargs={...}."
+    if len(args) == 1 and isinstance(args[0], (tuple, list)) and not _binding_problem(fn, args[0], kwargs):
+        hint = "The inputs seem to be packed in one sequence. Unpack them: explore(fn, *inputs)."
+    raise ExplorerError(f"{callable_name(fn)} cannot be called with these inputs: {problem}. {hint}")
+
+
+def callable_name(fn: Callable[..., Any]) -> str:
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn, follow_wrapped=False)
+    except ValueError:  # built-in functions such as torch.sin
+        return None
+
+
+def _binding_problem(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    try:
+        if signature := _signature(fn):
+            signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def _is_object(leaf: object) -> bool:
+    return not (isinstance(leaf, torch.Tensor) or is_plain_value(leaf))
+
+
+def _leaf_key(leaf: object) -> Hashable:
+    return value_key(leaf) if is_plain_value(leaf) else isinstance(leaf, torch.Tensor)
+
+
+def _reject_arrays(objects: list[Any]) -> None:
+    if any(isinstance(item, numpy.ndarray) for item in objects):
+        raise ExplorerError("An input is a NumPy array. Convert it with torch.from_numpy(array).")
+
+
+class _Hashed:
+    """A large key whose hash is computed once."""
+
+    def __init__(self, value: Hashable) -> None:
+        self.value, self.hash = value, hash(value)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Hashed) and other.value == self.value

@@ -1,0 +1,95 @@
+"""A finished capture, and how it is called with any implementation of its graphs."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from explorer.capture.call import Call
+from explorer.capture.graph import Graph
+from explorer.capture.state import Place
+from explorer.torch_internals import Boxed, any_autocast, next_autograd_number, pytree, running_autograd_number
+
+_TENSOR = object()
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """How the graph's flat outputs become the user's result, and the attributes that the user's code assigns."""
+
+    leaves: list[Any]
+    structure: Any
+    assigned: list[Place]
+    count: int
+    is_one_tensor: bool
+
+    @classmethod
+    def of(cls, leaves: list[Any], structure: Any, assigned: list[Place]) -> Outputs:
+        count = sum(isinstance(leaf, torch.Tensor) for leaf in leaves)
+        blanks = [_TENSOR if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        return cls(blanks, structure, assigned, count + len(assigned), structure.is_leaf() and count == 1)
+
+    def deliver(self, call: Call, tensors: Sequence[torch.Tensor]) -> Any:
+        for offset, place in enumerate(self.assigned, -len(self.assigned)):
+            call.state.assign(place, tensors[offset])
+        if self.is_one_tensor:
+            return tensors[0]
+        remaining = iter(tensors)
+        return self.structure.unflatten([next(remaining) if leaf is _TENSOR else leaf for leaf in self.leaves])
+
+
+class Switch:
+    """AOT Autograd is given one forward and one backward. These pass each call on to the plan that made it."""
+
+    def __init__(self) -> None:
+        self._calling = threading.local()
+        # Backward runs later and on another thread, so it finds its plan by autograd's sequence number.
+        self._backwards: deque[tuple[int, Boxed]] = deque(maxlen=256)
+
+    def select(self, runners: Mapping[str, Boxed]) -> None:
+        self._calling.forward = runners["forward"]
+        backward = runners.get("backward")
+        if backward and not (self._backwards and self._backwards[-1][1] is backward):
+            self._backwards.append((next_autograd_number(), backward))
+
+    def forward(self, inputs: list[Any]) -> Sequence[Any]:
+        return self._calling.forward(inputs)  # type: ignore[no-any-return]
+
+    def backward(self, inputs: list[Any]) -> Sequence[Any]:
+        number = running_autograd_number()
+        earlier = (run for first, run in reversed(self._backwards) if first <= number)
+        return next(earlier, self._backwards[0][1])(inputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    graphs: Mapping[str, Graph]
+    outputs: Outputs
+    strays: list[torch.Tensor]
+    has_effects: bool  # it may write to its inputs
+    _runtime: Callable[..., Sequence[torch.Tensor]]
+    _switch: Switch
+
+    @property
+    def device(self) -> torch.device:
+        return self.graphs["forward"].device
+
+    def run(self, call: Call, runners: Mapping[str, Boxed]) -> Any:
+        tensors = call.tensors + self.strays
+        differentiable = len(runners) > 1
+        grad_was_on = torch.is_grad_enabled()
+        torch.set_grad_enabled(differentiable)
+        try:
+            if differentiable or self.has_effects or any_autocast():
+                self._switch.select(runners)
+                outputs = self._runtime(*tensors)
+            else:
+                outputs = runners["forward"](tensors)
+        finally:
+            torch.set_grad_enabled(grad_was_on)
+        return self.outputs.deliver(call, outputs)

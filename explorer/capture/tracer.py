@@ -1,0 +1,226 @@
+"""Watches each torch call that the user's code makes while it is traced."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import traceback as fx_traceback
+from torch.overrides import TorchFunctionMode
+
+from explorer.capture.call import untraceable
+from explorer.capture.constants import Constants
+from explorer.capture.graph import Origin
+from explorer.capture.state import is_traceable
+from explorer.errors import ExplorerError
+from explorer.torch_internals import (
+    MODULE_CALL_CODE,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    is_traced,
+    pytree,
+)
+
+MAX_OPS = 100_000
+COUNT_FIRST_ABOVE = 5_000
+USE_BACKEND = (
+    'Rewrite it with torch.where, or use torch.compile(fn, backend="nvprims_nvfuser"), which splits the graph there '
+    '("nvprims_aten" without a GPU), and open each part with explorer.compiled_plans().'
+)
+
+_TORCH = str(Path(torch.__file__).parent)
+_TORCH_LAYERS = str(Path(torch.nn.modules.__file__).parent)
+_CAPTURE = str(Path(__file__).parent)
+_READS_VALUES = {"__bool__", "__int__", "__float__", "__complex__", "__index__", "item", "tolist", "is_nonzero"}
+_READS_MEMORY = {"numpy", "__array__", "data_ptr", "__dlpack__"}
+_METADATA = {"shape", "dtype", "device", "ndim", "size", "dim", "is_cuda", "numel", "stride", "is_contiguous"}
+_DYNAMO_FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+class Retrace(BaseException):
+    """Tracing must start again with what it has learned. Not an Exception, so that user code cannot catch it."""
+
+
+class Refusal(BaseException):
+    """The program cannot be one graph."""
+
+    def __init__(self, message: str, *, reads_data: bool = False) -> None:
+        super().__init__(message)
+        self.reads_data = reads_data
+
+
+def too_many_ops() -> str:
+    return f"The program has more than {MAX_OPS:,} ops, which is the limit. Capture one block or one loop step of it."
+
+
+class Tracer(TorchFunctionMode):
+    """Stamps origins on nodes, swaps real tensors for traced ones, and refuses what a graph cannot hold."""
+
+    def __init__(self, module_paths: Mapping[int, str]) -> None:
+        super().__init__()
+        self.origins: list[Origin] = []
+        self.strays: dict[int, torch.Tensor] = {}  # real tensors that the state walk did not reach
+        self.needs_grad = False
+        self._size_is_known = False
+        self._module_paths = module_paths
+        self.begin({})
+
+    def begin(self, stand_ins: Mapping[int, torch.Tensor]) -> None:
+        self._stand_ins = stand_ins
+        self._constants = Constants()
+        self._calls = 0
+        self._shortcuts: dict[Hashable, Any] = {}
+        self._found_stray = False
+
+    def finish(self) -> None:
+        """Call when the user's code has ended. A pass that only looked for strays or counted ops is no trace."""
+        counting = self._calls > COUNT_FIRST_ABOVE and not self._size_is_known
+        self._size_is_known |= counting
+        if counting or self._found_stray:
+            raise Retrace
+
+    def traced(self, tensor: torch.Tensor) -> torch.Tensor:
+        if is_traced(tensor):
+            return tensor
+        if id(tensor) in self._stand_ins:
+            return self._stand_ins[id(tensor)]
+        if not is_traceable(tensor):
+            raise Refusal(str(untraceable(f"A tensor used at {self._origin().quoted()}", tensor)))
+        self.strays[id(tensor)] = tensor
+        self._found_stray = True
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if name in _METADATA:
+            return func(*args, **kwargs)
+        leaves = pytree.tree_leaves((args, kwargs))
+        if any(isinstance(leaf, torch.Tensor) and not is_traced(leaf) for leaf in leaves):
+            args, kwargs = pytree.tree_map_only(torch.Tensor, self.traced, (args, kwargs))
+            leaves = pytree.tree_leaves((args, kwargs))
+
+        if name in _READS_VALUES and (answer := self._constants.ask(args[0], func)) is not None:
+            return answer
+        self._screen(func, name, args)
+        if func is F.scaled_dot_product_attention:
+            args, kwargs = self._without_needless_mask(*args, **kwargs)
+        if self._calls > COUNT_FIRST_ABOVE and not self._size_is_known:
+            result = self._shortcut(func, args, kwargs, leaves)
+        else:
+            result = self._trace(func, args, kwargs)
+            tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+            self._constants.note(func, (args, kwargs), tensors, result)
+        self._calls += isinstance(result, (torch.Tensor, tuple))
+        if self._calls > MAX_OPS:
+            raise Refusal(too_many_ops())
+        return result
+
+    def _trace(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        origin = self._origin()
+        self.origins.append(origin)
+        try:
+            with fx_traceback.annotate({"origin": len(self.origins) - 1}):
+                return func(*args, **kwargs)
+        except DataDependentOutputException:
+            raise self._reads_data("turns tensor data into a Python value") from None
+        except DynamicOutputShapeException:
+            raise self._reads_data("makes a tensor whose shape depends on data") from None
+
+    def _shortcut(self, func: Callable[..., Any], args: Any, kwargs: Any, leaves: list[Any]) -> Any:
+        """While only counting ops, a repeated call returns its first result: an oversized program is refused fast."""
+        key = func, *((leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else repr(leaf) for leaf in leaves)
+        if key not in self._shortcuts:
+            self._shortcuts[key] = self._trace(func, args, kwargs)
+        return self._shortcuts[key]
+
+    def _screen(self, func: Callable[..., Any], name: str, args: Any) -> None:
+        if name in _READS_VALUES:
+            raise self._reads_data("branches on tensor data" if name == "__bool__" else "reads tensor data into Python")
+        if name in _READS_MEMORY:
+            raise self._reads_data("hands a tensor's memory to NumPy or other code outside torch")
+        if func in (torch.Tensor.backward, torch.autograd.backward):
+            raise Refusal(f"{self._origin().quoted()} calls backward(). Return the loss, and pass backward=True.")
+        if func is torch.autograd.grad and not self.needs_grad:
+            self.needs_grad = True
+            raise Retrace
+        if name == "__set__" and getattr(func.__self__, "__name__", "") in ("data", "grad"):  # type: ignore[attr-defined]
+            raise Refusal(f"{self._origin().quoted()} assigns to .data or .grad. Use copy_(), or do it outside.")
+        if name == "data":
+            self._constants.forget()  # writes through .data leave the version as it is
+
+    def _reads_data(self, what: str) -> Refusal:
+        message = f"{self._origin().quoted()} {what}, so the program is not one graph. {USE_BACKEND}"
+        return Refusal(message, reads_data=True)
+
+    def _without_needless_mask(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **rest: Any,
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Traced libraries spell out masks that they skip in eager, and any mask rules out flash attention."""
+        if attn_mask is not None and attn_mask.dtype == torch.bool and torch.compiler.is_compiling():
+            lengths = query.shape[-2], key.shape[-2]
+            if self._constants.ask(attn_mask, lambda mask: bool(mask.all())):
+                attn_mask = None
+            elif self._constants.ask(attn_mask, lambda mask: bool((mask == mask.new_ones(lengths).tril()).all())):
+                attn_mask, is_causal = None, True
+        return (query, key, value, attn_mask, dropout_p, is_causal), rest
+
+    def _origin(self) -> Origin:
+        """The innermost line outside torch, or else the line in torch's own layer, and the innermost module."""
+        user = layer = module = None
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code.co_filename.startswith(_CAPTURE):
+            frame = frame.f_back
+        while frame and not frame.f_code.co_filename.startswith(_CAPTURE) and (user is None or module is None):
+            file = frame.f_code.co_filename
+            if frame.f_code is MODULE_CALL_CODE:
+                module = self._module_paths.get(id(frame.f_locals["self"])) if module is None else module
+            elif not file.startswith(_TORCH):
+                user = user or (file, frame.f_lineno)
+            elif file.startswith(_TORCH_LAYERS):
+                layer = layer or (file, frame.f_lineno)
+            frame = frame.f_back
+        return _dynamo_origin() or Origin.at(*(user or layer or ("<unknown>", 0)), module or "")
+
+
+def _dynamo_origin() -> Origin | None:
+    """While a graph from torch.compile is replayed, the running node knows where it came from."""
+    meta = fx_traceback.get_current_meta()
+    frames = _DYNAMO_FRAME.findall(meta.get("stack_trace") or "")
+    if not frames:
+        return None
+    file, line = next((frame for frame in reversed(frames) if not frame[0].startswith(_TORCH)), frames[-1])
+    paths = [path for path, _ in (meta.get("nn_module_stack") or {}).values()]
+    parts = re.findall(r"\w+", paths[-1]) if paths else []
+    return Origin.at(file, int(line), ".".join(part for part in parts if part not in ("L", "G", "self", "_modules")))
+
+
+def failure(error: Exception, tensors: list[torch.Tensor], names: list[str]) -> ExplorerError:
+    """An error from the user's code or from torch, with the user's line and, where it is clear, the way out."""
+    place = ""
+    trace = error.__traceback__
+    while trace:
+        file = trace.tb_frame.f_code.co_filename
+        if not file.startswith((_TORCH, str(Path(_CAPTURE).parent / "torch_internals"), _CAPTURE, "<frozen")):
+            place = f" at {Origin.at(file, trace.tb_lineno).quoted()}"
+        trace = trace.tb_next
+    examples = {str(t.device): name for t, name in reversed(list(zip(tensors, names, strict=True))) if t.ndim}
+    if len(examples) > 1 and "device" in str(error).lower():
+        listed = ", ".join(f"`{name}` is on {device}" for device, name in examples.items())
+        return ExplorerError(f"Tensors on different devices meet{place}: {listed}. Move them to one with .to(device).")
+    return ExplorerError(f"Capture failed{place}: {type(error).__name__}: {error}")

@@ -1,0 +1,40 @@
+"""What the package raises and warns with, and the check on named choices."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ExplorerError(Exception):
+    """Every error that the package raises on purpose."""
+
+
+class ExplorerWarning(UserWarning):
+    """Every warning that the package gives."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing if no known word is close."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def choice(setting: str, value: object, allowed: Iterable[str]) -> str:
+    """`value` as one of `allowed`, whatever its case and padding."""
+    allowed = list(allowed)
+    word = str(value).strip().lower()
+    if word not in allowed:
+        listed = ", ".join(map(repr, allowed))
+        raise ExplorerError(f"{setting}={value!r} is not one of {listed}.{did_you_mean(word, allowed)}")
+    return word
+
+
+def flag(setting: str, value: object) -> bool:
+    """`value` as a bool. Strings are refused, since "false" would count as true."""
+    if value not in (True, False):
+        raise ExplorerError(f"{setting} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def unknown_setting(owner: str, name: str, known: Iterable[str]) -> ExplorerError:
+    known = list(known)
+    return ExplorerError(f"{owner} has no {name!r}. It takes {', '.join(known)}.{did_you_mean(name.lower(), known)}")

@@ -1,0 +1,180 @@
+"""The nvprims partitioning algorithm, which writes down each decision as it makes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import fx
+
+from explorer.capture.graph import Graph, is_view
+from explorer.partition.groups import Group, Groups, Reached, Trail
+from explorer.partition.rules import VAR_MEAN, Rules, selects
+from explorer.primitives.graph import PrimitiveGraph
+from explorer.primitives.support import NONE, Verdict
+from explorer.primitives.table import PRIMITIVES
+
+MIN_SCORE = 2
+MAX_PRIMITIVES = 512  # nvFuser's compile time grows faster than a fusion does
+MAX_ARGUMENTS = 48  # what fits a kernel's 4 KB of parameters, at rank 4 with 64-bit indices
+
+
+class Merge(NamedTuple):
+    """While visiting node `at`, the group of node `into` was to absorb the group of node `other`."""
+
+    at: int
+    into: int
+    other: int
+    refused: str | None = None  # "cycle", "primitives" or "arguments"
+    trail: Trail | None = None
+
+
+class Drop(NamedTuple):
+    """The single-op rule sent a group back to eager."""
+
+    nodes: tuple[int, ...]
+    score: int
+
+
+class Trim(NamedTuple):
+    """The trim rule sent the views at a group's edge back to eager."""
+
+    nodes: tuple[int, ...]
+
+
+Decision = Merge | Drop | Trim
+
+
+@dataclass(frozen=True, eq=False)
+class Partitioning:
+    """The outcome for one graph."""
+
+    primitives: PrimitiveGraph
+    verdicts: Mapping[fx.Node, Verdict]
+    rules: Rules
+    barred: Mapping[fx.Node, str]  # ops never offered: "support", "ops", "eager", "supported_by" or "views"
+    partitions: tuple[tuple[int, ...], ...]  # node numbers
+    decisions: tuple[Decision, ...]
+    group_of: tuple[int, ...]  # for each node, its group when merging ended
+
+    @property
+    def graph(self) -> Graph:
+        return self.primitives.graph
+
+    @cached_property
+    def partition_of(self) -> dict[int, int]:
+        return {number: partition for partition, members in enumerate(self.partitions) for number in members}
+
+    def partitions_with(self, op: fx.Node) -> list[int]:
+        return sorted({self.partition_of[n] for n in self.primitives.members[op] if n in self.partition_of})
+
+    def ops_in(self, numbers: Iterable[int]) -> list[fx.Node]:
+        return list(dict.fromkeys(self.primitives.nodes[number].op for number in sorted(numbers)))
+
+
+def partition(graph: Graph, verdicts: Mapping[fx.Node, Verdict], rules: Rules) -> Partitioning:
+    barred = {op: cause for op in graph.ops if (cause := _bar(op, verdicts[op], rules))}
+    primitives = PrimitiveGraph(graph, {op: verdict for op, verdict in verdicts.items() if op not in barred})
+    decisions: list[Decision] = []
+    groups = _merge(primitives, decisions)
+    group_of = tuple(group.members[0] for group in groups.of)
+
+    nodes = primitives.nodes
+    members: dict[int, list[int]] = {}
+    for number, node in enumerate(nodes):
+        if node.step:  # a getitem follows its producer, so no tuple crosses a boundary
+            members.setdefault(group_of[node.inputs[0] if node.is_getitem else number], []).append(number)
+    scores = _scores(primitives, rules)
+    partitions = []
+    for group in members.values():
+        score = sum(scores[number] for number in group)
+        if score < MIN_SCORE and not rules.single_op:
+            decisions.append(Drop(tuple(group), score))
+            continue
+        if rules.views == "trim" and (edge := _views_at_edge(primitives, group, scores)):
+            decisions.append(Trim(tuple(sorted(edge))))
+            group = [number for number in group if number not in edge]
+        if group:
+            partitions.append(tuple(group))
+    return Partitioning(primitives, verdicts, rules, barred, tuple(sorted(partitions)), tuple(decisions), group_of)
+
+
+def counts_as_view(op: fx.Node, rules: Rules) -> bool:
+    return selects(rules.as_view, op) or (is_view(op) and not selects(rules.as_compute, op))
+
+
+def _bar(op: fx.Node, verdict: Verdict, rules: Rules) -> str | None:
+    if verdict.support == NONE:
+        return "support"
+    if not verdict.lowered_under(rules.ops):
+        return "ops"
+    if selects(rules.eager, op):
+        return "eager"
+    if rules.supported_by is not None and not rules.supported_by.is_node_supported({}, op):
+        return "supported_by"
+    if rules.views == "eager" and counts_as_view(op, rules):
+        return "views"
+    return None
+
+
+def _merge(primitives: PrimitiveGraph, decisions: list[Decision]) -> Groups:
+    """Last node to first: its group, or else that of its first user, absorbs the groups of its users."""
+    nodes = primitives.nodes
+    groups = Groups(nodes)
+    offered = [node.step is not None or node.is_getitem for node in nodes]
+    for at in reversed(range(len(nodes))):
+        candidates = {groups.of[number]: number for number in reversed([at, *nodes[at].users]) if offered[number]}
+        if len(candidates) < 2:
+            continue
+        into, *others = sorted(candidates.values())
+        reached: Reached = {}
+        for other in others:
+            a, b = groups.of[into], groups.of[other]
+            refused = trail = None
+            # The limits cut between ops, never through one.
+            if nodes[into].op is not nodes[other].op and not nodes[other].is_getitem:
+                if len(a.members) + len(b.members) > MAX_PRIMITIVES:
+                    refused = "primitives"
+                elif _arguments_bound(a, b) > MAX_ARGUMENTS and groups.arguments_if_merged(a, b) > MAX_ARGUMENTS:
+                    refused = "arguments"
+            if not refused and (trail := groups.merge(a, b, reached)):
+                refused = "cycle"
+            decisions.append(Merge(at, into, other, refused, trail))
+    return groups
+
+
+def _arguments_bound(a: Group, b: Group) -> int:
+    return len(a.imports) + len(a.exports) + len(b.imports) + len(b.exports)
+
+
+def _scores(primitives: PrimitiveGraph, rules: Rules) -> list[int]:
+    """What each node adds to its group's score."""
+    scores = [0] * len(primitives.nodes)
+    for op in primitives.results:
+        alone, as_view = selects(rules.alone, op), selects(rules.as_view, op)
+        views_count = rules.views == "compute" or selects(rules.as_compute, op)
+        for number in primitives.members[op]:
+            name = primitives.nodes[number].step.primitive  # type: ignore[union-attr]
+            if name == "getitem":
+                continue
+            is_compute = views_count or not (as_view or PRIMITIVES[name].is_view)
+            is_enough = alone or (name == "var_mean" and VAR_MEAN in rules.alone)
+            scores[number] = MIN_SCORE if is_enough and (is_compute or is_view(op)) else int(is_compute)
+    return scores
+
+
+def _views_at_edge(primitives: PrimitiveGraph, group: list[int], scores: list[int]) -> set[int]:
+    """The views that reach the group's inputs, or its outputs, through views alone."""
+    nodes, inside = primitives.nodes, set(group)
+    views = [number for number in group if not scores[number] and not nodes[number].is_getitem]
+    leading: set[int] = set()
+    trailing: set[int] = set()
+    for number in views:
+        if all(source in leading or source not in inside for source in nodes[number].inputs):
+            leading.add(number)
+    for number in reversed(views):
+        if all(user in trailing or user not in inside for user in nodes[number].users):
+            trailing.add(number)
+    return leading | trailing

@@ -1,0 +1,119 @@
+"""The settings that decide what fuses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torch import fx
+from torch.fx.passes.operator_support import OperatorSupportBase
+
+from explorer.capture.graph import kind_name, target_name
+from explorer.errors import ExplorerError, choice, flag, unknown_setting
+
+OP_SETS = ("nvfuser", "nvprims")
+VIEW_RULES = ("free", "trim", "compute", "eager")
+SELECTORS = ("eager", "as_view", "as_compute", "alone")
+VAR_MEAN = "aten.var_mean"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Rules:
+    """What may fuse.
+
+    ops: "nvfuser" for what today's nvFuser takes, "nvprims" for the primitives of PyTorch 2.0.
+    single_op: whether one compute primitive may form a partition alone.
+    views: "free", "trim", "compute" or "eager".
+
+    The next four each list ops, by name ("silu_1"), kind ("aten.silu") or overload ("aten.silu.default").
+    eager: ops that must not fuse.
+    as_view, as_compute: ops that the view rule treats as views, or as compute, against their nature.
+    alone: ops that may form a partition alone even with single_op off.
+
+    supported_by: a torch OperatorSupportBase. Ops that it rejects stay eager.
+    """
+
+    ops: str
+    single_op: bool
+    views: str
+    eager: tuple[str, ...]
+    as_view: tuple[str, ...]
+    as_compute: tuple[str, ...]
+    alone: tuple[str, ...]
+    supported_by: OperatorSupportBase | None
+
+    def __init__(
+        self,
+        ops: str = "nvfuser",
+        single_op: bool = False,
+        views: str = "free",
+        *,
+        eager: Iterable[Any] = (),
+        as_view: Iterable[Any] = (),
+        as_compute: Iterable[Any] = (),
+        alone: Iterable[Any] = (VAR_MEAN,),
+        supported_by: OperatorSupportBase | None = None,
+        **unknown: Any,
+    ) -> None:
+        for name in unknown:
+            raise unknown_setting("Rules", name, RULE_NAMES)
+        if supported_by is not None and not isinstance(supported_by, OperatorSupportBase):
+            raise ExplorerError(f"supported_by must be an instance of OperatorSupportBase, not {supported_by!r}.")
+        vars(self).update(
+            ops=choice("ops", ops, OP_SETS),
+            single_op=flag("single_op", single_op),
+            views=choice("views", views, VIEW_RULES),
+            eager=_selectors(eager),
+            as_view=_selectors(as_view),
+            as_compute=_selectors(as_compute),
+            alone=_selectors(alone),
+            supported_by=supported_by,
+        )
+        for selector in set(self.as_view) & set(self.as_compute):
+            raise ExplorerError(f"{selector!r} is in both as_view and as_compute. Keep it in one.")
+
+    def __repr__(self) -> str:
+        """An expression to paste."""
+        settings = {name: repr(value).replace("'", '"') for name, value in settings_of(self).items()}
+        if self.supported_by is not None:
+            settings["supported_by"] = f"{type(self.supported_by).__name__}()"
+        return f"Rules({', '.join(f'{name}={value}' for name, value in settings.items())})"
+
+
+RULE_NAMES = tuple(field.name for field in fields(Rules))
+
+
+def as_rules(rules: object) -> Rules:
+    if rules is None:
+        return Rules()
+    if isinstance(rules, Mapping):
+        return Rules(**rules)
+    if not isinstance(rules, Rules):
+        raise ExplorerError(f'rules must be an explorer.Rules, such as Rules(views="trim"), not {rules!r}.')
+    return rules
+
+
+def settings_of(rules: Rules) -> dict[str, Any]:
+    """JSON-ready: the three main rules, and any other that is not at its default."""
+    settings: dict[str, Any] = {"ops": rules.ops, "single_op": rules.single_op, "views": rules.views}
+    default = Rules()
+    settings |= {name: list(getattr(rules, name)) for name in SELECTORS if getattr(rules, name) != getattr(default, name)}
+    if rules.supported_by is not None:
+        settings["supported_by"] = type(rules.supported_by).__name__
+    return settings
+
+
+def names_for(op: fx.Node) -> tuple[str, str, str]:
+    """The selectors that pick this op."""
+    return op.name, kind_name(op), target_name(op)
+
+
+def selects(selectors: tuple[str, ...], op: fx.Node) -> bool:
+    return bool(selectors) and any(name in selectors for name in names_for(op))
+
+
+def _selectors(given: Any) -> tuple[str, ...]:
+    items = given if isinstance(given, (list, tuple, set, frozenset)) else [given]
+    names = (str(item).strip().lower().removeprefix("torch.ops.") for item in items)
+    return tuple(sorted({name for name in names if name}))

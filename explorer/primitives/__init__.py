@@ -1,0 +1,1 @@
+"""From an aten op to its primitives, or the reason that it has none."""

@@ -1,0 +1,77 @@
+"""The graph that is partitioned: lowered ops stand as their primitives, and the rest as themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from explorer.capture.graph import Graph, TensorSpec, is_getitem, specs_of
+from explorer.primitives.recipe import Step
+from explorer.primitives.support import Verdict
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    op: fx.Node  # the aten op, getitem or input that it belongs to
+    step: Step | None  # its primitive, whose refs are node numbers
+    inputs: tuple[int, ...]
+    users: list[int] = field(default_factory=list)
+    is_result: bool = False  # the aten graph has this value too
+    is_returned: bool = False
+
+    @property
+    def is_getitem(self) -> bool:
+        return self.step.primitive == "getitem" if self.step else is_getitem(self.op)
+
+    @property
+    def spec(self) -> TensorSpec:
+        return self.step.spec if self.step else specs_of(self.op)[0]
+
+
+class PrimitiveGraph:
+    """Nodes are numbered in graph order."""
+
+    def __init__(self, graph: Graph, lowered: Mapping[fx.Node, Verdict]) -> None:
+        self.graph = graph
+        self.nodes: list[Node] = []
+        self.members: dict[fx.Node, range] = {}
+        self.value: dict[fx.Node, int] = {}  # the node that holds an aten value
+        self.results: dict[fx.Node, dict[int | None, int]] = {}  # for a lowered op: node by position
+        for op in graph.nodes:
+            first = len(self.nodes)
+            if op.op == "output":
+                for returned in op.all_input_nodes:
+                    self.nodes[self.value[returned]].is_returned = True
+            elif op in lowered:
+                self._add_primitives(op, lowered[op])
+            elif is_getitem(op) and op.args[0] in lowered:
+                self.value[op] = self.results[op.args[0]][op.args[1]]  # type: ignore[index]
+            else:
+                self.value[op] = first
+                self._add(Node(op, None, tuple(self.value[arg] for arg in op.all_input_nodes), is_result=True))
+            self.members[op] = range(first, len(self.nodes))
+
+    def _add_primitives(self, op: fx.Node, verdict: Verdict) -> None:
+        recipe = verdict.recipe
+        assert recipe is not None
+        operands = [self.value[arg] for arg in op.all_input_nodes]
+        numbers = [*operands, *range(len(self.nodes), len(self.nodes) + len(recipe.steps))]
+        # An operand that gives only its shape, as in ones_like, is still needed if the op runs eagerly.
+        read = {ref for step in recipe.steps for ref in step.refs}
+        unread = [number for ref, number in enumerate(operands) if ref not in read]
+        for step in recipe.steps:
+            step = step.renumbered(numbers.__getitem__)
+            self._add(Node(op, step, tuple(dict.fromkeys([*map(int, step.refs), *unread]))))
+            unread = []
+        self.results[op] = {at: numbers[ref] for at, ref in zip(verdict.positions, recipe.outputs, strict=True)}
+        for position, number in self.results[op].items():
+            self.nodes[number].is_result = True
+            if position is None:
+                self.value[op] = number
+
+    def _add(self, node: Node) -> None:
+        for number in node.inputs:
+            self.nodes[number].users.append(len(self.nodes))
+        self.nodes.append(node)

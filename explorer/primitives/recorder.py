@@ -1,0 +1,70 @@
+"""Decomposes one aten call on fake tensors, and writes down the primitives that it reaches."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from explorer.capture.graph import TensorSpec
+from explorer.primitives.decompositions import DECOMPOSITIONS
+from explorer.primitives.leaves import LEAVES
+from explorer.primitives.recipe import Cast, Ref, Step
+from explorer.torch_internals import TorchDispatchMode, decomposition_table, pytree, schema_of
+
+
+class NotFunctionalError(Exception):
+    """The decomposition writes in place, or uses a tensor that it was not given."""
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, inputs: list[torch.Tensor], device: torch.device, casts: Cast) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self._device, self._casts = device, casts
+        self._first_step = len(inputs)
+        self._refs = {id(tensor): (tensor, Ref(number)) for number, tensor in enumerate(inputs)}
+
+    def ref(self, tensor: torch.Tensor) -> Ref:
+        if id(tensor) not in self._refs:
+            raise NotFunctionalError
+        return self._refs[id(tensor)][1]
+
+    def add(self, primitive: str, args: tuple[Any, ...], spec: TensorSpec) -> Ref:
+        args = tuple(self._casts if isinstance(arg, Cast) else arg for arg in args)
+        self.steps.append(Step(primitive, args, replace(spec, device=self._device)))
+        return Ref(self._first_step + len(self.steps) - 1)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":  # questions such as .device
+            return func(*args, **kwargs)
+        if schema_of(func).is_mutable:
+            raise NotFunctionalError
+        leaf = LEAVES[func](*args, **kwargs) if func in LEAVES else None
+        if leaf is None and func.namespace == "prims":
+            leaf = (func.overloadpacket.__name__, *args)
+        if leaf is None:
+            for decompose in (DECOMPOSITIONS.get(func), decomposition_table.get(func), func.decompose):
+                with self:
+                    result = decompose(*args, **kwargs) if decompose else NotImplemented
+                if result is not NotImplemented:
+                    return result
+            tensors = [arg for arg in pytree.tree_leaves((args, kwargs)) if isinstance(arg, torch.Tensor)]
+            leaf = (str(func.overloadpacket), *tensors)
+        return self._record(leaf[0], leaf[1:], func(*args, **kwargs))
+
+    def _record(self, primitive: str, args: tuple[Any, ...], result: Any) -> Any:
+        if primitive == "broadcast_in_dim" and len(args) == 3:
+            args = args[0], args[2]
+        args = tuple(self.ref(a) if isinstance(a, torch.Tensor) else tuple(a) if isinstance(a, list) else a for a in args)
+        if isinstance(result, torch.Tensor):
+            result = result.detach()  # a distinct object, even where the call returned its operand
+            self._refs[id(result)] = result, self.add(primitive, args, TensorSpec.of(result))
+            return result
+        tensors = {at: item for at, item in enumerate(result) if isinstance(item, torch.Tensor)}
+        group = self.add(primitive, args, TensorSpec.of(next(iter(tensors.values()))))
+        for at, tensor in tensors.items():
+            self._refs[id(tensor)] = tensor, self.add("getitem", (group, at), TensorSpec.of(tensor))
+        return result

@@ -1,0 +1,192 @@
+"""Each aten op's verdict: lowered only if it decomposes wholly into primitives of the table."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from explorer.capture.graph import Graph, TensorSpec, is_getitem, is_view, kind_name, specs_of
+from explorer.primitives.definition import HALVES
+from explorer.primitives.recipe import Cast, Recipe, Ref
+from explorer.primitives.recorder import NotFunctionalError, Recorder
+from explorer.primitives.table import NVFUSER, NVPRIMS, PRIMITIVES, objection
+from explorer.torch_internals import FakeTensorMode, pytree
+
+NONE = "none"
+
+
+def _kinds(names: str) -> frozenset[str]:
+    return frozenset(f"aten.{name}" for name in names.split())
+
+
+_LIBRARY_KERNELS = {
+    "a matrix product": _kinds("mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation _int_mm _scaled_mm"),
+    "a convolution": _kinds("convolution _convolution convolution_backward"),
+    "a scan": _kinds("cumsum cumprod cummax cummin logcumsumexp"),
+}
+_UNINITIALIZED = _kinds("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_SKIPPED_BY_NVPRIMS = _kinds("_log_softmax _log_softmax_backward_data expand")
+# These reach only nvprims here, but did not in PyTorch 2.0.
+_NOT_LOWERED_BY_NVPRIMS = _kinds(
+    "round detach full full_like ones_like zeros_like fill scalar_tensor lift_fresh_copy rand max min copy floor_divide"
+)
+# Their results jump, so a rounding error upstream can change them by a whole step.
+_DISCONTINUOUS = _kinds("floor ceil round trunc frac sign sgn fmod remainder floor_divide amax amin max min heaviside")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`reason` is a clause about the op, such as "it needs the primitive digamma, which neither op set has"."""
+
+    support: str
+    reason: str
+    recipe: Recipe | None = None
+    positions: tuple[int | None, ...] = ()  # for each recipe output, its index in the op's tuple of results
+
+    def lowered_under(self, op_set: str) -> bool:
+        return self.support in (NVPRIMS, op_set)
+
+
+def verdicts_of(graph: Graph) -> dict[fx.Node, Verdict]:
+    fake_mode = FakeTensorMode()
+    known: dict[str, Verdict] = {}  # repeated layers repeat their calls
+    verdicts = {}
+    for op in graph.ops:
+        inputs = op.all_input_nodes
+        arguments = fx.node.map_arg((op.args, op.kwargs), lambda node, inputs=inputs: Ref(inputs.index(node)))  # type: ignore
+        operands = [(specs_of(node), _is_lazy(node)) for node in inputs]
+        key = repr((op.target, arguments, operands, specs_of(op), _used_positions(op)))
+        if key not in known:
+            reason = _plain_objection(op, graph.device)
+            known[key] = Verdict(NONE, reason) if reason else _try_decomposing(op, arguments, fake_mode)
+        verdicts[op] = known[key]
+    return verdicts
+
+
+def _used_positions(op: fx.Node) -> tuple[int | None, ...]:
+    if isinstance(op.meta.get("val"), torch.Tensor):
+        return (None,)
+    return tuple(sorted({user.args[1] for user in op.users if is_getitem(user)}))  # type: ignore[type-var, arg-type]
+
+
+def _is_lazy(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and (value.is_conj() or value.is_neg())
+
+
+def _plain_objection(op: fx.Node, device: torch.device) -> str | None:
+    """What rules an op out before any decomposition is tried."""
+    kind = kind_name(op)
+    for what, kinds in _LIBRARY_KERNELS.items():
+        if kind in kinds:
+            return f"it is {what}, which keeps its library kernel in both op sets"
+    if "scaled_dot_product" in kind or "attention" in kind:
+        return "it is attention, which keeps its library kernel in both op sets"
+    if kind in _UNINITIALIZED:
+        return "it only allocates memory"
+    if not kind.startswith(("aten.", "prims.")):
+        return "it is not an aten op, and has no decomposition into primitives"
+    if not specs_of(op) or not _used_positions(op):
+        return "it gives no dense tensor"
+    if op.kwargs.get("generator") is not None:
+        return "it draws from a generator of its own"
+    if any(map(_is_lazy, (op, *op.all_input_nodes))):
+        return "it has a lazily conjugated or negated tensor"
+    for node in op.all_input_nodes:
+        if not (isinstance(node.meta.get("val"), torch.Tensor) and specs_of(node)):
+            return "one of its operands is not a dense tensor"
+    if (own := specs_of(op)[0].device) != device:
+        return f"its result is on {own}, and the partitions run on {device}"
+    for spec in (spec for node in op.all_input_nodes for spec in specs_of(node)):
+        if spec.device != device and (spec.shape or spec.device.type != "cpu"):
+            return f"it reads from {spec.device}, and the partitions run on {device}"
+    return None
+
+
+def _try_decomposing(op: fx.Node, arguments: Any, fake_mode: FakeTensorMode) -> Verdict:
+    try:
+        with fake_mode, warnings.catch_warnings(action="ignore"), torch.no_grad():
+            recipe = _decompose(op, arguments)
+    except NotFunctionalError:
+        return Verdict(NONE, "its decomposition writes in place or holds a constant tensor")
+    except Exception as error:
+        return Verdict(NONE, f"its decomposition fails for these operands ({type(error).__name__})")
+
+    largest = max(spec.numel for spec in (*recipe.inputs, *specs_of(op)))
+    for step in recipe.steps:
+        if step.primitive == kind_name(op):
+            return Verdict(NONE, "it has no decomposition into primitives")
+        if reason := objection(step, recipe.specs):
+            return Verdict(NONE, reason)
+    if any(step.spec.numel > largest for step in recipe.steps) and not _only_broadcasts(op):
+        return Verdict(NONE, "its decomposition works on a larger tensor than the op reads or writes")
+    names = ", ".join(step.primitive for step in recipe.steps if step.primitive != "getitem")
+    newer = _why_not_nvprims(op, recipe)
+    return Verdict(NVFUSER if newer else NVPRIMS, newer or f"it becomes {names}", recipe, _used_positions(op))
+
+
+def _only_broadcasts(op: fx.Node) -> bool:
+    """Losses broadcast their operands and then reduce, in eager too."""
+    return kind_name(op).endswith("_loss")
+
+
+def _why_not_nvprims(op: fx.Node, recipe: Recipe) -> str | None:
+    for step in recipe.steps:
+        if PRIMITIVES[step.primitive].op_set == NVFUSER:
+            return f"it needs the primitive {step.primitive}, which nvprims lacked"
+    kind = kind_name(op)
+    if kind in _SKIPPED_BY_NVPRIMS:
+        return "it was on nvprims' list of ops to skip"
+    if kind in _NOT_LOWERED_BY_NVPRIMS:
+        return "PyTorch 2.0 had no decomposition of it into nvprims"
+    if kind == "aten.var_mean" and recipe.inputs[0].dtype in HALVES:
+        return "nvprims did not lower the casts of a half-precision var_mean"
+    return None
+
+
+def _decompose(op: fx.Node, arguments: Any) -> Recipe:
+    device = specs_of(op)[0].device
+    # A 0-dim CPU operand is moved to the device when the partition runs.
+    specs = tuple(replace(specs_of(node)[0], device=device) for node in op.all_input_nodes)
+    inputs = [spec.empty() for spec in specs]
+    args, kwargs = pytree.tree_map(lambda arg: inputs[arg] if type(arg) is Ref else arg, arguments)
+    recorder = Recorder(inputs, device, _cast_reason(op, specs))
+    result = recorder.__torch_dispatch__(op.target, (), args, dict(kwargs))
+
+    outputs: list[Ref] = []
+    for position in _used_positions(op):
+        value, traced = (result, op.meta["val"]) if position is None else (result[position], op.meta["val"][position])
+        spec, ref = TensorSpec.of(traced), recorder.ref(value)
+        if tuple(value.shape) != spec.shape:
+            raise ValueError
+        if value.dtype != spec.dtype:
+            ref = recorder.add("convert_element_type", (ref, Cast.PROMOTION), spec)
+        # Each result needs a step of its own, and only a view may share its operand's memory.
+        shares = ref in outputs or _is_view_of_input(recorder, ref, len(inputs))
+        if ref < len(inputs) or ref in outputs or (shares and not is_view(op)):
+            ref = recorder.add("view_of" if is_view(op) else "clone", (ref,), spec)
+        # Later ops rely on eager's strides, not on those of the primitives.
+        recorder.steps[ref - len(inputs)] = replace(recorder.steps[ref - len(inputs)], spec=spec)
+        outputs.append(ref)
+    return Recipe(specs, tuple(recorder.steps), tuple(outputs)).pruned()
+
+
+def _is_view_of_input(recorder: Recorder, ref: Ref, input_count: int) -> bool:
+    while ref >= input_count:
+        step = recorder.steps[ref - input_count]
+        if step.primitive not in PRIMITIVES or not PRIMITIVES[step.primitive].is_view:
+            return False
+        ref = step.refs[0]
+    return True
+
+
+def _cast_reason(op: fx.Node, operands: tuple[TensorSpec, ...]) -> Cast:
+    kind = kind_name(op)
+    leaves_floats = not specs_of(op)[0].dtype.is_floating_point and any(spec.dtype in HALVES for spec in operands)
+    if leaves_floats or kind in _DISCONTINUOUS or op.kwargs.get("rounding_mode"):
+        return Cast.EXACT
+    return Cast.USER if kind in ("aten._to_copy", "aten.copy") or op.kwargs.get("dtype") else Cast.PROMOTION

@@ -1,0 +1,135 @@
+"""Every private torch API that the package uses, so that a new torch release breaks one file."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+import torch._refs.linalg
+import torch._refs.nn.functional
+import torch._refs.special
+from torch import fx, nn
+from torch._decomp import decomposition_table
+from torch._dynamo.backends.registry import register_backend
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "decomposition_table",
+    "pytree",
+    "register_backend",
+    "suggest_memory_format",
+]
+
+Boxed = Callable[[list[Any]], Sequence[Any]]  # takes a list, and empties it so that inputs can be freed early
+
+any_autocast = torch._C._is_any_autocast_enabled
+next_autograd_number = torch.autograd._get_sequence_nr
+MODULE_CALL_CODE = nn.Module._call_impl.__code__
+
+
+def running_autograd_number() -> int:
+    """During backward: the sequence number of the autograd node that is running."""
+    return torch._C._current_autograd_node()._sequence_nr()  # type: ignore[no-any-return]
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, (FunctionalTensor, FakeTensor))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts the in-place writes to a tensor and its views."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    return op._schema  # type: ignore[no-any-return]
+
+
+def fastest_entry(op: Any) -> Any:
+    """An operator's C++ entry point, which saves a Python frame on each call."""
+    return op._op if type(op) is torch._ops.OpOverload else op
+
+
+def uncompiled(fn: Any) -> Any:
+    """The function or module behind a `torch.compile` wrapper."""
+    if isinstance(fn, torch._dynamo.OptimizedModule):
+        return fn._orig_mod
+    return torch._dynamo.eval_frame.innermost_fn(fn)
+
+
+@contextlib.contextmanager
+def pretend_compiling() -> Iterator[None]:
+    """Libraries skip their checks on tensor data when they believe that torch.compile is tracing."""
+    with mock.patch.object(torch.compiler, "is_compiling", lambda: True):
+        yield
+
+
+def aot_trace(
+    flat_fn: Callable[..., list[torch.Tensor]],
+    tensors: Sequence[torch.Tensor],
+    *,
+    on_forward: Callable[[fx.GraphModule], Boxed],
+    on_backward: Callable[[fx.GraphModule], Boxed],
+    on_joint: Callable[[fx.GraphModule, int], None],
+    recompute: bool,
+) -> Callable[..., Sequence[torch.Tensor]]:
+    """Trace without running. The result applies input mutations, restores aliasing and hooks into autograd."""
+
+    class Flat(nn.Module):
+        def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+            return flat_fn(*inputs)
+
+    def compiler(receive: Callable[[fx.GraphModule], Boxed]) -> Any:
+        def compile_graph(module: fx.GraphModule, _inputs: Any) -> Boxed:
+            run = receive(module)
+            run._boxed_call = True  # type: ignore[attr-defined]
+            return run
+
+        return compile_graph
+
+    def split(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+        on_joint(joint, settings["num_fwd_outputs"])
+        return (min_cut_rematerialization_partition if recompute else default_partition)(joint, inputs, **settings)
+
+    settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": False, "backward_pass_autocast": "off"}
+    with torch._functorch.config.patch(settings):  # type: ignore[attr-defined]
+        return aot_module_simplified(Flat(), tensors, compiler(on_forward), compiler(on_backward), split)  # type: ignore
+
+
+def input_position(placeholder: fx.Node) -> int | None:
+    """Which of the traced tensors a placeholder stands for. Aliased inputs may be merged into one that has none."""
+    return getattr(placeholder.meta.get("desc"), "idx", None)
+
+
+def inductor_compile(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], options: dict[str, Any]) -> Any:
+    import torch._inductor.config
+
+    with torch._inductor.config.patch(options):  # type: ignore[attr-defined]
+        module = make_fx(fn, tracing_mode="fake")(*inputs)
+        return torch._inductor.compile(module, list(inputs))
+
+
+def spin(cycles: int) -> None:
+    """Launch a CUDA kernel, named `spin_kernel`, that only waits."""
+    torch.cuda._sleep(cycles)

@@ -1,0 +1,7 @@
+"""See which PyTorch ops fuse, why the others do not, and what it costs."""
+
+from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.partition.rules import Rules
+from explorer.program import capture
+
+__all__ = ["ExplorerError", "ExplorerWarning", "Rules", "capture"]

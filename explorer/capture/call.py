@@ -111,7 +111,9 @@ def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     """The device types that autocast is on for, each with its dtype."""
     if not any_autocast():
         return ()
-    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind))
+    return tuple(
+        (kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
+    )
 
 
 def checked_callable(fn: Any, args: tuple[Any, ...], kwargs: Any) -> Callable[..., Any]:

@@ -138,7 +138,9 @@ class _Attempt:
         if self.backward:
             return tensors
         inputs = set(map(id, traced))
-        return [t.detach() if t.grad_fn is not None and id(t) not in inputs and not t._is_view() else t for t in tensors]
+        return [
+            t.detach() if t.grad_fn is not None and id(t) not in inputs and not t._is_view() else t for t in tensors
+        ]
 
     @contextlib.contextmanager
     def _random_state_kept(self) -> Iterator[None]:
@@ -214,6 +216,4 @@ def _opaque_output(fn: Any, leaf: object) -> str:
     code = getattr(getattr(fn, "forward", fn), "__code__", None)
     place = f" ({Origin.at(code.co_filename, code.co_firstlineno)})" if code else ""
     way_out = "Pass use_cache=False." if "Cache" in type(leaf).__name__ else "Return them in a tuple, list or dict."
-    return (
-        f"{callable_name(fn)}{place} returns a {type(leaf).__name__}, which cannot be taken apart into tensors. {way_out}"
-    )
+    return f"{callable_name(fn)}{place} returns a {type(leaf).__name__}, which cannot be taken apart into tensors. {way_out}"

@@ -13,6 +13,7 @@ from explorer.capture.graph import Graph, is_view
 from explorer.partition.groups import Group, Groups, Reached, Trail
 from explorer.partition.rules import VAR_MEAN, Rules, selects
 from explorer.primitives.graph import PrimitiveGraph
+from explorer.primitives.lowered import Lowered
 from explorer.primitives.support import NONE, Verdict
 from explorer.primitives.table import PRIMITIVES
 
@@ -99,6 +100,10 @@ def partition(graph: Graph, verdicts: Mapping[fx.Node, Verdict], rules: Rules) -
         if group:
             partitions.append(tuple(group))
     return Partitioning(primitives, verdicts, rules, barred, tuple(sorted(partitions)), tuple(decisions), group_of)
+
+
+def partition_all(lowered: Lowered, rules: Rules) -> dict[str, Partitioning]:
+    return {name: partition(graph, lowered.verdicts[name], rules) for name, graph in lowered.capture.graphs.items()}
 
 
 def counts_as_view(op: fx.Node, rules: Rules) -> bool:

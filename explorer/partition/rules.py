@@ -98,7 +98,9 @@ def settings_of(rules: Rules) -> dict[str, Any]:
     """JSON-ready: the three main rules, and any other that is not at its default."""
     settings: dict[str, Any] = {"ops": rules.ops, "single_op": rules.single_op, "views": rules.views}
     default = Rules()
-    settings |= {name: list(getattr(rules, name)) for name in SELECTORS if getattr(rules, name) != getattr(default, name)}
+    settings |= {
+        name: list(getattr(rules, name)) for name in SELECTORS if getattr(rules, name) != getattr(default, name)
+    }
     if rules.supported_by is not None:
         settings["supported_by"] = type(rules.supported_by).__name__
     return settings

@@ -73,10 +73,18 @@ LEAVES: dict[Any, Callable[..., Leaf]] = {
         (prims.reshape.default, prims.split_dim.default, prims.collapse_view.default, prims.collapse.default),
         lambda x, *_: ("view", x),
     ),
-    **dict.fromkeys((aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default), lambda *_, **__: ("full", 0)),
+    **dict.fromkeys(
+        (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default), lambda *_, **__: ("full", 0)
+    ),
     **dict.fromkeys((aten.ones.default, aten.ones_like.default, aten.new_ones.default), lambda *_, **__: ("full", 1)),
     **dict.fromkeys(
-        (aten.full.default, aten.full_like.default, aten.new_full.default, aten.fill.Scalar, aten.scalar_tensor.default),
+        (
+            aten.full.default,
+            aten.full_like.default,
+            aten.new_full.default,
+            aten.fill.Scalar,
+            aten.scalar_tensor.default,
+        ),
         lambda *args, **_: ("full", args[-1]),
     ),
     **dict.fromkeys(

@@ -58,7 +58,9 @@ class Recorder(TorchDispatchMode):
     def _record(self, primitive: str, args: tuple[Any, ...], result: Any) -> Any:
         if primitive == "broadcast_in_dim" and len(args) == 3:
             args = args[0], args[2]
-        args = tuple(self.ref(a) if isinstance(a, torch.Tensor) else tuple(a) if isinstance(a, list) else a for a in args)
+        args = tuple(
+            self.ref(a) if isinstance(a, torch.Tensor) else tuple(a) if isinstance(a, list) else a for a in args
+        )
         if isinstance(result, torch.Tensor):
             result = result.detach()  # a distinct object, even where the call returned its operand
             self._refs[id(result)] = result, self.add(primitive, args, TensorSpec.of(result))

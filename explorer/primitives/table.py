@@ -54,7 +54,9 @@ def _pointwise(
 
     def run(out: TensorSpec, *args: Any) -> Any:
         if not takes_numbers:
-            args = tuple(a if torch.is_tensor(a) else torch.full((), a, dtype=out.dtype, device=out.device) for a in args)
+            args = tuple(
+                a if torch.is_tensor(a) else torch.full((), a, dtype=out.dtype, device=out.device) for a in args
+            )
         return function(*args)
 
     def lower(nv: Definition, out: TensorSpec, *args: Any) -> Any:
@@ -205,7 +207,12 @@ _ROWS = [
     Primitive("where", NVPRIMS, lambda out, *args: torch.where(*args).to(out.dtype), _nv_where),
     # The cast itself is the one that follows every step.
     Primitive(
-        "convert_element_type", NVPRIMS, lambda out, x, why: x.to(out.dtype), lambda nv, out, x, why: x, ANY, _check_cast
+        "convert_element_type",
+        NVPRIMS,
+        lambda out, x, why: x.to(out.dtype),
+        lambda nv, out, x, why: x,
+        ANY,
+        _check_cast,
     ),
     Primitive(
         "full",
@@ -216,7 +223,9 @@ _ROWS = [
     Primitive(
         "iota",
         NVFUSER,
-        lambda out, start, step: torch.arange(start, start + step * out.numel, step, dtype=out.dtype, device=out.device),
+        lambda out, start, step: torch.arange(
+            start, start + step * out.numel, step, dtype=out.dtype, device=out.device
+        ),
         lambda nv, out, *walk: nv.ops.iota(*map(nv.operand, (out.numel, *walk)), dtype=nv.dtype(out.dtype)),
         frozenset({torch.int32, torch.int64}),
     ),

@@ -1,0 +1,1 @@
+"""From partitions to a callable, through one small executor interface."""

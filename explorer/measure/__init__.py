@@ -1,0 +1,1 @@
+"""From callables to timings: times, kernels, bytes, errors and hardware."""

@@ -1,0 +1,1 @@
+"""From plans and timings to DOT, plots, HTML and the widget."""

@@ -1,0 +1,162 @@
+"""A loky process that runs one call at a time, and says what it was doing if it dies."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Pipe, wait
+from typing import Any
+
+import torch
+from loky.backend import get_context
+from loky.backend.utils import kill_process_tree
+
+from explorer.errors import ExplorerError, ExplorerWarning
+
+Progress = Callable[[int, int, str], None]  # steps done, steps in all, and what is happening now
+Notice = tuple[type[Warning], str]
+
+_PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.05
+_EXIT_SECONDS = 5
+
+
+class Cancelled(ExplorerError):
+    def __init__(self, message: str = "The run was cancelled.") -> None:
+        super().__init__(message)
+
+
+class Worker:
+    """Starts on first use, and again after a crash. On Linux it dies with the thread that started it."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = dict(environment or {})
+        self._process: Any = None
+        self._pipe: Any = None
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        progress: Progress,
+        notices: list[Notice],
+        cancelled: threading.Event,
+    ) -> Any:
+        """`function(*args, progress)` in the worker. Its warnings are appended to `notices`."""
+        doing = "Starting the worker process"
+        try:
+            if not (self._process and self._process.is_alive()):
+                progress(0, 1, doing)
+                self._start()
+            self._pipe.send((function, args))
+            while True:
+                kind, *content = self._receive(cancelled)
+                if kind == "progress":
+                    doing = content[-1]
+                    progress(*content)
+                elif kind == "warning":
+                    notices.append((content[0], content[1]))
+                else:
+                    break
+        except (EOFError, ConnectionError):
+            self._process.join(_EXIT_SECONDS)
+            cause = _cause_of_death(self._process.exitcode)
+            self.stop()
+            raise ExplorerError(f"The worker process {cause} {during(doing)}. The next run starts a new one.") from None
+        except BaseException:
+            self.stop()
+            raise
+        if kind == "result":
+            return content[0]
+        error, is_healthy = content
+        if not is_healthy:
+            self.stop()
+        raise error
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            atexit.unregister(self.stop)
+            if process.is_alive():
+                kill_process_tree(process)
+
+    def _start(self) -> None:
+        self.stop()
+        self._pipe, theirs = Pipe()
+        with theirs:
+            process = get_context("loky").Process(target=_serve, args=(theirs, os.getpid()), env=self._environment)
+            process.start()
+        self._process = process
+        atexit.register(self.stop)
+
+    def _receive(self, cancelled: threading.Event) -> Any:
+        while not cancelled.is_set():
+            if wait([self._pipe], _POLL_SECONDS):
+                return self._pipe.recv()
+            # A compiler that the worker started can hold the pipe open after the worker is gone.
+            if not (self._process.is_alive() or self._pipe.poll()):
+                raise EOFError
+        raise Cancelled
+
+
+def during(doing: str) -> str:
+    return f"while {doing[:1].lower()}{doing[1:]}"
+
+
+def _cause_of_death(code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"exited with status {code}"
+    hint = ", which often means that the machine ran out of memory," if code == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}"
+
+
+def _serve(pipe: Any, parent: int) -> None:
+    # A watchdog thread would not do: nvFuser holds the GIL while it compiles.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            return
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Jupyter interrupts the whole process group
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            answer = _answer(pipe, *pipe.recv())
+            gc.collect()
+            with contextlib.suppress(RuntimeError):  # after a CUDA fault
+                torch.cuda.empty_cache()
+            pipe.send(answer)
+
+
+def _answer(pipe: Any, function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def forward(message: Warning | str, category: type[Warning], *_: Any) -> None:
+        known = category is ExplorerWarning or category.__module__ == "builtins"
+        pipe.send(("warning", category if known else UserWarning, str(message)))
+
+    with warnings.catch_warnings():
+        warnings.showwarning = forward  # type: ignore[assignment]
+        try:
+            return "result", function(*args, lambda *step: pipe.send(("progress", *step)))
+        except Exception as error:
+            is_ours = isinstance(error, ExplorerError)
+            sent = type(error)(str(error)) if is_ours else ExplorerError(f"{type(error).__name__}: {error}")
+            if error.__cause__ or not is_ours:
+                sent.add_note("In the worker process:\n" + traceback.format_exc())
+            return "error", sent, _cuda_is_healthy()
+
+
+def _cuda_is_healthy() -> bool:
+    """After a fault, every CUDA call in the process fails."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,90 @@
+"""Results as JSON files. Loading checks every field against its annotation, and runs no code."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import types
+import typing
+from pathlib import Path
+from typing import Any, TypeVar
+
+from explorer.errors import ExplorerError
+
+FORMAT = 1
+Result = TypeVar("Result")
+PathLike = str | os.PathLike[str]
+
+
+def as_dict(result: Any) -> dict[str, Any]:
+    fields = json.loads(json.dumps(dataclasses.asdict(result)))  # tuples become lists
+    return {"format": FORMAT, "kind": type(result).__name__, **fields}
+
+
+def save(result: Any, path: PathLike) -> Path:
+    """An interrupted save leaves the earlier file whole."""
+    target = _as_path(path)
+    partial = target.parent / f".{target.name}.{os.getpid()}.partial"
+    try:
+        partial.write_text(json.dumps(as_dict(result), allow_nan=False) + "\n", encoding="utf-8")
+        try:
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ExplorerError(f"Cannot write {target}: {error.strerror}.") from None
+    return target
+
+
+def load(cls: type[Result], path: PathLike) -> Result:
+    source = _as_path(path)
+    try:
+        data = json.loads(source.read_bytes())
+    except OSError as error:
+        raise ExplorerError(f"Cannot read {source}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ExplorerError(f"{source} is damaged, or is not JSON: {error}.") from None
+    version = data.get("format") if isinstance(data, dict) else None
+    if type(version) is int and version > FORMAT:
+        raise ExplorerError(f"{source} has format {version}, newer than this package reads. Upgrade fusion-explorer.")
+    if version != FORMAT or data.get("kind") != cls.__name__:
+        found = f": it holds a {data['kind']}" if version == FORMAT and "kind" in data else ""
+        raise ExplorerError(f"{source} was not written by {cls.__name__}.save{found}.")
+    try:
+        return _checked(cls, data, cls.__name__.lower())  # type: ignore[no-any-return]
+    except (ValueError, OverflowError) as error:
+        raise ExplorerError(f"{source} is damaged: {error}.") from None
+
+
+def _as_path(path: PathLike) -> Path:
+    if not isinstance(path, (str, os.PathLike)):
+        raise ExplorerError(f"The path must be a str or a Path, not {type(path).__name__}.")
+    return Path(os.fspath(path).strip()).expanduser()
+
+
+_annotations = functools.cache(typing.get_type_hints)
+
+
+def _checked(kind: Any, value: Any, where: str) -> Any:
+    """`value` as an instance of the annotation `kind`."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):  # always `X | None`
+        return None if value is None else _checked(parts[0], value, where)
+    if origin is tuple and isinstance(value, list):
+        return tuple(_checked(parts[0], item, f"{where}[{index}]") for index, item in enumerate(value))
+    if origin is dict and isinstance(value, dict):
+        return {key: _checked(parts[1], item, f"{where}.{key}") for key, item in value.items()}
+    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        fields = _annotations(kind)
+        for name in fields.keys() - value.keys():
+            raise ValueError(f"{where}.{name} is missing")
+        return kind(**{name: _checked(part, value[name], f"{where}.{name}") for name, part in fields.items()})  # type: ignore[operator]
+    if kind in (int, float):
+        if type(value) in (int, kind) and 0 <= float(value) < math.inf:
+            return kind(value)
+    elif kind is Any or type(value) is kind or (origin is typing.Literal and value in parts):
+        return value
+    raise ValueError(f"{where} cannot be {value!r:.40}")

@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from explorer.errors import ExplorerError
+from explorer.files import PathLike, write_text
+from explorer.partition.cuts import Cut, cuts
+from explorer.partition.diff import Diff, moved_ops
+from explorer.partition.export import Saved, graph_dict, saved_tensors
+from explorer.partition.lookup import find_ops, graph_named
 from explorer.partition.partitioner import Partitioning
-from explorer.partition.rules import Rules
+from explorer.partition.replay import ReplayStep, replay
+from explorer.partition.rules import Rules, settings_of
+from explorer.partition.summary import outline
+from explorer.partition.traffic import Traffic, total, traffic
+from explorer.partition.why import Answer, why
 
 if TYPE_CHECKING:
     from explorer.program import Program
@@ -18,3 +32,72 @@ class Plan:
     def __init__(self, program: Program, rules: Rules, partitionings: Mapping[str, Partitioning]) -> None:
         self.program, self.rules = program, rules
         self._partitionings = partitionings
+        self._seconds: float | None = None  # the latest measured wall time
+
+    def why(self, op: str, other: str | None = None, *, graph: str | None = None) -> Answer:
+        """Why `op` runs where it does, or why it does not share a partition with `other`, and what would change that.
+
+        An op is given by its name, or by a kind ("aten.silu") or a line ("model.py:12") that only one op has.
+        graph: "forward" or "backward". By default, the first that has the ops.
+        """
+        graphs = {name: p.graph for name, p in self._partitionings.items()}
+        name, ops = find_ops(graphs, [op] if other is None else [op, other], graph)
+        return why(self._partitionings[name], *ops)
+
+    def cuts(self) -> list[Cut]:
+        """Every edge that enters or leaves a partition from or to another op, costliest first."""
+        return sorted((cut for p in self._partitionings.values() for cut in cuts(p)), key=lambda cut: -cut.bytes)
+
+    def traffic(self) -> Traffic:
+        """Bytes to and from memory in eager and under this plan, predicted from shapes."""
+        return self._traffic
+
+    def diff(self, other: Plan) -> Diff:
+        """What changes from this plan to `other`."""
+        if not isinstance(other, Plan):
+            raise ExplorerError(f"diff takes a plan, such as program.partition(rules), not {type(other).__name__}.")
+        if other.program is not self.program and other._op_names() != self._op_names():
+            raise ExplorerError(
+                "These plans are of programs with different ops, so no op can be said to have moved. "
+                "Compare their traffic() or benchmark() instead."
+            )
+        return Diff(
+            {name: moved_ops(p, other._partitionings[name]) for name, p in self._partitionings.items()},
+            (len(self._traffic.partitions), len(other._traffic.partitions)),
+            (self._traffic.fused, other._traffic.fused),
+            None if self._seconds is None or other._seconds is None else (self._seconds, other._seconds),
+        )
+
+    def replay(self, graph: str = "forward") -> list[ReplayStep]:
+        """The partitioner's merges and refusals, in the order that it made them."""
+        return replay(self._partitionings[graph_named(self._partitionings, graph)])
+
+    def saved(self) -> list[Saved]:
+        """The tensors that forward keeps for backward."""
+        return saved_tensors(self._partitionings["forward"].graph)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The ops, partitions, reasons, cuts and predicted bytes, ready for JSON."""
+        return {
+            "format": 1,
+            "name": self.program.name,
+            "rules": settings_of(self.rules),
+            "graphs": {name: graph_dict(p) for name, p in self._partitionings.items()},
+            "saved": [asdict(tensor) for tensor in self.saved()],
+        }
+
+    def save_json(self, path: PathLike) -> Path:
+        """Write `to_dict()` to a file."""
+        return write_text(path, json.dumps(self.to_dict(), indent=1) + "\n")
+
+    def __repr__(self) -> str:
+        lines = [f"Plan for {self.program.name} under {self.rules!r}"]
+        lines += (line for p in self._partitionings.values() for line in outline(p))
+        return "\n".join([*lines, str(self._traffic)])
+
+    @cached_property
+    def _traffic(self) -> Traffic:
+        return total({name: traffic(p) for name, p in self._partitionings.items()})
+
+    def _op_names(self) -> dict[str, list[str]]:
+        return {name: [op.name for op in p.graph.ops] for name, p in self._partitionings.items()}

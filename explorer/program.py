@@ -7,10 +7,14 @@ from typing import Any
 
 from explorer.capture.call import callable_name, checked_callable
 from explorer.errors import flag
+from explorer.partition.lookup import check_selectors
 from explorer.partition.partitioner import partition_all
-from explorer.partition.rules import Rules, as_rules
+from explorer.partition.rules import SELECTORS, Rules, as_rules
+from explorer.partition.wording import counted
 from explorer.plan import Plan
 from explorer.primitives.lowered import Subject, lower_subject
+
+_PLANS_KEPT = 32  # every setting of the three main rules, and as many what-ifs
 
 
 class Program:
@@ -20,11 +24,29 @@ class Program:
         self.name = callable_name(subject.fn)
         self._subject = subject
         self._lowered = lower_subject(subject)
+        self._plans: dict[Rules, Plan] = {}
 
     def partition(self, rules: Rules | None = None) -> Plan:
         """The partitions that `rules` give. Nothing is captured or compiled."""
         rules = as_rules(rules)
-        return Plan(self, rules, partition_all(self._lowered, rules))
+        accepted = {word for known in self._plans for setting in SELECTORS for word in getattr(known, setting)}
+        check_selectors(self._lowered.capture.graphs, rules, accepted)
+        return self._plan(rules)
+
+    def _plan(self, rules: Rules) -> Plan:
+        """With no check on selectors, for rules that were meant for several graphs."""
+        earlier = [p for plan in self._plans.values() for p in plan._partitionings.values()]
+        if rules.supported_by is not None:  # its answers may have changed since it was last asked
+            return Plan(self, rules, partition_all(self._lowered, rules, earlier))
+        plan = self._plans.pop(rules, None) or Plan(self, rules, partition_all(self._lowered, rules, earlier))
+        self._plans[rules] = plan
+        if len(self._plans) > _PLANS_KEPT:
+            del self._plans[next(iter(self._plans))]
+        return plan
+
+    def __repr__(self) -> str:
+        sizes = (f"{counted(len(graph.ops), 'op')} {name}" for name, graph in self._lowered.capture.graphs.items())
+        return f"<Program {self.name}: {', '.join(sizes)}>"
 
 
 def capture(

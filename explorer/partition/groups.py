@@ -31,15 +31,17 @@ def edges_of(trail: Trail | None) -> list[Edge]:
 
 
 class Group:
-    __slots__ = ("after", "before", "exports", "imports", "members", "position")
+    __slots__ = ("after", "before", "exports", "imports", "members", "position", "size")
 
     def __init__(self, number: int, node: Node) -> None:
         self.members = [number]
         self.position: tuple[int, ...] = (number,)
         self.before: dict[Group, Edge] = {}
         self.after: dict[Group, Edge] = {}
-        self.imports = set(node.inputs)
-        self.exports = {number: len(node.users) + node.is_returned}  # uses outside the group
+        # The getitem of an eager op leaves its group in the end, so it counts as an import of its users.
+        self.size = int(node.step is not None and not node.is_getitem)
+        self.imports = set(node.inputs) if node.step else set()
+        self.exports = {number: len(node.users) + node.is_returned} if node.step else {}  # uses outside the group
 
 
 Reached = dict[Group, Trail | None]
@@ -128,6 +130,7 @@ class Groups:
         inner = self._inner_uses(kept, gone)
         kept.position = position
         kept.members += gone.members
+        kept.size += gone.size
         kept.imports |= gone.imports
         kept.imports.difference_update(inner)
         kept.exports.update(gone.exports)
@@ -150,8 +153,10 @@ class Groups:
         uses: dict[int, int] = {}
         for number in small.members:
             node = self._nodes[number]
+            if node.step is None:
+                continue
             for source in node.inputs:
-                if self.of[source] is large:
+                if self.of[source] is large and self._nodes[source].step:
                     uses[source] = uses.get(source, 0) + 1
             if count := sum(self.of[user] is large for user in node.users):
                 uses[number] = count

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,9 +10,9 @@ from typing import NamedTuple
 from torch import fx
 
 from explorer.capture.graph import Graph, is_view
-from explorer.partition.groups import Group, Groups, Reached, Trail
-from explorer.partition.rules import VAR_MEAN, Rules, selects
-from explorer.primitives.graph import PrimitiveGraph
+from explorer.partition.groups import Groups, Reached, Trail
+from explorer.partition.rules import Rules, selects
+from explorer.primitives.graph import Node, PrimitiveGraph
 from explorer.primitives.lowered import Lowered
 from explorer.primitives.support import NONE, Verdict
 from explorer.primitives.table import PRIMITIVES
@@ -59,6 +59,7 @@ class Partitioning:
     partitions: tuple[tuple[int, ...], ...]  # node numbers
     decisions: tuple[Decision, ...]
     group_of: tuple[int, ...]  # for each node, its group when merging ended
+    scores: tuple[int, ...]  # what each node adds to its group's score
 
     @property
     def graph(self) -> Graph:
@@ -68,6 +69,22 @@ class Partitioning:
     def partition_of(self) -> dict[int, int]:
         return {number: partition for partition, members in enumerate(self.partitions) for number in members}
 
+    @cached_property
+    def partition_ops(self) -> tuple[list[fx.Node], ...]:
+        return tuple(self.ops_in(members) for members in self.partitions)
+
+    @cached_property
+    def refusals(self) -> dict[tuple[int, int], Merge]:
+        """By the node being visited, and the final group of the node that it could not absorb."""
+        merges = (decision for decision in self.decisions if isinstance(decision, Merge))
+        return {(merge.at, self.group_of[merge.other]): merge for merge in merges if merge.refused}
+
+    @cached_property
+    def removals(self) -> dict[int, Drop | Trim]:
+        """For each node that a rule sent back to eager, the decision that did."""
+        removals = (decision for decision in self.decisions if not isinstance(decision, Merge))
+        return {number: removal for removal in removals for number in removal.nodes}
+
     def partitions_with(self, op: fx.Node) -> list[int]:
         return sorted({self.partition_of[n] for n in self.primitives.members[op] if n in self.partition_of})
 
@@ -75,18 +92,23 @@ class Partitioning:
         return list(dict.fromkeys(self.primitives.nodes[number].op for number in sorted(numbers)))
 
 
-def partition(graph: Graph, verdicts: Mapping[fx.Node, Verdict], rules: Rules) -> Partitioning:
+def partition(
+    graph: Graph, verdicts: Mapping[fx.Node, Verdict], rules: Rules, earlier: Iterable[Partitioning] = ()
+) -> Partitioning:
+    """Merging depends only on which ops are barred, so it is reused from any `earlier` outcome that bars the same."""
     barred = {op: cause for op in graph.ops if (cause := _bar(op, verdicts[op], rules))}
-    primitives = PrimitiveGraph(graph, {op: verdict for op, verdict in verdicts.items() if op not in barred})
     decisions: list[Decision] = []
-    groups = _merge(primitives, decisions)
-    group_of = tuple(group.members[0] for group in groups.of)
+    if same := next((p for p in earlier if p.graph is graph and p.barred.keys() == barred.keys()), None):
+        primitives, group_of = same.primitives, same.group_of
+        decisions += (decision for decision in same.decisions if isinstance(decision, Merge))
+    else:
+        primitives = PrimitiveGraph(graph, {op: verdict for op, verdict in verdicts.items() if op not in barred})
+        group_of = tuple(group.members[0] for group in _merge(primitives, decisions).of)
 
-    nodes = primitives.nodes
     members: dict[int, list[int]] = {}
-    for number, node in enumerate(nodes):
-        if node.step:  # a getitem follows its producer, so no tuple crosses a boundary
-            members.setdefault(group_of[node.inputs[0] if node.is_getitem else number], []).append(number)
+    for number, node in enumerate(primitives.nodes):
+        if node.step:
+            members.setdefault(group_of[_owner(primitives.nodes, number)], []).append(number)
     scores = _scores(primitives, rules)
     partitions = []
     for group in members.values():
@@ -95,15 +117,28 @@ def partition(graph: Graph, verdicts: Mapping[fx.Node, Verdict], rules: Rules) -
             decisions.append(Drop(tuple(group), score))
             continue
         if rules.views == "trim" and (edge := _views_at_edge(primitives, group, scores)):
-            decisions.append(Trim(tuple(sorted(edge))))
-            group = [number for number in group if number not in edge]
+            rest = [number for number in group if number not in edge]
+            if argument_count(primitives, rest) <= MAX_ARGUMENTS:  # each trimmed slice is one more argument
+                decisions.append(Trim(tuple(sorted(edge))))
+                group = rest
         if group:
             partitions.append(tuple(group))
-    return Partitioning(primitives, verdicts, rules, barred, tuple(sorted(partitions)), tuple(decisions), group_of)
+    return Partitioning(
+        primitives, verdicts, rules, barred, tuple(sorted(partitions)), tuple(decisions), group_of, tuple(scores)
+    )
 
 
-def partition_all(lowered: Lowered, rules: Rules) -> dict[str, Partitioning]:
-    return {name: partition(graph, lowered.verdicts[name], rules) for name, graph in lowered.capture.graphs.items()}
+def partition_all(lowered: Lowered, rules: Rules, earlier: Sequence[Partitioning] = ()) -> dict[str, Partitioning]:
+    graphs = lowered.capture.graphs
+    return {name: partition(graph, lowered.verdicts[name], rules, earlier) for name, graph in graphs.items()}
+
+
+def argument_count(primitives: PrimitiveGraph, members: Iterable[int]) -> int:
+    """How many tensors enter or leave these nodes."""
+    inside = set(members)
+    nodes = [primitives.nodes[number] for number in inside]
+    imports = {source for node in nodes for source in node.inputs} - inside
+    return len(imports) + sum(node.is_returned or not inside.issuperset(node.users) for node in nodes)
 
 
 def counts_as_view(op: fx.Node, rules: Rules) -> bool:
@@ -137,21 +172,27 @@ def _merge(primitives: PrimitiveGraph, decisions: list[Decision]) -> Groups:
         reached: Reached = {}
         for other in others:
             a, b = groups.of[into], groups.of[other]
-            refused = trail = None
-            # The limits cut between ops, never through one.
-            if nodes[into].op is not nodes[other].op and not nodes[other].is_getitem:
-                if len(a.members) + len(b.members) > MAX_PRIMITIVES:
-                    refused = "primitives"
-                elif _arguments_bound(a, b) > MAX_ARGUMENTS and groups.arguments_if_merged(a, b) > MAX_ARGUMENTS:
-                    refused = "arguments"
+            trail = None
+            refused = _over_limit(primitives, groups, at, into, other)
             if not refused and (trail := groups.merge(a, b, reached)):
                 refused = "cycle"
             decisions.append(Merge(at, into, other, refused, trail))
     return groups
 
 
-def _arguments_bound(a: Group, b: Group) -> int:
-    return len(a.imports) + len(a.exports) + len(b.imports) + len(b.exports)
+def _over_limit(primitives: PrimitiveGraph, groups: Groups, at: int, into: int, other: int) -> str | None:
+    a, b = groups.of[into], groups.of[other]
+    size, arguments = MAX_PRIMITIVES, MAX_ARGUMENTS
+    op = primitives.nodes[at].op
+    # Leave room for the rest of the op being visited, so that the cut falls between ops.
+    unvisited = at - primitives.members[op].start
+    if unvisited and op is not primitives.nodes[other].op and not is_view(op):
+        size -= unvisited
+        arguments -= len(op.all_input_nodes)
+    if a.size + b.size > size:
+        return "primitives"
+    at_most = len(a.imports) + len(a.exports) + len(b.imports) + len(b.exports)
+    return "arguments" if at_most > arguments and groups.arguments_if_merged(a, b) > arguments else None
 
 
 def _scores(primitives: PrimitiveGraph, rules: Rules) -> list[int]:
@@ -165,7 +206,7 @@ def _scores(primitives: PrimitiveGraph, rules: Rules) -> list[int]:
             if name == "getitem":
                 continue
             is_compute = views_count or not (as_view or PRIMITIVES[name].is_view)
-            is_enough = alone or (name == "var_mean" and VAR_MEAN in rules.alone)
+            is_enough = alone or name == "var_mean"
             scores[number] = MIN_SCORE if is_enough and (is_compute or is_view(op)) else int(is_compute)
     return scores
 
@@ -173,7 +214,7 @@ def _scores(primitives: PrimitiveGraph, rules: Rules) -> list[int]:
 def _views_at_edge(primitives: PrimitiveGraph, group: list[int], scores: list[int]) -> set[int]:
     """The views that reach the group's inputs, or its outputs, through views alone."""
     nodes, inside = primitives.nodes, set(group)
-    views = [number for number in group if not scores[number] and not nodes[number].is_getitem]
+    views = [number for number in group if not scores[_owner(nodes, number)]]
     leading: set[int] = set()
     trailing: set[int] = set()
     for number in views:
@@ -182,4 +223,10 @@ def _views_at_edge(primitives: PrimitiveGraph, group: list[int], scores: list[in
     for number in reversed(views):
         if all(user in trailing or user not in inside for user in nodes[number].users):
             trailing.add(number)
-    return leading | trailing
+    edge = leading | trailing
+    return {number for number in edge if _owner(nodes, number) in edge}
+
+
+def _owner(nodes: Sequence[Node], number: int) -> int:
+    """A getitem follows its producer, so that no tuple crosses a boundary."""
+    return nodes[number].inputs[0] if nodes[number].is_getitem else number

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -15,7 +16,7 @@ from explorer.errors import ExplorerError, choice, flag, unknown_setting
 OP_SETS = ("nvfuser", "nvprims")
 VIEW_RULES = ("free", "trim", "compute", "eager")
 SELECTORS = ("eager", "as_view", "as_compute", "alone")
-VAR_MEAN = "aten.var_mean"
+_TARGET_NAMES: dict[Any, tuple[str, str]] = {}  # printing an operator is slow
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -29,7 +30,7 @@ class Rules:
     The next four each list ops, by name ("silu_1"), kind ("aten.silu") or overload ("aten.silu.default").
     eager: ops that must not fuse.
     as_view, as_compute: ops that the view rule treats as views, or as compute, against their nature.
-    alone: ops that may form a partition alone even with single_op off.
+    alone: ops that may form a partition alone even with single_op off, as var_mean and batch norm always may.
 
     supported_by: a torch OperatorSupportBase. Ops that it rejects stay eager.
     """
@@ -52,7 +53,7 @@ class Rules:
         eager: Iterable[Any] = (),
         as_view: Iterable[Any] = (),
         as_compute: Iterable[Any] = (),
-        alone: Iterable[Any] = (VAR_MEAN,),
+        alone: Iterable[Any] = (),
         supported_by: OperatorSupportBase | None = None,
         **unknown: Any,
     ) -> None:
@@ -97,10 +98,7 @@ def as_rules(rules: object) -> Rules:
 def settings_of(rules: Rules) -> dict[str, Any]:
     """JSON-ready: the three main rules, and any other that is not at its default."""
     settings: dict[str, Any] = {"ops": rules.ops, "single_op": rules.single_op, "views": rules.views}
-    default = Rules()
-    settings |= {
-        name: list(getattr(rules, name)) for name in SELECTORS if getattr(rules, name) != getattr(default, name)
-    }
+    settings |= {name: list(getattr(rules, name)) for name in SELECTORS if getattr(rules, name)}
     if rules.supported_by is not None:
         settings["supported_by"] = type(rules.supported_by).__name__
     return settings
@@ -108,14 +106,23 @@ def settings_of(rules: Rules) -> dict[str, Any]:
 
 def names_for(op: fx.Node) -> tuple[str, str, str]:
     """The selectors that pick this op."""
-    return op.name, kind_name(op), target_name(op)
+    if op.target not in _TARGET_NAMES:
+        _TARGET_NAMES[op.target] = kind_name(op).lower(), target_name(op).lower()
+    return op.name.lower(), *_TARGET_NAMES[op.target]
 
 
 def selects(selectors: tuple[str, ...], op: fx.Node) -> bool:
     return bool(selectors) and any(name in selectors for name in names_for(op))
 
 
+def as_selector(item: object) -> str:
+    """A name as it is compared. An operator, or a function such as torch.sin, stands for its kind."""
+    if inspect.isroutine(item):
+        item = f"aten.{item.__name__}"
+    return str(item).strip().lower().removeprefix("torch.ops.").replace("::", ".")
+
+
 def _selectors(given: Any) -> tuple[str, ...]:
-    items = given if isinstance(given, (list, tuple, set, frozenset)) else [given]
-    names = (str(item).strip().lower().removeprefix("torch.ops.") for item in items)
-    return tuple(sorted({name for name in names if name}))
+    is_one = isinstance(given, str) or callable(given) or not isinstance(given, Iterable)
+    items = [given] if is_one else given
+    return tuple(sorted({as_selector(item) for item in items if item is not None} - {""}))

@@ -1,0 +1,18 @@
+"""A partitioning in a few lines of text."""
+
+from __future__ import annotations
+
+from explorer.partition.partitioner import Partitioning
+from explorer.partition.wording import counted, listed
+
+_MAX_LINES = 8
+
+
+def outline(p: Partitioning) -> list[str]:
+    eager = [op.name for op in p.graph.ops if not p.partitions_with(op)]
+    ops, partitions = counted(len(p.graph.ops), "op"), counted(len(p.partitions), "partition")
+    lines = [f"{p.graph.name}: {ops} → {partitions} + {len(eager):,} eager"]
+    lines += (f"  P{id_}: {listed(op.name for op in ops)}" for id_, ops in enumerate(p.partition_ops[:_MAX_LINES]))
+    if len(p.partitions) > _MAX_LINES:
+        lines.append(f"  and {counted(len(p.partitions) - _MAX_LINES, 'more partition')}")
+    return [*lines, f"  eager: {listed(eager)}"] if eager else lines

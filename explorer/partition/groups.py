@@ -41,7 +41,8 @@ class Group:
         # The getitem of an eager op leaves its group in the end, so it counts as an import of its users.
         self.size = int(node.step is not None and not node.is_getitem)
         self.imports = set(node.inputs) if node.step else set()
-        self.exports = {number: len(node.users) + node.is_returned} if node.step else {}  # uses outside the group
+        uses = len(node.users) + node.is_returned
+        self.exports = {number: uses} if node.step and uses else {}  # uses outside the group
 
 
 Reached = dict[Group, Trail | None]
@@ -78,7 +79,8 @@ class Groups:
             for search, seen in zip(searches, (forward, backward), strict=True):
                 step = next(search, False)
                 if step is False:
-                    self._join(first, last, [group for group in seen if group not in (a, b)], seen is forward)
+                    between = [group for group in seen if group not in (a, b)]  # type: ignore[attr-defined]
+                    self._join(first, last, between, seen is forward)
                     reached.pop(b, None)
                     return None
                 if step:

@@ -10,7 +10,7 @@ from explorer.partition.partitioner import MIN_SCORE, Drop, Merge, Partitioning,
 from explorer.partition.rules import names_for, selects
 from explorer.partition.wording import counted, label, listed, partition_names, tallied
 
-_TRAIL_SEARCHED = 64  # edges of a cycle in which to look for an eager op
+_TRAIL_SEARCHED = 64  # ops of a cycle among which to look for an eager one
 
 
 def reason_for(p: Partitioning, op: fx.Node) -> str:
@@ -97,12 +97,14 @@ def refusal_clause(p: Partitioning, refusal: Merge) -> str:
 
 def cycle_blocker(p: Partitioning, refusal: Merge) -> fx.Node:
     """The op on the recorded path that best shows the cycle: an eager one, and not a view, if there is one."""
-    ops: list[fx.Node] = []
+    sides = p.group_of[refusal.into], p.group_of[refusal.other]
+    ranks: dict[fx.Node, tuple[bool, ...]] = {}
     trail = refusal.trail
-    while trail and trail.before and len(ops) < _TRAIL_SEARCHED:
-        ops.append(producer(p.primitives.nodes[trail.edge[0]].op))
+    while trail and trail.before and len(ranks) < _TRAIL_SEARCHED:
+        op = producer(p.primitives.nodes[trail.edge[0]].op)
+        ranks[op] = op not in p.barred, p.group_of[trail.edge[0]] in sides, is_view(op)
         trail = trail.before
-    return min(reversed(ops), key=lambda op: (op not in p.barred, is_view(op)))
+    return min(reversed(ranks), key=ranks.__getitem__)
 
 
 def primitive_names(p: Partitioning, op: fx.Node) -> list[str]:

@@ -50,7 +50,7 @@ def groups_after(p: Partitioning, n: int) -> list[list[str]]:
             return playback.groups(reached)
         reached = decision.at if isinstance(decision, Merge) else 0
     if n <= playback.count:
-        return playback.groups(reached)
+        return playback.groups(0) if n > 0 else []
     return [[op.name for op in ops] for ops in p.partition_ops]
 
 
@@ -82,7 +82,7 @@ class _Playback:
     def groups(self, reached: int) -> list[list[str]]:
         by_root: dict[int, dict[str, None]] = {}
         for number, node in enumerate(self._p.primitives.nodes[reached:], reached):
-            if node.step and not node.is_getitem and number not in self._removed:
+            if node.step and number not in self._removed:
                 by_root.setdefault(self._root(number), {})[node.op.name] = None
         # A primitive that has yet to join the rest of its op is no group of its own.
         in_company = {name for names in by_root.values() if len(names) > 1 for name in names}

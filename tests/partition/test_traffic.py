@@ -1,0 +1,41 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from partition.programs import plan_of
+
+X = torch.rand(10, 100)
+N = 4000  # bytes of X
+
+
+@pytest.mark.parametrize(
+    ("fn", "rules", "eager", "fused", "floor"),
+    [
+        pytest.param(lambda x: x.sin().cos().exp(), {}, 6 * N, 2 * N, 2 * N, id="a chain"),
+        pytest.param(lambda x: x * x, {}, 2 * N, 2 * N, 2 * N, id="an operand used twice"),
+        pytest.param(lambda x: x.t().unsqueeze(0), {"single_op": True}, 0, 0, 0, id="views alone"),
+        pytest.param(lambda x: x[:2].sin().cos(), {}, 4 * 800, 2 * 800, 2 * 800, id="a slice"),
+        pytest.param(lambda x: x[:2].sin().cos(), {"ops": "nvprims"}, 4 * 800, 2 * 800, 2 * 800, id="an eager slice"),
+        pytest.param(lambda x: (x[:5] * x[5:]).sin(), {}, 2.5 * N, 1.5 * N, 1.5 * N, id="two halves"),
+        pytest.param(lambda x: (x[1:] - x[:-1]).sum(), {}, N + 7204, N + 4, N + 4, id="slices that overlap"),
+        pytest.param(lambda x: x.expand(3, 10, 100).sin().cos(), {}, 10 * N, 4 * N, 4 * N, id="an expanded operand"),
+        pytest.param(lambda x: x.sin().cos().expand(3, 10, 100), {}, 4 * N, 2 * N, 2 * N, id="an expanded result"),
+        pytest.param(lambda x: (y := x.sin(), y.t(), y.cos()), {}, 4 * N, 3 * N, 3 * N, id="used and exported"),
+        pytest.param(lambda x: torch.ones_like(x).sin(), {}, 3 * N, N, N, id="an operand that gives a shape"),
+        pytest.param(lambda x: x.sin().cos().digamma().exp().tan(), {}, 10 * N, 6 * N, 2 * N, id="a cut"),
+        pytest.param(lambda x: x.half().sin(), {}, 2.5 * N, 1.5 * N, 1.5 * N, id="casts"),
+        pytest.param(lambda x: x.unfold(1, 50, 1).sum(), {}, N + 4, N + 4, N + 4, id="windows that overlap"),
+    ],
+)
+def test_predicted_bytes(fn, rules, eager, fused, floor):
+    traffic = plan_of(fn, X, **rules).traffic()
+    assert (traffic.eager, traffic.fused, traffic.floor) == (eager, fused, floor)
+
+
+def test_a_lookup_reads_only_its_rows():
+    assert plan_of(F.embedding, torch.tensor([3]), X).traffic().eager == 8 + 400 + 400
+
+
+def test_each_partition_against_its_ops_in_eager():
+    traffic = plan_of(lambda x: x.sin().cos().digamma().exp().tan().neg(), X).traffic()
+    assert traffic.partitions == {("forward", 0): (4 * N, 2 * N), ("forward", 1): (6 * N, 2 * N)}
+    assert str(traffic) == "predicted traffic 48 kB → 24 kB (floor 8 kB)"

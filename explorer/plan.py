@@ -10,6 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from explorer.errors import ExplorerError
+from explorer.execute.code import PartitionCode, code_of
+from explorer.execute.fused import Fused
+from explorer.execute.kernel import Executor
+from explorer.execute.options import Options
 from explorer.files import PathLike, write_text
 from explorer.partition.cuts import Cut, cuts
 from explorer.partition.diff import Diff, moved_ops
@@ -33,6 +37,33 @@ class Plan:
         self.program, self.rules = program, rules
         self._partitionings = partitionings
         self._seconds: float | None = None  # the latest measured wall time
+
+    def compile(
+        self,
+        executor: str | Executor = "auto",
+        fast_math: bool = False,
+        tune: bool = False,
+        cuda_graph: bool = False,
+        *,
+        strict: bool = False,
+        **unknown: Any,
+    ) -> Fused:
+        """A callable that stands in for the original. Each partition compiles when it is first reached.
+
+        executor: "nvfuser", "inductor", "aten", or "auto" for the first of those that can run here.
+        fast_math: allow approximate division and transcendentals, and flush denormals to zero.
+        tune: time several schedules and eager for each partition, and keep the fastest correct one.
+        cuda_graph: replay all kernels with one launch.
+        strict: raise when a partition fails, instead of running it eagerly.
+        """
+        options = Options.of(
+            executor=executor, fast_math=fast_math, tune=tune, cuda_graph=cuda_graph, strict=strict, **unknown
+        )
+        return Fused(self.program._subject, self.program._lowered, self.rules, options)
+
+    def inspect(self, partition: int | str, *, graph: str = "forward") -> PartitionCode:
+        """One partition's ops, primitives, nvFuser definition and repro script. It needs no GPU."""
+        return code_of(self._partitionings[graph_named(self._partitionings, graph)], partition)
 
     def why(self, op: str, other: str | None = None, *, graph: str | None = None) -> Answer:
         """Why `op` runs where it does, or why it does not share a partition with `other`, and what would change that.

@@ -122,6 +122,12 @@ def input_position(placeholder: fx.Node) -> int | None:
     return getattr(placeholder.meta.get("desc"), "idx", None)
 
 
+def is_wrapped_number(placeholder: fx.Node) -> bool:
+    """Dynamo passes a Python float that has changed between calls as a 0-dim tensor."""
+    argument = placeholder.meta.get("grapharg")
+    return bool(argument and argument.pass_arg_as_tensor and not argument.is_tensor)
+
+
 def inductor_compile(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], options: dict[str, Any]) -> Any:
     import torch._inductor.config
 
@@ -130,6 +136,36 @@ def inductor_compile(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], opt
         return torch._inductor.compile(module, list(inputs))
 
 
+def inductor_cpp_compilers() -> list[str]:
+    import torch._inductor.config
+
+    return [name for name in torch._inductor.config.cpp.cxx if name]
+
+
+def aten_source(fn: Callable[..., Any], make_inputs: Callable[[], Sequence[torch.Tensor]]) -> str:
+    """`fn` as the source of `forward(self, *inputs)`. It is traced on fake tensors, so it needs no device."""
+    with FakeTensorMode():
+        return make_fx(fn)(*make_inputs()).code  # type: ignore[no-any-return]
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
 def spin(cycles: int) -> None:
     """Launch a CUDA kernel, named `spin_kernel`, that only waits."""
     torch.cuda._sleep(cycles)
+
+
+def gpu_events(profile: Any) -> list[tuple[str, int, int]]:
+    """Name, start and length in ns of each kernel, copy and fill. `profile.events()` takes seconds on a model."""
+    return [
+        (torch._C._demangle(event.name()), event.start_ns(), event.duration_ns())
+        for event in profile.profiler.kineto_results.events()
+        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation()
+    ]
+
+
+def versions_kept(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Writes that are undone afterwards must not invalidate a graph that saved these tensors for backward."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(t for t in tensors if not t.is_inference()))

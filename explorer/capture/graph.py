@@ -49,6 +49,11 @@ class TensorSpec:
         like = torch.empty_like(torch.empty_strided(self.shape, self.stride, device="meta"))
         return replace(self, stride=like.stride())
 
+    def changed(self, *, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None) -> TensorSpec:
+        """With another shape, it is contiguous."""
+        stride = self.stride if shape is None else tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return TensorSpec(self.shape if shape is None else shape, stride, dtype or self.dtype, self.device)
+
     def empty(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
 

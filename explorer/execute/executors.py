@@ -1,6 +1,95 @@
+"""The executors, what each needs, and which one "auto" takes."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from explorer.errors import ExplorerError
+from explorer.execute import nvfuser
+from explorer.execute.algebra import simplified
+from explorer.execute.kernel import Executor, Kernel
+from explorer.execute.options import Options
+from explorer.primitives.recipe import Recipe
+from explorer.primitives.table import run_in_torch
+from explorer.torch_internals import inductor_compile, inductor_cpp_compilers
+
+INSTALL_NVFUSER = (
+    "nvFuser's wheel is built for torch 2.10 on Linux with Python 3.12. In such an environment, run "
+    '`pip install "torch==2.10.*" nvfuser-cu128-torch210==0.2.36.dev20260301`, which is the extra [nvfuser].'
+)
+
+
+def _build_aten(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options) -> Kernel:
+    # Not simplified, so that it rounds where eager does.
+    return Kernel(lambda tensors: run_in_torch(recipe, *tensors))
+
+
+def _build_inductor(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options) -> Kernel:
+    # The casts that are left in a recipe are meant, and its primitives are not to be matched back into ops.
+    settings = {"emulate_precision_casts": True, "pattern_matcher": False, "use_fast_math": options.fast_math}
+    compiled = inductor_compile(functools.partial(run_in_torch, simplified(recipe)), inputs, settings)
+    return Kernel(lambda tensors: compiled(*tensors))
+
+
+@functools.cache
 def nvfuser_problem() -> str | None:
+    """Why nvFuser cannot be imported, as a clause."""
+    if importlib.util.find_spec("nvfuser_direct") is None:
+        return "nvFuser is not installed"
     try:
-        import nvfuser_direct  # noqa: F401
-    except ImportError as error:
-        return str(error)
+        importlib.import_module("nvfuser_direct")
+    except (ImportError, OSError) as error:
+        return f"the installed nvFuser does not load beside torch {torch.__version__} ({error})"
     return None
+
+
+def _why_not_nvfuser(device: torch.device) -> tuple[str, str] | None:
+    problem = nvfuser_problem()
+    install = f" {INSTALL_NVFUSER}" if problem else ""
+    if device.type == "cuda":
+        return (problem, INSTALL_NVFUSER) if problem else None
+    if torch.cuda.is_available():
+        return f"the tensors are on {device}", f'Move the module and its inputs with .to("cuda").{install}'
+    also = f", and {problem}" if problem else ""
+    return f"there is no CUDA GPU{also}", f'It needs an NVIDIA GPU; executor="inductor" fuses on a CPU.{install}'
+
+
+def _why_not_inductor(device: torch.device) -> tuple[str, str] | None:
+    if device.type == "cuda":
+        return None if importlib.util.find_spec("triton") else ("Triton is not installed", "Run `pip install triton`.")
+    if device.type == "cpu" and not any(map(shutil.which, inductor_cpp_compilers())):
+        return "there is no C++ compiler", "Install one, such as g++, or name it in the CXX environment variable."
+    return None
+
+
+_EXECUTORS = {
+    "nvfuser": (Executor("nvfuser", nvfuser.build, nvfuser.alternatives), _why_not_nvfuser),
+    "inductor": (Executor("inductor", _build_inductor), _why_not_inductor),
+    "aten": (Executor("aten", _build_aten), lambda device: None),
+}
+
+
+def choose(wanted: str | Executor, device: torch.device) -> Executor:
+    """Only "auto" ever gives another executor than the one named."""
+    if device.type == "meta":
+        raise ExplorerError("Meta tensors hold no data, so this plan cannot run. Capture it with real tensors.")
+    if isinstance(wanted, Executor):
+        return wanted
+    if wanted != "auto":
+        executor, why_not = _EXECUTORS[wanted]
+        if problem := why_not(device):
+            raise ExplorerError(f"The {wanted} executor cannot run here: {problem[0]}. {problem[1]}")
+        return executor
+    skipped = []
+    for executor, why_not in _EXECUTORS.values():
+        if not (problem := why_not(device)):
+            break
+        skipped.append(f"{executor.name} cannot run: {problem[0]}")
+    return replace(executor, reason="; ".join(skipped) or "it is the first choice, and it can run here")

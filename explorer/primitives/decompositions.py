@@ -167,6 +167,30 @@ def _batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *settings:
     return _batch_norm(x, weight, bias, None, None, *settings)
 
 
+@_decomposes(aten.native_batch_norm_backward.default)
+def _batch_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Any,
+    running_mean: Any,
+    running_var: Any,
+    mean: Tensor,
+    rstd: Tensor,
+    training: bool,
+    eps: float,
+    wanted: Sequence[bool],
+) -> Any:
+    if not training:
+        return NotImplemented
+    dims, share = [0, *range(2, x.ndim)], x.shape[1] / x.numel()
+    wide, rstd = _widened(grad), _widened(rstd)
+    centred = _widened(x) - _per_channel(_widened(mean), x)
+    grad_bias, grad_weight = wide.sum(dims), (wide * centred).sum(dims) * rstd
+    scale = rstd if weight is None else rstd * _widened(weight)
+    inner = wide - centred * _per_channel(grad_weight * rstd * share, x) - _per_channel(grad_bias * share, x)
+    return (inner * _per_channel(scale, x)).to(x.dtype), grad_weight, grad_bias
+
+
 # Pointwise
 
 
@@ -178,6 +202,12 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
     keep = torch.rand_like(x, dtype=torch.float32) > p
     wide = _widened(x)
     return (keep.to(wide.dtype) * wide * (1 / (1 - p))).to(x.dtype), keep
+
+
+@_decomposes(aten.native_dropout_backward.default)
+def _dropout_backward(grad: Tensor, keep: Tensor, scale: float) -> Tensor:
+    wide = _widened(grad)
+    return (keep.to(wide.dtype) * wide * scale).to(grad.dtype)
 
 
 @_decomposes(aten.lerp.Scalar)

@@ -1,7 +1,9 @@
-"""What a table row needs in order to add its primitive to an nvFuser `FusionDefinition`."""
+"""Writes an nvFuser `FusionDefinition` as Python source. The text that users read is the text that is run."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,33 +25,55 @@ HALVES = frozenset({torch.float16, torch.bfloat16})
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
-class Definition:
-    def __init__(self, nvfuser: Any, fd: Any) -> None:
-        self._nvfuser, self.fd, self.ops = nvfuser, fd, fd.ops
+class Code(str):
+    """An expression in the definition."""
 
-    def dtype(self, dtype: torch.dtype) -> Any:
-        return getattr(self._nvfuser.DataType, NVFUSER_DTYPES[torch.int32 if dtype in NARROW_INTEGERS else dtype])
+    __slots__ = ()
 
-    def operand(self, value: Any) -> Any:
-        """A tensor as it is, or a Python number at full width."""
-        if type(value) not in _SCALAR_DTYPES:
-            return value
-        return self.fd.define_scalar(value, dtype=self.dtype(_SCALAR_DTYPES[type(value)]))
+    def __repr__(self) -> str:
+        return str(self)
 
-    def operand_as(self, value: Any, dtype: torch.dtype) -> Any:
-        """Like `operand`, where no tensor beside it would keep a number from making the result double."""
-        if type(value) not in _SCALAR_DTYPES:
-            return value
-        rounded = torch.tensor(value, dtype=_SCALAR_DTYPES[type(value)]).to(dtype).item()
-        return self.fd.define_scalar(rounded, dtype=self.dtype(torch.float32 if dtype in HALVES else dtype))
 
-    def as_dtype(self, value: Any, dtype: torch.dtype) -> Any:
-        """nvFuser has promotion rules of its own, so each result is brought to the dtype that torch gives it."""
-        if value.dtype() != self.dtype(dtype):
-            value = self.ops.cast(value, self.dtype(dtype))
-        if dtype in NARROW_INTEGERS:
-            limits = torch.iinfo(dtype)
-            shifted = self.ops.sub(value, self.operand(limits.min))
-            masked = self.ops.bitwise_and(shifted, self.operand(limits.max - limits.min))
-            value = self.ops.add(masked, self.operand(limits.min))
+def call(function: str, *args: Any, **kwargs: Any) -> Code:
+    listed = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
+    return Code(f"{function}({', '.join(listed)})")
+
+
+class _Ops:
+    def __getattr__(self, name: str) -> Callable[..., Code]:
+        return lambda *args, **kwargs: call(f"fd.ops.{name}", *args, **kwargs)
+
+
+ops = _Ops()
+
+
+def data_type(dtype: torch.dtype) -> Code:
+    return Code(f"DataType.{NVFUSER_DTYPES[torch.int32 if dtype in NARROW_INTEGERS else dtype]}")
+
+
+def operand(value: Any) -> Any:
+    """A tensor as it is, or a Python number at full width."""
+    return _scalar(value, _SCALAR_DTYPES[type(value)]) if type(value) in _SCALAR_DTYPES else value
+
+
+def operand_as(value: Any, dtype: torch.dtype) -> Any:
+    """Like `operand`, where no tensor beside it would keep a number from making the result double."""
+    if type(value) not in _SCALAR_DTYPES:
         return value
+    rounded = torch.tensor(value, dtype=_SCALAR_DTYPES[type(value)], device="cpu").to(dtype).item()
+    return _scalar(rounded, torch.float32 if dtype in HALVES else dtype)
+
+
+def cast(value: Code, dtype: torch.dtype) -> Code:
+    value = ops.cast(value, data_type(dtype))
+    if dtype not in NARROW_INTEGERS:
+        return value
+    limits = torch.iinfo(dtype)
+    masked = ops.bitwise_and(ops.sub(value, operand(limits.min)), operand(limits.max - limits.min))
+    return ops.cast(ops.add(masked, operand(limits.min)), data_type(dtype))
+
+
+def _scalar(value: Any, dtype: torch.dtype) -> Code:
+    has_literal = not isinstance(value, complex) and math.isfinite(value)
+    written = value if has_literal else call(type(value).__name__, repr(value))
+    return call("fd.define_scalar", written, data_type(dtype))

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from explorer.capture.graph import TensorSpec
 
 
@@ -60,6 +62,18 @@ class Recipe:
     @cached_property
     def specs(self) -> tuple[TensorSpec, ...]:
         return self.inputs + tuple(step.spec for step in self.steps)
+
+    @property
+    def output_specs(self) -> list[TensorSpec]:
+        return [self.specs[ref] for ref in self.outputs]
+
+    @property
+    def device(self) -> torch.device:
+        return self.steps[-1].spec.device
+
+    def given(self, inputs: Sequence[torch.Tensor]) -> Recipe:
+        """This recipe for inputs laid out as these are."""
+        return replace(self, inputs=tuple(map(TensorSpec.of, inputs)))
 
     @cached_property
     def key(self) -> str:

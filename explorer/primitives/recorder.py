@@ -42,6 +42,10 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if schema_of(func).is_mutable:
             raise NotFunctionalError
+        if func is torch.ops.aten.detach.default:  # factories detach their results, which is no step
+            alias = func(*args)
+            self._refs[id(alias)] = alias, self.ref(args[0])
+            return alias
         leaf = LEAVES[func](*args, **kwargs) if func in LEAVES else None
         if leaf is None and func.namespace == "prims":
             leaf = (func.overloadpacket.__name__, *args)
@@ -58,6 +62,12 @@ class Recorder(TorchDispatchMode):
     def _record(self, primitive: str, args: tuple[Any, ...], result: Any) -> Any:
         if primitive == "broadcast_in_dim" and len(args) == 3:
             args = args[0], args[2]
+        if primitive == "view" and not args[0].ndim:  # nvFuser reshapes neither from nor to rank 0
+            primitive, args = "broadcast_in_dim", (args[0], ())
+        elif primitive == "view" and not result.ndim:
+            primitive, args = "squeeze", (args[0], tuple(range(args[0].ndim)))
+        elif primitive == "where":
+            args = args[0], *map(self._number_or_tensor, args[1:])
         args = tuple(
             self.ref(a) if isinstance(a, torch.Tensor) else tuple(a) if isinstance(a, list) else a for a in args
         )
@@ -70,3 +80,15 @@ class Recorder(TorchDispatchMode):
         for at, tensor in tensors.items():
             self._refs[id(tensor)] = tensor, self.add("getitem", (group, at), TensorSpec.of(tensor))
         return result
+
+    def _number_or_tensor(self, value: Any) -> Any:
+        """torch's decomposition wraps a number in a tensor and broadcasts it. nvprims took the number itself."""
+        ref = self.ref(value) if isinstance(value, torch.Tensor) else Ref(-1)
+        while ref >= self._first_step:
+            step = self.steps[ref - self._first_step]
+            if step.primitive == "full":
+                return step.args[0]
+            if step.primitive != "broadcast_in_dim":
+                break
+            ref = step.args[0]
+        return value

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from explorer.capture.graph import TensorSpec, dtype_name
-from explorer.primitives.definition import HALVES, NARROW_INTEGERS, Definition
+from explorer.primitives.definition import HALVES, NARROW_INTEGERS, Code, cast, data_type, operand, operand_as, ops
 from explorer.primitives.recipe import Recipe, Step
 
 NVPRIMS, NVFUSER = "nvprims", "nvfuser"
@@ -35,11 +35,12 @@ class Primitive:
     name: str
     op_set: str
     in_torch: Callable[..., Any]
-    in_nvfuser: Callable[..., Any]  # takes a Definition first
+    in_nvfuser: Callable[..., Code]
     dtypes: frozenset[torch.dtype] = REALS
     check: Check = lambda *_: None  # gets specs for tensors, and returns what is wrong
     is_view: bool = False
     is_random: bool = False
+    is_reduction: bool = False
 
 
 def _pointwise(
@@ -50,7 +51,7 @@ def _pointwise(
     in_nvfuser: Callable[..., Any] | None = None,
 ) -> Primitive:
     function = in_torch or getattr(torch, name)
-    takes_numbers = name in ("add", "sub", "mul", "div", "pow", "eq", "ne", "lt", "le", "gt", "ge")
+    takes_numbers = name in ("add", "sub", "mul", "div", "pow", *_COMPARISONS)
 
     def run(out: TensorSpec, *args: Any) -> Any:
         if not takes_numbers:
@@ -59,9 +60,9 @@ def _pointwise(
             )
         return function(*args)
 
-    def lower(nv: Definition, out: TensorSpec, *args: Any) -> Any:
-        operands = map(nv.operand, args)
-        return in_nvfuser(nv, out, *operands) if in_nvfuser else getattr(nv.ops, name)(*operands)
+    def lower(out: TensorSpec, *args: Any) -> Any:
+        operands = map(operand, args)
+        return in_nvfuser(out, *operands) if in_nvfuser else getattr(ops, name)(*operands)
 
     return Primitive(name, op_set, run, lower, dtypes)
 
@@ -74,10 +75,10 @@ def _reduction(name: str, op_set: str, nvfuser_name: str, dtypes: frozenset[torc
             x = x.prod(dim, dtype=out.dtype)
         return x.clone()
 
-    def lower(nv: Definition, out: TensorSpec, x: Any, dims: tuple[int, ...]) -> Any:
-        return getattr(nv.ops, nvfuser_name)(x, list(dims)) if dims else nv.ops.set(x)
+    def lower(out: TensorSpec, x: Any, dims: tuple[int, ...]) -> Any:
+        return getattr(ops, nvfuser_name)(x, list(dims)) if dims else ops.set(x)
 
-    return Primitive(name, op_set, run, lower, dtypes)
+    return Primitive(name, op_set, run, lower, dtypes, is_reduction=True)
 
 
 def _variance(name: str) -> Primitive:
@@ -92,9 +93,10 @@ def _variance(name: str) -> Primitive:
         name,
         NVPRIMS,
         lambda out, x, dims, correction: getattr(torch, name)(x, dims, correction=correction),
-        lambda nv, out, x, dims, correction: getattr(nv.ops, name)(x, list(dims), int(correction)),
+        lambda out, x, dims, correction: getattr(ops, name)(x, list(dims), int(correction)),
         FLOATS,
         check,
+        is_reduction=True,
     )
 
 
@@ -103,10 +105,10 @@ def _view(name: str, op_set: str, in_torch: Callable[..., Any], in_nvfuser: Call
 
 
 def _random(name: str, op_set: str, draw: Callable[..., torch.Tensor], nvfuser_name: str) -> Primitive:
-    def lower(nv: Definition, out: TensorSpec) -> Any:
+    def lower(out: TensorSpec) -> Any:
         # 0 and 1 are the bounds of a uniform draw, and the mean and deviation of a normal one.
-        draw_in_kernel = getattr(nv.ops, nvfuser_name)
-        return draw_in_kernel(nv.operand(0.0), nv.operand(1.0), list(out.shape), dtype=nv.dtype(out.dtype))
+        draw_in_kernel = getattr(ops, nvfuser_name)
+        return draw_in_kernel(operand(0.0), operand(1.0), list(out.shape), dtype=data_type(out.dtype))
 
     return Primitive(
         name, op_set, lambda out: draw(out.shape, dtype=out.dtype, device=out.device), lower, FLOATS, is_random=True
@@ -137,28 +139,23 @@ def _broadcast(out: TensorSpec, x: torch.Tensor, dims: tuple[int, ...]) -> torch
     return x.view([sizes.get(dim, 1) for dim in range(len(out.shape))]).expand(out.shape)
 
 
-def _nv_sign(nv: Definition, out: TensorSpec, x: Any) -> Any:
+def _nv_sign(out: TensorSpec, x: Any) -> Any:
     # Spelled out because torch gives 0 for NaN.
-    zero, dtype = nv.operand(0), nv.dtype(out.dtype)
-    return nv.ops.sub(nv.ops.cast(nv.ops.gt(x, zero), dtype), nv.ops.cast(nv.ops.lt(x, zero), dtype))
+    zero, dtype = operand(0), data_type(out.dtype)
+    return ops.sub(ops.cast(ops.gt(x, zero), dtype), ops.cast(ops.lt(x, zero), dtype))
 
 
-def _nv_slice(nv: Definition, out: TensorSpec, x: Any, dim: int, start: int) -> Any:
+def _nv_slice(out: TensorSpec, x: Any, dim: int, start: int) -> Any:
     starts = [start if axis == dim else 0 for axis in range(len(out.shape))]
     ends = [first + size for first, size in zip(starts, out.shape, strict=True)]
-    return nv.ops.slice(x, starts, ends, [1] * len(starts), manual_normalization=True)
+    return ops.slice(x, starts, ends, [1] * len(starts), manual_normalization=True)
 
 
-def _nv_view(nv: Definition, out: TensorSpec, x: Any) -> Any:
-    if not out.shape:
-        return nv.ops.squeeze(x, list(range(x.ndim)))
-    return nv.ops.reshape(x, list(out.shape)) if x.ndim else nv.ops.broadcast_in_dim(x, list(out.shape), [])
+def _nv_where(out: TensorSpec, condition: Any, a: Any, b: Any) -> Any:
+    return ops.where(condition, operand_as(a, out.dtype), operand_as(b, out.dtype))
 
 
-def _nv_where(nv: Definition, out: TensorSpec, condition: Any, a: Any, b: Any) -> Any:
-    return nv.ops.where(condition, nv.operand_as(a, out.dtype), nv.operand_as(b, out.dtype))
-
-
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _NVPRIMS_MATH = "acos asin atan atan2 atanh cos cosh erf erfc exp expm1 lgamma log log10 log1p log2 reciprocal rsqrt"
 _NVPRIMS_MATH += " sin sinh sqrt tan tanh"
 _ROWS = [
@@ -167,7 +164,7 @@ _ROWS = [
     *(_pointwise(name, dtypes=ANY) for name in ("abs", "add", "mul", "neg", "sub")),
     *(_pointwise(name, dtypes=NUMBERS) for name in ("ceil", "floor", "round", "trunc", "fmod", "remainder", "pow")),
     *(_pointwise(name) for name in ("bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "isfinite")),
-    *(_pointwise(name, in_torch=getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")),
+    *(_pointwise(name, in_torch=getattr(operator, name)) for name in _COMPARISONS),
     *(_pointwise(name, NVFUSER, NUMBERS) for name in ("maximum", "minimum", "signbit")),
     _pointwise("div", dtypes=NUMBERS | COMPLEX, in_torch=_divide),
     _pointwise("sign", dtypes=NUMBERS, in_nvfuser=_nv_sign),
@@ -179,38 +176,37 @@ _ROWS = [
     _variance("var_mean"),
     _random("rand_like", NVPRIMS, torch.rand, "uniform"),
     _random("normal", NVFUSER, torch.randn, "normal"),
-    _view("view", NVPRIMS, lambda out, x: x.reshape(out.shape), _nv_view),
-    _view("view_of", NVPRIMS, lambda out, x: x.view(out.shape), lambda nv, out, x: x),
-    _view("real", NVPRIMS, lambda out, x: x.real, lambda nv, out, x: nv.ops.real(x)),
-    _view("imag", NVPRIMS, lambda out, x: x.imag, lambda nv, out, x: nv.ops.imag(x)),
+    _view("view", NVPRIMS, lambda out, x: x.reshape(out.shape), lambda out, x: ops.reshape(x, list(out.shape))),
+    _view("view_of", NVPRIMS, lambda out, x: x.view(out.shape), lambda out, x: x),
+    _view("real", NVPRIMS, lambda out, x: x.real, lambda out, x: ops.real(x)),
+    _view("imag", NVPRIMS, lambda out, x: x.imag, lambda out, x: ops.imag(x)),
     _view("slice", NVFUSER, lambda out, x, dim, start: x.narrow(dim, start, out.shape[dim]), _nv_slice),
     _view(
         "transpose",
         NVPRIMS,
         lambda out, x, order: x.permute(order),
-        lambda nv, out, x, order: nv.ops.permute(x, list(order)) if order else x,
+        lambda out, x, order: ops.permute(x, list(order)) if order else x,
     ),
     _view(
         "squeeze",
         NVPRIMS,
         lambda out, x, dims: x.squeeze(dims),
-        lambda nv, out, x, dims: nv.ops.squeeze(x, list(dims), squeeze_expanded=True) if dims else x,
+        lambda out, x, dims: ops.squeeze(x, list(dims), squeeze_expanded=True) if dims else x,
     ),
     _view(
         "broadcast_in_dim",
         NVPRIMS,
         _broadcast,
-        lambda nv, out, x, dims: nv.ops.broadcast_in_dim(x, list(out.shape), list(dims)) if out.shape else x,
+        lambda out, x, dims: ops.broadcast_in_dim(x, list(out.shape), list(dims)) if out.shape else x,
     ),
-    Primitive("getitem", NVPRIMS, lambda out, pair, at: pair[at], lambda nv, out, pair, at: pair[at]),
-    Primitive("clone", NVPRIMS, lambda out, x: x.clone(), lambda nv, out, x: nv.ops.set(x), ANY),
+    Primitive("getitem", NVPRIMS, lambda out, pair, at: pair[at], lambda out, pair, at: Code(f"{pair}[{at}]")),
+    Primitive("clone", NVPRIMS, lambda out, x: x.clone(), lambda out, x: ops.set(x), ANY),
     Primitive("where", NVPRIMS, lambda out, *args: torch.where(*args).to(out.dtype), _nv_where),
-    # The cast itself is the one that follows every step.
     Primitive(
         "convert_element_type",
         NVPRIMS,
         lambda out, x, why: x.to(out.dtype),
-        lambda nv, out, x, why: x,
+        lambda out, x, why: cast(x, out.dtype),
         ANY,
         _check_cast,
     ),
@@ -218,7 +214,7 @@ _ROWS = [
         "full",
         NVPRIMS,
         lambda out, value: torch.full(out.shape, value, dtype=out.dtype, device=out.device),
-        lambda nv, out, value: nv.ops.full(list(out.shape), nv.operand_as(value, out.dtype), nv.dtype(out.dtype)),
+        lambda out, value: ops.full(list(out.shape), operand_as(value, out.dtype), data_type(out.dtype)),
     ),
     Primitive(
         "iota",
@@ -226,24 +222,25 @@ _ROWS = [
         lambda out, start, step: torch.arange(
             start, start + step * out.numel, step, dtype=out.dtype, device=out.device
         ),
-        lambda nv, out, *walk: nv.ops.iota(*map(nv.operand, (out.numel, *walk)), dtype=nv.dtype(out.dtype)),
+        lambda out, *walk: ops.iota(*map(operand, (out.numel, *walk)), dtype=data_type(out.dtype)),
         frozenset({torch.int32, torch.int64}),
     ),
     Primitive(
         "cat",
         NVFUSER,
         lambda out, dim, *parts: torch.cat(parts, dim),
-        lambda nv, out, dim, *parts: nv.ops.cat(list(parts), dim),
+        lambda out, dim, *parts: ops.cat(list(parts), dim),
         check=_check_cat,
     ),
     Primitive(
         "pad",
         NVFUSER,
         lambda out, x, widths, value: F.pad(x, widths, value=value),
-        lambda nv, out, x, widths, value: nv.ops.pad(x, list(widths), nv.operand_as(value, out.dtype)),
+        lambda out, x, widths, value: ops.pad(x, list(widths), operand_as(value, out.dtype)),
     ),
 ]
 PRIMITIVES = {row.name: row for row in _ROWS}
+_KEEP_DTYPE = {"convert_element_type", "getitem", "var_mean", "clone", "cat", "pad", "full", "iota", *_COMPARISONS}
 
 
 def objection(step: Step, specs: Sequence[TensorSpec]) -> str | None:
@@ -262,6 +259,14 @@ def objection(step: Step, specs: Sequence[TensorSpec]) -> str | None:
         if spec.dtype not in row.dtypes and not is_test_result:
             return f"the primitive {row.name} is not lowered for the dtype {dtype_name(spec.dtype)}"
     return row.check(step.spec, *step.bind(specs))
+
+
+def in_nvfuser(step: Step, args: Sequence[Any]) -> Code:
+    """`step` as an expression. nvFuser widens halves and integers by rules of its own, which a cast undoes."""
+    row, dtype = PRIMITIVES[step.primitive], step.spec.dtype
+    value = row.in_nvfuser(step.spec, *args)
+    keeps_dtype = row.is_view or row.name in _KEEP_DTYPE or (dtype.is_floating_point and dtype not in HALVES)
+    return value if keeps_dtype else cast(value, dtype)
 
 
 def run_in_torch(recipe: Recipe, *inputs: torch.Tensor) -> list[torch.Tensor]:

@@ -1,0 +1,104 @@
+"""Replays a graph's kernels as one CUDA graph, which saves launching them one by one.
+
+A recording reads and writes fixed addresses. Inputs that stay where they are, such as weights, are read
+in place, and others are copied in. Outputs are handed out without a copy, so a recording is replayed only
+once the caller has let go of its last outputs. Until then another one serves, or the plain function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from explorer.capture.graph import TensorSpec
+from explorer.torch_internals import Boxed, storage_users
+
+MAX_RECORDINGS = 3  # each holds the memory of one whole run
+
+
+class Replayer:
+    def __init__(self, run: Boxed, device: torch.device) -> None:
+        self._run, self._device = run, device
+        self._addresses: list[int] | None = None
+        self._moving: set[int] = set()
+        self._recordings: list[_Recording] = []
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        addresses = [tensor.data_ptr() for tensor in inputs]
+        if self._addresses is None:  # kernels compile in this call, which a recording cannot contain
+            self._addresses = addresses
+            return self._run(inputs)
+        if addresses != self._addresses:
+            moved = {at for at, address in enumerate(addresses) if address != self._addresses[at]}
+            self._addresses = addresses
+            if not moved <= self._moving:
+                self._moving |= moved
+                self._recordings.clear()
+        for recording in self._recordings:
+            if recording.is_free():
+                return recording.replay(inputs)
+        if len(self._recordings) == MAX_RECORDINGS:
+            return self._run(inputs)
+        self._recordings.append(_Recording(self._run, inputs, self._moving, self._device))
+        return self._recordings[-1].replay(inputs)
+
+
+class _Recording:
+    def __init__(self, run: Boxed, inputs: list[Any], moving: set[int], device: torch.device) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            self._buffers = {at: TensorSpec.of(inputs[at]).empty() for at in moving}
+            given = [self._buffers.get(at, tensor) for at, tensor in enumerate(inputs)]
+            self._graph = torch.cuda.CUDAGraph()
+            stream = torch.cuda.Stream(device)
+            with (
+                torch.cuda.device(device),
+                torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"),
+            ):
+                outputs = list(run(list(given)))
+        self._outputs: list[Any] = []  # a tensor of ours, None, or how to find it in an input
+        for output in outputs:
+            same = [at for at, tensor in enumerate(given) if _share_memory(output, tensor)]
+            if same:
+                offset = output.storage_offset() - given[same[0]].storage_offset()
+                output = same[0], None if output is given[same[0]] else TensorSpec.of(output), offset
+            self._outputs.append(output)
+        self._buffers = {at: _stored_part(buffer) for at, buffer in self._buffers.items()}
+        self._storages = [output.untyped_storage() for output in self._outputs if isinstance(output, torch.Tensor)]
+        self._own_users = list(map(storage_users, self._storages))
+
+    def is_free(self) -> bool:
+        return list(map(storage_users, self._storages)) == self._own_users
+
+    def replay(self, inputs: list[Any]) -> list[Any]:
+        for at, buffer in self._buffers.items():
+            buffer.copy_(inputs[at] if buffer.shape == inputs[at].shape else _stored_part(inputs[at]))
+        self._graph.replay()
+        handed: dict[int, Any] = {}
+        for output in self._outputs:
+            if id(output) not in handed:
+                handed[id(output)] = output.data if isinstance(output, torch.Tensor) else _found(output, inputs)
+        inputs.clear()
+        return [handed[id(output)] for output in self._outputs]
+
+
+def _share_memory(output: Any, tensor: torch.Tensor) -> bool:
+    return isinstance(output, torch.Tensor) and output.untyped_storage() is tensor.untyped_storage()
+
+
+def _stored_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Without the repeats of expanded dimensions, which cannot be written to."""
+    shape = [size if step else min(size, 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(shape, tensor.stride())
+
+
+def _found(output: Any, inputs: list[Any]) -> Any:
+    if not isinstance(output, tuple):
+        return output
+    at, spec, offset = output
+    return (
+        inputs[at]
+        if spec is None
+        else inputs[at].as_strided(spec.shape, spec.stride, inputs[at].storage_offset() + offset)
+    )

@@ -1,0 +1,168 @@
+"""The callable that stands in for the user's function."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from explorer.capture.call import Call, callable_name, checked_callable
+from explorer.capture.graph import Graph, specs_of
+from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.execute.codegen import graph_function
+from explorer.execute.cuda_graph import Replayer
+from explorer.execute.executors import choose
+from explorer.execute.options import Options
+from explorer.execute.site import Setting, Site
+from explorer.partition.partitioner import partition_all
+from explorer.partition.rules import Rules
+from explorer.primitives.lowered import Lowered, Subject, lower
+from explorer.torch_internals import Boxed
+
+MAX_CAPTURES = 32
+
+Wrap = Callable[[Site, Callable[..., Any]], Callable[..., Any]]
+Progress = Callable[[int, int, str], None]
+
+
+@dataclass(eq=False)
+class _Version:
+    """The program compiled for one kind of call."""
+
+    key: Hashable
+    lowered: Lowered
+    setting: Setting
+    sites: list[Site]
+    runners: Mapping[str, Boxed]
+    is_settled: bool = False  # no site is waiting for its first call
+    is_plain: bool = False  # nothing is fused, so the user's own function is the fastest way
+
+
+class Fused:
+    """Call it like the original. Inputs or Python state that differ from the captured ones are captured anew."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        lowered: Lowered,
+        rules: Rules,
+        options: Options,
+        *,
+        wrap: Wrap | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._fn, self._backward, self._recompute = subject.fn, subject.backward, subject.recompute
+        self._rules, self._options, self._wrap, self._progress = rules, options, wrap, progress
+        self._warned: set[Hashable] = set()
+        self._captures = 1
+        self._previous: Call | None = None
+        self._current = self._version((subject.backward, lowered.key), lowered)
+        self._versions = [self._current]  # least recently used first
+
+    @property
+    def executor(self) -> str:
+        return self._current.setting.executor.name
+
+    @property
+    def executor_reason(self) -> str:
+        return self._current.setting.executor.reason
+
+    @property
+    def partitions(self) -> list[Site]:
+        """Those of the latest call, each with its status, error, tuning and repro()."""
+        return list(self._current.sites)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        version = self._current
+        if version.is_plain:
+            return self._fn(*args, **kwargs)
+        call = Call(self._fn, args, kwargs, self._previous)
+        key = self._backward and torch.is_grad_enabled(), call.key
+        if not self._fits(version, key, call):
+            version = self._switch(key, call)
+        try:
+            return version.lowered.capture.run(call, version.runners)
+        finally:
+            call.forget_arguments()
+            self._previous = call
+            if not version.is_settled:
+                self._settle(version)
+
+    def __repr__(self) -> str:
+        sites = "".join(f"\n  {site!r}" for site in self.partitions)
+        return f"{callable_name(self._fn)} on {self.executor} ({self.executor_reason}){sites}"
+
+    def _fits(self, version: _Version, key: Hashable, call: Call) -> bool:
+        lowered = version.lowered
+        return key == version.key and not (lowered.capture.has_effects and call.overlaps() != lowered.overlaps)
+
+    def _switch(self, key: tuple[bool, Hashable], call: Call) -> _Version:
+        version = next((version for version in self._versions if self._fits(version, key, call)), None)
+        if version:
+            self._versions.remove(version)
+        else:
+            checked_callable(self._fn, call.args, call.kwargs)
+            lowered = lower(call, backward=key[0], recompute=self._recompute)
+            self._captures += 1
+            version = self._version(key, lowered)
+            if self._captures == MAX_CAPTURES:
+                warnings.warn(
+                    f"{callable_name(self._fn)} has been captured {MAX_CAPTURES} times, once for each new shape or "
+                    "Python value. Pad the inputs to a few shapes, and pass changing numbers as tensors.",
+                    ExplorerWarning,
+                    stacklevel=3,
+                )
+        self._versions = [*self._versions[1 - MAX_CAPTURES :], version]
+        self._current = version
+        return version
+
+    def _version(self, key: Hashable, lowered: Lowered) -> _Version:
+        device = lowered.capture.device
+        sites: list[Site] = []
+
+        def announce(site: Site) -> None:
+            if self._progress:
+                done = sum(other.status != "waiting" for other in sites)
+                self._progress(done, len(sites), f"Compiling {site.graph} P{site.id} with {setting.executor.name}")
+
+        setting = Setting(choose(self._options.executor, device), self._options, announce, self._warned)
+        runners = {}
+        for name, partitioning in partition_all(lowered, self._rules).items():
+            own = [Site(partitioning, number, setting) for number in range(len(partitioning.partitions))]
+            runs = [self._wrap(site, site) if self._wrap else site for site in own]
+            runners[name] = graph_function(partitioning.primitives, [site.piece for site in own], runs)
+            if self._options.cuda_graph:
+                _check_recordable(partitioning.graph)
+                runners[name] = Replayer(runners[name], device)
+            sites += own
+        version = _Version(key, lowered, setting, sites, runners)
+        self._settle(version)
+        return version
+
+    def _settle(self, version: _Version) -> None:
+        statuses = {site.status for site in version.sites}
+        version.is_settled = "waiting" not in statuses
+        is_watched = self._wrap and version.sites
+        is_only = self._captures == 1  # other inputs may well fuse
+        version.is_plain = (
+            statuses <= {"eager", "fallback"} and is_only and not (is_watched or self._options.cuda_graph)
+        )
+
+
+def _check_recordable(graph: Graph) -> None:
+    if graph.device.type != "cuda":
+        raise ExplorerError(f"cuda_graph=True needs tensors on a CUDA GPU, and these are on {graph.device}.")
+    for node in graph.nodes:
+        # Attention keeps its dropout seed in an empty or unused CPU tensor, which is harmless.
+        is_attention = "attention" in str(node.target) or any(
+            "attention" in str(n.target) for n in (*node.users, *node.all_input_nodes)
+        )
+        if not is_attention and any(spec.device != graph.device for spec in specs_of(node)):
+            name = graph.input_labels.get(node.name, node.name)
+            raise ExplorerError(
+                f"cuda_graph=True cannot record `{name}`, which is not on {graph.device}: a replay would not see "
+                "its new values. Move it to the GPU, or leave cuda_graph off."
+            )

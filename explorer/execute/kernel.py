@@ -1,0 +1,38 @@
+"""The interface between partitions and whatever compiles them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from explorer.execute.layout import Run
+from explorer.primitives.recipe import Recipe
+
+if TYPE_CHECKING:
+    from explorer.execute.options import Options
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One way to run a recipe. `run` takes a list of tensors and returns one."""
+
+    run: Run
+    label: str = "the default"
+    source: Callable[[Sequence[torch.Tensor]], str] | None = None  # the CUDA source, once it has run
+
+
+Build = Callable[[Recipe, Sequence[torch.Tensor], "Options"], Kernel]
+Alternatives = Callable[[Recipe, Sequence[torch.Tensor], "Options"], Iterable[Callable[[], Kernel]]]
+
+
+@dataclass(frozen=True)
+class Executor:
+    """`build(recipe, inputs, options)` gives the kernel. `alternatives` gives builders of others for tuning to try."""
+
+    name: str
+    build: Build
+    alternatives: Alternatives | None = None
+    reason: str = "it was asked for"

@@ -1,0 +1,74 @@
+"""Runs torch's own OpInfo samples through an executor, and compares each with eager."""
+
+import warnings
+
+import torch
+from comparing import tensors_in
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+import explorer
+
+DTYPES = (torch.float32, torch.bfloat16, torch.int64)
+# Their values are arbitrary, or their samples are written for one kernel and not for a graph.
+_NOT_COMPARABLE = ("empty", "new_empty", "resize", "jiterator", "as_strided", "_refs", "item", "to_sparse")
+OPS = {op.full_name: op for op in op_db if not op.name.startswith(_NOT_COMPARABLE)}
+RULES = explorer.Rules(single_op=True, views="compute")
+
+
+def samples(name, dtype, device, most):
+    op = OPS[name]
+    if dtype not in op.supported_dtypes(device):
+        return []
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        every = list(op.sample_inputs(device, dtype))
+    if len(every) <= most:
+        return every
+    return [every[round(at * (len(every) - 1) / (most - 1))] for at in range(most)]
+
+
+def check(name, sample, executor):
+    """Raises if the sample differs. Returns the aten ops that were fused, which is none if it has nothing to test."""
+    op = OPS[name]
+    leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
+    function = getattr(op.op, "__wrapped__", op.op)
+
+    def fn(*given):
+        remaining = iter(given)
+        args, kwargs = structure.unflatten([next(remaining) if torch.is_tensor(leaf) else leaf for leaf in leaves])
+        result = function(*args, **kwargs)
+        # A view that leaves a partition is made by torch, so something must follow it into the kernel.
+        return [t.clone() if t._is_view() else t for t in tensors_in(result)]
+
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            plan = explorer.capture(fn, *tensors).partition(RULES)
+            expected = fn(*(tensor.clone() for tensor in tensors))
+        except (explorer.ExplorerError, RuntimeError):
+            return set()  # refused with a message, or not valid in eager
+    ops = plan._partitionings["forward"].graph.ops
+    fused = {entry["target"] for entry in plan.to_dict()["graphs"]["forward"]["ops"] if entry["partitions"]}
+    if not fused or (fused == {"aten.clone.default"} and name != "clone"):
+        return set()
+    got = plan.compile(executor, strict=True)(*tensors)
+    is_random = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in ops)
+    assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in expected]
+    for position, (ours, theirs) in enumerate([] if is_random else zip(got, expected, strict=True)):
+        try:
+            torch.testing.assert_close(ours, theirs, equal_nan=True)
+        except AssertionError:
+            wide = [t.double() if t.is_floating_point() else t.clone() for t in tensors]
+            if not _as_accurate(ours, theirs, fn(*wide)[position]):
+                raise
+    return fused
+
+
+def _as_accurate(ours, theirs, exact):
+    """Where sums cancel, eager's own rounding shows. Then ours must be about as near to float64's answer as eager."""
+    if not ours.is_floating_point() or not torch.equal(ours.isfinite(), theirs.isfinite()):
+        return False
+    finite = theirs.isfinite()
+    error, eager_error = ((t.double() - exact)[finite].abs().max() for t in (ours, theirs))
+    return error <= max(2 * eager_error, torch.finfo(ours.dtype).eps * exact[finite].abs().max())

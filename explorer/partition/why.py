@@ -41,7 +41,8 @@ class Answer:
         return self.text
 
 
-def why(p: Partitioning, a: fx.Node, b: fx.Node | None = None) -> Answer:
+def why(p: Partitioning, a: fx.Node, b: fx.Node | None = None, *, suggest: bool = True) -> Answer:
+    """`suggest` looks for a change of rules, which takes partitioning again."""
     asked = [a] if b is None or b is a else [a, b]
     names = tuple(op.name for op in asked)
     ops = sorted(asked, key=lambda op: p.primitives.members[op].start)
@@ -49,8 +50,9 @@ def why(p: Partitioning, a: fx.Node, b: fx.Node | None = None) -> Answer:
         return Answer(_together(p, ops, shared), p.graph.name, names, True)
 
     sentences, path = _apart(p, *ops) if len(ops) == 2 else ([reason_for(p, a)], [])
-    fix, them = remedy(p, ops), "them" if len(ops) == 2 else "it"
-    sentences.append(f"To fuse {them}, {fix.change}." if fix else f"No change of rules fuses {them}.")
+    fix, them = remedy(p, ops) if suggest else None, "them" if len(ops) == 2 else "it"
+    if suggest:
+        sentences.append(f"To fuse {them}, {fix.change}." if fix else f"No change of rules fuses {them}.")
     text = " ".join(dict.fromkeys(sentences))
     return Answer(text, p.graph.name, names, False, tuple(op.name for op in path if is_op(op)), *(fix or ()))
 

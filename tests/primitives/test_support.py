@@ -38,7 +38,15 @@ TRACED_DIFFERENTLY = {
         ["aten.softshrink.default"],
         [
             (f"aten.{name}", True)
-            for name in ["abs.default", "gt.Scalar", "sign.default", "mul.Tensor", "sub.Tensor", "mul.Tensor", "where.self"]
+            for name in [
+                "abs.default",
+                "gt.Scalar",
+                "sign.default",
+                "mul.Tensor",
+                "sub.Tensor",
+                "mul.Tensor",
+                "where.self",
+            ]
         ],
     ),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,10 @@ from explorer.execute.fused import Fused
 from explorer.execute.kernel import Executor
 from explorer.execute.options import Options
 from explorer.files import PathLike, write_text
+from explorer.measure.resize import Inputs
+from explorer.measure.sweep import Sweep
+from explorer.measure.timings import Timings
+from explorer.measure.worker import benchmark_job, sweep_job
 from explorer.partition.cuts import Cut, cuts
 from explorer.partition.diff import Diff, moved_ops
 from explorer.partition.export import Saved, graph_dict, saved_tensors
@@ -27,6 +31,8 @@ from explorer.partition.traffic import Traffic, total, traffic
 from explorer.partition.why import Answer, why
 
 if TYPE_CHECKING:
+    import graphviz
+
     from explorer.program import Program
 
 
@@ -37,6 +43,7 @@ class Plan:
         self.program, self.rules = program, rules
         self._partitionings = partitionings
         self._seconds: float | None = None  # the latest measured wall time
+        self._timings: Timings | None = None
 
     def compile(
         self,
@@ -107,6 +114,19 @@ class Plan:
         """The tensors that forward keeps for backward."""
         return saved_tensors(self._partitionings["forward"].graph)
 
+    def benchmark(self, **options: Any) -> Timings:
+        """Check this plan against eager, then time both. It takes the options of `compile`, and these:
+
+        torch_compile: time `torch.compile` too.
+        in_process: run here instead of in the worker process, for a program that cannot be pickled.
+        progress: a function of (done, total, text).
+        """
+        return benchmark_job(self, **options).run()
+
+    def sweep(self, inputs: Inputs | None = None, sizes: Iterable[int] | None = None, **options: Any) -> Sweep:
+        """`benchmark` at several sizes. `inputs(size)` makes the inputs; by default their leading dimension changes."""
+        return sweep_job(self, inputs, sizes, **options).run()
+
     def to_dict(self) -> dict[str, Any]:
         """The ops, partitions, reasons, cuts and predicted bytes, ready for JSON."""
         return {
@@ -120,6 +140,28 @@ class Plan:
     def save_json(self, path: PathLike) -> Path:
         """Write `to_dict()` to a file."""
         return write_text(path, json.dumps(self.to_dict(), indent=1) + "\n")
+
+    def to_graphviz(self, *, graph: str | None = None, expand: bool = True) -> graphviz.Digraph:
+        """The picture of `to_svg` as DOT. Its `.source` is the text."""
+        from explorer.view import dot, pictures
+
+        return dot.to_dot(pictures.pictures_of(self, graph, expand))
+
+    def to_svg(self, *, graph: str | None = None, expand: bool = True) -> str:
+        """A standalone picture with a legend.
+
+        graph: "forward" or "backward". By default, all that were captured.
+        expand: draw every op, as far as the bound on a picture's size allows. If False, fold as the widget opens.
+        """
+        from explorer.view import pictures, still
+
+        return still.still(pictures.pictures_of(self, graph, expand))
+
+    def save_html(self, path: PathLike) -> Path:
+        """Write one page that works offline, with the timings of this program's plans that were benchmarked."""
+        from explorer.view import page
+
+        return write_text(path, page.page(self, page.timings_of(self)))
 
     def __repr__(self) -> str:
         lines = [f"Plan for {self.program.name} under {self.rules!r}"]

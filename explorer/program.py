@@ -7,6 +7,8 @@ from typing import Any
 
 from explorer.capture.call import callable_name, checked_callable
 from explorer.errors import flag
+from explorer.measure.timings import Timings
+from explorer.measure.worker import rank_job
 from explorer.partition.lookup import check_selectors
 from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import SELECTORS, Rules, as_rules
@@ -32,6 +34,10 @@ class Program:
         accepted = {word for known in self._plans for setting in SELECTORS for word in getattr(known, setting)}
         check_selectors(self._lowered.capture.graphs, rules, accepted)
         return self._plan(rules)
+
+    def rank(self, **options: Any) -> Timings:
+        """Time every distinct plan that `ops`, `single_op` and `views` can give. The options are `Plan.benchmark`'s."""
+        return rank_job(self, **options).run()
 
     def _plan(self, rules: Rules) -> Plan:
         """With no check on selectors, for rules that were meant for several graphs."""

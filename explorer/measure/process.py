@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import ctypes
 import gc
+import multiprocessing
 import os
 import signal
 import sys
@@ -27,7 +28,8 @@ Notice = tuple[type[Warning], str]
 
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.05
-_EXIT_SECONDS = 5
+_EXIT_SECONDS = 3
+_PROCESS_NAME = "explorer-worker"
 
 
 class Cancelled(ExplorerError):
@@ -42,6 +44,7 @@ class Worker:
         self._environment = dict(environment or {})
         self._process: Any = None
         self._pipe: Any = None
+        self._is_busy = False
 
     def call(
         self,
@@ -57,6 +60,7 @@ class Worker:
             if not (self._process and self._process.is_alive()):
                 progress(0, 1, doing)
                 self._start()
+            self._is_busy = True
             self._pipe.send((function, args))
             while True:
                 kind, *content = self._receive(cancelled)
@@ -70,33 +74,39 @@ class Worker:
         except (EOFError, ConnectionError):
             self._process.join(_EXIT_SECONDS)
             cause = _cause_of_death(self._process.exitcode)
-            self.stop()
+            self.close()
             raise ExplorerError(f"The worker process {cause} {during(doing)}. The next run starts a new one.") from None
         except BaseException:
-            self.stop()
+            self.close()
             raise
+        if kind == "fault":
+            self.close()
+        self._is_busy = False
         if kind == "result":
             return content[0]
-        error, is_healthy = content
-        if not is_healthy:
-            self.stop()
-        raise error
+        raise content[0]
 
-    def stop(self) -> None:
+    def close(self) -> None:
+        """An idle worker gets a moment to exit by itself, and a busy one is killed."""
         process, self._process = self._process, None
         if process:
-            atexit.unregister(self.stop)
+            atexit.unregister(self.close)
+            if not self._is_busy:
+                self._pipe.close()
+                process.join(_EXIT_SECONDS)
             if process.is_alive():
                 kill_process_tree(process)
 
     def _start(self) -> None:
-        self.stop()
+        self.close()
         self._pipe, theirs = Pipe()
         with theirs:
-            process = get_context("loky").Process(target=_serve, args=(theirs, os.getpid()), env=self._environment)
+            process = get_context("loky").Process(
+                target=_serve, name=_PROCESS_NAME, args=(theirs, os.getpid()), env=self._environment
+            )
             process.start()
         self._process = process
-        atexit.register(self.stop)
+        atexit.register(self.close)
 
     def _receive(self, cancelled: threading.Event) -> Any:
         while not cancelled.is_set():
@@ -106,6 +116,10 @@ class Worker:
             if not (self._process.is_alive() or self._pipe.poll()):
                 raise EOFError
         raise Cancelled
+
+
+def is_worker() -> bool:
+    return multiprocessing.current_process().name == _PROCESS_NAME
 
 
 def during(doing: str) -> str:
@@ -125,6 +139,7 @@ def _serve(pipe: Any, parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             return
+    del sys.modules["__main__"].__file__  # or classes from notebook cells would seem to belong to loky
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Jupyter interrupts the whole process group
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -149,7 +164,7 @@ def _answer(pipe: Any, function: Callable[..., Any], args: tuple[Any, ...]) -> t
             sent = type(error)(str(error)) if is_ours else ExplorerError(f"{type(error).__name__}: {error}")
             if error.__cause__ or not is_ours:
                 sent.add_note("In the worker process:\n" + traceback.format_exc())
-            return "error", sent, _cuda_is_healthy()
+            return "error" if _cuda_is_healthy() else "fault", sent
 
 
 def _cuda_is_healthy() -> bool:

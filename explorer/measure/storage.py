@@ -6,17 +6,16 @@ import dataclasses
 import functools
 import json
 import math
-import os
 import types
 import typing
 from pathlib import Path
 from typing import Any, TypeVar
 
 from explorer.errors import ExplorerError
+from explorer.files import PathLike, as_path, write_text
 
 FORMAT = 1
 Result = TypeVar("Result")
-PathLike = str | os.PathLike[str]
 
 
 def as_dict(result: Any) -> dict[str, Any]:
@@ -25,22 +24,11 @@ def as_dict(result: Any) -> dict[str, Any]:
 
 
 def save(result: Any, path: PathLike) -> Path:
-    """An interrupted save leaves the earlier file whole."""
-    target = _as_path(path)
-    partial = target.parent / f".{target.name}.{os.getpid()}.partial"
-    try:
-        partial.write_text(json.dumps(as_dict(result), allow_nan=False) + "\n", encoding="utf-8")
-        try:
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise ExplorerError(f"Cannot write {target}: {error.strerror}.") from None
-    return target
+    return write_text(path, json.dumps(as_dict(result), allow_nan=False) + "\n")
 
 
 def load(cls: type[Result], path: PathLike) -> Result:
-    source = _as_path(path)
+    source = as_path(path)
     try:
         data = json.loads(source.read_bytes())
     except OSError as error:
@@ -57,12 +45,6 @@ def load(cls: type[Result], path: PathLike) -> Result:
         return _checked(cls, data, cls.__name__.lower())  # type: ignore[no-any-return]
     except (ValueError, OverflowError) as error:
         raise ExplorerError(f"{source} is damaged: {error}.") from None
-
-
-def _as_path(path: PathLike) -> Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise ExplorerError(f"The path must be a str or a Path, not {type(path).__name__}.")
-    return Path(os.fspath(path).strip()).expanduser()
 
 
 _annotations = functools.cache(typing.get_type_hints)

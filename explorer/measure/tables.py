@@ -9,10 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from explorer.partition.wording import format_bytes, format_seconds
+
 if TYPE_CHECKING:
     from explorer.measure.timings import Hardware, PartitionTiming, Row, Timings
 
-_ALARM = re.compile(r"^(WRONG|FALLBACK|MISSED|FAILED)")
+_ALARM = re.compile(r"^(WRONG|FALLBACK|MISSED|FAILED|UNRELIABLE)")
 _FALLBACKS_LISTED = 3
 
 
@@ -63,25 +65,15 @@ class Table:
 
 
 def duration(seconds: float | None) -> str:
-    return _scaled(seconds, 1e-6, ("µs", "ms", "s"))
+    return "" if seconds is None else format_seconds(seconds)
 
 
 def size(count: float | None) -> str:
-    return _scaled(count, 1, ("B", "kB", "MB", "GB", "TB"))
+    return "" if count is None else format_bytes(count)
 
 
 def times(factor: float | None) -> str:
     return "" if factor is None else f"{factor:.{2 if factor < 10 else 1}f}×"
-
-
-def _scaled(value: float | None, smallest: float, units: Sequence[str]) -> str:
-    if value is None:
-        return ""
-    value /= smallest
-    step = 0
-    while value >= 999.5 and step < len(units) - 1:
-        value, step = value / 1000, step + 1
-    return f"{value:{'.3g' if value < 999.5 else '.0f'}} {units[step]}"
 
 
 def _text(value: object) -> str:
@@ -120,7 +112,9 @@ def of_timings(timings: Timings) -> Table:
         }
         for place, row in ranked
     ]
-    return Table([timings.subject, timings.origin], records, [*warnings_for(timings.rows), *_method(timings)])
+    return Table(
+        [timings.subject, timings.origin], records, [*warnings_for(timings.rows), *timings.notes, *_method(timings)]
+    )
 
 
 def _prediction(timings: Timings, row: Row) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from explorer.errors import ExplorerError, choice
+from explorer.files import PathLike
 from explorer.measure import storage, tables
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 Provenance = Literal["measured", "recorded", "measured and recorded"]
 PLOTS = ("timings", "timeline", "partitions", "ranking")
+KINDS = ("eager", "fused", "torch.compile")
 CLOCKS = ("wall", "kernel")
 SMALLEST_DIFFERENCE = 0.02  # two runs of the same code differ by this much, however tight each is
 
@@ -71,7 +73,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Agreement:
-    """Results against eager's. `error` is the largest ‖result − eager‖ / ‖eager‖ of any tensor compared."""
+    """Results against eager's. `error` is ‖result − eager‖ / ‖eager‖: the largest of `errors`, or a wrong tensor's."""
 
     verdict: Literal["match", "wrong", "not compared"]
     error: float | None
@@ -181,6 +183,7 @@ class Timings:
     date: str = ""
     floor_bytes: int | None = None
     is_ranking: bool = False
+    notes: tuple[str, ...] = ()  # what else went wrong, or makes these figures doubtful
 
     def __post_init__(self) -> None:
         if not self.rows or self.rows[0].kind != "eager":
@@ -248,9 +251,10 @@ class Timings:
         older, newer = (side._rows_marked() if mixed else side.rows for side in (self, other))
         labels = {row.label for row in newer}
         rows = [row for row in older if row.label not in labels] + list(newer)
-        rows.sort(key=lambda row: (row.label != "eager", ("eager", "fused", "torch.compile").index(row.kind)))
+        rows.sort(key=lambda row: (row.label != "eager", KINDS.index(row.kind)))
+        notes = tuple(dict.fromkeys(self.notes + other.notes))
         provenance = "measured and recorded" if mixed else other.provenance
-        return replace(other, rows=tuple(rows), provenance=provenance, is_ranking=False)
+        return replace(other, rows=tuple(rows), provenance=provenance, is_ranking=False, notes=notes)
 
     def _rows_marked(self) -> tuple[Row, ...]:
         if self.provenance != "recorded":
@@ -280,11 +284,11 @@ class Timings:
     def to_dict(self) -> dict[str, Any]:
         return storage.as_dict(self)
 
-    def save(self, path: storage.PathLike) -> Path:
+    def save(self, path: PathLike) -> Path:
         return storage.save(self, path)
 
     @classmethod
-    def load(cls, path: storage.PathLike) -> Timings:
+    def load(cls, path: PathLike) -> Timings:
         return replace(storage.load(cls, path), provenance="recorded")
 
     def __repr__(self) -> str:

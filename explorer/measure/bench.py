@@ -1,0 +1,240 @@
+"""Runs one program eagerly and in other ways, checks the results, and times them side by side."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from explorer.capture.call import callable_name
+from explorer.capture.graph import TensorSpec
+from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.execute.fused import Fused
+from explorer.execute.options import Options
+from explorer.measure import kernels
+from explorer.measure.agreement import Judge
+from explorer.measure.hardware import busy_cpu_notes, hardware_of, today
+from explorer.measure.identity import Identity, current_capture
+from explorer.measure.probe import Probe
+from explorer.measure.process import Progress, during, is_worker
+from explorer.measure.timings import Agreement, Row, Stat, Timings
+from explorer.measure.trial import Step, Trial, trial_of
+from explorer.measure.wall import repeats_for, wall_times
+from explorer.partition.partitioner import partition_all
+from explorer.partition.rules import Rules, settings_of
+from explorer.partition.traffic import Traffic, traffic
+from explorer.primitives.lowered import Lowered, Subject
+from explorer.torch_internals import pytree
+
+_INPUTS_NAMED = 3
+_CALLS_TO_RECORD = 4
+
+
+@dataclass
+class _Runner:
+    fn: Callable[..., Any]
+    described: dict[str, Any]  # the fields of its Row that are known before it is timed
+    first_call_seconds: float | None = None
+    probed: tuple[Probe, Fused, Fused] | None = None  # the watched callable, then the timed one
+    traffic: list[Traffic] = field(default_factory=list)
+
+
+@contextlib.contextmanager
+def bench_for(subject: Subject, identity: Identity, known: Lowered | None, progress: Progress) -> Iterator[Bench]:
+    """Any failure inside becomes an ExplorerError that says what was running."""
+    doing = "Running in eager"
+
+    def report(done: int, total: int, text: str) -> None:
+        nonlocal doing
+        doing = text
+        progress(done, total, text)
+
+    try:
+        report(0, 1, doing)
+        with trial_of(subject, identity, known.capture.strays if known else ()) as trial:
+            report(0, 1, "Capturing the program")
+            yield Bench(trial, current_capture(trial.fresh_subject(), identity, known), report)
+    except ExplorerError:
+        raise
+    except Exception as error:
+        is_memory = isinstance(error, (torch.OutOfMemoryError, MemoryError))
+        what = "Ran out of memory" if is_memory else type(error).__name__
+        raise ExplorerError(f"{what} {during(doing)}: {error}") from error
+
+
+class Bench:
+    """Add the runners, which compiles them. Then call `check` or `measure`."""
+
+    def __init__(self, trial: Trial, lowered: Lowered, progress: Progress) -> None:
+        self.trial, self.lowered, self._progress = trial, lowered, progress
+        self._notes: list[str] = []
+        self._runners = [_Runner(trial.subject.fn, {"label": "eager", "kind": "eager", "executor": "eager"})]
+
+    def warm_up(self) -> None:
+        """One whole eager step, so that the first runner to compile does not also pay for loading cuBLAS and cuDNN."""
+        self._progress(0, 1, "Running in eager")
+        self._call_once(self.trial.subject.fn)
+
+    def add_plan(self, rules: Rules, options: Options, same_plan: Sequence[Rules] = ()) -> None:
+        trial, probe = self.trial, Probe(self.trial)
+        self._progress(0, 1, "Generating code for the partitions")
+        start = time.perf_counter()
+        watched_options = replace(options, cuda_graph=False)  # a replay runs no Python
+        watched = Fused(trial.subject, self.lowered, rules, watched_options, wrap=probe.wrap, progress=self._progress)
+        with probe.announcing(watched.partitions, self._progress):
+            self._call_once(watched)
+        seconds = time.perf_counter() - start
+        # What is timed is what `Plan.compile` gives, unwatched. Its kernels are compiled by now.
+        self._progress(0, 1, "Recording the CUDA graph" if options.cuda_graph else "Running the compiled program")
+        fused = Fused(trial.subject, self.lowered, rules, options)
+        with warnings.catch_warnings(action="ignore", category=ExplorerWarning):
+            for _ in range(_CALLS_TO_RECORD if options.cuda_graph else 1):
+                self._call_once(fused)
+        predicted = [traffic(partitioning) for partitioning in partition_all(self.lowered, rules).values()]
+        described = {
+            "label": label_for(fused.executor, rules, options),
+            "kind": "fused",
+            "executor": fused.executor,
+            "executor_reason": fused.executor_reason,
+            "rules": settings_of(rules),
+            "options": {**vars(options), "executor": getattr(options.executor, "name", options.executor)},
+            "predicted_bytes": sum(graph.fused for graph in predicted),
+            "same_plan": tuple(map(rules_label, same_plan)),
+        }
+        self._runners[0].described["predicted_bytes"] = sum(graph.eager for graph in predicted)
+        self._runners.append(_Runner(fused, described, seconds, (probe, watched, fused), predicted))
+
+    def add_torch_compile(self) -> None:
+        """If it fails, the other rows are still worth having."""
+        self._progress(0, 1, "Compiling with torch.compile")
+        fn = self.trial.subject.fn
+        if is_worker():
+            torch.compiler.reset()
+        else:
+            fn = _with_own_cache(fn)
+        start = time.perf_counter()
+        compiled = torch.compile(fn, dynamic=False)
+        try:
+            self._call_once(compiled)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            self.trial.synchronize()  # raises after a CUDA fault
+            self._notes.append(f"torch.compile failed, and has no row: {' '.join(str(error).split()):.300}")
+            warnings.warn(self._notes[-1], ExplorerWarning, stacklevel=2)
+            return
+        described = {"label": "torch.compile", "kind": "torch.compile", "executor": "torch.compile"}
+        self._runners.append(_Runner(compiled, described, time.perf_counter() - start))
+
+    def check(self) -> list[Agreement]:
+        """One for each runner that was added."""
+        self._progress(0, 1, "Running in eager")
+        judge, others = Judge(self.trial), self._runners[1:]
+        agreements = []
+        for done, runner in enumerate(others):
+            self._progress(done, len(others), f"Checking {runner.described['label']} against eager")
+            agreements.append(judge.compare(runner.fn))
+        return agreements
+
+    def measure(self, *, kernel_time: bool = True, partition_time: bool = True) -> Timings:
+        trial, runners = self.trial, self._runners
+        agreements = [None, *self.check()]
+        self._progress(0, 3, "Measuring wall time")
+        hardware = hardware_of(trial.identity.device)
+        on_gpu = hardware.device == "cuda"
+        steps = [trial.step(runner.fn) for runner in runners]
+        # Wall time comes first: the profiler slows launches down.
+        rows = [
+            Row(**runner.described, wall=wall, agreement=agreement, compile_seconds=_compile_seconds(runner, wall))
+            for runner, wall, agreement in zip(runners, wall_times(trial, steps), agreements, strict=True)
+        ]
+        if on_gpu and kernel_time:
+            self._progress(1, 3, "Measuring kernel time")
+            rows = self._with_kernels(rows, steps)
+        for index, runner in enumerate(runners):
+            if runner.probed:
+                probe, watched, fused = runner.probed
+                if partition_time and fused.partitions:
+                    self._progress(2, 3, f"Timing the partitions of {rows[index].label}")
+                    time_partitions = probe.time_by_kernels if on_gpu else probe.time_by_clock
+                    time_partitions(trial.step(watched), repeats_for(rows[0].wall.median))
+                reports = tuple(
+                    probe.report(*sites, hardware.bandwidth)
+                    for sites in zip(watched.partitions, fused.partitions, strict=True)
+                )
+                rows[index] = replace(rows[index], partitions=reports)
+        return Timings(
+            tuple(rows),
+            hardware,
+            program=callable_name(trial.subject.fn),
+            inputs=_inputs_of(trial.subject),
+            backward=trial.identity.backward,
+            fingerprint=trial.identity.fingerprint,
+            date=today(),
+            notes=(*self._notes, *([] if on_gpu else busy_cpu_notes())),
+            floor_bytes=next((sum(graph.floor for graph in r.traffic) for r in runners if r.traffic), None),
+        )
+
+    def _call_once(self, fn: Callable[..., Any]) -> None:
+        self.trial.step(fn)()
+        self.trial.synchronize()
+        self.trial.reset()
+
+    def _with_kernels(self, rows: list[Row], steps: list[Step]) -> list[Row]:
+        def work(recorder: kernels.Recorder) -> None:
+            for _ in range(repeats_for(max(row.wall.median for row in rows))):
+                for index, step in enumerate(steps):
+                    self.trial.reset()
+                    recorder.flush_cache()
+                    recorder.mark(index)
+                    step()
+                    self.trial.synchronize()
+                    recorder.mark(None)
+
+        spans = kernels.record(work)
+        measured = []
+        for index, row in enumerate(rows):
+            runs = [launched for label, launched in spans if label == index]
+            timeline, seconds = kernels.typical(runs), Stat.of(map(kernels.total_seconds, runs))
+            measured.append(replace(row, kernel=seconds, kernel_count=len(timeline), timeline=timeline))
+        return measured
+
+
+def rules_label(rules: Rules) -> str:
+    default = settings_of(Rules())
+    changed = {name: value for name, value in settings_of(rules).items() if value != default.get(name)}
+    words = [
+        name if value is True else f"{name}={'+'.join(value) or 'none' if isinstance(value, list) else value}"
+        for name, value in changed.items()
+    ]
+    return ", ".join(words) or "default rules"
+
+
+def label_for(executor: str, rules: Rules, options: Options) -> str:
+    levers = [name for name in ("fast_math", "tune", "cuda_graph") if getattr(options, name)]
+    return ", ".join([f"{executor}: {rules_label(rules)}", *levers])
+
+
+def _compile_seconds(runner: _Runner, wall: Stat) -> float | None:
+    return None if runner.first_call_seconds is None else max(0.0, runner.first_call_seconds - wall.median)
+
+
+def _with_own_cache(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo caches by code object. A new one starts cold, and the user's own compiled functions stay compiled."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    return types.FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
+
+
+def _inputs_of(subject: Subject) -> str:
+    leaves = pytree.tree_leaves((subject.args, subject.kwargs))
+    specs = [str(TensorSpec.of(leaf)) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return ", ".join(specs[:_INPUTS_NAMED] + ["…"] * (len(specs) > _INPUTS_NAMED))

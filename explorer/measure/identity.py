@@ -1,0 +1,96 @@
+"""What a capture is, in a form that another process can check its own capture against."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from explorer.capture.call import Call, autocast_state
+from explorer.capture.graph import specs_of, target_name
+from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.primitives.lowered import Lowered, Subject, lower
+
+Autocast = tuple[tuple[str, torch.dtype], ...]
+_AUTOCAST_IN_KEY = 3
+
+
+class Changed(ExplorerError):
+    """The program no longer gives the graphs that were captured."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    fingerprint: str
+    device: torch.device
+    backward: bool
+    has_effects: bool
+    autocast: Autocast
+    dtypes: frozenset[torch.dtype]  # of every tensor in the graphs
+
+    @classmethod
+    def of(cls, lowered: Lowered) -> Identity:
+        capture = lowered.capture
+        nodes = [node for graph in capture.graphs.values() for node in graph.nodes]
+        dtypes = frozenset(spec.dtype for node in nodes for spec in specs_of(node))
+        text = "\n".join(_described(node) for node in nodes if node.op == "call_function")
+        fingerprint = hashlib.sha256(text.encode()).hexdigest()[:16]
+        autocast = lowered.key[_AUTOCAST_IN_KEY]  # type: ignore[index]
+        return cls(fingerprint, capture.device, "backward" in capture.graphs, capture.has_effects, autocast, dtypes)
+
+
+def _described(op: fx.Node) -> str:
+    def operand(node: fx.Node) -> str:
+        return node.name if node.op == "call_function" else str([(str(s), s.stride) for s in specs_of(node)])
+
+    arguments = fx.map_arg((op.args, dict(op.kwargs)), operand)
+    return f"{op.name} {target_name(op)} {arguments} {[str(spec) for spec in specs_of(op)]}"
+
+
+def check_runnable(lowered: Lowered) -> None:
+    kind = lowered.capture.device.type
+    if kind == "meta":
+        raise ExplorerError("Meta tensors hold no data, so there is nothing to run. Capture with real tensors to time.")
+    if kind not in ("cpu", "cuda"):
+        raise ExplorerError(f"Only programs on the CPU or on CUDA can be timed, and this one is on {kind}.")
+
+
+def call_of(subject: Subject, autocast: Autocast) -> Call:
+    with autocasting(autocast):
+        return Call(subject.fn, subject.args, subject.kwargs)
+
+
+def capture_again(subject: Subject, autocast: Autocast) -> Lowered:
+    """The user saw this capture's warnings the first time."""
+    with autocasting(autocast), warnings.catch_warnings(action="ignore", category=ExplorerWarning):
+        call = Call(subject.fn, subject.args, subject.kwargs)
+        return lower(call, backward=subject.backward, recompute=subject.recompute)
+
+
+def current_capture(subject: Subject, identity: Identity, known: Lowered | None) -> Lowered:
+    """A capture that fits `subject` as it is now, and has the ops that the plan shows."""
+    if known and call_of(subject, identity.autocast).key == known.key:
+        return known
+    lowered = capture_again(subject, identity.autocast)
+    if Identity.of(lowered).fingerprint != identity.fingerprint:
+        raise Changed(
+            "The program no longer gives the ops that were captured, so its timings would not be this plan's. "
+            "Its code, mode (train or eval), attributes or inputs have changed since. Capture it again."
+        )
+    return lowered
+
+
+@contextlib.contextmanager
+def autocasting(wanted: Autocast) -> Iterator[None]:
+    """Autocast for these device types and no others."""
+    with contextlib.ExitStack() as stack:
+        for kind, _ in autocast_state():
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        for kind, dtype in wanted:
+            stack.enter_context(torch.autocast(kind, dtype))
+        yield

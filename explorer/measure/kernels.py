@@ -1,0 +1,128 @@
+"""The kernels that a step launches, from torch.profiler.
+
+Backward runs on another thread and nvFuser launches through the driver, so the profiler's own ranges cannot say
+whose kernel is whose. A marker kernel is launched at each boundary instead, and the stream is cut there.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import time
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import torch
+
+from explorer.errors import ExplorerError
+from explorer.measure.timings import Kernel
+from explorer.torch_internals import gpu_events, spin
+
+Event = tuple[str, int, int]  # name, start and length in ns
+Span = tuple[Hashable, tuple[Kernel, ...]]
+
+MARKER = "spin_kernel"
+_L2_MULTIPLE = 4  # the cache does not evict strictly by age
+# The profiler drops kernels that the GPU's clock places outside its window, so the window gets margins.
+_MARGIN_SECONDS = (0.005, 0.05, 0.5)
+
+
+class Recorder:
+    """Labels the kernels launched from one `mark` to the next. Those under None are not kept."""
+
+    def __init__(self) -> None:
+        self.labels: list[Hashable] = []
+        cache_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+        self._filler = torch.ones(_L2_MULTIPLE * cache_bytes // 4, dtype=torch.float32, device="cuda")
+
+    def mark(self, label: Hashable) -> None:
+        self.labels.append(label)
+        spin(1)
+
+    def flush_cache(self) -> None:
+        """By reading: a write would leave dirty lines for the next kernel to pay for."""
+        self._filler.sum()
+        torch.cuda.synchronize()
+
+
+def record(work: Callable[[Recorder], None]) -> list[Span]:
+    recorder = Recorder()
+    for margin in _MARGIN_SECONDS:
+        recorder.labels.clear()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                recorder.flush_cache()
+                time.sleep(margin)
+                work(recorder)
+                recorder.mark(None)
+                recorder.flush_cache()
+                time.sleep(margin)
+        events = gpu_events(profile)
+        if (spans := split(events, recorder.labels)) is not None:
+            return spans
+    seen = sum(MARKER in name for name, _, _ in events)
+    found = f"{seen} of the {len(recorder.labels)} marker kernels" if events else "no kernels"
+    raise ExplorerError(
+        f"torch.profiler recorded {found}, so kernel time cannot be measured. "
+        "Another profiler may be attached, or CUPTI may be missing or not permitted on this machine."
+    )
+
+
+def split(events: Iterable[Event], labels: Sequence[Hashable]) -> list[Span] | None:
+    """The kernels after each marker, with its label. None if the markers are not all there."""
+    groups: list[list[Event]] = []
+    for event in sorted(events, key=lambda event: event[1]):
+        if MARKER in event[0]:
+            groups.append([])
+        elif groups:
+            groups[-1].append(event)
+    if not groups or len(groups) != len(labels):
+        return None
+    return [
+        (label, tuple(Kernel(short_name(name), (start - group[0][1]) / 1e9, ns / 1e9) for name, start, ns in group))
+        for label, group in zip(labels, groups, strict=True)
+        if label is not None
+    ]
+
+
+def total_seconds(kernels: Iterable[Kernel]) -> float:
+    return sum((kernel.seconds for kernel in kernels), 0.0)
+
+
+def typical(runs: Sequence[tuple[Kernel, ...]]) -> tuple[Kernel, ...]:
+    """The run with the median kernel time."""
+    return sorted(runs, key=total_seconds)[len(runs) // 2]
+
+
+# Eager's generic kernels carry the op's name only in their template arguments.
+_GENERIC = re.compile(r"elementwise_kernel|^reduce_kernel|^Kernel2?$|^device_kernel$")
+_OP_IN_TEMPLATE = [
+    re.compile(pattern)
+    for pattern in (
+        r"CUDAFunctor(?:OnSelf|OnOther)?_(\w+)",
+        r"(\w+?)_kernel_(?:cuda|impl)\b(?<!gpu_kernel_impl)",
+        r"(\w+?)(?:CUDA)?KernelImpl",
+        r"launch_(\w+)",
+        r"\b(?!gpu_)(\w+?)_kernel\(",
+        r"\b(?![AB]Unary|Binary)(\w+?)(?:Functor|_functor|Ops)\b",
+        r"(cutlass_\w+)",
+    )
+]
+
+
+@functools.lru_cache(maxsize=4096)
+def short_name(name: str) -> str:
+    """A C++ kernel's name without namespaces, template arguments or parameters."""
+    if name.startswith(("Memcpy", "Memset")):
+        return name.partition(" (")[0]
+    name = name.replace("(anonymous namespace)::", "")
+    bare, replaced = name, 1
+    while replaced:
+        bare, replaced = re.subn(r"<[^<>]*>", "", bare)
+    function = re.split(r"::|\s", bare.partition("(")[0].strip())[-1]
+    if _GENERIC.search(function):
+        arguments = name.partition("<")[2]
+        matches = (pattern.search(arguments) for pattern in _OP_IN_TEMPLATE)
+        function = next((match[1].lower() for match in matches if match), function)
+    return function or name[:80]

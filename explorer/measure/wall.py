@@ -1,0 +1,41 @@
+"""Wall time per call."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from explorer.measure.timings import Stat
+from explorer.measure.trial import Step, Trial
+
+SAMPLE_SECONDS = 0.003  # long enough to hide the clock and the final synchronisation
+BUDGET_SECONDS = 0.1  # for each runner
+MIN_SAMPLES = 7
+
+
+def wall_times(trial: Trial, steps: Sequence[Step]) -> list[Stat]:
+    """The runners take turns, so that a change of load or clock speed falls on all of them."""
+
+    def sample(step: Step, calls: int) -> float:
+        trial.reset()
+        trial.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        trial.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    estimates = [min(sample(step, 1) for _ in range(2)) for step in steps]
+    # A program that writes to its inputs gets them back before every call.
+    batches = [1 if trial.writes_to_inputs else max(1, round(SAMPLE_SECONDS / once)) for once in estimates]
+    samples: list[list[float]] = [[] for _ in steps]
+    deadline = time.perf_counter() + BUDGET_SECONDS * len(steps)
+    while len(samples[0]) < MIN_SAMPLES or time.perf_counter() < deadline:
+        for step, calls, taken in zip(steps, batches, samples, strict=True):
+            taken.append(sample(step, calls))
+    return [Stat.of(taken) for taken in samples]
+
+
+def repeats_for(seconds: float) -> int:
+    """How often to profile a step that takes this long."""
+    return max(3, min(15, int(BUDGET_SECONDS / 3 / seconds)))

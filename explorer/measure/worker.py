@@ -1,0 +1,246 @@
+"""Measurements as jobs, which run one after another in a reusable worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import queue
+import tempfile
+import threading
+import uuid
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from explorer.errors import ExplorerError, ExplorerWarning, flag
+from explorer.execute.options import Options
+from explorer.measure import parcel, tables
+from explorer.measure.bench import bench_for
+from explorer.measure.identity import Changed, Identity, call_of, check_runnable, current_capture
+from explorer.measure.process import Cancelled, Notice, Progress, Worker
+from explorer.measure.resize import Inputs, checked_sizes
+from explorer.measure.sweep import Sweep
+from explorer.measure.tasks import Benchmark, Rank, SizeSweep, Task
+from explorer.measure.timings import Timings
+from explorer.primitives.lowered import Lowered
+
+if TYPE_CHECKING:
+    from explorer.plan import Plan
+    from explorer.program import Program
+
+__all__ = ["Cancelled", "Job", "benchmark_job", "rank_job", "start_benchmark", "start_rank", "start_sweep", "sweep_job"]
+
+Result = TypeVar("Result", Timings, Sweep)
+_CANCEL_SECONDS = 10
+
+_worker = Worker()
+_tokens: weakref.WeakKeyDictionary[Lowered, str] = weakref.WeakKeyDictionary()
+_last_capture: dict[str, Lowered] = {}  # in the worker, by token
+
+
+class Job(Generic[Result]):
+    """`run` it and wait, or `start` it and carry on. `progress(done, total, text)` may be called on another thread."""
+
+    def __init__(
+        self,
+        program: Program,
+        task: Task,
+        in_process: bool,
+        progress: Progress | None,
+        on_result: Callable[[Result], None] | None = None,
+    ) -> None:
+        check_runnable(program._lowered)
+        if progress is not None and not callable(progress):
+            raise ExplorerError(f"progress must be a function of (done, total, text), not {progress!r}.")
+        self._program, self._task, self._progress = program, task, progress
+        self._in_process = flag("in_process", in_process)
+        self._settings = parcel.Settings.current()
+        self._future: Future[Result] = Future()
+        self._cancelled = threading.Event()
+        self._notices: list[Notice] = []
+        self._on_result: Callable[[Result], None] | None = on_result
+
+    def start(self) -> Job[Result]:
+        _waiting_jobs().put(self)
+        return self
+
+    def run(self) -> Result:
+        if self._in_process:
+            self._execute()
+        else:
+            self.start()
+        return self.result()
+
+    def cancel(self) -> None:
+        """Kills the worker. A job in this process stops at its next step instead."""
+        self._cancelled.set()
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def add_done_callback(self, callback: Callable[[Job[Result]], None]) -> None:
+        self._future.add_done_callback(lambda _future: callback(self))
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(text for _, text in self._notices))
+
+    def outcome(self) -> Result:
+        """Wait for the result. An interrupt cancels the job."""
+        try:
+            return self._future.result()
+        except KeyboardInterrupt:
+            self.cancel()
+            wait([self._future], _CANCEL_SECONDS)
+            raise
+
+    def result(self) -> Result:
+        """As `outcome`, and the job's warnings are given here."""
+        result = self.outcome()
+        notices, self._notices = self._notices, []
+        for category, text in dict.fromkeys(notices):
+            warnings.warn(text, category, stacklevel=4)
+        return result
+
+    def _execute(self) -> None:
+        try:
+            self._report(0, 1, "Preparing the run")
+            result = self._measure()
+            measured = [point.timings for point in result.points] if isinstance(result, Sweep) else [result]
+            wrong = [row for timings in measured for row in timings.rows if row.is_wrong]
+            self._notices += [(ExplorerWarning, tables.warnings_for([row])[0]) for row in wrong]
+            if self._on_result:
+                self._on_result(result)
+        except BaseException as error:
+            self._future.set_exception(error)
+        else:
+            self._future.set_result(result)
+
+    def _report(self, done: int, total: int, text: str) -> None:
+        if self._cancelled.is_set():
+            raise Cancelled
+        if self._progress:
+            self._progress(done, total, text)
+
+    def _measure(self) -> Any:
+        subject, lowered = self._program._subject, self._program._lowered
+        identity = Identity.of(lowered)
+        if self._in_process:
+            with bench_for(subject, identity, lowered, self._report) as bench:
+                return self._task(bench, self._report)
+        is_unchanged = call_of(subject, identity.autocast).key == lowered.key
+        token = _tokens.setdefault(lowered, uuid.uuid4().hex) if is_unchanged else None
+        with contextlib.suppress(parcel.Unloadable, Changed):
+            return self._send(_Order(self._settings, identity, token), with_source=False)
+        current_capture(subject, identity, lowered)
+        # The program is as it was captured, so the worker cannot import the user's modules, or gets other ones.
+        try:
+            return self._send(_Order(self._settings, identity, token), with_source=True)
+        except Changed:
+            raise ExplorerError(
+                "In the worker process the program gives other ops than it does here. It may depend on a patched "
+                "library, or on state that cannot be sent. Pass in_process=True to run it in this process."
+            ) from None
+
+    def _send(self, order: _Order, *, with_source: bool) -> Any:
+        with tempfile.TemporaryDirectory(prefix="explorer-") as directory:
+            path = Path(directory, "program.pt")
+            parcel.pack((self._program._subject, self._task), path, with_source=with_source)
+            return _worker.call(order, path, progress=self._report, notices=self._notices, cancelled=self._cancelled)
+
+
+@dataclass(frozen=True)
+class _Order:
+    """Called in the worker. The same `token` as last time means that the last capture still fits."""
+
+    settings: parcel.Settings
+    identity: Identity
+    token: str | None
+
+    def __call__(self, path: Path, progress: Progress) -> Any:
+        progress(0, 1, "Loading the program")
+        self.settings.apply()
+        known = _last_capture.get(self.token or "")
+        _last_capture.clear()
+        with parcel.unpacked(path) as (subject, task):
+            if known:
+                call = call_of(subject, self.identity.autocast)
+                known = replace(known, key=call.key, overlaps=call.overlaps())
+            with bench_for(subject, self.identity, known, progress) as bench:
+                if self.token and not bench.lowered.capture.strays:
+                    _last_capture[self.token] = bench.lowered
+                return task(bench, progress)
+
+
+@functools.cache
+def _waiting_jobs() -> queue.SimpleQueue[Job[Any]]:
+    """One thread starts every worker and never ends, because a worker dies with the thread that started it."""
+    jobs: queue.SimpleQueue[Job[Any]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            jobs.get()._execute()
+
+    threading.Thread(target=serve, name="explorer-jobs", daemon=True).start()
+    return jobs
+
+
+def benchmark_job(
+    plan: Plan,
+    *,
+    torch_compile: bool = False,
+    in_process: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Job[Timings]:
+    task = Benchmark(plan.rules, Options.of(**options), flag("torch_compile", torch_compile))
+
+    def remember(timings: Timings) -> None:
+        plan._timings, plan._seconds = timings, timings.fused.wall.median
+
+    return Job(plan.program, task, in_process, progress, remember)
+
+
+def sweep_job(
+    plan: Plan,
+    inputs: Inputs | None = None,
+    sizes: Iterable[int] | None = None,
+    *,
+    torch_compile: bool = False,
+    in_process: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Job[Sweep]:
+    if inputs is not None and not callable(inputs):
+        raise ExplorerError("inputs must be a function from a size to the inputs. For sizes alone: sweep(sizes=[...]).")
+    checked = None if sizes is None else checked_sizes(sizes)
+    task = SizeSweep(plan.rules, Options.of(**options), flag("torch_compile", torch_compile), inputs, checked)
+    return Job(plan.program, task, in_process, progress)
+
+
+def rank_job(
+    program: Program,
+    *,
+    torch_compile: bool = False,
+    in_process: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Job[Timings]:
+    return Job(program, Rank(Options.of(**options), flag("torch_compile", torch_compile)), in_process, progress)
+
+
+def start_benchmark(plan: Plan, **settings: Any) -> Job[Timings]:
+    """`Plan.benchmark` without the wait."""
+    return benchmark_job(plan, **settings).start()
+
+
+def start_sweep(plan: Plan, *args: Any, **settings: Any) -> Job[Sweep]:
+    return sweep_job(plan, *args, **settings).start()
+
+
+def start_rank(program: Program, **settings: Any) -> Job[Timings]:
+    return rank_job(program, **settings).start()

@@ -1,0 +1,1 @@
+"""Eager, torch.compile and the explorer side by side on the gallery: `python -m explorer.suite --help`."""

@@ -1,0 +1,197 @@
+"""What the suite runs. A case is one program, measured once for all the parts that share it."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.execute.kernel import Executor
+from explorer.execute.options import Options
+from explorer.gallery.models import MODELS
+from explorer.gallery.workloads import MAX_SCALE, WORKLOADS
+from explorer.measure.bench import Bench, bench_for
+from explorer.measure.identity import Identity
+from explorer.measure.process import Progress
+from explorer.measure.timings import Timings
+from explorer.partition.rules import Rules
+from explorer.primitives.lowered import Subject, lower_subject
+from explorer.suite.report import Entry
+from explorer.suite.turns import Turns
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise RuntimeError("this executor fails on purpose")
+
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "tuned": {"fast_math": True, "tune": True},
+    "cuda_graph": {"cuda_graph": True},
+    "fallback": {"executor": Executor("failing", _refuse)},
+}
+_AGAINST_EAGER = ("unfused", "fallback")
+_BY_KERNEL_TIME = ("workloads", "tuned")
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: str
+    executor: str
+    torch_compile: bool
+    details: bool  # profile the models too
+    jobs: int
+    turns: Turns
+
+
+@dataclass(frozen=True)
+class Case:
+    parts: tuple[str, ...]
+    name: str
+    backward: bool
+    dtype: str | None  # None for the gallery's own
+    scale: int
+
+    @property
+    def is_model(self) -> bool:
+        return self.name in MODELS
+
+    @property
+    def size(self) -> str:
+        return "full size" if self.scale == 1 else "small" if self.is_model else f"1/{self.scale} size"
+
+    def entry(self, part: str, setup: Setup, **found: Any) -> Entry:
+        dtype = self.dtype or ("float32" if self.is_model and self.scale > 1 else "bfloat16")
+        return Entry(part, self.name, self.backward, dtype, self.size, setup.jobs, **found)
+
+    def __call__(self, setup: Setup, progress: Progress) -> list[Entry]:
+        """Runs in a worker process."""
+        warnings.simplefilter("ignore", ExplorerWarning)  # the entries show every fallback
+        with contextlib.ExitStack() as stack:
+            with _tidily(setup.turns.together()):
+                progress(0, 1, "Making the inputs")
+                subject = self._subject(setup.device)
+                start = time.perf_counter()
+                lowered = lower_subject(subject)
+                capture_seconds = time.perf_counter() - start
+                bench = stack.enter_context(bench_for(subject, Identity.of(lowered), lowered, progress))
+                bench.warm_up()
+                failures = {part: failure for part in self.parts if (failure := self._add(bench, part, setup))}
+                if setup.torch_compile and self.parts[0] not in _AGAINST_EAGER:
+                    bench.add_torch_compile()
+                if bench.trial.is_random:
+                    with _without_dropout(subject, progress) as steady:
+                        steady.add_plan(Rules(), Options.of(executor=setup.executor))
+            progress(0, 1, "Waiting for the GPU")
+            with _tidily(setup.turns.alone()):
+                profiled = self.parts[0] in _BY_KERNEL_TIME or (self.is_model and setup.details)
+                timings = bench.measure(kernel_time=profiled, partition_time=profiled)
+                deterministic = None
+                if bench.trial.is_random:
+                    with _without_dropout(subject, progress, steady) as again:
+                        again.add_plan(Rules(), Options.of(executor=setup.executor))
+                        (deterministic,) = again.check()
+        measured = [part for part in self.parts if part not in failures]
+        found = {"capture_seconds": capture_seconds, "without_dropout": deterministic}
+        return [
+            *(
+                self.entry(part, setup, timings=_only(timings, at, self.name), **found)
+                for at, part in enumerate(measured)
+            ),
+            *(self.entry(part, setup, failure=failure) for part, failure in failures.items()),
+        ]
+
+    def _subject(self, device: str) -> Subject:
+        torch.manual_seed(0)
+        if self.is_model:
+            model, kwargs = MODELS[self.name](device, self.scale > 1)
+            model = model.to(getattr(torch, self.dtype)) if self.dtype else model
+            return Subject(Loss(model), (), {name: self._cast(value) for name, value in kwargs.items()}, self.backward)
+        fn, args = WORKLOADS[self.name](device, self.scale)
+        # Batch norm's float32 weights suit every dtype.
+        cast = (self._cast(arg) if arg.dtype == torch.bfloat16 else arg for arg in args)
+        return Subject(fn, tuple(cast), {}, self.backward)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        if not (self.dtype and tensor.is_floating_point()):
+            return tensor
+        return tensor.detach().to(getattr(torch, self.dtype)).requires_grad_(tensor.requires_grad)
+
+    def _add(self, bench: Bench, part: str, setup: Setup) -> str | None:
+        """Why the part cannot run, if it cannot."""
+        every_op = [op.name for graph in bench.lowered.capture.graphs.values() for op in graph.ops]
+        rules = Rules(eager=every_op) if part == "unfused" else Rules()
+        try:
+            bench.add_plan(rules, Options.of(**{"executor": setup.executor, **_OPTIONS.get(part, {})}))
+        except (ExplorerError, RuntimeError) as error:
+            if len(self.parts) == 1:
+                raise
+            bench.trial.synchronize()
+            return str(error)
+        return None
+
+
+class Loss(nn.Module):
+    """A training step differentiates the loss, and not the logits that come with it."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        return self.model(**inputs).loss  # type: ignore[no-any-return]
+
+
+def cases_for(
+    parts: Sequence[str], names: Sequence[str], modes: Sequence[bool], dtype: str | None, scale: int
+) -> list[Case]:
+    """The longest first. Then wall time before kernel time, since a process that has profiled launches more slowly."""
+    cases = [Case(("models",), name, True, dtype, scale) for name in names if name in MODELS and "models" in parts]
+    groups = [
+        (("tiny", "cuda_graph"), MAX_SCALE),
+        (_AGAINST_EAGER, MAX_SCALE),
+        (_AGAINST_EAGER, scale),
+        (_BY_KERNEL_TIME, scale),
+    ]
+    for group, size in dict.fromkeys(groups):
+        if wanted := tuple(part for part in group if part in parts):
+            cases += [Case(wanted, name, mode, dtype, size) for name in names if name in WORKLOADS for mode in modes]
+    return cases
+
+
+@contextlib.contextmanager
+def _tidily(turn: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    with turn:
+        yield
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def _without_dropout(subject: Subject, progress: Progress, earlier: Bench | None = None) -> Iterator[Bench]:
+    """The model in eval mode, where its loss and gradients can be compared with eager's."""
+    model = subject.fn
+    assert isinstance(model, nn.Module)
+    model.eval()
+    try:
+        lowered = earlier.lowered if earlier else lower_subject(subject)
+        with bench_for(subject, Identity.of(lowered), lowered, progress) as bench:
+            yield bench
+    finally:
+        model.train()
+
+
+def _only(timings: Timings, position: int, name: str) -> Timings:
+    """With one of the fused rows. The CUDA sources are left out, being most of a file's size."""
+    ours = timings.rows[1 + position]
+    ours = replace(ours, partitions=tuple(replace(partition, cuda_source=None) for partition in ours.partitions))
+    peers = [row for row in timings.rows if row.kind == "torch.compile"]
+    return replace(timings, rows=(timings.eager, ours, *peers), program=name)

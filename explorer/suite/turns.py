@@ -1,0 +1,38 @@
+"""Lets processes compile together, and gives each the GPU to itself while it is timed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Turns:
+    """File locks, which a crash releases. With no directory there is one process, and nothing to wait for."""
+
+    directory: Path | None
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            with self._lock("queue", alone=True):  # whoever is waiting to be timed goes first
+                held.enter_context(self._lock("gpu", alone=False))
+            yield
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._lock("queue", alone=False), self._lock("gpu", alone=True):
+            yield
+
+    @contextlib.contextmanager
+    def _lock(self, name: str, *, alone: bool) -> Iterator[None]:
+        if self.directory is None:
+            yield
+            return
+        import fcntl  # Windows has none
+
+        with (self.directory / name).open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+            yield

@@ -1,8 +1,11 @@
 """See which PyTorch ops fuse, why the others do not, and what it costs."""
 
 from explorer.backends import compiled_plans
+from explorer.entry import explore
 from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.measure.sweep import Sweep
+from explorer.measure.timings import Timings
 from explorer.partition.rules import Rules
 from explorer.program import capture
 
-__all__ = ["ExplorerError", "ExplorerWarning", "Rules", "capture", "compiled_plans"]
+__all__ = ["ExplorerError", "ExplorerWarning", "Rules", "Sweep", "Timings", "capture", "compiled_plans", "explore"]

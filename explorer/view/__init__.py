@@ -1,1 +1,1 @@
-"""From plans and timings to DOT, plots, HTML and the widget."""
+"""From plans and timings to DOT, SVG, plots, HTML and the widget."""

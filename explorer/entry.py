@@ -1,0 +1,47 @@
+"""`explore`, which opens the widget. The drawing libraries load on its first call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from explorer.errors import ExplorerError
+from explorer.partition.rules import Rules, as_rules
+from explorer.plan import Plan
+from explorer.program import Program, capture
+
+if TYPE_CHECKING:
+    from explorer.view.widget import Explorer
+
+
+def explore(
+    fn_or_module: Callable[..., Any] | Program | Plan,
+    /,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    backward: bool = False,
+    rules: Rules | None = None,
+    recompute: bool = True,
+) -> Explorer:
+    """The widget for `fn_or_module(*args, **kwargs)`, or for a program or plan that is already captured.
+
+    backward, recompute: as in `capture`.
+    rules: the rules to open with. By default those of the plan, or `Rules()`.
+    """
+    from explorer.view.widget import Explorer
+
+    given = fn_or_module
+    rules = None if rules is None else as_rules(rules)  # a slip here should not wait for the capture
+    if isinstance(given, (list, tuple)) and all(isinstance(item, Plan) for item in given):
+        raise ExplorerError(f"explore opens one plan, and this is a list of {len(given)}. Pick one: explore(plans[0]).")
+    if not isinstance(given, (Program, Plan)):
+        return Explorer(capture(given, *args, kwargs=kwargs, backward=backward, recompute=recompute).partition(rules))
+
+    program = given.program if isinstance(given, Plan) else given
+    subject = program._subject
+    if args or kwargs or (backward and not subject.backward) or (not recompute and subject.recompute):
+        raise ExplorerError(
+            f"{program.name} is already captured, so its inputs, backward and recompute are fixed. "
+            "To change them, pass the function itself: explore(fn, *inputs, backward=True)."
+        )
+    return Explorer(given if isinstance(given, Plan) and rules is None else program.partition(rules))

@@ -1,0 +1,126 @@
+"""Every frame and answer that a saved page can need, worked out ahead for each setting of the three main rules."""
+
+from __future__ import annotations
+
+import base64
+import itertools
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from explorer.measure.timings import Timings
+from explorer.view import cards
+from explorer.view.code import code_views
+from explorer.view.compose import shows_state_at_first
+from explorer.view.figures import PIXELS_PER_INCH, png_of, results_of
+from explorer.view.folding import LEVELS, Folding
+from explorer.view.frame import Json, change_part, picture_of, plan_part
+from explorer.view.rule_help import RULE_CHOICES
+from explorer.view.survey import Survey
+
+if TYPE_CHECKING:
+    from explorer.plan import Plan
+
+MAX_STEPS = 400  # of a replay: each one lists every group
+MAX_OPS_WITH_CODE = 150  # above this, only the plan that was saved has its partitions' code
+
+
+def archive_of(plan: Plan, timings: Timings | None) -> Json:
+    pool = _Pool()
+    plans = {}
+    for values in itertools.product(*(choices for _, choices in RULE_CHOICES.values())):
+        rules = replace(plan.rules, **dict(zip(RULE_CHOICES, values, strict=True)))
+        plans[values] = plan if rules == plan.rules else plan.program._plan(rules)
+    surveys = [Survey(plan, graph) for graph in plan._partitionings]
+    drawn: dict[str, str | None] = {}
+    return {
+        "controls": [
+            [name, title, [[value, *words] for value, words in choices.items()]]
+            for name, (title, choices) in RULE_CHOICES.items()
+        ],
+        "start": _key(getattr(plan.rules, name) for name in RULE_CHOICES),
+        "graphs": {
+            survey.name: {
+                "index": cards.index(survey),
+                "ops": {name: cards.op_card(survey, name) for name in survey.ops},
+            }
+            for survey in surveys
+        },
+        "plans": {
+            _key(values): {
+                graph: _graph_entry(Survey(each, graph, timings), pool, drawn, each is plan)
+                for graph in each._partitionings
+            }
+            for values, each in plans.items()
+        },
+        "changes": _changes(plans, pool),
+        "results": _results(timings) if timings else {},
+        "pool": pool.values,
+    }
+
+
+class _Pool:
+    """Settings share most of their answers, so each distinct one is stored once and named by its position."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self._positions: dict[str, int] = {}
+
+    def add(self, value: Any) -> int:
+        position = self._positions.setdefault(json.dumps(value), len(self.values))
+        if position == len(self.values):
+            self.values.append(value)
+        return position
+
+
+def _key(values: Iterable[Any]) -> str:
+    return " ".join(str(value).lower() for value in values)
+
+
+def _graph_entry(survey: Survey, pool: _Pool, drawn: dict[str, str | None], is_saved_plan: bool) -> Json:
+    foldings = {(folding := Folding.at_level(survey.outline, level)).keys: folding for level in range(LEVELS)}
+    ids = range(len(survey.partitioning.partitions))
+    has_code = is_saved_plan or survey.row is not None or len(survey.ops) <= MAX_OPS_WITH_CODE
+    pairs = itertools.combinations(survey.ops, 2) if survey.outline.is_small else _cut_pairs(survey)
+    has_replay = len(survey.ops) <= MAX_STEPS and len(survey.steps) <= MAX_STEPS
+    return {
+        "frame": plan_part(survey),
+        "pictures": [pool.add(picture_of(survey, f, shows_state_at_first(survey))) for f in foldings.values()],
+        "placements": [pool.add(cards.placement(survey, name)) for name in survey.ops],
+        "pairs": {" ".join(pair): pool.add(cards.answer(survey, list(pair), suggest=False)) for pair in pairs},
+        "partitions": [pool.add(cards.partition_card(survey, id_)) for id_ in ids],
+        "code": [
+            {name: pool.add(view) for name, view in code_views(survey, id_, drawn).items()} for id_ in ids if has_code
+        ],
+        "steps": [pool.add(cards.replay_step(survey, n)) for n in range(len(survey.steps) + 1)] if has_replay else [],
+    }
+
+
+def _cut_pairs(survey: Survey) -> Iterable[tuple[str, str]]:
+    """The cuts between two fusible ops. At any other, the reason is that of the op that stays eager."""
+    barred = {op.name for op in survey.partitioning.barred}
+    return {
+        (cut.producer, cut.consumer): None for cut in survey.cuts if barred.isdisjoint((cut.producer, cut.consumer))
+    }
+
+
+def _changes(plans: dict[tuple[Any, ...], Plan], pool: _Pool) -> Json:
+    """For each pair of settings that one toggle joins."""
+    changes = {}
+    for before, after in itertools.permutations(plans, 2):
+        if sum(old != new for old, new in zip(before, after, strict=True)) == 1:
+            diff = plans[before].diff(plans[after])
+            changes[f"{_key(before)} > {_key(after)}"] = {
+                graph: pool.add(change_part(diff, graph)) for graph in diff.moved
+            }
+    return changes
+
+
+def _results(timings: Timings) -> Json:
+    results = {}
+    for name, result in results_of(timings).items():
+        figures = {theme: result.plot(dark=theme == "dark") for theme in ("light", "dark")}
+        results[name] = {theme: base64.b64encode(png_of(figure)).decode() for theme, figure in figures.items()}
+        results[name] |= {"width": f"{figures['light'].get_figwidth() * PIXELS_PER_INCH:.0f}", "table": result.table()}
+    return results

@@ -1,0 +1,222 @@
+// Ties the parts together and holds the selection. A backend gives it frames and answers:
+// a kernel (live.js) or the data in a saved page (offline.js).
+
+import { Toolbar, downloads, legendOf, summaryOf } from "./chrome.js";
+import { CodeDrawer } from "./code.js";
+import { detailsOf } from "./details.js";
+import { button, fill, h, refill } from "./dom.js";
+import { GraphView } from "./graph.js";
+import { Replay } from "./replay.js";
+import { Search } from "./search.js";
+import { cutsTab, partitionsTab, savedTab } from "./tables.js";
+import { whatIfTab } from "./whatif.js";
+
+const MIN_HEIGHT = 400;
+const MAX_HEIGHT = 680;
+const ROOM_ROUND_STAGE = 240; // the notebook's bars, the summary and the legend
+
+export class App {
+  constructor(backend) {
+    Object.assign(this, { backend, selection: null, found: [], order: { key: "id", sign: 1 }, indexes: {}, pending: 0 });
+    this.graph = new GraphView(this);
+    this.search = new Search(this);
+    this.replay = new Replay(this);
+    this.code = new CodeDrawer(this);
+    this.toolbar = new Toolbar(this);
+    this.summary = h(".summary", { role: "status" });
+    this.problem = h("pre.error", { role: "alert", hidden: true });
+    this.legend = h(".legend");
+    this.tabs = h(".tabs");
+    this.panel = h(".panel", { tabindex: -1 });
+    this.stage = h(".stage", {},
+      h(".canvas", {}, this.toolbar.element, this.graph.element),
+      h("aside.side", {}, this.tabs, this.panel),
+    );
+    // JupyterLab would take the keys for its own shortcuts.
+    this.element = h(".app", { "data-lm-suppress-shortcuts": "true" },
+      this.summary, this.problem, this.stage, this.legend, this.code.element,
+    );
+    this.resizes = new ResizeObserver(() => this.resized());
+    this.resizes.observe(this.graph.element);
+  }
+
+  resized() {
+    if (!this.graph.element.clientWidth) return;
+    if (this.isPlaced) this.graph.viewport.apply();
+    else this.graph.viewport.open();
+    this.isPlaced = true;
+  }
+
+  show(frame) {
+    const before = this.frame;
+    this.frame = frame;
+    const isNewGraph = before?.graph !== frame.graph;
+    const isNewPlan = isNewGraph || before.expression !== frame.expression;
+    if (!before) {
+      const wanted = Math.min(MAX_HEIGHT, innerHeight - ROOM_ROUND_STAGE, frame.isSmall ? frame.picture.height + 80 : Infinity);
+      this.stage.style.height = `${Math.max(MIN_HEIGHT, wanted)}px`;
+    }
+    this.tab ??= frame.isSmall ? "Details" : "Partitions";
+    fill(this.summary, summaryOf(frame));
+    refill(this.legend, legendOf(frame), this.backend.isLive && downloads(this));
+    this.toolbar.update(frame, this.backend.isLive);
+    this.graph.show(frame.picture);
+    const moved = this.graph.holding(frame.moved);
+    this.graph.mark("moved", moved);
+    this.graph.tag("moved", moved.map((item) => [item, item.kind === "op" ? "moved" : "changed"]));
+    if (isNewGraph) {
+      this.selection = null;
+      this.search.reset();
+      this.graph.viewport.open();
+    }
+    if (isNewPlan) {
+      this.code.hide();
+      this.problem.hidden = true;
+      this.path = [];
+      this.followPartition();
+    }
+    this.markSelection();
+    if (isNewPlan || before.summary.time !== frame.summary.time || this.tab === "Replay") this.showTab();
+  }
+
+  // Partitions are renumbered by a change of rules, so the selection follows their ops.
+  followPartition() {
+    if (this.selection?.type !== "partition") return;
+    const ops = new Set(this.selection.ops);
+    const shared = (row) => row.ops.filter((op) => ops.has(op)).length;
+    const [best] = this.frame.partitions.filter(shared).sort((a, b) => shared(b) - shared(a));
+    const former = { type: "ops", ops: [...ops], title: "Now eager" };
+    this.selection = best ? { type: "partition", id: best.id, ops: best.ops } : former;
+  }
+
+  async ask(question, details = {}) {
+    this.element.setAttribute("aria-busy", ++this.pending > 0);
+    try {
+      return await this.backend.ask(question, { graph: this.frame.graph, ...details });
+    } catch (error) {
+      this.problem.textContent = error.message;
+      this.problem.hidden = false;
+      throw error;
+    } finally {
+      this.element.setAttribute("aria-busy", --this.pending > 0);
+    }
+  }
+
+  // Resolves once the new frame is shown.
+  act(action, details) {
+    this.problem.hidden = true;
+    return this.ask(action, details);
+  }
+
+  async index() {
+    return (this.indexes[this.frame.graph] ??= await this.ask("index"));
+  }
+
+  async reveal(ops, insidePartitions = true) {
+    const hides = (item) => item.kind !== "op" && (insidePartitions || item.partition === null);
+    if (this.graph.holding(ops).some(hides)) await this.act("reveal", { ops, insidePartitions });
+  }
+
+  async activate(item, isSecond) {
+    const { graph } = this;
+    const first = this.selection?.ops[0];
+    if (item.kind === "stub") return graph.moveCursor(graph.item(item.far), true);
+    if (item.kind === "end") return this.select({ type: "end", ops: [], key: item.key, title: item.title, hint: item.hint });
+    const [op] = graph.within(item).flatMap((each) => each.ops);
+    if (isSecond && first && first !== op) return this.select({ type: "pair", ops: [first, op] });
+    if (item.kind === "op") return this.select({ type: "op", ops: [op] });
+    if (!item.isBox) await graph.anchored(item.key, () => this.act("open", { key: item.key }));
+    if (item.kind === "partition") return this.select(this.partitionSelection(item.partition));
+    if (item.kind === "eager") return this.select({ type: "op", ops: [op] });
+    const opened = graph.item(item.key) ?? item;
+    const inside = graph.within(opened);
+    const partitions = [...new Set(inside.flatMap((each) => each.partitions))].sort((a, b) => a - b);
+    const ops = [...new Set(inside.flatMap((each) => each.ops))];
+    return this.select({ type: "ops", key: item.key, title: opened.title, ops, partitions });
+  }
+
+  async close(box) {
+    if (!box) return;
+    await this.graph.anchored(box.key, () => this.act("close", { key: box.key }));
+    this.graph.moveCursor(this.graph.item(box.key), false);
+  }
+
+  partitionSelection(id) {
+    return { type: "partition", id, ops: this.frame.partitions[id].ops };
+  }
+
+  jumpToPartition(id, keepTab) {
+    return this.jump(this.partitionSelection(id), undefined, keepTab);
+  }
+
+  // Selects something that may be hidden, out of view or in the other graph.
+  async jump(selection, graph = this.frame.graph, keepTab = false) {
+    if (graph !== this.frame.graph) await this.act("graph", { name: graph });
+    const isFew = selection.ops.length <= 12;
+    await this.reveal(isFew ? selection.ops : selection.ops.slice(0, 1), selection.type !== "partition");
+    await this.select(selection, keepTab);
+    const [first] = this.selected();
+    this.graph.moveCursor(first, false);
+    this.graph.bringIntoView([...this.selected(), ...this.graph.holding(this.path)]);
+  }
+
+  async select(selection, keepTab = false) {
+    this.selection = selection;
+    this.path = [];
+    if (selection && !keepTab) this.tab = "Details";
+    this.markSelection();
+    await this.showTab();
+    if (selection?.type === "pair" && selection === this.selection) await this.reveal([...selection.ops, ...this.path]);
+  }
+
+  selected() {
+    const { graph, selection } = this;
+    if (!selection) return [];
+    const whole = graph.item(selection.type === "partition" ? `partition:${selection.id}` : selection.key);
+    return whole ? [whole] : graph.holding(selection.ops);
+  }
+
+  setFound(ops) {
+    this.found = ops;
+    this.graph.mark("found", this.graph.holding(ops));
+  }
+
+  markSelection() {
+    this.graph.mark("selected", this.selected());
+    this.graph.markPath(this.path ?? []);
+    this.setFound(this.found);
+  }
+
+  async showTab(name = this.tab) {
+    const contents = {
+      Details: () => null,
+      Partitions: () => partitionsTab(this),
+      Cuts: () => cutsTab(this),
+      Replay: () => this.replay.tab(),
+      "What if": () => whatIfTab(this),
+      ...(this.frame.saved && { Saved: () => savedTab(this) }),
+    };
+    const isSwitch = name !== this.shownTab;
+    this.tab = this.shownTab = name;
+    const tab = (each) => button(".tab", each, () => this.showTab(each), { "aria-pressed": String(each === name) });
+    refill(this.tabs, Object.keys(contents).map(tab));
+    this.element.classList.toggle("fx-replaying", name === "Replay");
+    const turn = (this.turn = {});
+    if (name !== "Details") {
+      const content = contents[name]();
+      if (this.panel.firstChild !== content) refill(this.panel, content);
+      if (isSwitch) this.panel.scrollTop = 0;
+      if (name === "Replay") return;
+    }
+    this.replay.clear();
+    const { selection } = this;
+    const card = await detailsOf(this, selection); // its path is drawn whichever tab is open
+    if (turn !== this.turn) return;
+    this.path = card.path ?? [];
+    this.markSelection();
+    if (name !== "Details") return;
+    refill(this.panel, card);
+    if (isSwitch || selection !== this.shownSelection) this.panel.scrollTop = 0;
+    this.shownSelection = selection;
+  }
+}

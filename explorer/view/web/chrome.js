@@ -1,0 +1,66 @@
+// What surrounds the picture: the summary line, the toolbar and the legend.
+
+import { button, checkbox, fill, h, saveAs } from "./dom.js";
+
+// Each line keeps its room, so that a toggle does not push the picture down.
+export function summaryOf({ name, summary, expression, change, hasTimings }) {
+  return [
+    h(".summary-line", {},
+      h("span.counts", {}, h("b", {}, name), " ", summary.counts),
+      h("span", { title: "Bytes read and written, from shapes alone" }, summary.traffic),
+      h("code.current", { title: expression }, expression),
+    ),
+    change ? h(".change", {}, `Since the last change: ${change}`) : h(".muted", {}, "Change a rule to see which ops move."),
+    hasTimings && h(".summary-line", {},
+      summary.time ? h("span.time", {}, summary.time) : h("span.muted", {}, "These rules have not been run."),
+      summary.warning && h("span.warning", {}, summary.warning),
+    ),
+  ];
+}
+
+export function legendOf({ legend }) {
+  return legend.map(([name, glyph, text]) => h("span", {}, h(`span.swatch.${name}`, {}, glyph), text));
+}
+
+export function downloads(app) {
+  const link = (format) =>
+    button(".link", format.toUpperCase(), async () => {
+      saveAs(`${app.frame.name.replace(/\W+/g, "") || "plan"}.${format}`, await app.ask("download", { format }));
+    });
+  return h("span.downloads", {}, "Save as", ["html", "svg", "dot", "json"].map(link));
+}
+
+export class Toolbar {
+  constructor(app) {
+    const { viewport } = app.graph;
+    const tool = (text, label, action) => button(".button", text, action, { title: label, "aria-label": label });
+    const refold = (level) => async () => {
+      await app.act("level", { level: level() });
+      viewport.open();
+    };
+    this.folding = h("span.tools", {},
+      tool("Expand", "Expand: open the modules, then the partitions", refold(() => app.frame.nextLevel)),
+      tool("Collapse", "Collapse: back to the opening picture", refold(() => 0)),
+    );
+    this.state = checkbox("Parameters", (show) => app.act("state", { show }));
+    this.state.title = "Draw parameters, buffers, their gradients and saved tensors";
+    this.shade = checkbox("Shade by time", (on) => app.element.classList.toggle("fx-shaded", on));
+    this.element = fill(h(".toolbar"),
+      app.search.element,
+      h("span.tools", {},
+        tool("−", "Zoom out", () => viewport.zoom(0.8)),
+        tool("+", "Zoom in", () => viewport.zoom(1.25)),
+        tool("Fit", "Fit the graph", () => viewport.fit()),
+      ),
+      this.folding, this.state, this.shade,
+    );
+  }
+
+  update(frame, isLive) {
+    this.folding.hidden = frame.isSmall;
+    this.state.hidden = !frame.hasState || !isLive;
+    this.state.firstChild.checked = frame.showsState;
+    this.shade.hidden = !frame.measured;
+    this.shade.title = frame.measured ?? "";
+  }
+}

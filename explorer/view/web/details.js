@@ -1,0 +1,162 @@
+// The Details tab: what is known about the selection.
+
+import { button, fill, h, plural } from "./dom.js";
+import { matches } from "./search.js";
+import { whatIfFor } from "./whatif.js";
+
+const MAX_CHIPS = 60;
+
+export async function detailsOf(app, selection) {
+  if (!selection) return introduction(app);
+  const cards = { op: opCard, pair: pairCard, partition: partitionCard, ops: listCard, end: endCard };
+  return cards[selection.type](app, selection);
+}
+
+export function opChip(app, name, graph) {
+  return button(".chip", name, () => app.jump({ type: "op", ops: [name] }, graph));
+}
+
+export function opChips(app, names) {
+  const more = names.length - MAX_CHIPS;
+  const chips = names.slice(0, MAX_CHIPS).map((name) => opChip(app, name));
+  return h(".chips", {}, chips, more > 0 && h("span.muted", {}, `and ${more.toLocaleString("en")} more`));
+}
+
+export function partitionChip(app, id) {
+  return button(".chip.fused", `P${id}`, () => app.jumpToPartition(id));
+}
+
+// Sentences mark names and code with backticks.
+export function sentence(text, selector = "p.reason") {
+  return h(selector, {}, text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part)));
+}
+
+function facts(rows) {
+  const shown = rows.filter(([, value]) => value && value.length !== 0);
+  return h("dl.facts", {}, shown.map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]));
+}
+
+function introduction(app) {
+  const [cut] = app.frame.cuts;
+  return [
+    h("h4", {}, "Ask the graph"),
+    h("ul.tips", {},
+      h("li", {}, h("b", {}, "Click an op"), " to see why it fused or stayed eager."),
+      h("li", {}, h("b", {}, "Shift-click another"), " to see what keeps the two apart."),
+      h("li", {}, h("b", {}, "Click a partition"), " for its primitives and code."),
+      h("li", {}, h("b", {}, "Drag"), " to pan. Once the graph is clicked, the wheel zooms and the arrow keys move."),
+    ),
+    cut && [h("h4", {}, "The costliest cut"), cutButton(app, cut)],
+  ];
+}
+
+export function cutButton(app, cut) {
+  const head = h(".row", {}, h("code", {}, `${cut.producer} → ${cut.consumer}`), h("b", {}, cut.size));
+  const select = () => app.jump({ type: "pair", ops: [cut.producer, cut.consumer] }, undefined, true);
+  return button(".entry", [head, h(".muted", {}, cut.tensor), sentence(cut.reason, "div")], select);
+}
+
+function remedy(app, answer) {
+  if (!answer.rules) return null;
+  return button(".button.primary.apply", `Apply: ${answer.change}`, () => app.act("rules", { settings: answer.rules }));
+}
+
+async function opCard(app, { ops: [name] }) {
+  const [op, answer] = await Promise.all([app.ask("op", { name }), app.ask("placement", { name })]);
+  // Looking for rules that would fuse it takes a while in a large graph, so the card does not wait.
+  const reason = h("div", {}, sentence(answer.text));
+  if (answer.partitions.every((id) => id === null)) {
+    app.ask("why", { ops: [name] }).then((full) => fill(reason, sentence(full.text), remedy(app, full)));
+  }
+  const where = answer.partitions.map((id) => (id === null ? h("span.pill", {}, "eager") : partitionChip(app, id)));
+  const shares = answer.shares.map(([id, names]) => h("div", {}, `${id === null ? "eager" : `P${id}`}: ${names}`));
+  return [
+    h(".heading", {}, h("h3", {}, name), h(`span.pill.${op.support}`, {}, op.supportName), where),
+    reason,
+    facts([
+      ["Op", h("code", {}, op.target)],
+      ["Takes", op.takes.map((spec) => h("div", {}, h("code", {}, spec)))],
+      ["Gives", op.gives.map((spec) => h("div", {}, h("code", {}, spec)))],
+      ["Becomes", shares.length ? shares : op.primitives],
+      ["Module", op.module],
+      [op.forward?.role, op.forward && (op.forward.exists ? opChip(app, op.forward.name, "forward") : op.forward.name)],
+      ["Saved", op.isSaved && "for backward"],
+    ]),
+    op.source && source(app, op.source),
+    h("h4", {}, "Why not fused with…"),
+    otherOp(app, name, op.neighbours),
+    app.backend.isLive && whatIfFor(app, name, op),
+  ];
+}
+
+function otherOp(app, name, neighbours) {
+  const ask = (other) => app.jump({ type: "pair", ops: [name, other] });
+  const input = h("input", { type: "text", placeholder: "another op", "aria-label": "Why not fused with", size: 11 });
+  input.addEventListener("input", () => input.setCustomValidity(""));
+  input.addEventListener("keydown", async (event) => {
+    if (event.key !== "Enter") return;
+    const [other] = matches(await app.index(), input.value).filter((found) => found !== name);
+    input.setCustomValidity(other ? "" : "No other op matches.");
+    if (input.reportValidity()) ask(other);
+  });
+  return h(".chips", {}, neighbours.map((other) => button(".chip", other, () => ask(other))), input);
+}
+
+function source(app, { place, title, lines }) {
+  const selectLine = async (number, at) => {
+    const ops = (await app.index()).ops.filter((op) => op[3] === at).map(([name]) => name);
+    app.jump({ type: "ops", ops, title: `${title}:${number}`, source: { place: at, title, lines } });
+  };
+  const rows = lines.map(([number, text, at]) => {
+    const cells = [h("span.number", {}, String(number)), h("span", {}, text)];
+    if (at === null) return h(".code-line", {}, cells);
+    const properties = { title: "Select the ops of this line", "aria-current": at === place && "true" };
+    return button(".code-line", cells, () => selectLine(number, at), properties);
+  });
+  const current = lines.find(([, , at]) => at === place);
+  return [h("h4", {}, `${title}:${current[0]}`), current[1] && h(".source", {}, h("div", {}, rows))];
+}
+
+async function pairCard(app, { ops }) {
+  const answer = await app.ask("why", { ops });
+  const verdict = h(answer.together ? "span.pill.fused" : "span.pill.apart", {}, answer.together ? "fused" : "apart");
+  const element = [
+    h(".heading", {}, opChip(app, ops[0]), "and", opChip(app, ops[1]), verdict),
+    sentence(answer.text),
+    remedy(app, answer),
+    answer.path.length > 0 && [h("h4", {}, "The path between them"), opChips(app, answer.path)],
+  ];
+  return Object.assign(element, { path: answer.path });
+}
+
+async function partitionCard(app, { id }) {
+  const card = await app.ask("partition", { id });
+  const open = (view) => button(".button", view, () => app.code.show(id, view));
+  return [
+    h(".heading", {}, h("h3", {}, `P${id}`), h("span.muted", {}, card.size),
+      card.error && h("span.pill.apart", {}, "⚠ fell back to eager")),
+    card.error && h("pre.error", {}, card.error),
+    h(".chips", {}, ["Primitives", "nvFuser", "Kernels", "CUDA", "Repro"].map(open)),
+    facts(card.facts),
+    h("h4", {}, "Ops"),
+    opChips(app, card.ops),
+    card.cuts.length > 0 && [h("h4", {}, "Where it is cut"), card.cuts.map((cut) => cutButton(app, cut))],
+  ];
+}
+
+function listCard(app, { ops, title, partitions = [], source: lines }) {
+  return [
+    h(".heading", {}, h("h3", {}, title), h("span.muted", {}, plural(ops.length, "op"))),
+    lines && source(app, lines),
+    partitions.length > 0 && [
+      h("h4", {}, "Partitions"),
+      h(".chips", {}, partitions.slice(0, MAX_CHIPS).map((id) => partitionChip(app, id))),
+    ],
+    h("h4", {}, "Ops"),
+    opChips(app, ops),
+  ];
+}
+
+function endCard(app, { title, hint }) {
+  return [h(".heading", {}, h("h3", {}, title)), hint.split("\n").map((line) => h("p", {}, line))];
+}

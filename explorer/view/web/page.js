@@ -1,0 +1,74 @@
+// The entry of a saved page: reads its archive, and puts controls and results round the app.
+
+import { App } from "./app.js";
+import { button, fill, h, refill } from "./dom.js";
+import { Offline } from "./offline.js";
+
+const FORMAT = 1;
+
+async function readArchive() {
+  const holder = document.getElementById("archive");
+  const format = Number(holder?.dataset.format);
+  if (format > FORMAT) throw new Error(`This page's data has format ${format}, and its viewer reads only ${FORMAT}.`);
+  try {
+    if (format !== FORMAT) throw new Error();
+    const bytes = Uint8Array.from(atob(holder.textContent), (character) => character.charCodeAt(0));
+    return await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+  } catch {
+    throw new Error("This file is damaged. Save it again with save_html.");
+  }
+}
+
+function segments(title, choices, current, choose) {
+  const option = ([value, text]) =>
+    button("", text, () => choose(value), { "aria-pressed": String(value === current) });
+  return h(".segments", { role: "group", "aria-label": title || "Graph" }, title && h("b", {}, title), choices.map(option));
+}
+
+function controlsOf(app, archive) {
+  const { settings, graph } = app.frame;
+  const rules = archive.controls.map(([name, title, choices]) => {
+    const choose = (value) => app.act("rules", { settings: { ...settings, [name]: value } });
+    const [, , help] = choices.find(([value]) => value === settings[name]);
+    return h("div", {}, segments(title, choices, settings[name], choose), h("p.muted", {}, help));
+  });
+  const graphs = Object.keys(archive.graphs).map((name) => [name, name[0].toUpperCase() + name.slice(1)]);
+  return [rules, graphs.length > 1 && h("div", {}, segments("", graphs, graph, (name) => app.act("graph", { name })))];
+}
+
+function showResult(element, results, chosen) {
+  const { light, dark, width, table } = results[chosen];
+  const tab = (name) =>
+    button(".tab", name, () => showResult(element, results, name), { "aria-pressed": String(name === chosen) });
+  const figures = h("div");
+  figures.innerHTML = table; // escaped by measure/tables.py
+  refill(element,
+    h(".tabs", {}, Object.keys(results).map(tab)),
+    h("picture", {},
+      h("source", { srcset: `data:image/png;base64,${dark}`, media: "(prefers-color-scheme: dark)" }),
+      h("img", { src: `data:image/png;base64,${light}`, width, alt: `Plot: ${chosen}` }),
+    ),
+    figures,
+  );
+}
+
+async function start(main) {
+  const archive = await readArchive();
+  const controls = h(".page-rules");
+  const results = h(".page-results");
+  const backend = new Offline(archive, (frame) => {
+    app.show(frame);
+    refill(controls, controlsOf(app, archive));
+  });
+  const app = new App(backend);
+  const scheme = matchMedia("(prefers-color-scheme: dark)");
+  scheme.onchange = () => [document.body, app.element].map((each) => each.classList.toggle("fx-dark", scheme.matches));
+  scheme.onchange();
+  fill(main, controls, app.element, results);
+  backend.repaint();
+  const [first] = Object.keys(archive.results);
+  if (first) showResult(results, archive.results, first);
+}
+
+const main = document.querySelector("main");
+start(main).catch((error) => fill(main, h("pre.error", { role: "alert" }, error.message)));

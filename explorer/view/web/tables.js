@@ -1,0 +1,56 @@
+// The Partitions, Cuts and Saved tabs.
+
+import { cutButton, opChip } from "./details.js";
+import { button, h, plural } from "./dom.js";
+
+const MAX_ROWS = 300;
+
+export function partitionsTab(app) {
+  const { partitions } = app.frame;
+  if (!partitions.length) return h("p.muted", {}, "These rules form no partition. Click an op to see why.");
+  const columns = [
+    ["Id", "id", (row) => `P${row.id}${row.fellBack ? " ⚠" : ""}`],
+    ["Holds", "kinds", (row) => [h("div", {}, row.kinds), h(".muted", {}, row.module)]],
+    ["Ops", "count", (row) => String(row.count)],
+    ["Saves", "saves", (row) => row.savesText, "Predicted memory traffic that fusing removes"],
+    app.frame.measured && ["Time", "seconds", (row) => row.secondsText, app.frame.measured],
+  ].filter(Boolean);
+  const { key, sign } = app.order;
+  const sorted = partitions.toSorted((a, b) => sign * (a[key] > b[key] ? 1 : a[key] < b[key] ? -1 : 0));
+  const head = columns.map(([title, name, , help]) => {
+    const sort = () => {
+      app.order = { key: name, sign: name === key ? -sign : name === "id" || name === "kinds" ? 1 : -1 };
+      app.showTab();
+    };
+    const direction = name === key && (sign > 0 ? "ascending" : "descending");
+    return h("th", { "aria-sort": direction, title: help }, button("", title, sort));
+  });
+  const rows = sorted.slice(0, MAX_ROWS).map((row) => {
+    const cells = columns.map(([, name, text]) => h("td", {}, name === "id" ? h("button", {}, text(row)) : text(row)));
+    const isSelected = app.selection?.type === "partition" && app.selection.id === row.id;
+    return h("tr", { onclick: () => app.jumpToPartition(row.id, true), "aria-current": isSelected && "true" }, cells);
+  });
+  return [h("table.table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, rows)), rest(rows.length, sorted.length)];
+}
+
+export function cutsTab(app) {
+  const { cuts, cutCount } = app.frame;
+  if (!cuts.length) return h("p.muted", {}, "No tensor passes between a partition and another op.");
+  return [
+    h("p.muted", {}, `${plural(cutCount, "edge")} between a partition and another op, largest first.`),
+    cuts.map((cut) => cutButton(app, cut)),
+    rest(cuts.length, cutCount),
+  ];
+}
+
+export function savedTab(app) {
+  const { summary, tensors, count } = app.frame.saved;
+  const rows = tensors.map(({ name, op, spec, size }) =>
+    h("tr", {}, h("td", {}, op ? opChip(app, op, "forward") : name), h("td", {}, spec), h("td", {}, size)),
+  );
+  return [h("p", {}, summary), h("table.table.saved-table", {}, h("tbody", {}, rows)), rest(rows.length, count)];
+}
+
+function rest(shown, total) {
+  return total > shown && h("p.muted", {}, `The first ${shown} of ${total.toLocaleString("en")}.`);
+}

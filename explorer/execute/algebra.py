@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from explorer.capture.graph import TensorSpec
 from explorer.execute.builder import Builder, rewritten
 from explorer.execute.casts import CONVERT, without_round_trips
 from explorer.primitives.recipe import Recipe, Ref, Step
@@ -76,7 +77,7 @@ def _sum_through_view(builder: Builder, step: Step) -> Ref | None:
 
 def _sum_of_adjacent_pads(builder: Builder, step: Step) -> Ref | None:
     """The gradients of two slices that tile a tensor, padded with zeros and added, are their concatenation."""
-    first, second = (_padded_span(builder, arg) for arg in step.args)
+    first, second = (_zero_padded(builder, arg) for arg in step.args)
     if not (first and second) or first[0] != second[0]:
         return None
     (dim, start, middle, low), (_, resumes, end, high) = sorted((first, second))
@@ -90,22 +91,27 @@ def _sum_of_adjacent_pads(builder: Builder, step: Step) -> Ref | None:
     return builder.emit("pad", joined, widths, 0, like=step.spec)
 
 
-def _padded_span(builder: Builder, value: object) -> tuple[int, int, int, Ref] | None:
-    """For zeros padded along one dimension: that dimension, where the operand starts and ends, and the operand."""
+def _zero_padded(builder: Builder, value: object) -> tuple[int, int, int, Ref] | None:
+    """The span and the operand of a pad with zeros, looking through a cast."""
     cast = builder.made_by(value, CONVERT)
     pad = builder.made_by(cast.args[0] if cast else value, "pad")
-    if not pad or pad.args[2] != 0:
+    if not (pad and pad.args[2] == 0 and (span := padded_span(pad, builder.spec(pad.args[0])))):
         return None
-    source, widths, _ = pad.args
+    source = pad.args[0]
+    if cast:
+        source = builder.emit(CONVERT, source, cast.args[1], like=builder.spec(source), dtype=cast.spec.dtype)
+    return *span, source
+
+
+def padded_span(pad: Step, operand: TensorSpec) -> tuple[int, int, int] | None:
+    """For a pad along one dimension: that dimension, and where the operand starts and ends in it."""
+    widths = pad.args[1]
     padded = {position // 2 for position, width in enumerate(widths) if width}
     if len(padded) != 1:
         return None
     (back,) = padded
-    spec = builder.spec(source)
-    dim, start = len(spec.shape) - 1 - back, widths[2 * back]
-    if cast:
-        source = builder.emit(CONVERT, source, cast.args[1], like=spec, dtype=cast.spec.dtype)
-    return dim, start, start + spec.shape[dim], source
+    dim = len(operand.shape) - 1 - back
+    return dim, widths[2 * back], widths[2 * back] + operand.shape[dim]
 
 
 _RULES: dict[str, tuple[Callable[[Builder, Step], Ref | None], ...]] = {

@@ -19,6 +19,15 @@ class Builder:
         self._steps: list[Step] = []
         self._known: dict[str, Ref] = {}
 
+    @classmethod
+    def holding(cls, recipe: Recipe) -> tuple[Builder, list[Ref]]:
+        """A builder with all of `recipe`, and the new number of each of its values."""
+        builder = cls(recipe.inputs)
+        new = [Ref(number) for number in range(len(recipe.inputs))]
+        for step in recipe.steps:
+            new.append(builder.add(step.renumbered(new.__getitem__)))
+        return builder, new
+
     def step(self, value: Any) -> Step | None:
         """What computes `value`, unless it is an input or a number."""
         is_computed = type(value) is Ref and value >= len(self.inputs)

@@ -8,7 +8,7 @@ from explorer.errors import ExplorerError
 from explorer.execute.algebra import simplified
 from explorer.execute.executors import choose
 from explorer.execute.extract import extract
-from explorer.execute.fusion_source import fusion_source
+from explorer.execute.nvfuser import default_arrangement
 from explorer.execute.repro import repro_script
 from explorer.partition.partitioner import Partitioning
 from explorer.primitives.recipe import Recipe
@@ -29,7 +29,7 @@ class PartitionCode:
 
     @property
     def definition(self) -> str:
-        return fusion_source(self.recipe) if self.recipe.outputs else _ONLY_VIEWS
+        return default_arrangement(self.recipe).source() if self.recipe.outputs else _ONLY_VIEWS
 
     @property
     def repro(self) -> str:

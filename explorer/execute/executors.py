@@ -70,7 +70,7 @@ def _why_not_inductor(device: torch.device) -> tuple[str, str] | None:
 
 
 _EXECUTORS = {
-    "nvfuser": (Executor("nvfuser", nvfuser.build, nvfuser.alternatives), _why_not_nvfuser),
+    "nvfuser": (Executor("nvfuser", nvfuser.build, nvfuser.search), _why_not_nvfuser),
     "inductor": (Executor("inductor", _build_inductor), _why_not_inductor),
     "aten": (Executor("aten", _build_aten), lambda device: None),
 }

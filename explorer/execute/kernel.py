@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -25,14 +25,15 @@ class Kernel:
 
 
 Build = Callable[[Recipe, Sequence[torch.Tensor], "Options"], Kernel]
-Alternatives = Callable[[Recipe, Sequence[torch.Tensor], "Options"], Iterable[Callable[[], Kernel]]]
+Trial = Callable[[Callable[[], Kernel]], float]  # builds a kernel and gives its time; infinite if it fails or is wrong
+Search = Callable[[Recipe, Sequence[torch.Tensor], "Options", Trial], None]
 
 
 @dataclass(frozen=True)
 class Executor:
-    """`build(recipe, inputs, options)` gives the kernel. `alternatives` gives builders of others for tuning to try."""
+    """`build(recipe, inputs, options)` gives the kernel. With `tune=True`, `search` puts others on trial."""
 
     name: str
     build: Build
-    alternatives: Alternatives | None = None
+    search: Search | None = None
     reason: str = "it was asked for"

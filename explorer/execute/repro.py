@@ -9,8 +9,7 @@ import torch
 
 from explorer.capture.graph import TensorSpec
 from explorer.execute.algebra import simplified
-from explorer.execute.fusion_source import fusion_source
-from explorer.primitives.definition import NARROW_INTEGERS
+from explorer.execute.nvfuser import default_arrangement
 from explorer.primitives.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES, run_in_torch
 from explorer.torch_internals import aten_source
@@ -38,11 +37,15 @@ inputs = [
 '''
 _NVFUSER = """
 
-{definition}
+{definitions}
 
-with FusionDefinition() as fd:
-    define(fd)
-outputs = fd.execute({given}, device={index}, _enable_options={flags})
+def fusion(define):
+    with FusionDefinition() as fd:
+        define(fd)
+    return lambda tensors: fd.execute(tensors, device={index}, _enable_options={flags})
+
+
+outputs = run([fusion(define) for define in [{names}]], inputs)
 """
 _INDUCTOR = """outputs = torch.compile(primitives, fullgraph=True, options={"emulate_precision_casts": True})(*inputs)
 """
@@ -67,11 +70,10 @@ def repro_script(recipe: Recipe, executor: str, fast_math: bool = False) -> str:
         inputs="".join(f"    make({spec.shape}, {spec.stride}, {spec.dtype}),\n" for spec in recipe.inputs),
     )
     if executor == "nvfuser":
-        widened = [f"inputs[{at}]{'.int()' * (s.dtype in NARROW_INTEGERS)}" for at, s in enumerate(recipe.inputs)]
-        specs = tuple(spec.packed() if spec.dtype in NARROW_INTEGERS else spec for spec in recipe.inputs)
+        arrangement = default_arrangement(recipe)
         script += _NVFUSER.format(
-            definition=fusion_source(replace(recipe, inputs=specs)),
-            given=f"[{', '.join(widened)}]" if ".int()" in "".join(widened) else "inputs",
+            definitions=arrangement.source(),
+            names=", ".join(f"define_{number}" for number in range(len(arrangement.stages))),
             index=device.index,
             flags=["fast_math"] if fast_math else [],
         )

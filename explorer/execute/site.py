@@ -18,7 +18,7 @@ from explorer.execute.kernel import Executor, Kernel
 from explorer.execute.layout import Run, conforming
 from explorer.execute.options import Options
 from explorer.execute.repro import repro_script
-from explorer.execute.tuning import random_state_kept, tune
+from explorer.execute.tuning import Contest, random_state_kept
 from explorer.partition.partitioner import Partitioning
 
 MAX_CACHED_KERNELS = 1024
@@ -127,13 +127,14 @@ class Site:
         self._setting.before_compiling(self)
         recipe, outcome, start = self._recipe, _Outcome(), time.perf_counter()
         try:
-            kernel = executor.build(recipe, inputs, options)
             with random_state_kept(recipe.device):
+                kernel = executor.build(recipe, inputs, options)
                 outcome.kernel = replace(kernel, run=conforming(kernel.run, inputs, recipe.output_specs)[0])
             if options.tune:
-                others = executor.alternatives(recipe, inputs, options) if executor.alternatives else ()
-                choice = tune(recipe, inputs, outcome.kernel, others, lambda tensors: self.eager(*tensors))
-                outcome.kernel, outcome.tuning = choice.kernel, choice.note
+                contest = Contest(recipe, inputs, outcome.kernel)
+                if executor.search:
+                    executor.search(recipe, inputs, options, contest.trial)
+                outcome.kernel, outcome.tuning = contest.winner(lambda tensors: self.eager(*tensors))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -21,53 +22,50 @@ _SPIN_CYCLES = 4_000_000  # about 2 ms, in which the host queues the repeats
 _ROUNDINGS_APART = 4
 
 
-@dataclass(frozen=True)
-class Choice:
-    kernel: Kernel | None  # None for eager
-    note: str
-
-
 def random_state_kept(device: torch.device) -> AbstractContextManager[None]:
     """Trial runs must not use up the program's random numbers."""
     return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
 
 
-def tune(
-    recipe: Recipe,
-    inputs: Sequence[torch.Tensor],
-    default: Kernel,
-    alternatives: Iterable[Callable[[], Kernel]],
-    eager: Run,
-) -> Choice:
-    device = recipe.device
+class Contest:
+    """Holds the fastest kernel so far whose outputs agree with the default's."""
 
-    def from_the_same_seed(run: Run) -> tuple[Run, Sequence[torch.Tensor]]:
-        with random_state_kept(device):
-            return conforming(run, inputs, recipe.output_specs)
+    def __init__(self, recipe: Recipe, inputs: Sequence[torch.Tensor], default: Kernel) -> None:
+        self._recipe, self._inputs = recipe, inputs
+        self._timer = _Timer(inputs, recipe.device)
+        self._expected = self._run_once(default)[1]
+        self._best, self._tried = default, 1
+        self._best_time = self._default_time = self._time(default.run)
 
-    expected = from_the_same_seed(default.run)[1]
-    with random_state_kept(device):
-        timer = _Timer(inputs, device)
-        best, tried = default, 1
-        best_times = default_times = timer.times(default.run)
-        eager_times = timer.times(eager)
-    for build in alternatives:
+    def trial(self, build: Callable[[], Kernel]) -> float:
         try:
             kernel = build()
-            run, outputs = from_the_same_seed(kernel.run)
+            run, outputs = self._run_once(kernel)
         except Exception:  # a schedule that does not fit this partition is no failure of the partition
-            continue
-        tried += 1
-        if all(map(_agree, outputs, expected)):
-            with random_state_kept(device):
-                times = timer.times(run)
-            if times.cost * MIN_GAIN < best_times.cost:
-                best, best_times = replace(kernel, run=run), times
+            return math.inf
+        self._tried += 1
+        if not all(map(_agree, outputs, self._expected)):
+            return math.inf
+        seconds = self._time(run)
+        if seconds * MIN_GAIN < self._best_time:
+            self._best, self._best_time = replace(kernel, run=run), seconds
+        return seconds
 
-    figures = f"{tried} tried; default {default_times}, eager {eager_times}"
-    if eager_times.cost * MIN_GAIN < best_times.cost:
-        return Choice(None, f"Left eager, which is faster than the best kernel's {best_times} ({figures}).")
-    return Choice(best, f"Chose {best.label}: {best_times} ({figures}).")
+    def winner(self, eager: Run) -> tuple[Kernel | None, str]:
+        """None if eager wins, and a sentence that says what was chosen."""
+        eager_time = self._time(eager)
+        best, default, plain = (f"{time * 1e6:,.1f} µs" for time in (self._best_time, self._default_time, eager_time))
+        if eager_time * MIN_GAIN < self._best_time:
+            return None, f"Left eager: {plain}, against {best} for the best of {self._tried} tried."
+        return self._best, f"Chose {self._best.label}: {best} ({self._tried} tried; default {default}, eager {plain})."
+
+    def _run_once(self, kernel: Kernel) -> tuple[Run, Sequence[torch.Tensor]]:
+        with random_state_kept(self._recipe.device):
+            return conforming(kernel.run, self._inputs, self._recipe.output_specs)
+
+    def _time(self, run: Run) -> float:
+        with random_state_kept(self._recipe.device):
+            return max(self._timer.times(run))  # launching overlaps with running, so the slower sets the pace
 
 
 def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -79,30 +77,17 @@ def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
     return torch.allclose(got, expected, rtol=0, atol=precision * scale, equal_nan=True)
 
 
-@dataclass(frozen=True)
-class _Times:
-    device: float
-    host: float
-
-    @property
-    def cost(self) -> float:
-        """Launching overlaps with running, so the slower of the two sets the pace."""
-        return max(self.device, self.host)
-
-    def __str__(self) -> str:
-        return f"{self.cost * 1e6:,.1f} µs"
-
-
 class _Timer:
     def __init__(self, inputs: Sequence[torch.Tensor], device: torch.device) -> None:
         self._inputs, self._device = inputs, device
         if device.type == "cuda":
             self._flush = torch.zeros(torch.cuda.get_device_properties(device).L2_cache_size // 2, device=device)
 
-    def times(self, run: Run) -> _Times:
+    def times(self, run: Run) -> tuple[float, float]:
+        """Seconds on the device with a cold L2, and on the host."""
         run(self._inputs)
         if self._device.type != "cuda":
-            return _Times(0, statistics.median(self._on_host(run) for _ in range(REPEATS)))
+            return 0, statistics.median(self._on_host(run) for _ in range(REPEATS))
         with torch.cuda.device(self._device):
             marks = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(REPEATS)]
             host = []
@@ -113,7 +98,7 @@ class _Timer:
                 host.append(self._on_host(run))
                 end.record()
             torch.cuda.synchronize()
-        return _Times(statistics.median(start.elapsed_time(end) for start, end in marks) / 1e3, min(host))
+        return statistics.median(start.elapsed_time(end) for start, end in marks) / 1e3, min(host)
 
     def _on_host(self, run: Run) -> float:
         start = time.perf_counter()

@@ -58,7 +58,7 @@ LEAVES: dict[Any, Callable[..., Leaf]] = {
     aten._to_copy.default: _to_copy,
     aten.var_mean.correction: _var_mean,
     prims.convert_element_type.default: lambda x, dtype: _to_copy(x, dtype=dtype),
-    prims.cat.default: lambda parts, dim: ("cat", dim, *parts) if len(parts) > 1 else ("clone", *parts),
+    prims.cat.default: lambda parts, dim: ("cat", dim % parts[0].ndim, *parts) if len(parts) > 1 else ("clone", *parts),
     prims.erf_inv.default: lambda x: ("erfinv", x),
     prims.iota.default: lambda length, *, start, step, **_: ("iota", start, step),
     prims.var.default: lambda x, dims, correction=1, **_: ("var", x, tuple(dims), correction),

@@ -41,6 +41,7 @@ class Primitive:
     is_view: bool = False
     is_random: bool = False
     is_reduction: bool = False
+    is_pointwise: bool = False
 
 
 def _pointwise(
@@ -64,7 +65,7 @@ def _pointwise(
         operands = map(operand, args)
         return in_nvfuser(out, *operands) if in_nvfuser else getattr(ops, name)(*operands)
 
-    return Primitive(name, op_set, run, lower, dtypes)
+    return Primitive(name, op_set, run, lower, dtypes, is_pointwise=True)
 
 
 def _reduction(name: str, op_set: str, nvfuser_name: str, dtypes: frozenset[torch.dtype]) -> Primitive:
@@ -200,8 +201,8 @@ _ROWS = [
         lambda out, x, dims: ops.broadcast_in_dim(x, list(out.shape), list(dims)) if out.shape else x,
     ),
     Primitive("getitem", NVPRIMS, lambda out, pair, at: pair[at], lambda out, pair, at: Code(f"{pair}[{at}]")),
-    Primitive("clone", NVPRIMS, lambda out, x: x.clone(), lambda out, x: ops.set(x), ANY),
-    Primitive("where", NVPRIMS, lambda out, *args: torch.where(*args).to(out.dtype), _nv_where),
+    Primitive("clone", NVPRIMS, lambda out, x: x.clone(), lambda out, x: ops.set(x), ANY, is_pointwise=True),
+    Primitive("where", NVPRIMS, lambda out, *args: torch.where(*args).to(out.dtype), _nv_where, is_pointwise=True),
     Primitive(
         "convert_element_type",
         NVPRIMS,
@@ -209,6 +210,7 @@ _ROWS = [
         lambda out, x, why: cast(x, out.dtype),
         ANY,
         _check_cast,
+        is_pointwise=True,
     ),
     Primitive(
         "full",

@@ -1,0 +1,152 @@
+"""Moves slices and transposes up towards a recipe's inputs, where they cost nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from explorer.execute.algebra import padded_span
+from explorer.execute.builder import Builder, rewritten
+from explorer.execute.casts import CONVERT
+from explorer.execute.layout import same_layout
+from explorer.primitives.recipe import Recipe, Ref, Step
+from explorer.primitives.table import PRIMITIVES
+
+
+def resized(shape: tuple[int, ...], dim: int, size: int) -> tuple[int, ...]:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+class Pusher:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._known: dict[tuple[object, ...], Any] = {}
+
+    def part(self, ref: Ref, dim: int, start: int, size: int) -> Ref:
+        """Compute only this slice of `ref`."""
+        if size == self._builder.spec(ref).shape[dim]:
+            return ref
+        key = ref, dim, start, size
+        if key not in self._known:
+            self._known[key] = self._part(*key)
+        return self._known[key]
+
+    def transposed(self, ref: Ref, order: tuple[int, ...]) -> Ref:
+        """Compute `ref` with its dimensions in this order."""
+        if (ref, order) not in self._known:
+            spec, step = self._builder.spec(ref), self._builder.step(ref)
+            shape = tuple(spec.shape[dim] for dim in order)
+            if step and PRIMITIVES[step.primitive].is_pointwise:
+                result = self._through(step, shape, lambda arg: self.transposed(arg, order))
+            else:
+                result = self._builder.emit("transpose", ref, order, like=spec, shape=shape)
+            self._known[ref, order] = result
+        return self._known[ref, order]
+
+    def reshaped(self, ref: Ref, shape: tuple[int, ...]) -> Ref | None:
+        """Compute `ref` in this shape, if it follows pointwise from inputs."""
+        if (ref, "shape", shape) not in self._known:
+            self._known[ref, "shape", shape] = self._reshaped(ref, shape)
+        return self._known[ref, "shape", shape]
+
+    def _reshaped(self, ref: Ref, shape: tuple[int, ...]) -> Ref | None:
+        spec, step = self._builder.spec(ref), self._builder.step(ref)
+        if spec.shape in ((), shape):
+            return ref
+        if step and step.primitive == "view":
+            return self.reshaped(step.args[0], shape)
+        if step is None:
+            return self._builder.emit("view", ref, like=spec, shape=shape)
+        if not PRIMITIVES[step.primitive].is_pointwise or any(self.reshaped(arg, shape) is None for arg in step.refs):
+            return None
+        return self._through(step, shape, lambda arg: self.reshaped(arg, shape))
+
+    def _part(self, ref: Ref, dim: int, start: int, size: int) -> Ref:
+        builder = self._builder
+        spec, step = builder.spec(ref), builder.step(ref)
+        shape = resized(spec.shape, dim, size)
+        if step and PRIMITIVES[step.primitive].is_pointwise:
+            return self._through(step, shape, lambda arg: self.part(arg, dim, start, size))
+        match step and (step.primitive, *step.args):
+            case ("cat", along, *parts) if along == dim:
+                first = start
+                for part in parts:
+                    length = builder.spec(part).shape[dim]
+                    if 0 <= first <= length - size:
+                        return self.part(part, dim, first, size)
+                    first -= length
+            case ("pad", source, _, value) if span := padded_span(step, builder.spec(source)):
+                along, first, end = span
+                if along == dim and first <= start <= end - size:
+                    return self.part(source, dim, start - first, size)
+                if along == dim and (start >= end or start + size <= first):
+                    return builder.emit("full", value, like=spec, shape=shape)
+            case ("slice", source, along, first) if along == dim:
+                return self.part(source, dim, first + start, size)
+            case ("transpose", source, order):
+                return builder.emit(
+                    "transpose", self.part(source, order[dim], start, size), order, like=spec, shape=shape
+                )
+            case ("broadcast_in_dim", source, dims):
+                if dim in dims and builder.spec(source).shape[dims.index(dim)] > 1:
+                    source = self.part(source, dims.index(dim), start, size)
+                return self._broadcast(source, dims, shape)
+        return builder.emit("slice", ref, dim, start, like=spec, shape=shape)
+
+    def _broadcast(self, source: Ref, dims: tuple[int, ...], shape: tuple[int, ...]) -> Ref:
+        """Ahead of a cast, so that it too can become strides."""
+        if cast := self._builder.made_by(source, CONVERT):
+            return self._builder.emit(
+                CONVERT, self._broadcast(cast.args[0], dims, shape), cast.args[1], like=cast.spec, shape=shape
+            )
+        return self._builder.emit("broadcast_in_dim", source, dims, like=self._builder.spec(source), shape=shape)
+
+    def _through(self, step: Step, shape: tuple[int, ...], moved: Callable[[Ref], Ref | None]) -> Ref:
+        args = [moved(arg) if type(arg) is Ref and self._builder.spec(arg).shape else arg for arg in step.args]
+        zeros = [bool(full := self._builder.made_by(arg, "full")) and full.args[0] == 0 for arg in args]
+        if step.primitive == CONVERT and zeros[0]:
+            return self._builder.emit("full", 0, like=step.spec, shape=shape)
+        if (
+            step.primitive == "add"
+            and any(zeros)
+            and type(other := args[zeros[0]]) is Ref
+            and self._builder.spec(other).shape
+        ):
+            return other
+        return self._builder.emit(step.primitive, *args, like=step.spec, shape=shape)
+
+
+def without_reshapes(recipe: Recipe) -> Recipe:
+    """Reshapes moved to the inputs, or past the outputs, if none is then left inside.
+
+    An output may come out in another shape, which the caller relabels. nvFuser often cuts at a reshape.
+    """
+
+    def upwards(builder: Builder, old: Ref, step: Step) -> Ref | None:
+        return Pusher(builder).reshaped(step.args[0], step.spec.shape) if step.primitive == "view" else None
+
+    inner = _inner_reshapes(recipe)
+    if not inner or not _inner_reshapes(moved := rewritten(recipe, upwards)):
+        return moved if inner else recipe
+    builder, new = Builder.holding(recipe)
+    pusher, shape = Pusher(builder), recipe.specs[inner[-1].args[0]].shape
+    outputs, specs = [], []
+    for ref, spec in zip(recipe.outputs, recipe.output_specs, strict=True):
+        can_be_relabelled = spec.numel == math.prod(shape) and same_layout(spec, spec.changed(shape=spec.shape))
+        flat = pusher.reshaped(new[ref], shape) if can_be_relabelled else None
+        outputs.append(new[ref] if flat is None else flat)
+        specs.append(spec if flat is None else spec.changed(shape=shape))
+    moved = builder.finish(outputs, specs)
+    return recipe if _inner_reshapes(moved) else moved
+
+
+def _inner_reshapes(recipe: Recipe) -> list[Step]:
+    return [step for step in recipe.steps if step.primitive == "view" and step.args[0] >= len(recipe.inputs)]
+
+
+def with_transposes_at_inputs(recipe: Recipe) -> Recipe:
+    def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
+        return Pusher(builder).transposed(*step.args) if step.primitive == "transpose" else None
+
+    return rewritten(recipe, rule)

@@ -1,0 +1,114 @@
+"""A partition as Python source: a `FusionDefinition` for each stage, and a function that runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from explorer.capture.graph import TensorSpec
+from explorer.execute.layout import dimension_order
+from explorer.execute.nvfuser.stage import Stage, Window
+from explorer.primitives.definition import NARROW_INTEGERS, Code, call, data_type, ops
+from explorer.primitives.recipe import Recipe
+from explorer.primitives.table import PRIMITIVES, in_nvfuser
+
+
+@dataclass(frozen=True, eq=False)
+class Arrangement:
+    """Values are numbered as in `recipe`."""
+
+    recipe: Recipe
+    stages: Sequence[Stage]
+
+    def source(self) -> str:
+        """Defines `define_0(fd)`, `define_1(fd)`, ... and `run(fusions, inputs)`. It needs `torch` and `DataType`."""
+        definitions = [definition_source(stage, f"define_{number}") for number, stage in enumerate(self.stages)]
+        return "\n\n".join([*definitions, self._run_source()])
+
+    def _run_source(self) -> str:
+        lines = [f"{[Code(f'v{number}') for number in range(len(self.recipe.inputs))]} = inputs"]
+        for number, stage in enumerate(self.stages):
+            for value, spec in stage.allocates:
+                empty = call("torch.empty_strided", spec.shape, spec.stride, dtype=spec.dtype, device=str(spec.device))
+                lines.append(f"v{value:d} = {empty}")
+            given = [
+                Code(_opened(window) + ".int()" * (spec.dtype in NARROW_INTEGERS))
+                for window, spec in zip(stage.reads, stage.recipe.inputs, strict=True)
+            ]
+            given += [_opened(window) for window in stage.writes if window.spec]
+            lines.append(
+                f"{[_opened(window) for window in stage.writes if not window.spec]} = fusions[{number}]({given})"
+            )
+            for window, spec in zip(stage.writes, stage.recipe.output_specs, strict=True):
+                wanted = self.recipe.specs[window.source]
+                if not window.spec and spec.shape != wanted.shape:
+                    lines.append(
+                        call(f"v{window.source:d}.as_strided_", wanted.shape, wanted.changed(shape=wanted.shape).stride)
+                    )
+        results = [
+            Code(f"v{ref:d}" + f".to({spec.dtype})" * (spec.dtype in NARROW_INTEGERS))
+            for ref, spec in zip(self.recipe.outputs, self.recipe.output_specs, strict=True)
+        ]
+        return _function("run(fusions, inputs)", [*lines, f"return {results}"])
+
+
+def definition_source(stage: Stage, name: str) -> str:
+    recipe = stage.recipe
+    names = [Code(f"t{number}") for number in range(len(recipe.specs))]
+    lines = [f"{name} = {_input(spec)}" for name, spec in zip(names, recipe.inputs, strict=False)]
+    for ref, step in recipe.numbered():
+        value = in_nvfuser(step, step.bind(names))
+        if PRIMITIVES[step.primitive].is_random and _is_repeated(recipe, ref):
+            value = ops.segment_set(value)  # or each copy of the value would be drawn anew
+        lines.append(f"{names[ref]} = {value}")
+    for ref, spec, window in zip(recipe.outputs, recipe.output_specs, stage.writes, strict=True):
+        if window.spec:
+            lines.append(call("fd.add_output", names[ref], alias_input=_input(window.spec)))
+        elif len([size for size in spec.shape if size > 1]) > 1:
+            lines.append(call("fd.add_output", ops.stride_order(names[ref], _ranks(spec))))
+        else:
+            lines.append(call("fd.add_output", names[ref]))
+    return _function(f"{name}(fd)", lines)
+
+
+def _function(signature: str, lines: Sequence[str]) -> str:
+    return "\n    ".join([f"def {signature}:", *lines]) + "\n"
+
+
+def _opened(window: Window) -> Code:
+    name = f"v{window.source:d}"
+    if window.spec is None:
+        return Code(name)
+    offset = [Code(f"{name}.storage_offset() + {window.offset}")] if window.offset else []
+    return call(f"{name}.as_strided", window.spec.shape, window.spec.stride, *offset)
+
+
+def _is_repeated(recipe: Recipe, draw: int) -> bool:
+    """Whether the draw reaches a broadcast that repeats it, with no reduction in between."""
+    carriers = {draw}
+    for ref, step in recipe.numbered():
+        if sources := carriers.intersection(step.refs):
+            size = recipe.specs[min(sources)].numel
+            if step.primitive == "broadcast_in_dim" and step.spec.numel > size:
+                return True
+            if not PRIMITIVES[step.primitive].is_reduction:
+                carriers.add(ref)
+    return False
+
+
+def _ranks(spec: TensorSpec) -> list[int]:
+    """nvFuser's stride order: for each dimension, how many lie inside it."""
+    inner_first = dimension_order(spec)[::-1]
+    return [inner_first.index(dim) for dim in range(len(spec.shape))]
+
+
+def _input(spec: TensorSpec) -> Code:
+    spec = spec.packed() if spec.dtype in NARROW_INTEGERS else spec  # it is widened into a new tensor
+    contiguity: list[bool | None] = []
+    packed_stride = 1
+    for dim in reversed(dimension_order(spec)):
+        size, stride = spec.shape[dim], spec.stride[dim]
+        is_broadcast = size == 1 or stride == 0
+        contiguity.insert(0, None if is_broadcast else stride == packed_stride)
+        packed_stride = packed_stride if is_broadcast else size * stride
+    return call("fd.define_tensor", list(spec.shape), contiguity, data_type(spec.dtype), stride_order=_ranks(spec))

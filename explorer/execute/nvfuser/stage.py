@@ -1,0 +1,67 @@
+"""One nvFuser fusion within a partition, and where in memory its operands lie."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from explorer.capture.graph import TensorSpec
+from explorer.execute.builder import Builder
+from explorer.primitives.recipe import Recipe, Ref
+from explorer.primitives.table import PRIMITIVES
+
+
+@dataclass(frozen=True)
+class Window:
+    """The partition's value number `source`, or with a `spec` a strided view of it."""
+
+    source: int
+    spec: TensorSpec | None = None
+    offset: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """An output whose window has a `spec` is written into a part of a tensor in `allocates`."""
+
+    recipe: Recipe
+    reads: tuple[Window, ...]
+    writes: tuple[Window, ...]
+    allocates: tuple[tuple[int, TensorSpec], ...] = ()
+
+    @classmethod
+    def whole(cls, recipe: Recipe) -> Stage:
+        return cls(recipe, tuple(map(Window, range(len(recipe.inputs)))), tuple(map(Window, recipe.outputs)))
+
+
+def with_views_as_strides(stage: Stage) -> Stage:
+    """Views of an input become inputs with other strides, which leaves a plainer fusion."""
+    recipe = stage.recipe
+    # nvFuser gives a write in place a kernel of its own if it follows a broadcast.
+    kinds = ("view", "slice", "transpose", "squeeze", *(["broadcast_in_dim"] if stage.allocates else []))
+    metas = {number: replace(spec, device=torch.device("meta")).empty() for number, spec in enumerate(recipe.inputs)}
+    windows = dict(enumerate(stage.reads))
+    for ref, step in recipe.numbered():
+        if step.primitive in kinds and step.args[0] in metas and ref not in recipe.outputs:
+            base, outer = metas[step.args[0]], windows[step.args[0]]
+            view = PRIMITIVES[step.primitive].in_torch(step.spec, base, *step.args[1:])
+            if view.untyped_storage() is base.untyped_storage():
+                metas[ref] = view
+                offset = outer.offset + int(view.storage_offset() - base.storage_offset())
+                window = Window(outer.source, replace(step.spec, stride=view.stride()), offset)
+                is_whole = not offset and any(
+                    w == Window(outer.source) and s == window.spec
+                    for w, s in zip(stage.reads, recipe.inputs, strict=True)
+                )
+                windows[ref] = Window(outer.source) if is_whole else window
+
+    rest = [(ref, step) for ref, step in recipe.numbered() if ref not in windows]
+    used = [source for _, step in rest for source in step.refs if source in windows]
+    specs = {windows[ref]: windows[ref].spec or replace(recipe.specs[ref], stride=metas[ref].stride()) for ref in used}
+    builder = Builder(list(specs.values()))
+    new = {ref: Ref(list(specs).index(windows[ref])) for ref in used}
+    for ref, step in rest:
+        new[ref] = builder.add(step.renumbered(new.__getitem__))
+    plainer = builder.finish([new[ref] for ref in recipe.outputs], recipe.output_specs)
+    return replace(stage, recipe=plainer, reads=tuple(specs))

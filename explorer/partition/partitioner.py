@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -92,6 +94,19 @@ class Partitioning:
         return list(dict.fromkeys(self.primitives.nodes[number].op for number in sorted(numbers)))
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """So many small objects would set off passes over the whole heap, which take longer than partitioning does."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def partition(
     graph: Graph, verdicts: Mapping[fx.Node, Verdict], rules: Rules, earlier: Iterable[Partitioning] = ()
 ) -> Partitioning:

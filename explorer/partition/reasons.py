@@ -103,8 +103,10 @@ def cycle_blocker(p: Partitioning, refusal: Merge) -> fx.Node:
     while trail and trail.before and len(ranks) < _TRAIL_SEARCHED:
         op = producer(p.primitives.nodes[trail.edge[0]].op)
         ranks[op] = op not in p.barred, p.group_of[trail.edge[0]] in sides, is_view(op)
+        if not any(ranks[op]):
+            return op
         trail = trail.before
-    return min(reversed(ranks), key=ranks.__getitem__)
+    return min(ranks, key=ranks.__getitem__)
 
 
 def primitive_names(p: Partitioning, op: fx.Node) -> list[str]:

@@ -169,3 +169,7 @@ def gpu_events(profile: Any) -> list[tuple[str, int, int]]:
 def versions_kept(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
     """Writes that are undone afterwards must not invalidate a graph that saved these tensors for backward."""
     return torch.autograd._unsafe_preserve_version_counter(tuple(t for t in tensors if not t.is_inference()))
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base

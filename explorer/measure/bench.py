@@ -58,8 +58,15 @@ def bench_for(subject: Subject, identity: Identity, known: Lowered | None, progr
     try:
         report(0, 1, doing)
         with trial_of(subject, identity, known.capture.strays if known else ()) as trial:
-            report(0, 1, "Capturing the program")
-            yield Bench(trial, current_capture(trial.fresh_subject(), identity, known), report)
+            if known is None:
+                report(0, 1, "Capturing the program")
+            lowered = current_capture(trial.fresh_subject(), identity, known)
+            if lowered is known or not lowered.capture.strays:
+                yield Bench(trial, lowered, report)
+                return
+        # The capture found more tensors, which need their gradients and their backups too.
+        with trial_of(subject, identity, lowered.capture.strays) as trial:
+            yield Bench(trial, current_capture(trial.fresh_subject(), identity, lowered), report)
     except ExplorerError:
         raise
     except Exception as error:

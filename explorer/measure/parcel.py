@@ -12,12 +12,14 @@ import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import torch
 
 from explorer.errors import ExplorerError
+from explorer.torch_internals import view_base
 
 _WAY_OUT = "Pass in_process=True to run it in this process, where a crash would take Python down with it."
 _LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, str(Path(__file__).parents[1]))
@@ -91,11 +93,27 @@ class Settings:
                 _SWITCHES[name][1](value)
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A view stays a view of its base. Capture needs that when a program writes to inputs that overlap."""
+        base = view_base(value) if type(value) is torch.Tensor else None
+        if base is None or base.requires_grad or value.requires_grad or value.dtype != base.dtype or base.is_complex():
+            return super().reducer_override(value)
+        return _view_of, (base, value.shape, value.stride(), value.storage_offset())
+
+
+def _view_of(base: torch.Tensor, shape: torch.Size, stride: tuple[int, ...], offset: int) -> torch.Tensor:
+    return base.as_strided(shape, stride, offset)
+
+
+_PICKLING = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler)
+
+
 def pack(contents: Any, path: Path, *, with_source: bool) -> None:
     """torch.save keeps strides and aliasing. `with_source` sends the user's modules too, instead of their names."""
     with _users_modules_by_value() if with_source else contextlib.nullcontext():
         try:
-            torch.save(contents, path, pickle_module=cloudpickle, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+            torch.save(contents, path, pickle_module=_PICKLING, pickle_protocol=pickle.HIGHEST_PROTOCOL)
         except Exception as error:
             raise ExplorerError(f"The program cannot be sent to the worker process: {error}. {_WAY_OUT}") from error
 

@@ -47,7 +47,7 @@ def load(cls: type[Result], path: PathLike) -> Result:
         raise ExplorerError(f"{source} is damaged: {error}.") from None
 
 
-_annotations = functools.cache(typing.get_type_hints)
+_annotations: Any = functools.cache(typing.get_type_hints)
 
 
 def _checked(kind: Any, value: Any, where: str) -> Any:

@@ -237,6 +237,8 @@ class Timings:
 
     def merged(self, other: Timings) -> Timings:
         """The rows of both. Where both have a setting, `other`'s row is kept."""
+        if not isinstance(other, Timings):
+            raise ExplorerError(f"merged takes timings, such as plan.benchmark(), not {type(other).__name__}.")
         if (self.fingerprint, self.backward) != (other.fingerprint, other.backward):
             raise ExplorerError(
                 f"These timings are of different programs or inputs, and cannot share a baseline: "

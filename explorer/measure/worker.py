@@ -23,6 +23,7 @@ from explorer.measure.bench import bench_for
 from explorer.measure.identity import Changed, Identity, call_of, check_runnable, current_capture
 from explorer.measure.process import Cancelled, Notice, Progress, Worker
 from explorer.measure.resize import Inputs, checked_sizes
+from explorer.measure.status import StatusLine
 from explorer.measure.sweep import Sweep
 from explorer.measure.tasks import Benchmark, Rank, SizeSweep, Task
 from explorer.measure.timings import Timings
@@ -36,6 +37,7 @@ __all__ = ["Cancelled", "Job", "benchmark_job", "rank_job", "start_benchmark", "
 
 Result = TypeVar("Result", Timings, Sweep)
 _CANCEL_SECONDS = 10
+_POLL_SECONDS = 0.5
 
 _worker = Worker()
 _tokens: weakref.WeakKeyDictionary[Lowered, str] = weakref.WeakKeyDictionary()
@@ -61,7 +63,9 @@ class Job(Generic[Result]):
         self._settings = parcel.Settings.current()
         self._future: Future[Result] = Future()
         self._cancelled = threading.Event()
+        self._claim = threading.Lock()  # taken by whoever settles the future
         self._notices: list[Notice] = []
+        self._step = 0, 1, "Waiting for an earlier run"
         self._on_result: Callable[[Result], None] | None = on_result
 
     def start(self) -> Job[Result]:
@@ -69,15 +73,20 @@ class Job(Generic[Result]):
         return self
 
     def run(self) -> Result:
-        if self._in_process:
-            self._execute()
-        else:
-            self.start()
+        """With no `progress` of the caller's, a long run shows a status line."""
+        with contextlib.closing(StatusLine()) as status:
+            if self._in_process:
+                self._progress = self._progress or status
+                self._execute()
+            else:
+                self.start()._wait(None if self._progress else status)
         return self.result()
 
     def cancel(self) -> None:
         """Kills the worker. A job in this process stops at its next step instead."""
         self._cancelled.set()
+        if self._claim.acquire(blocking=False):  # it was still waiting for its turn
+            self._future.set_exception(Cancelled())
 
     def done(self) -> bool:
         return self._future.done()
@@ -91,12 +100,8 @@ class Job(Generic[Result]):
 
     def outcome(self) -> Result:
         """Wait for the result. An interrupt cancels the job."""
-        try:
-            return self._future.result()
-        except KeyboardInterrupt:
-            self.cancel()
-            wait([self._future], _CANCEL_SECONDS)
-            raise
+        self._wait(None)
+        return self._future.result()
 
     def result(self) -> Result:
         """As `outcome`, and the job's warnings are given here."""
@@ -106,7 +111,19 @@ class Job(Generic[Result]):
             warnings.warn(text, category, stacklevel=4)
         return result
 
+    def _wait(self, status: Progress | None) -> None:
+        try:
+            while wait([self._future], _POLL_SECONDS).not_done:
+                if status:  # from this thread, or Jupyter would show it under another cell
+                    status(*self._step)
+        except KeyboardInterrupt:
+            self.cancel()
+            wait([self._future], _CANCEL_SECONDS)
+            raise
+
     def _execute(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            return
         try:
             self._report(0, 1, "Preparing the run")
             result = self._measure()
@@ -123,6 +140,7 @@ class Job(Generic[Result]):
     def _report(self, done: int, total: int, text: str) -> None:
         if self._cancelled.is_set():
             raise Cancelled
+        self._step = done, total, text
         if self._progress:
             self._progress(done, total, text)
 

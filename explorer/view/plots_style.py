@@ -108,7 +108,7 @@ class Sheet:
         names = list(names)
         axes.set_yticks(range(len(names)), names)
         axes.set_ylim(len(names) - 0.45, -0.55)
-        axes.tick_params(axis="y", length=0)
+        axes.tick_params(axis="y", length=0, pad=6)
         axes.grid(axis="x", color=self.theme.rule)
 
     def legend(self, axes: Axes, **settings: Any) -> None:

@@ -1,0 +1,53 @@
+from dataclasses import replace
+
+import pytest
+from matplotlib.text import Text
+from measure import samples
+from measure.samples import row, timings
+
+from explorer import ExplorerError
+from explorer.measure.timings import PLOTS, Hardware
+
+NAME = r"$\nosuch{$ <b>"
+
+
+def texts(figure):
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    return "\n".join(text.get_text() for text in figure.findobj(Text))
+
+
+@pytest.mark.parametrize("kind", PLOTS)
+def test_every_plot_says_where_it_is_from_and_keeps_names_as_text(kind):
+    shown = texts(samples.troubled(program=NAME, provenance="recorded").plot(kind, dark=kind == "ranking"))
+    assert "nvfuser executor · Made-up GPU · recorded 2026-01-02" in shown
+    assert NAME in shown and "FALLBACK" in shown
+    assert kind == "partitions" or "WRONG RESULT" in shown
+
+
+def test_bars_are_the_medians():
+    found = samples.troubled()
+    wall, kernel = found.plot().axes
+    assert [bar.get_width() for bar in wall.patches] == [r.wall.median for r in found.rows]
+    assert [bar.get_width() for bar in kernel.patches] == [r.kernel.median for r in found.rows]
+
+
+def test_a_cpu_has_no_kernel_panel_or_timeline():
+    bare = {"kernel": None, "kernel_count": None, "timeline": (), "partitions": ()}
+    found = timings(row("aten", 9, **bare), eager=row("eager", 9, "eager", **bare), hardware=Hardware("cpu", "x86"))
+    assert len(found.plot().axes) == 1
+    assert "CPU timings" in texts(found.plot(" Timeline"))
+    assert "no partitions" in texts(found.plot("partitions"))
+    with pytest.raises(ExplorerError, match="timeline"):
+        found.plot("timelines")
+
+
+def test_many_partitions_are_bounded():
+    many = tuple(replace(samples.FUSED, id=number) for number in range(400))
+    assert "Not drawn: 385 more" in texts(timings(row("a", 9, partitions=many)).plot("partitions"))
+
+
+def test_a_sweep_is_on_log_axes_and_names_the_regimes():
+    figure = samples.sweep().plot()
+    assert (figure.axes[0].get_xscale(), figure.axes[0].get_yscale()) == ("log", "log")
+    assert all(words in texts(figure) for words in ("launch-bound", "bandwidth-bound", "about 400"))
+    assert "do not show both" in texts(samples.sweep([8]).plot())

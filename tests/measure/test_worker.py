@@ -1,0 +1,195 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import loky
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import explorer
+from explorer import ExplorerError, ExplorerWarning, Rules
+from explorer.execute.kernel import Executor
+from explorer.measure import worker
+from explorer.measure.worker import Cancelled, start_benchmark
+
+
+def chain(x):
+    return (x * 2).sin() + 1
+
+
+@pytest.fixture
+def plan():
+    return explorer.capture(chain, torch.randn(8)).partition()
+
+
+def worker_id():
+    return worker._worker._process.pid
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def hang(*_):
+    time.sleep(600)
+
+
+def test_a_toggle_reuses_the_worker_the_capture_and_the_kernels():
+    class Local(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+
+        def forward(self, x):
+            return self.norm(self.linear(x)).tanh()
+
+    model = Local()
+    program = explorer.capture(model, torch.randn(8, 4), backward=True)
+    program.partition().benchmark(executor="aten")
+    first, steps = worker_id(), []
+    timings = program.partition(Rules(ops="nvprims")).benchmark(
+        executor="aten", progress=lambda *step: steps.append(step[2])
+    )
+    assert timings.fused.agreement.verdict == "match" and worker_id() == first
+    assert not any(step.startswith(("Compiling", "Capturing")) for step in steps)
+    assert model.norm.num_batches_tracked == 0 and model.linear.weight.grad is None
+
+
+def test_aliasing_strides_and_settings_arrive():
+    def fn(a, b):
+        assert a.stride() == (1, 6) and torch.get_float32_matmul_precision() == "high"
+        a.add_(1)
+        return chain(b) + torch.ones(1)
+
+    base = torch.randn(4, 6)
+    before = base.clone()
+    torch.set_float32_matmul_precision("high")
+    torch.set_default_dtype(torch.float64)
+    try:
+        timings = explorer.capture(fn, base.t(), base[1]).partition().benchmark(executor="aten")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.set_default_dtype(torch.float32)
+    assert timings.fused.agreement.verdict == "match" and timings.hardware.name.endswith("1 thread")
+    assert torch.equal(base, before)
+
+
+def test_a_module_that_was_edited_after_import_is_sent_as_it_is_here(tmp_path, monkeypatch):
+    (tmp_path / "edited_module.py").write_text("def f(x):\n    return x.sin().cos()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    from edited_module import f
+
+    plan = explorer.capture(f, torch.randn(4)).partition()
+    (tmp_path / "edited_module.py").write_text("def f(x):\n    return x.exp().log().abs()\n")
+    assert plan.benchmark(executor="aten").fused.partitions[0].ops == ("sin", "cos")
+
+
+def test_what_cannot_be_pickled_points_to_in_process():
+    model = nn.Sequential(nn.GELU())
+    model.lock = threading.Lock()
+    plan = explorer.capture(model, torch.randn(4)).partition()
+    with pytest.raises(ExplorerError, match="in_process=True"):
+        plan.benchmark(executor="aten")
+    assert plan.benchmark(executor="aten", in_process=True).fused.agreement.verdict == "match"
+
+
+def test_warnings_and_errors_come_back(plan):
+    failing = Executor("failing", lambda *_: 1 / 0)
+    with pytest.warns(ExplorerWarning, match="runs eagerly"):
+        assert plan.benchmark(executor=failing).fused.fallbacks
+    first = worker_id()
+    with pytest.raises(ExplorerError, match="nvfuser executor cannot run"):
+        plan.benchmark(executor="nvfuser")
+    assert worker_id() == first
+
+
+def test_a_crash_names_the_partition_and_the_next_run_works(plan):
+    with pytest.raises(ExplorerError, match=r"SIGKILL.* while compiling forward P0"):
+        plan.benchmark(executor=Executor("dying", lambda *_: os.kill(os.getpid(), signal.SIGKILL)))
+    assert plan.benchmark(executor="aten").fused.agreement.verdict == "match"
+
+
+def test_cancel_kills_the_worker(plan):
+    compiling = threading.Event()
+    job = start_benchmark(
+        plan, executor=Executor("slow", hang), progress=lambda *step: "Compiling" in step[2] and compiling.set()
+    )
+    assert compiling.wait(120) and not job.done()
+    running, queued = worker_id(), start_benchmark(plan)
+    queued.cancel()
+    assert queued.done() and not job.done()
+    job.cancel()
+    with pytest.raises(Cancelled):
+        job.result()
+    assert is_gone(running)
+
+
+def test_an_interrupt_kills_the_worker(plan):
+    running = []
+
+    def interrupt(done, total, text):
+        if "Compiling" in text:
+            running.append(worker_id())
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        plan.benchmark(executor=Executor("slow", hang), progress=interrupt)
+    assert is_gone(*running)
+
+
+SCRIPT = """
+import ctypes, os, threading, torch, explorer
+from explorer.execute.kernel import Executor
+
+class Scale:
+    def __init__(self): self.by = torch.randn(4)
+
+scale = Scale()
+
+def hold_the_gil(*_):
+    print(os.getpid(), flush=True)
+    ctypes.PyDLL(None).sleep(600)
+
+plan = explorer.capture(lambda x: (x * scale.by).sin(), torch.randn(4)).partition()
+thread = threading.Thread(target=lambda: print(plan.benchmark(executor="aten").fused.agreement.verdict, flush=True))
+thread.start()
+thread.join()
+plan.benchmark(executor=Executor("stuck", hold_the_gil))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can kill a child with its parent")
+def test_a_script_needs_no_guard_and_its_worker_dies_with_it(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    with subprocess.Popen([sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE, text=True) as parent:
+        try:
+            verdict, pid = parent.stdout.readline(), int(parent.stdout.readline())
+        finally:
+            parent.kill()
+    assert verdict == "match\n"
+    deadline = time.monotonic() + 30
+    while not is_gone(pid) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert is_gone(pid)
+
+
+@pytest.mark.gpu
+def test_a_cuda_fault_is_survived_and_memory_is_given_back():
+    def fault(recipe, inputs, options):
+        inputs[0][torch.tensor([10**9], device="cuda")].sum().item()
+
+    plan = explorer.capture(chain, torch.randn(1 << 26, device="cuda")).partition()
+    with pytest.raises(ExplorerError, match="forward P0"):
+        plan.benchmark(executor=Executor("faulting", fault))
+    for _ in range(2):
+        assert plan.benchmark().fused.kernel_count == 1
+    ask = loky.wrap_non_picklable_objects(lambda _progress: torch.cuda.memory_reserved())
+    assert worker._worker.call(ask, progress=print, notices=[], cancelled=threading.Event()) < 1 << 26

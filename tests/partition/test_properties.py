@@ -20,7 +20,7 @@ FACTS = json.loads((Path(__file__).parents[1] / "reference" / "ops.json").read_t
 VIEWS = {op["name"] for op in FACTS["ops"] if op["is_view"]} | {"slice"}
 
 
-@pytest.fixture(params=[*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 400))])
+@pytest.fixture(params=range(30))
 def seed(request):
     return request.param
 
@@ -213,3 +213,16 @@ def test_outputs_equal_eager(seed):
     for rules in [*random.Random(seed).sample(SETTINGS, 4), random_what_if(seed)]:
         fused = random_program(seed).partition(rules).compile(executor="aten", strict=True)
         torch.testing.assert_close(fused(*args), fn(*args))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(30, 400, 37))
+def test_more_seeds(first, monkeypatch):
+    for seed in range(first, first + 37):
+        test_no_cycle_and_no_tuple_across_a_boundary(seed)
+        test_equals_the_naive_model(seed)
+        test_every_op_and_every_cut_has_a_reason(seed)
+        test_why_agrees_with_trying_every_setting(seed)
+        test_outputs_equal_eager(seed)
+        with monkeypatch.context() as patch:
+            test_small_caps_hold_and_are_explained(seed, patch)

@@ -25,7 +25,7 @@ from explorer.measure.probe import Probe
 from explorer.measure.process import Progress, during, is_worker
 from explorer.measure.timings import Agreement, Row, Stat, Timings
 from explorer.measure.trial import Step, Trial, trial_of
-from explorer.measure.wall import repeats_for, wall_times
+from explorer.measure.wall import noise_notes, repeats_for, wall_times
 from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import Rules, settings_of
 from explorer.partition.traffic import Traffic, traffic
@@ -184,7 +184,7 @@ class Bench:
             backward=trial.identity.backward,
             fingerprint=trial.identity.fingerprint,
             date=today(),
-            notes=(*self._notes, *([] if on_gpu else busy_cpu_notes())),
+            notes=(*self._notes, *([] if on_gpu else busy_cpu_notes()), *noise_notes([row.wall for row in rows])),
             floor_bytes=next((sum(graph.floor for graph in r.traffic) for r in runners if r.traffic), None),
         )
 
@@ -217,7 +217,7 @@ def rules_label(rules: Rules) -> str:
     default = settings_of(Rules())
     changed = {name: value for name, value in settings_of(rules).items() if value != default.get(name)}
     words = [
-        name if value is True else f"{name}={'+'.join(value) or 'none' if isinstance(value, list) else value}"
+        name if value is True else f"{name}={' + '.join(value) or 'none' if isinstance(value, list) else value}"
         for name, value in changed.items()
     ]
     return ", ".join(words) or "default rules"

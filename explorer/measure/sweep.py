@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,8 +17,8 @@ from explorer.measure.timings import KINDS, Hardware, Provenance, Row, Timings
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FLAT = 0.25  # time that grows more slowly than this power of the size is overhead
-_STEEP = 0.7
+_MOSTLY_OVERHEAD = 3  # times what the work alone would take
+_STEEP = 0.7  # the least power of the size that counts as growing with it
 
 
 @dataclass(frozen=True)
@@ -85,15 +86,16 @@ class Sweep:
         return {point.size: row for point in self.points for row in point.timings.rows if row.kind == kind}
 
     def regimes(self, kind: str = "fused") -> Regimes | None:
-        """None unless wall time is flat at the small end, and grows with the size at the large end."""
+        """None unless the small sizes are mostly overhead, and wall time grows with the size at the large end."""
         times = [(size, row.wall.median) for size, row in self.series(kind).items()]
-        slopes = [math.log(t2 / t1) / math.log(s2 / s1) for (s1, t1), (s2, t2) in itertools.pairwise(times)]
-        if not slopes or min(slopes[:2]) > _FLAT or slopes[-1] < _STEEP:
+        if len(times) < 2:
             return None
-        launch = min(seconds for _, seconds in times)
-        # The first point that launches no longer hold back: later ones may have left a cache.
-        size, seconds = next(((size, seconds) for size, seconds in times[1:] if seconds > 4 * launch), times[-1])
-        return Regimes(launch, seconds / size)
+        (before, earlier), (largest, last) = times[-2:]
+        rate = min(seconds / size for size, seconds in times)  # overhead and noise can only add to it
+        launches = [seconds for size, seconds in times if seconds > _MOSTLY_OVERHEAD * rate * size and size < largest]
+        if not launches or math.log(last / earlier) < _STEEP * math.log(largest / before):
+            return None
+        return Regimes(statistics.median_low(launches), rate)
 
     def plot(self, *, dark: bool = False) -> Figure:
         from explorer.view.plots import plot_sweep

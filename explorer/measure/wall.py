@@ -11,6 +11,7 @@ from explorer.measure.trial import Step, Trial
 SAMPLE_SECONDS = 0.003  # long enough to hide the clock and the final synchronisation
 BUDGET_SECONDS = 0.1  # for each runner
 MIN_SAMPLES = 7
+_NOISY = 0.5  # of the median, between the quartiles
 
 
 def wall_times(trial: Trial, steps: Sequence[Step]) -> list[Stat]:
@@ -34,6 +35,12 @@ def wall_times(trial: Trial, steps: Sequence[Step]) -> list[Stat]:
         for step, calls, taken in zip(steps, batches, samples, strict=True):
             taken.append(sample(step, calls))
     return [Stat.of(taken) for taken in samples]
+
+
+def noise_notes(times: Sequence[Stat]) -> list[str]:
+    if all(stat.spread <= _NOISY * stat.median for stat in times):
+        return []
+    return [f"UNRELIABLE: wall time varied by more than ±{_NOISY / 2:.0%}. Something else may be using this machine."]
 
 
 def repeats_for(seconds: float) -> int:

@@ -86,7 +86,8 @@ def test_infinities_and_nans_must_be_where_eager_has_them():
 def test_random_results_are_not_compared_and_the_rest_are():
     x = torch.randn(99)
     assert measured(lambda x: F.dropout(chain(x)), x).fused.agreement.verdict == "not compared"
-    partly = measured(lambda x: (chain(x), torch.rand(()) < 0.5), x).fused.agreement
+    partly = measured(lambda x: (chain(x), torch.rand(9)), x).fused.agreement
+    assert measured(lambda x: (chain(x), torch.rand(()) < 0.5), x).fused.agreement.verdict == "match"
     assert partly.verdict == "match" and "1 of 2 depend on random numbers" in partly.detail
     with pytest.warns(ExplorerWarning, match="WRONG"):
         measured(lambda x: (chain(x), torch.rand(3)), x, executor=spoiling(torch.neg))

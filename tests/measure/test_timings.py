@@ -7,11 +7,17 @@ from measure.samples import row, stat, timings
 
 from explorer import ExplorerError, Sweep, Timings
 from explorer.measure.timings import Hardware, Stat
+from explorer.measure.wall import noise_notes
 
 
 def test_a_stat_is_the_median_and_quartiles():
     assert Stat.of([100, 1, 2, 3, 4]) == Stat(3, 2, 4, 5)
     assert Stat.of([7]) == Stat(7, 7, 7, 1)
+
+
+def test_a_wide_spread_is_called_unreliable():
+    assert noise_notes([stat(9), stat(9, noise=0.2)]) == []
+    assert "UNRELIABLE" in noise_notes([stat(9), stat(9, noise=0.3)])[0]
 
 
 def test_speedups_and_floor():

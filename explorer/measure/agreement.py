@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -85,7 +85,11 @@ class Judge:
             f"Error is ‖result − eager‖ / ‖eager‖ over the {groups}; each tensor may differ by {self._tolerance:g}."
         )
         if beyond:
-            detail += f" {len(beyond)} of {len(gaps)} differ by more, within eager's own rounding error."
+            detail += f" {len(beyond)} of {len(gaps)} differ by more, within eager's own rounding error"
+            ours, eagers = (
+                _together(gap(results[key], self._precise[key]) for key in beyond) for results in (actual, expected)
+            )
+            detail += f": against a more precise run they are off by {ours:.1e}, and eager's by {eagers:.1e}."
         if self._random:
             detail += f" {len(self._random)} of {len(expected)} depend on random numbers and are not compared."
         return Agreement("match", max(errors.values(), default=None), self._tolerance, detail, errors)
@@ -135,9 +139,12 @@ class Judge:
             return {}
 
 
+def _together(gaps: Iterable[Gap]) -> float:
+    """The error of several tensors, taken as one."""
+    return Gap(*(math.hypot(*parts) for parts in zip(*gaps, strict=True))).relative
+
+
 def _pooled(gaps: dict[Key, Gap]) -> dict[str, float]:
-    errors = {}
-    for group in dict.fromkeys(group for group, _ in gaps):
-        members = [found for key, found in gaps.items() if key[0] == group]
-        errors[group] = Gap(*(math.hypot(*parts) for parts in zip(*members, strict=True))).relative
+    groups = dict.fromkeys(group for group, _ in gaps)
+    errors = {group: _together(found for key, found in gaps.items() if key[0] == group) for group in groups}
     return {group: error for group, error in errors.items() if math.isfinite(error)}

@@ -74,7 +74,7 @@ def test_being_more_precise_than_eager_is_not_wrong():
     timings = measured(lambda x: (x + 100) - 100, torch.randn(999, dtype=torch.bfloat16), executor=exact)
     agreement = timings.fused.agreement
     assert agreement.verdict == "match" and agreement.error > agreement.tolerance
-    assert "eager's own rounding" in agreement.detail
+    assert "eager's own rounding" in agreement.detail and "off by 0.0e+00, and eager's by 1." in agreement.detail
 
 
 def test_infinities_and_nans_must_be_where_eager_has_them():

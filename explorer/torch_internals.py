@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -131,9 +132,14 @@ def is_wrapped_number(placeholder: fx.Node) -> bool:
 def inductor_compile(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], options: dict[str, Any]) -> Any:
     import torch._inductor.config
 
-    with torch._inductor.config.patch(options):  # type: ignore[attr-defined]
-        module = make_fx(fn, tracing_mode="fake")(*inputs)
-        return torch._inductor.compile(module, list(inputs))
+    def compile_it() -> Any:
+        with torch._inductor.config.patch(options), torch.no_grad():  # type: ignore[attr-defined]
+            tensors = [tensor.detach() for tensor in inputs]
+            return torch._inductor.compile(make_fx(fn, tracing_mode="fake")(*tensors), tensors)
+
+    # A partition compiles in the middle of an autograd call, whose thread-local modes break Inductor's tracing.
+    with ThreadPoolExecutor(1) as fresh:
+        return fresh.submit(compile_it).result()
 
 
 def inductor_cpp_compilers() -> list[str]:

@@ -16,6 +16,7 @@ from torch.fx import traceback as fx_traceback
 
 from explorer.capture.call import Call, callable_name
 from explorer.capture.graph import Graph, Origin, is_op, producer
+from explorer.capture.relu_masks import save_less_for_relu
 from explorer.capture.runtime import Capture, Outputs, Switch
 from explorer.capture.state import is_plain_value
 from explorer.capture.tracer import MAX_OPS, Refusal, Retrace, Tracer, failure, too_many_ops
@@ -30,10 +31,10 @@ def trace(call: Call, *, backward: bool, recompute: bool = True) -> Capture:
     tracer = Tracer(call.state.module_paths)
     as_compiled = False
     for _ in range(_MAX_ATTEMPTS):
-        attempt = _Attempt(call, tracer, backward)
+        attempt = _Attempt(call, tracer, backward, recompute)
         try:
             with pretend_compiling() if as_compiled else contextlib.nullcontext():
-                capture = attempt.run(recompute)
+                capture = attempt.run()
         except Retrace:
             continue
         except Refusal as refusal:
@@ -62,8 +63,8 @@ def trace(call: Call, *, backward: bool, recompute: bool = True) -> Capture:
 class _Attempt:
     """One run of AOT Autograd, which calls `flat_fn` more than once."""
 
-    def __init__(self, call: Call, tracer: Tracer, backward: bool) -> None:
-        self.call, self.tracer, self.backward = call, tracer, backward
+    def __init__(self, call: Call, tracer: Tracer, backward: bool, recompute: bool) -> None:
+        self.call, self.tracer, self.backward, self.recompute = call, tracer, backward, recompute
         self.strays = list(tracer.strays.values())
         self.tensors = call.tensors + self.strays
         self.names = call.tensor_names() + [f"constant{index}" for index in range(len(self.strays))]
@@ -73,7 +74,7 @@ class _Attempt:
         self.forward_by_number: dict[int, str] = {}
         self.outputs: Outputs
 
-    def run(self, recompute: bool) -> Capture:
+    def run(self) -> Capture:
         switch = Switch()
 
         def keep(name: str, module: fx.GraphModule, run: Boxed) -> Boxed:
@@ -94,7 +95,7 @@ class _Attempt:
                     on_forward=lambda module: keep("forward", module, switch.forward),
                     on_backward=lambda module: keep("backward", module, switch.backward),
                     on_joint=self._on_joint,
-                    recompute=recompute,
+                    recompute=self.recompute,
                 )
         finally:
             self.call.state.restore()
@@ -168,6 +169,8 @@ class _Attempt:
                 joint.graph.erase_node(node)
             elif is_op(node) and "seq_nr" in node.meta and node.meta.get("partitioner_tag") != "is_backward":
                 self.forward_by_number.setdefault(node.meta["seq_nr"], node.name)
+        if self.recompute:
+            save_less_for_relu(joint.graph)
         joint.recompile()
 
     def _graphs(self) -> dict[str, Graph]:

@@ -239,8 +239,7 @@ def _gelu(x: Tensor, *, approximate: str = "none") -> Any:
     if approximate != "tanh":
         return NotImplemented
     wide = _widened(x)
-    half = wide * 0.5
-    return (half * _gelu_tanh(wide, wide * wide) + half).to(x.dtype)
+    return (wide * 0.5 * (_gelu_tanh(wide, wide * wide) + 1)).to(x.dtype)
 
 
 @_decomposes(aten.gelu_backward.default)
@@ -251,7 +250,7 @@ def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Any
     square = wide * wide
     tanh = _gelu_tanh(wide, square)
     slope = (square * (1.5 * _GELU_CUBIC) + 0.5 * _GELU_LINEAR) * wide
-    return (_widened(grad) * (slope * (1 - tanh * tanh) + (tanh * 0.5 + 0.5))).to(x.dtype)
+    return (_widened(grad) * (slope * (1 - tanh * tanh) + (tanh + 1) * 0.5)).to(x.dtype)
 
 
 _GELU_LINEAR = math.sqrt(2 / math.pi)

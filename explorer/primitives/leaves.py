@@ -64,6 +64,7 @@ LEAVES: dict[Any, Callable[..., Leaf]] = {
     prims.var.default: lambda x, dims, correction=1, **_: ("var", x, tuple(dims), correction),
     **dict.fromkeys((aten.rand.default, aten.rand_like.default), _draw("rand_like")),
     **dict.fromkeys((aten.randn.default, aten.randn_like.default), _draw("normal")),
+    prims.normal.default: lambda shape, *, mean, std, **_: ("normal",) if (mean, std) == (0, 1) else ("scaled normal",),
     aten.alias.default: lambda x: ("view_of", x),
     **dict.fromkeys(
         (aten.clone.default, aten.lift_fresh_copy.default, prims.clone.default, prims.copy_strided.default),

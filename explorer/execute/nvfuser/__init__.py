@@ -42,7 +42,7 @@ def build(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options) -> K
         return _compiled(arrangement, inputs, options)
     except RuntimeError:
         # Its schedulers for normalization have gaps, such as long rows of odd length, that plain reductions do not.
-        passes = in_passes(arrangement.recipe, longer_than=1)
+        passes = in_passes(arrangement.recipe)
         if len(passes) == 1:
             raise
         return _compiled(Arrangement(arrangement.recipe, list(map(plain, passes))), inputs, options)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from explorer.execute.algebra import padded_span
 from explorer.execute.builder import Builder
-from explorer.execute.nvfuser.pushing import Pusher, resized
+from explorer.execute.nvfuser.pushing import Pusher, resized, with_slices_at_inputs
 from explorer.execute.nvfuser.stage import Stage, Window, with_views_as_strides
 from explorer.primitives.definition import NARROW_INTEGERS
 from explorer.primitives.recipe import Recipe
@@ -24,7 +24,7 @@ _Split = tuple[int, int]  # a dimension, and how many equal parts it has
 
 def written_in_parts(stage: Stage) -> Stage | None:
     """None unless nothing but pointwise steps is left."""
-    recipe = stage.recipe
+    recipe = with_slices_at_inputs(stage.recipe)
     splits = _splits(recipe)
     if not splits.keys() & recipe.outputs or any(spec.dtype in NARROW_INTEGERS for spec in recipe.output_specs):
         return None

@@ -18,21 +18,25 @@ LONG_REDUCTION = 65_536  # elements
 SAMPLED_SHARE = 64
 
 
-def in_passes(recipe: Recipe, longer_than: int = LONG_REDUCTION) -> list[Stage]:
+def has_long_reduction(recipe: Recipe) -> bool:
+    reductions = (step for step in recipe.steps if PRIMITIVES[step.primitive].is_reduction)
+    return any(recipe.specs[step.args[0]].numel > LONG_REDUCTION * step.spec.numel for step in reductions)
+
+
+def in_passes(recipe: Recipe) -> list[Stage]:
     """Each pass reads the inputs again, rather than store a large intermediate."""
     if any(PRIMITIVES[step.primitive].is_random for step in recipe.steps):
         return [Stage.whole(recipe)]
     level = [0] * len(recipe.inputs)
-    reduced: set[int] = set()  # results of long reductions, and the small values made from them in the same pass
+    reduced: set[int] = set()  # results of reductions, and what is made from those alone
     handed_on: set[int] = set(recipe.outputs)
     for ref, step in recipe.numbered():
-        grows = [source in reduced and step.spec.numel > recipe.specs[source].numel for source in step.refs]
-        level.append(max((level[source] + up for source, up in zip(step.refs, grows, strict=True)), default=0))
-        handed_on.update(source for source in step.refs if source in reduced and level[source] < level[ref])
-        is_long = (
-            PRIMITIVES[step.primitive].is_reduction and recipe.specs[step.args[0]].numel > longer_than * step.spec.numel
+        is_epilogue = bool(step.refs) and all(
+            source in reduced and recipe.specs[source].numel == step.spec.numel for source in step.refs
         )
-        if is_long or any(source in reduced and level[source] == level[ref] for source in step.refs):
+        level.append(max((level[source] + (source in reduced and not is_epilogue) for source in step.refs), default=0))
+        handed_on.update(source for source in step.refs if source in reduced and level[source] < level[ref])
+        if is_epilogue or PRIMITIVES[step.primitive].is_reduction:
             reduced.add(ref)
 
     stages = []

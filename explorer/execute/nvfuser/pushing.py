@@ -150,3 +150,13 @@ def with_transposes_at_inputs(recipe: Recipe) -> Recipe:
         return Pusher(builder).transposed(*step.args) if step.primitive == "transpose" else None
 
     return rewritten(recipe, rule)
+
+
+def with_slices_at_inputs(recipe: Recipe) -> Recipe:
+    def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
+        if step.primitive != "slice":
+            return None
+        source, dim, start = step.args
+        return Pusher(builder).part(source, dim, start, step.spec.shape[dim])
+
+    return rewritten(recipe, rule)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from explorer.measure.timings import Timings
+from explorer.partition.remedy import shared_partitions
 from explorer.view import cards
 from explorer.view.code import code_views
 from explorer.view.compose import shows_state_at_first
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from explorer.plan import Plan
 
 MAX_STEPS = 400  # of a replay: each one lists every group
+MAX_TRACED_CUTS = 40  # finding the path behind a cut can walk the whole graph
+MAX_PARTITIONS_WITH_CODE = 200
 MAX_OPS_WITH_CODE = 150  # above this, only the plan that was saved has its partitions' code
 
 
@@ -82,27 +85,33 @@ def _graph_entry(survey: Survey, pool: _Pool, drawn: dict[str, str | None], is_s
     foldings = {(folding := Folding.at_level(survey.outline, level)).keys: folding for level in range(LEVELS)}
     ids = range(len(survey.partitioning.partitions))
     has_code = is_saved_plan or survey.row is not None or len(survey.ops) <= MAX_OPS_WITH_CODE
-    pairs = itertools.combinations(survey.ops, 2) if survey.outline.is_small else _cut_pairs(survey)
+    with_code = ids[:MAX_PARTITIONS_WITH_CODE] if has_code else ()
     has_replay = len(survey.ops) <= MAX_STEPS and len(survey.steps) <= MAX_STEPS
     return {
         "frame": plan_part(survey),
         "pictures": [pool.add(picture_of(survey, f, shows_state_at_first(survey))) for f in foldings.values()],
         "placements": [pool.add(cards.placement(survey, name)) for name in survey.ops],
-        "pairs": {" ".join(pair): pool.add(cards.answer(survey, list(pair), suggest=False)) for pair in pairs},
+        "pairs": {" ".join(pair): pool.add(answer) for pair, answer in _pair_answers(survey).items()},
         "partitions": [pool.add(cards.partition_card(survey, id_)) for id_ in ids],
-        "code": [
-            {name: pool.add(view) for name, view in code_views(survey, id_, drawn).items()} for id_ in ids if has_code
-        ],
+        "code": [{name: pool.add(view) for name, view in code_views(survey, id_, drawn).items()} for id_ in with_code],
         "steps": [pool.add(cards.replay_step(survey, n)) for n in range(len(survey.steps) + 1)] if has_replay else [],
     }
 
 
-def _cut_pairs(survey: Survey) -> Iterable[tuple[str, str]]:
-    """The cuts between two fusible ops. At any other, the reason is that of the op that stays eager."""
-    barred = {op.name for op in survey.partitioning.barred}
-    return {
-        (cut.producer, cut.consumer): None for cut in survey.cuts if barred.isdisjoint((cut.producer, cut.consumer))
-    }
+def _pair_answers(survey: Survey) -> dict[tuple[str, str], Json]:
+    """Every pair of a small graph. In a large one, the cuts between two fusible ops: other reasons are an op's own."""
+    if survey.outline.is_small:
+        return {pair: cards.answer(survey, list(pair), suggest=False) for pair in itertools.combinations(survey.ops, 2)}
+    p, answers = survey.partitioning, {}
+    for cut in survey.cuts:
+        pair = cut.producer, cut.consumer
+        ops = [survey.ops[name] for name in pair]
+        if pair in answers or any(op in p.barred for op in ops) or shared_partitions(p, ops):
+            continue
+        is_traced = len(answers) < MAX_TRACED_CUTS
+        plain = {"text": cut.reason, "together": False, "path": list(pair)}
+        answers[pair] = cards.answer(survey, list(pair), suggest=False) if is_traced else plain
+    return answers
 
 
 def _changes(plans: dict[tuple[Any, ...], Plan], pool: _Pool) -> Json:

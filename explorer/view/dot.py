@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import graphviz
 
 from explorer.view.assets import colour
-from explorer.view.layout import run_graphviz
+from explorer.view.layout import SAFE_RANKING, run_graphviz
 from explorer.view.scene import Box, Node, Scene, printable
 from explorer.view.summary import legend_of, summary_of
 from explorer.view.survey import Survey
@@ -29,7 +29,7 @@ def to_dot(pictures: Sequence[tuple[Survey, Scene]]) -> Digraph:
     dot = Digraph(
         "plan",
         comment="Fusion Explorer, format 1",
-        graph_attr={"label": heading, "labelloc": "t", "ranksep": "0.3", "nslimit": "8", **font},
+        graph_attr={"label": heading, "labelloc": "t", "ranksep": "0.3", **SAFE_RANKING, **font},
         node_attr={"shape": "box", "style": "rounded,filled", "fillcolor": colour("paper"), "height": "0.3", **font},
         edge_attr={"color": colour("wire"), "arrowsize": "0.6", **font},
     )

@@ -112,7 +112,7 @@ class Folding:
     def _open_overview(self) -> None:
         """The modules that hold partitions, while the picture stays small enough to take in at once."""
         for group, is_layer in self._outermost_first():
-            if group.kind != "module" or (is_layer and self.size() > OPENING_NODES // 4):
+            if group.kind != "module" or (is_layer and self.size() > 2):
                 continue
             if 2 * len(group.pieces) > len(self.outline.root.pieces) and self.size() < OPENING_NODES:
                 self._try_opening(group, MAX_NODES)  # most of the model is inside

@@ -52,8 +52,8 @@ def plan_part(survey: Survey) -> Json:
 def change_part(diff: Diff | None, graph: str) -> Json:
     if diff is None:
         return {"change": None, "moved": []}
-    scope = " (forward + backward)" if len(diff.moved) > 1 else ""
-    return {"change": f"{diff}{scope}", "moved": list(diff.moved[graph])}
+    scope = ", forward + backward" if len(diff.moved) > 1 else ""
+    return {"change": f"Since the last change{scope}: {diff}", "moved": list(diff.moved[graph])}
 
 
 def picture_of(survey: Survey, folding: Folding, shows_state: bool) -> Json:

@@ -15,6 +15,9 @@ from explorer.view.scene import Box, Edge, Node, Scene
 POINTS_PER_INCH = 72
 TITLE_WIDTH, NOTE_WIDTH = 7.3, 6.4  # of one monospace character at 12 and at 10.5 pixels
 PADDING, GLYPH = 9, 14
+# The default ranking can leave a labelled edge between two boxes flat, on which Graphviz aborts the process.
+# newrank is slow only on long edges, and those are stubs by now.
+SAFE_RANKING = {"newrank": "true", "nslimit": "8"}
 
 Point = tuple[float, float]
 
@@ -73,7 +76,7 @@ def lay_out(scene: Scene) -> Layout:
     items = list(scene.root.walk())
     names = {item: f"{'cluster_' if isinstance(item, Box) else 'n'}{number}" for number, item in enumerate(items)}
     dot = graphviz.Digraph(
-        graph_attr={"nodesep": "0.2", "ranksep": "0.25", "nslimit": "8", "mclimit": "0.5", "labeljust": "l"},
+        graph_attr={"nodesep": "0.2", "ranksep": "0.25", "labeljust": "l", **SAFE_RANKING},
         node_attr={"shape": "box", "fixedsize": "true", "label": ""},
         edge_attr={"arrowsize": "0.55"},
     )

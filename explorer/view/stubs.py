@@ -8,7 +8,7 @@ from explorer.view.scene import Box, Edge, Node, Scene, shortened
 
 MAX_SPAN = 12  # ranks
 MAX_EDGES = 400
-MAX_TOTAL_SPAN = 1200
+MAX_TOTAL_SPAN = 800
 
 
 def shorten_edges(scene: Scene) -> None:

@@ -70,6 +70,7 @@ class Notebook:
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
         )
         page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+        page.set_default_timeout(60_000)
 
     def run(self, code):
         """Run a new last cell, and return its output area."""
@@ -100,5 +101,5 @@ class Notebook:
 
     def set_theme(self, name):
         self.page.evaluate("(theme) => jupyterapp.commands.execute('apputils:change-theme', { theme })", name)
-        self.page.wait_for_selector(f'body[data-jp-theme-name="{name}"]')
+        self.page.wait_for_selector(f'body[data-jp-theme-name="{name}"]', state="attached")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")

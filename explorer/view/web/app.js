@@ -32,8 +32,9 @@ export class App {
       h(".canvas", {}, this.toolbar.element, this.graph.element),
       h("aside.side", {}, this.tabs, this.panel),
     );
-    // JupyterLab would take the keys for its own shortcuts.
-    this.element = h(".app", { "data-lm-suppress-shortcuts": "true" },
+    // JupyterLab would take plain keys as commands, and move the focus to the cell.
+    const onkeydown = (event) => event.ctrlKey || event.metaKey || event.stopPropagation();
+    this.element = h(".app", { onkeydown },
       this.summary, this.problem, this.stage, this.legend, this.code.element,
     );
     this.resizes = new ResizeObserver(() => this.resized());
@@ -102,10 +103,10 @@ export class App {
     }
   }
 
-  // Resolves once the new frame is shown.
+  // Resolves once the new frame, or the reason for refusing, is shown.
   act(action, details) {
     this.problem.hidden = true;
-    return this.ask(action, details);
+    return this.ask(action, details).catch(() => {});
   }
 
   async index() {

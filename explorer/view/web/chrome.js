@@ -10,7 +10,7 @@ export function summaryOf({ name, summary, expression, change, hasTimings }) {
       h("span", { title: "Bytes read and written, from shapes alone" }, summary.traffic),
       h("code.current", { title: expression }, expression),
     ),
-    change ? h(".change", {}, `Since the last change: ${change}`) : h(".muted", {}, "Change a rule to see which ops move."),
+    change ? h(".change", {}, change) : h(".muted", {}, "Change a rule to see which ops move."),
     hasTimings && h(".summary-line", {},
       summary.time ? h("span.time", {}, summary.time) : h("span.muted", {}, "These rules have not been run."),
       summary.warning && h("span.warning", {}, summary.warning),
@@ -19,7 +19,8 @@ export function summaryOf({ name, summary, expression, change, hasTimings }) {
 }
 
 export function legendOf({ legend }) {
-  return legend.map(([name, glyph, text]) => h("span", {}, h(`span.swatch.${name}`, {}, glyph), text));
+  const entry = ([name, glyph, text]) => h(`span.key-${name}`, {}, h(`span.swatch.${name}`, {}, glyph), text);
+  return [...legend, ["heat", "", "time in partitions"]].map(entry);
 }
 
 export function downloads(app) {
@@ -44,7 +45,8 @@ export class Toolbar {
     );
     this.state = checkbox("Parameters", (show) => app.act("state", { show }));
     this.state.title = "Draw parameters, buffers, their gradients and saved tensors";
-    this.shade = checkbox("Shade by time", (on) => app.element.classList.toggle("fx-shaded", on));
+    this.applyShade = () => app.element.classList.toggle("fx-shaded", this.shade.firstChild.checked && !this.shade.hidden);
+    this.shade = checkbox("Shade by time", this.applyShade);
     this.element = fill(h(".toolbar"),
       app.search.element,
       h("span.tools", {},
@@ -59,8 +61,10 @@ export class Toolbar {
   update(frame, isLive) {
     this.folding.hidden = frame.isSmall;
     this.state.hidden = !frame.hasState || !isLive;
+    this.state.lastChild.textContent = frame.saved ? "Parameters, saved" : "Parameters";
     this.state.firstChild.checked = frame.showsState;
     this.shade.hidden = !frame.measured;
     this.shade.title = frame.measured ?? "";
+    this.applyShade();
   }
 }

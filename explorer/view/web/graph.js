@@ -110,7 +110,7 @@ export class GraphView {
     this.moveCursor(item, false);
     if (cut) this.app.select({ type: "pair", ops: cut });
     else if (!item) this.app.select(null);
-    else if (item.isBox && event.target.closest(".fx-close, .fx-glyph")) this.app.close(item);
+    else if (item.isBox && event.target.closest(".fx-close")) this.app.close(item);
     else this.app.activate(item, event.shiftKey || event.ctrlKey || event.metaKey);
   }
 
@@ -136,7 +136,6 @@ export class GraphView {
     else if (action) action();
     else return;
     event.preventDefault();
-    event.stopPropagation();
   }
 
   moveCursor(item, follow) {

@@ -1,6 +1,6 @@
 // The backend of a saved page. It answers from what archive.py worked out, and has a few pictures of each plan.
 
-const NO_CODE = "In a graph of this size, the page holds code only for the rules that were saved or run.";
+const NO_CODE = "The page does not hold this partition's code, which keeps a large graph's file small. See it in the notebook.";
 const NO_REPLAY = "This graph has too many steps for a saved page. Replay it in the notebook.";
 
 export class Offline {

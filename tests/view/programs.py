@@ -1,0 +1,43 @@
+"""Small programs whose pictures are known."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def gated(x, w, bias):
+    h = F.gelu(x + bias)
+    gate, up = (h @ w).chunk(2, -1)
+    y = F.silu(gate) * up
+    return y * torch.digamma(y.abs() + 1) + h
+
+
+def gated_inputs():
+    return torch.randn(64, 8, requires_grad=True), torch.randn(8, 16), torch.randn(8)
+
+
+def halves(x):
+    gate, up = (x * 2 + 1).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(8), nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        return x + self.down(F.silu(self.up(self.norm(x))))
+
+
+class Stack(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        self.embed, self.head = nn.Linear(8, 8), nn.Linear(8, 4)
+        self.layers = nn.ModuleList(Layer() for _ in range(depth))
+
+    def forward(self, x):
+        x = self.embed(x)
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x).softmax(-1)

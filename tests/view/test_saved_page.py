@@ -1,0 +1,98 @@
+"""The file that save_html writes, in a browser with the network off."""
+
+import pytest
+import torch
+from playwright.sync_api import expect
+from view.programs import Stack, halves
+from view.screen import Screen
+
+import explorer
+
+pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("no_script_errors")]
+
+
+@pytest.fixture(scope="module")
+def small_page(tmp_path_factory):
+    plan = explorer.capture(halves, torch.randn(4, 8, requires_grad=True), backward=True).partition()
+    plan.benchmark(executor="aten", in_process=True)
+    return plan.save_html(tmp_path_factory.mktemp("pages") / "halves.html")
+
+
+@pytest.fixture
+def visit(browser, script_errors):
+    context = browser.new_context(offline=True)
+    page, requests = context.new_page(), []
+    page.on("pageerror", lambda error: script_errors.append(error))
+    page.on("request", lambda request: requests.append(request.url))
+
+    def visit(path):
+        page.goto(path.as_uri())
+        return page.locator("main")
+
+    yield visit
+    context.close()
+    assert all(url.startswith(("file:", "data:")) for url in requests)
+
+
+def test_toggles_selection_reasons_and_timings_work(visit, small_page):
+    screen = Screen(visit(small_page))
+    expect(screen.summary).to_contain_text("(aten, CPU")
+    expect(screen.root.get_by_alt_text("Plot: Timings")).not_to_have_js_property("naturalWidth", 0)
+    screen.node("split").click()
+    screen.press("nvprims")
+    expect(screen.boxes).to_have_count(2)
+    expect(screen.summary).to_contain_text("These rules have not been run")
+    screen.expect_marked("moved", ["split", "silu", "mul_1"])
+    expect(screen.panel).to_contain_text("needs the primitive slice")
+
+    screen.node("add").click()
+    screen.node("silu").click(modifiers=["Shift"])
+    screen.expect_marked("path", ["add", "split", "silu"])
+    screen.press('Apply: set ops="nvfuser"')
+    expect(screen.panel).to_contain_text("are fused together")
+    screen.press("Backward")
+    expect(screen.node("silu_backward")).to_be_visible()
+    screen.press("Replay")
+    screen.root.get_by_role("slider").press("End")
+    expect(screen.panel).to_contain_text("The result is")
+
+
+def test_it_follows_the_systems_dark_theme(visit, small_page):
+    screen = Screen(visit(small_page))
+    screen.root.page.emulate_media(color_scheme="dark")
+    expect(screen.node("silu").locator(".fx-title")).to_have_css("fill", "rgb(232, 235, 239)")
+
+
+def test_a_model_opens_and_has_reasons_for_the_layers_that_stay_folded(visit, tmp_path):
+    plan = explorer.capture(Stack(6), torch.randn(2, 3, 8)).partition()
+    screen = Screen(visit(plan.save_html(tmp_path / "stack.html")))
+    screen.surface.locator(".fx-series").click()
+    expect(screen.surface.locator(".fx-series")).to_contain_text("layers.1–5 ×5")
+    screen.search("silu_3")
+    expect(screen.panel).to_contain_text(plan.why("silu_3").text)
+    other = screen.panel.get_by_label("Why not fused with")
+    other.fill("native_layer_norm_3")
+    other.press("Enter")
+    expect(screen.panel).to_contain_text("it is a matrix product")
+    expect(screen.panel.locator(".fx-chips .fx-chip")).to_have_text(plan.why("native_layer_norm_3", "silu_3").path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text.replace('data-format="1"', 'data-format="2"'), "format 2"),
+        (lambda text: text.replace('data-format="1">H4sI', 'data-format="1">AAAA'), "is damaged"),
+        (lambda text: text[: len(text) // 2], "is damaged"),
+    ],
+    ids=["newer", "altered", "cut short"],
+)
+def test_a_damaged_or_newer_file_says_so(visit, small_page, tmp_path, damage, message):
+    path = tmp_path / "damaged.html"
+    path.write_text(damage(small_page.read_text(encoding="utf-8")), encoding="utf-8")
+    expect(visit(path).get_by_role("alert")).to_contain_text(message)
+
+
+def test_it_survives_windows_line_endings(visit, small_page, tmp_path):
+    path = tmp_path / "windows.html"
+    path.write_bytes(small_page.read_bytes().replace(b"\n", b"\r\n"))
+    expect(Screen(visit(path)).boxes).to_have_count(1)

@@ -3,9 +3,21 @@
 from explorer.backends import compiled_plans
 from explorer.entry import explore
 from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.execute.kernel import Executor, Kernel
 from explorer.measure.sweep import Sweep
 from explorer.measure.timings import Timings
 from explorer.partition.rules import Rules
 from explorer.program import capture
 
-__all__ = ["ExplorerError", "ExplorerWarning", "Rules", "Sweep", "Timings", "capture", "compiled_plans", "explore"]
+__all__ = [
+    "Executor",
+    "ExplorerError",
+    "ExplorerWarning",
+    "Kernel",
+    "Rules",
+    "Sweep",
+    "Timings",
+    "capture",
+    "compiled_plans",
+    "explore",
+]

@@ -131,9 +131,12 @@ def is_wrapped_number(placeholder: fx.Node) -> bool:
 
 def inductor_compile(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], options: dict[str, Any]) -> Any:
     import torch._inductor.config
+    from torch._inductor.codegen.cpp import CppKernel
 
     def compile_it() -> Any:
-        with torch._inductor.config.patch(options), torch.no_grad():  # type: ignore[attr-defined]
+        # In torch 2.10, the CPU backend skips every cast to half precision that is followed by one back.
+        casts_kept = mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None, create=True)
+        with torch._inductor.config.patch(options), casts_kept, torch.no_grad():  # type: ignore[attr-defined]
             tensors = [tensor.detach() for tensor in inputs]
             return torch._inductor.compile(make_fx(fn, tracing_mode="fake")(*tensors), tensors)
 

@@ -55,8 +55,8 @@ def _batch_norm_again(user: fx.Node, value: fx.Node) -> fx.Node | None:
         return None
     x, weight, bias = norm.args[:3]
     statistics = {item.args[1]: item for item in norm.users}
-    if not {1, 2} <= statistics.keys():
-        return None
+    if not {1, 2} <= statistics.keys() or statistics[1].meta["val"].dtype.itemsize < 4:
+        return None  # rounded statistics would give other signs than forward's
     shape = [-1] + [1] * (x.meta["val"].ndim - 2)
 
     def per_channel(values: fx.Node) -> fx.Node:

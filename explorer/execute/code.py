@@ -8,7 +8,7 @@ from explorer.errors import ExplorerError
 from explorer.execute.algebra import simplified
 from explorer.execute.executors import choose
 from explorer.execute.extract import extract
-from explorer.execute.nvfuser import default_arrangement
+from explorer.execute.nvfuser.arranging import arrangements
 from explorer.execute.repro import repro_script
 from explorer.partition.partitioner import Partitioning
 from explorer.primitives.recipe import Recipe
@@ -29,7 +29,7 @@ class PartitionCode:
 
     @property
     def definition(self) -> str:
-        return default_arrangement(self.recipe).source() if self.recipe.outputs else _ONLY_VIEWS
+        return next(arrangements(self.recipe)).source() if self.recipe.outputs else _ONLY_VIEWS
 
     @property
     def repro(self) -> str:

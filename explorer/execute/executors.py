@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from explorer.errors import ExplorerError
-from explorer.execute import nvfuser
+from explorer.execute.nvfuser import executor as nvfuser
 from explorer.execute.algebra import simplified
 from explorer.execute.kernel import Executor, Kernel
 from explorer.execute.options import Options

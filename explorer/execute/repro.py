@@ -9,7 +9,7 @@ import torch
 
 from explorer.capture.graph import TensorSpec
 from explorer.execute.algebra import simplified
-from explorer.execute.nvfuser import default_arrangement
+from explorer.execute.nvfuser.arranging import arrangements
 from explorer.primitives.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES, run_in_torch
 from explorer.torch_internals import aten_source
@@ -70,7 +70,7 @@ def repro_script(recipe: Recipe, executor: str, fast_math: bool = False) -> str:
         inputs="".join(f"    make({spec.shape}, {spec.stride}, {spec.dtype}),\n" for spec in recipe.inputs),
     )
     if executor == "nvfuser":
-        arrangement = default_arrangement(recipe)
+        arrangement = next(arrangements(recipe))
         script += _NVFUSER.format(
             definitions=arrangement.source(),
             names=", ".join(f"define_{number}" for number in range(len(arrangement.stages))),

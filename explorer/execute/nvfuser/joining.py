@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from explorer.execute.algebra import padded_span
 from explorer.execute.builder import Builder
+from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.pushing import Pusher, resized, with_slices_at_inputs
 from explorer.execute.nvfuser.stage import Stage, Window, with_views_as_strides
 from explorer.primitives.definition import NARROW_INTEGERS
@@ -42,9 +43,15 @@ def written_in_parts(stage: Stage) -> Stage | None:
         if size * whole.stride[dim] * whole.dtype.itemsize < MIN_RUN_BYTES:
             return None
         allocates.append((window.source, whole))
+        # nvFuser honours the gaps in a destination only if its dimensions are out of order. Else it writes densely.
+        order = tuple(reversed(dimension_order(whole)))
         for start in range(0, whole.shape[dim], size):
-            outputs.append(pusher.part(new[ref], dim, start, size))
-            specs.append(replace(whole, shape=resized(whole.shape, dim, size)))
+            part = pusher.part(new[ref], dim, start, size)
+            shape = resized(whole.shape, dim, size)
+            specs.append(
+                replace(whole, shape=tuple(shape[at] for at in order), stride=tuple(whole.stride[at] for at in order))
+            )
+            outputs.append(builder.emit("transpose", part, order, like=specs[-1]))
             writes.append(Window(window.source, specs[-1], start * whole.stride[dim]))
     stage = with_views_as_strides(Stage(builder.finish(outputs, specs), stage.reads, tuple(writes), tuple(allocates)))
     rows = [PRIMITIVES[step.primitive] for step in stage.recipe.steps]

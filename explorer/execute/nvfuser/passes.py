@@ -1,26 +1,15 @@
-"""Cuts a partition after each reduction that is too long to hold on chip, as in batch norm.
+"""Cuts a partition after its reductions, for when they are too long to hold on chip, as in batch norm.
 
-nvFuser would cut there too, but only a fusion that is one kernel can be given another schedule.
+nvFuser would cut there too, but often stores large intermediates between its kernels.
 """
 
 from __future__ import annotations
 
-import math
-
 from explorer.capture.graph import TensorSpec
-from explorer.execute.builder import Builder, rewritten
-from explorer.execute.nvfuser.pushing import Pusher
+from explorer.execute.builder import Builder
 from explorer.execute.nvfuser.stage import Stage, Window
-from explorer.primitives.recipe import Recipe, Ref, Step
+from explorer.primitives.recipe import Recipe, Ref
 from explorer.primitives.table import PRIMITIVES
-
-LONG_REDUCTION = 65_536  # elements
-SAMPLED_SHARE = 64
-
-
-def has_long_reduction(recipe: Recipe) -> bool:
-    reductions = (step for step in recipe.steps if PRIMITIVES[step.primitive].is_reduction)
-    return any(recipe.specs[step.args[0]].numel > LONG_REDUCTION * step.spec.numel for step in reductions)
 
 
 def in_passes(recipe: Recipe) -> list[Stage]:
@@ -66,42 +55,3 @@ def _stage(recipe: Recipe, available: set[int], targets: list[int]) -> Stage:
             new[ref] = builder.add(step.renumbered(new.__getitem__))
     part = builder.finish([new[ref] for ref in targets], [stored(ref) for ref in targets])
     return Stage(part, tuple(map(Window, given)), tuple(map(Window, targets)))
-
-
-def with_variance_from_sums(recipe: Recipe) -> Recipe:
-    """Two plain sums in place of Welford's update, which divides at every element.
-
-    Sums of squares cancel when the mean is large. So the mean of a sample is subtracted first: with one element in
-    64 sampled, it lies within 8 standard deviations of the true mean, and at most 6 bits are lost.
-    """
-    pairs: dict[Ref, tuple[Ref, Ref]] = {}
-
-    def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
-        if step.primitive == "getitem" and step.args[0] in pairs:
-            return pairs[step.args[0]][step.args[1]]
-        if step.primitive != "var_mean":
-            return None
-        x, dims, correction = step.args
-        full, small = builder.spec(x), step.spec
-        count = math.prod(full.shape[dim] for dim in dims)
-        along = next((dim for dim in dims if full.shape[dim] >= SAMPLED_SHARE // 4), None)
-        if along is None or count <= LONG_REDUCTION:
-            return None
-
-        def mean(value: Ref) -> Ref:
-            share = small.numel / builder.spec(value).numel
-            return builder.emit("mul", builder.emit("sum", value, dims, like=small), share, like=small)
-
-        shift = mean(Pusher(builder).part(x, along, 0, math.ceil(full.shape[along] / SAMPLED_SHARE)))
-        kept = tuple(dim for dim in range(len(full.shape)) if dim not in dims)
-        centred = builder.emit("sub", x, builder.emit("broadcast_in_dim", shift, kept, like=full), like=full)
-        first, second = mean(centred), mean(builder.emit("mul", centred, centred, like=full))
-        spread = builder.emit("sub", second, builder.emit("mul", first, first, like=small), like=small)
-        variance = builder.emit(
-            "mul", builder.emit("maximum", spread, 0.0, like=small), count / (count - correction), like=small
-        )
-        pair = builder.add(step)
-        pairs[pair] = variance, builder.emit("add", shift, first, like=small)
-        return pair
-
-    return rewritten(recipe, rule)

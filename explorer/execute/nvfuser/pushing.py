@@ -56,11 +56,16 @@ class Pusher:
             return ref
         if step and step.primitive == "view":
             return self.reshaped(step.args[0], shape)
-        if step is None:
+        if step is None or self._is_view_of_input(ref):
             return self._builder.emit("view", ref, like=spec, shape=shape)
         if not PRIMITIVES[step.primitive].is_pointwise or any(self.reshaped(arg, shape) is None for arg in step.refs):
             return None
         return self._through(step, shape, lambda arg: self.reshaped(arg, shape))
+
+    def _is_view_of_input(self, ref: Ref) -> bool:
+        while step := self._builder.made_by(ref, "slice", "squeeze", "view"):
+            ref = step.args[0]
+        return self._builder.step(ref) is None
 
     def _part(self, ref: Ref, dim: int, start: int, size: int) -> Ref:
         builder = self._builder

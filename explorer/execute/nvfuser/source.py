@@ -19,6 +19,7 @@ class Arrangement:
 
     recipe: Recipe
     stages: Sequence[Stage]
+    label: str
 
     def source(self) -> str:
         """Defines `define_0(fd)`, `define_1(fd)`, ... and `run(fusions, inputs)`. It needs `torch` and `DataType`."""

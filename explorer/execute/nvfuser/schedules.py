@@ -1,0 +1,60 @@
+"""Schedules other than nvFuser's own choice, for a stage that is one kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from explorer.execute.nvfuser.fusion import Fusion, Scheduled, definition
+from explorer.execute.nvfuser.stage import Stage
+from explorer.execute.nvfuser.tiles import TILES, can_be_tiled, tiled
+
+_ALL_REGISTERS = 255
+
+
+def variations(stage: Stage, usual: Callable[[], Fusion]) -> Iterator[tuple[str, Callable[[], Scheduled]]]:
+    """Each is a description and a builder."""
+    if can_be_tiled(stage):
+        for tile in TILES:
+            yield f"register tiles, {tile[0]} by {tile[1]} threads", functools.partial(tiled, stage, usual, tile)
+    if own := _own_choice(stage):
+        for changes in _changes(*own[1:]):
+            label = ", ".join(f"{name}={value}" for name, value in changes.items() if name != "maxrregcount")
+            yield f"the {own[1].name} scheduler with {label}", functools.partial(_changed, stage, usual, changes)
+
+
+def _own_choice(stage: Stage) -> tuple[Any, Any, Any] | None:
+    from nvfuser_direct import schedule
+
+    fd = definition(stage)
+    inputs = [spec.empty() for spec in (*stage.recipe.inputs, *(w.spec for w in stage.writes if w.spec))]
+    for kind in schedule.find_compatible_schedulers(fd.fusion, inputs):
+        if kind.name in ("pointwise", "inner_persistent", "reduction"):
+            return fd, kind, schedule.compute_heuristics(fd.fusion, kind, inputs)
+    return None
+
+
+def _changes(kind: Any, own: Any) -> list[dict[str, Any]]:
+    if kind.name == "pointwise":
+        # Unrolling the outer side reuses a broadcast operand from registers.
+        outer = [{"unroll_factor_outer": 4, "flip_grid_binding": False}] if own.break_point else []
+        return [{"unroll_factor_inner": 2}, *outer]
+    if kind.name == "inner_persistent":
+        batches = own.batches_per_block_inner_reduction
+        longer = {"batches_per_block_inner_reduction": 2 * batches, "maxrregcount": _ALL_REGISTERS}
+        return [longer, longer | {"batches_per_block_inner_reduction": 4, "project_persistent_buffers": True}]
+    return [] if own.fastest_dim else [{"unroll_factor_inner_reduction": 2 * own.unroll_factor_inner_reduction}]
+
+
+def _changed(stage: Stage, usual: Callable[[], Fusion], changes: dict[str, Any]) -> Scheduled:
+    from nvfuser_direct import schedule
+
+    own = _own_choice(stage)
+    assert own is not None
+    fd, kind, parameters = own
+    compiling = parameters.cparams
+    for name, value in changes.items():
+        setattr(compiling if name == "maxrregcount" else parameters, name, value)
+    schedule.schedule(fd.fusion, kind, parameters)
+    return Scheduled(stage, fd, (parameters.lparams, compiling, kind), usual)

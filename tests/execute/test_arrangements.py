@@ -1,0 +1,144 @@
+"""Every way to arrange a partition for nvFuser gives eager's answer."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from comparing import assert_same, backpropagate, compiled, relative_error
+from execute.programs import program
+
+import explorer
+from explorer.execute.algebra import simplified
+from explorer.execute.kernel import Executor, Kernel
+from explorer.execute.layout import conform
+from explorer.execute.nvfuser import arranging
+from explorer.execute.nvfuser.executor import assembled
+from explorer.execute.nvfuser.fusion import Fusion, definition
+from explorer.gallery.workloads import WORKLOADS
+from explorer.primitives.table import run_in_torch
+
+EVERYTHING = explorer.Rules(single_op=True)
+
+
+class InTorch:
+    """Stands in for a fusion, so that all around it runs without a GPU."""
+
+    def __init__(self, stage, fast_math):
+        self.stage = stage
+
+    def run(self, tensors):
+        recipe = self.stage.recipe
+        inputs, destinations = tensors[: len(recipe.inputs)], iter(tensors[len(recipe.inputs) :])
+        assert [t.shape for t in inputs] == [spec.shape for spec in recipe.inputs]
+        returned = []
+        outputs = run_in_torch(recipe, *inputs)
+        for output, spec, window in zip(outputs, recipe.output_specs, self.stage.writes, strict=True):
+            if window.spec:
+                next(destinations).copy_(output)
+            else:
+                returned.append(conform(output.clone(), spec))
+        return returned
+
+
+def checking_every_arrangement(fusion_type, labels=None):
+    def build(recipe, inputs, options):
+        expected = run_in_torch(simplified(recipe), *inputs)
+        for arrangement in arranging.arrangements(simplified(recipe)):
+            kernel = assembled(arrangement, [fusion_type(stage, False) for stage in arrangement.stages], "")
+            for got, wanted in zip(kernel.run(inputs), expected, strict=True):
+                half = wanted.dtype == torch.bfloat16
+                torch.testing.assert_close(got, wanted, rtol=2e-2 if half else 1e-4, atol=2e-2 if half else 1e-4)
+            if labels is not None:
+                labels.append(arrangement.label)
+        return Kernel(kernel.run)
+
+    return Executor("every arrangement", build)
+
+
+@pytest.fixture(autouse=True)
+def everything_is_large(monkeypatch):
+    monkeypatch.setattr(arranging, "LARGE_BYTES", 0)
+
+
+def check_program(seed, device, executor):
+    fn, args = program(seed, device)
+    backward = seed % 2 == 0
+    args = [arg.requires_grad_(backward) for arg in args]
+    got, expected = (
+        compiled(fn, *args, executor=executor, rules=EVERYTHING, backward=backward, strict=True)(*args),
+        fn(*args),
+    )
+    assert_same(got, expected, values=False)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    if backward:
+        gradients = []
+        for result in (got, expected):
+            backpropagate(result)
+            gradients.append([torch.zeros_like(arg) if arg.grad is None else arg.grad for arg in args])
+            for arg in args:
+                arg.grad = None
+        torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 40)) for seed in range(400)])
+def test_random_programs(seed):
+    check_program(seed, "cpu", checking_every_arrangement(InTorch))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(200))
+def test_random_programs_on_nvfuser(seed):
+    check_program(seed, "cuda", "nvfuser")
+
+
+@pytest.mark.parametrize(
+    ("device", "fusion_type"), [("cpu", InTorch), pytest.param("cuda", Fusion, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workloads(name, device, fusion_type):
+    fn, args = WORKLOADS[name](device, 32 if name == "batch_norm_relu" else 256)
+    fused = compiled(fn, *args, executor=checking_every_arrangement(fusion_type), backward=True, strict=True)
+    leaves = [arg for arg in args if arg.requires_grad]
+    got, expected = fused(*args), fn(*args)
+    grad = torch.randn_like(got)
+    pairs = zip(torch.autograd.grad(got, leaves, grad), torch.autograd.grad(expected, leaves, grad), strict=True)
+    assert max(relative_error(*pair) for pair in [(got, expected), *pairs]) < 1e-2
+
+
+def gated_by_slices(x):
+    return F.silu(x[:, :32]) * x[:, 32:]
+
+
+def gated_by_chunks(x):
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+@pytest.mark.parametrize("fn", [gated_by_slices, gated_by_chunks])
+def test_gated_gradient_is_one_pointwise_fusion(fn):
+    x = torch.randn(8, 64, dtype=torch.bfloat16, requires_grad=True)
+    plan = explorer.capture(fn, x, backward=True).partition()
+    assert len(plan.to_dict()["graphs"]["backward"]["partitions"]) == 1
+    (stage,) = next(arranging.arrangements(plan.inspect(0, graph="backward").recipe)).stages
+    assert not {"cat", "pad", "slice"} & {step.primitive for step in stage.recipe.steps}
+
+
+def test_variance_by_sums_survives_a_large_mean():
+    x = torch.randn(64, 4, 8, 8) + 1000
+    labels = []
+    fused = compiled(
+        lambda x: torch.var_mean(x, (0, 2, 3)), x, executor=checking_every_arrangement(InTorch, labels), strict=True
+    )
+    torch.testing.assert_close(fused(x), torch.var_mean(x, (0, 2, 3)), rtol=1e-4, atol=0)
+    assert "passes, outer dimensions first" in labels
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize("seed", range(20))
+def test_random_programs_build_real_definitions(seed):
+    fn, args = program(seed)
+    plan = explorer.capture(fn, *args).partition(EVERYTHING)
+    for partition in plan.to_dict()["graphs"]["forward"]["partitions"]:
+        recipe = plan.inspect(partition["id"]).recipe
+        for arrangement in arranging.arrangements(recipe) if recipe.outputs else ():
+            for stage in arrangement.stages:
+                assert len(definition(stage).fusion.outputs()) == len(stage.writes)

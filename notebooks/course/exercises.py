@@ -153,9 +153,9 @@ def _same_results(fn, original, *inputs):
 
 
 def _wholly_fused(plan):
-    for op in _forward(plan)["ops"]:
-        if not op["partitions"]:
-            raise Hint(op["reason"])
+    eager = [op for op in _forward(plan)["ops"] if not op["partitions"]]
+    if eager:  # the least supported op is the likely cause of the others
+        raise Hint(min(eager, key=lambda op: ("none", "nvfuser", "nvprims").index(op["support"]))["reason"])
     return f"Every op is fused, with {plan.traffic()}."
 
 

@@ -1,0 +1,29 @@
+"""Reads the course's notebooks, and makes its `course` package importable."""
+
+import ast
+import sys
+from pathlib import Path
+
+import nbformat
+
+FOLDER = Path(__file__).resolve().parent.parent / "notebooks"
+PATHS = {int(path.name[:2]): path for path in sorted(FOLDER.glob("0[1-8]_*.ipynb"))}
+sys.path.append(str(FOLDER))
+
+
+def notebook(number):
+    return nbformat.read(PATHS[number], 4)
+
+
+def cells(number, kind="code", tag=None):
+    chosen = (cell for cell in notebook(number).cells if cell.cell_type == kind)
+    return [cell.source for cell in chosen if tag is None or tag in cell.metadata.get("tags", ())]
+
+
+def definitions(number):
+    """A notebook's imports, functions and classes, with nothing run."""
+    kinds = ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef
+    body = [node for source in cells(number) for node in ast.parse(source).body if isinstance(node, kinds)]
+    names = {"__name__": "lesson"}
+    exec(compile(ast.Module(body, []), "lesson", "exec"), names)
+    return names

@@ -71,7 +71,7 @@ def measure(notebook: Any, layers: int) -> dict[str, float]:
     seconds["open a layer"] = timed(page.locator(".fx-series").click, ".fx-surface", "attn")
     seconds["search"] = timed(search, ".fx-panel h3", "tanh_")
     seconds["why, across layers"] = timed(why, ".fx-panel", "not fused:")
-    seconds["switch to backward"] = timed(press("Backward"), ".fx-summary", "backward:")
+    seconds["switch to backward"] = timed(press("Backward"), ".fx-counts", "backward:")
     expect(page.locator(".fx-app .fx-error")).to_be_hidden()
     start = time.perf_counter()
     size = notebook.value("widget.save_html('page.html').stat().st_size")

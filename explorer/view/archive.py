@@ -102,7 +102,8 @@ def _pair_answers(survey: Survey) -> dict[tuple[str, str], Json]:
     """Every pair of a small graph. In a large one, the cuts between two fusible ops: other reasons are an op's own."""
     if survey.outline.is_small:
         return {pair: cards.answer(survey, list(pair), suggest=False) for pair in itertools.combinations(survey.ops, 2)}
-    p, answers = survey.partitioning, {}
+    p = survey.partitioning
+    answers: dict[tuple[str, str], Json] = {}
     for cut in survey.cuts:
         pair = cut.producer, cut.consumer
         ops = [survey.ops[name] for name in pair]

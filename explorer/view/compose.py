@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
@@ -11,6 +12,7 @@ from explorer.capture.graph import is_view, kind_name, specs_of, target_name
 from explorer.partition.partitioner import counts_as_view
 from explorer.partition.traffic import regions_of
 from explorer.partition.wording import counted, format_bytes, format_seconds, listed
+from explorer.primitives.table import PRIMITIVES
 from explorer.view.flow import End, Link, Piece
 from explorer.view.folding import Folding
 from explorer.view.outline import Group, main_ops
@@ -29,6 +31,7 @@ ROLE_NAMES = {
     "kept": "Saved for backward",
 }
 MAX_SEPARATE_ENDS = 3  # more than this at one node are drawn as one
+MAX_ENDS = 32  # nodes of one role
 MAX_STATE_SHOWN = 8
 MAX_DETAIL, MAX_ONE_LINE = 26, 20  # characters
 NEGLIGIBLE = 0.002  # of the largest cut in the picture
@@ -45,6 +48,10 @@ def compose(survey: Survey, folding: Folding, shows_state: bool) -> Scene:
 def kinds_of(ops: Iterable[fx.Node]) -> str:
     """`layer_norm, add ×2`: what a group is about, so views come last."""
     names = (kind_name(op).removeprefix("aten.").lstrip("_").removeprefix("native_") for op in sorted(ops, key=is_view))
+    return _tally(names)
+
+
+def _tally(names: Iterable[str]) -> str:
     return ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in Counter(names).items())
 
 
@@ -97,14 +104,15 @@ class _Composer:
         op, support = piece.op, self.partitioning.verdicts[piece.op].support
         place = "eager" if piece.partition is None else f"in P{piece.partition}"
         origin = self.survey.graph.origins.get(op.name)
+        has_only_views = piece.primitives and all(PRIMITIVES[name].is_view for name in piece.primitives)
         node = self.nodes[piece] = Node(
             piece.key,
             "op",
             shortened(op.name, 30),
             note="(part)" if piece.primitives else shortened(spec_text(op)),
-            detail=shortened(", ".join(piece.primitives)),
+            detail=shortened(_tally(piece.primitives)),
             hint=f"{op.name}: {target_name(op)}\n{SUPPORT_NAMES[support]}, {place}" + (f"\n{origin}" if origin else ""),
-            classes=("view",) if counts_as_view(op, self.partitioning.rules) else (),
+            classes=("view",) if has_only_views or counts_as_view(op, self.partitioning.rules) else (),
             support=support,
             ops=[op.name],
             partition=piece.partition,
@@ -182,21 +190,21 @@ class _Composer:
         return sum(self.survey.seconds(id_) or 0 for id_ in {piece.partition for piece in group.pieces}) or None
 
     def _ends(self, ends: list[End], links: list[Link]) -> tuple[list[Node], list[Node]]:
-        """Sources and sinks. Each is bundled by the first node that it touches, which bounds their number."""
+        """Sources and sinks. Where there are many, those that first touch the same node are drawn as one."""
         first: dict[End, Node] = {}
         for link in links:
             for end, other in (link[:2], link[1::-1]):
                 if isinstance(end, End) and isinstance(other, Piece):
                     first.setdefault(end, self.nodes[other])
-        bundles: dict[tuple[str, Node | None], list[End]] = {}
+        by_role: dict[str, dict[Node | None, list[End]]] = {}
         for end in ends:
-            bundles.setdefault((end.role, first.get(end)), []).append(end)
+            by_role.setdefault(end.role, {}).setdefault(first.get(end), []).append(end)
         sources: list[Node] = []
         sinks: list[Node] = []
-        for (role, _), bundle in bundles.items():
-            for shared in [bundle] if len(bundle) > MAX_SEPARATE_ENDS else [[end] for end in bundle]:
-                node = _end_node(shared)
-                self.nodes.update(dict.fromkeys(shared, node))
+        for role, by_node in by_role.items():
+            for bundle in _bundled(list(by_node.values())):
+                node = _end_node(bundle)
+                self.nodes.update(dict.fromkeys(bundle, node))
                 (sinks if role in ("output", "gradient", "kept") else sources).append(node)
         return sources, sinks
 
@@ -234,6 +242,16 @@ def _slim(scene: Scene) -> None:
     for edge in scene.edges:
         if edge.nbytes < largest * NEGLIGIBLE:
             edge.label = ""
+
+
+def _bundled(by_node: list[list[End]]) -> list[list[End]]:
+    apart = [
+        bundle for ends in by_node for bundle in ([ends] if len(ends) > MAX_SEPARATE_ENDS else [[end] for end in ends])
+    ]
+    if len(apart) <= MAX_ENDS:
+        return apart
+    step = math.ceil(len(by_node) / MAX_ENDS)
+    return [[end for ends in by_node[start : start + step] for end in ends] for start in range(0, len(by_node), step)]
 
 
 def _end_node(ends: list[End]) -> Node:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import ipywidgets as widgets
@@ -41,13 +42,13 @@ class RuleControls:
         self._help = {name: styled(widgets.HTML(), "help") for name in self._inputs}
         self._graph = widgets.ToggleButtons(options=[(name.capitalize(), name) for name in graphs])
         for name, control in self._inputs.items():
-            control.observe(lambda change, name=name: self._is_syncing or on_rule(name, change.new), "value")
-        self._graph.observe(lambda change: self._is_syncing or on_graph(change.new), "value")
+            self._on_user_change(control, partial(on_rule, name))
+        self._on_user_change(self._graph, on_graph)
         self.columns = [
             styled(widgets.VBox([control, self._help[name]]), f"rule-{name}") for name, control in self._inputs.items()
         ]
-        if len(graphs) > 1:
-            self.columns.append(styled(widgets.VBox([self._graph]), "graphs"))
+        display = None if len(graphs) > 1 else "none"
+        self.columns.append(styled(widgets.VBox([self._graph], layout={"display": display}), "graphs"))
 
     def show(self, rules: Rules, graph: str) -> None:
         self._is_syncing = True
@@ -58,6 +59,9 @@ class RuleControls:
                 self._help[name].value = RULE_CHOICES[name][1][control.value][1]
         finally:
             self._is_syncing = False
+
+    def _on_user_change(self, control: widgets.Widget, callback: Callable[[Any], None]) -> None:
+        control.observe(lambda change: None if self._is_syncing else callback(change.new), "value")
 
 
 class RunOptions:

@@ -67,7 +67,7 @@ class Flow:
         shares: dict[int | None, list[int]] = {}
         for number in numbers:
             shares.setdefault(self.partitioning.partition_of.get(number), []).append(number)
-        owners = {}
+        owners: dict[int, Piece] = {}
         for partition, share in shares.items():
             steps = (self.partitioning.primitives.nodes[number].step for number in share if len(shares) > 1)
             self.pieces.append(Piece(op, partition, tuple(step.primitive for step in steps if step)))

@@ -93,7 +93,7 @@ def _items(scene: Scene) -> list[Json]:
     parents = {child: box.key for box in scene.boxes for child in box.children}
     items = []
     for item in scene.root.walk():
-        own = {"key": item.key, "kind": item.kind, "title": item.title, "partition": item.partition}
+        own: Json = {"key": item.key, "kind": item.kind, "title": item.title, "partition": item.partition}
         own |= {"parent": parents.get(item), "isBox": isinstance(item, Box), "ops": [], "partitions": []}
         if isinstance(item, Node):
             ids = item.partitions or ([] if item.partition is None else [item.partition])

@@ -13,7 +13,7 @@ from explorer.errors import ExplorerError
 from explorer.view.scene import Box, Edge, Node, Scene
 
 POINTS_PER_INCH = 72
-TITLE_WIDTH, NOTE_WIDTH = 7.3, 6.4  # of one monospace character at 12 and at 10.5 pixels
+TITLE_WIDTH, BOX_TITLE_WIDTH, NOTE_WIDTH = 7.3, 6.7, 6.4  # of one monospace character at 12, 11 and 10.5 pixels
 PADDING, GLYPH = 9, 14
 # The default ranking can leave a labelled edge between two boxes flat, on which Graphviz aborts the process.
 # newrank is slow only on long edges, and those are stubs by now.
@@ -93,7 +93,7 @@ def lay_out(scene: Scene) -> Layout:
     result = json.loads(run_graphviz(dot.source, "json0"))
     _, _, width, height = _numbers(result["bb"])
     placed = {item["name"]: item for item in result.get("objects", ())}
-    rects = {}
+    rects: dict[Node | Box, Rect] = {}
     for item, name in names.items():
         if isinstance(item, Box):
             left, bottom, right, top = _numbers(placed[name]["bb"])
@@ -110,7 +110,7 @@ def _add_children(dot: graphviz.Digraph, box: Box, names: dict[Node | Box, str])
     for child in box.children:
         if isinstance(child, Box):
             cluster = graphviz.Digraph(names[child])
-            cluster.attr(label=_blank(columns(child.title) * TITLE_WIDTH + GLYPH, 12), margin="8")
+            cluster.attr(label=_blank(columns(child.title) * BOX_TITLE_WIDTH + GLYPH, 12), margin="8")
             _add_children(cluster, child, names)
             dot.subgraph(cluster)
         else:

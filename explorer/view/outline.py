@@ -128,11 +128,12 @@ class Outline:
         return Group(f"module:{label}", "module", label, _in_ranges(label, self._children(path, units)))
 
     def _runs(self, path: Path, names: list[str]) -> dict[str, list[str]]:
-        """For each numbered module that repeats its neighbour, the whole run."""
-        runs = {}
-        numbered = [name for name in names if name.isdecimal()]
-        for _, alike in itertools.groupby(numbered, key=lambda name: self._shapes[(*path, name)]):
-            if len(run := list(alike)) > 1:
+        """For each numbered module that repeats its neighbour, the whole run in graph order."""
+        runs: dict[str, list[str]] = {}
+        order = {name: position for position, name in enumerate(names)}
+        numbered = enumerate(sorted(filter(str.isdecimal, names), key=int))
+        for _, alike in itertools.groupby(numbered, lambda at: (int(at[1]) - at[0], self._shapes[(*path, at[1])])):
+            if len(run := sorted((name for _, name in alike), key=order.__getitem__)) > 1:
                 runs |= dict.fromkeys(run, run)
         return runs
 

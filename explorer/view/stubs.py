@@ -13,7 +13,8 @@ MAX_TOTAL_SPAN = 800
 
 def shorten_edges(scene: Scene) -> None:
     ranks = _ranks(scene)
-    kept, long = set(), []
+    kept: set[Edge] = set()
+    long = []
     total = 0
     for edge in sorted(scene.edges, key=lambda edge: abs(ranks[edge.target] - ranks[edge.source])):
         span = ranks[edge.target] - ranks[edge.source]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from html import escape
 
-from explorer.view.layout import GLYPH, PADDING, Layout, Rect, Route
+from explorer.view.layout import BOX_TITLE_WIDTH, GLYPH, PADDING, Layout, Rect, Route, columns
 from explorer.view.scene import Box, Edge, Node, Scene, printable
 
 GLYPHS = {"nvprims": "●", "nvfuser": "◆", "none": "✕"}
@@ -56,10 +56,13 @@ def label(x: float, y: float, text: str, name: str, note: str = "") -> str:
 
 def _title(box: Box, rect: Rect, interactive: bool) -> str:
     x, y = rect.x + 8, rect.y + 15
+    indent = GLYPH + 2 if interactive else 0
+    plate = rectangle(Rect(x + indent - 2, y - 10, columns(box.title) * BOX_TITLE_WIDTH + 4, 13), 2, "plate")
+    title = plate + label(x + indent, y, box.title, "title")
     if not interactive:
-        return label(x, y, box.title, "title")
+        return title
     button = rectangle(Rect(x - 3, y - 12, 15, 15), 3, "close") + label(x + 1, y, "−", "glyph")
-    return button + label(x + GLYPH + 2, y, box.title, "title")
+    return button + title
 
 
 def _node(node: Node, rect: Rect) -> str:

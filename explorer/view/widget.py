@@ -83,6 +83,7 @@ class Explorer(widgets.VBox):
     def close(self) -> None:
         if hasattr(self, "_runner"):  # ipywidgets also closes a widget that failed to open
             self._runner.cancel()
+        _close_children(self)  # their callbacks would keep the user's model in memory
         super().close()
 
     def __repr__(self) -> str:
@@ -148,3 +149,9 @@ class Explorer(widgets.VBox):
             self._respond("graph", name, name=name)
         except Exception as error:
             self._runner.say(message_of(error))
+
+
+def _close_children(widget: widgets.Widget) -> None:
+    for child in getattr(widget, "children", ()):
+        _close_children(child)
+        child.close()

@@ -7,7 +7,7 @@ from view.programs import Stack, gated, gated_inputs
 
 import explorer
 from explorer import Rules
-from explorer.view.compose import compose
+from explorer.view.compose import MAX_ENDS, compose
 from explorer.view.folding import LEVELS, MAX_NODES, Folding
 from explorer.view.layout import lay_out
 from explorer.view.scene import Box, Edge, Node, Scene
@@ -66,6 +66,14 @@ def test_a_model_opens_with_layers_folded_and_parameters_hidden(stack, graph):
     assert any("weight" in title for title in titles(session, "end"))
 
 
+def test_only_neighbouring_layers_fold_together():
+    blocks = [module for _ in range(12) for module in (torch.nn.Linear(8, 8), torch.nn.Hardtanh())]
+    assert (
+        titles(Session(explorer.capture(torch.nn.Sequential(*blocks), torch.randn(2, 3, 8)).partition()), "series")
+        == []
+    )
+
+
 def test_revealing_an_op_opens_only_its_layer(stack):
     session = Session(stack.partition())
     session.act("reveal", ops=["silu_5"], insidePartitions=True)
@@ -112,6 +120,11 @@ def test_many_inputs_of_one_node_are_drawn_as_one():
     nodes = scene_of(Session(explorer.capture(fn, *args).partition())).nodes
     assert len(nodes) < 20
     assert any(node.title == "parts[0]" and "more" in node.note + node.detail for node in nodes)
+
+
+def test_inputs_and_outputs_of_many_nodes_are_bounded_too():
+    program = explorer.capture(lambda xs: [x.digamma() for x in xs], [torch.randn(2) for _ in range(40)])
+    assert len(titles(Session(program.partition()), "end")) <= 2 * MAX_ENDS < 80
 
 
 def test_a_long_edge_becomes_two_stubs_that_name_the_other_end():

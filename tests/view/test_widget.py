@@ -1,7 +1,9 @@
 """The widget as Python sees it. test_browser.py has what needs a browser."""
 
+import gc
 import json
 import threading
+import weakref
 from dataclasses import replace
 
 import ipywidgets
@@ -99,12 +101,33 @@ def test_programs_and_plans_open_as_they_are(training):
         explorer.explore([plan])
 
 
+def test_each_graph_of_torch_compile_opens_and_runs():
+    def branching(x):
+        y = (x * 2).sin()
+        return (y + 1).cos() if y.sum() > -100 else y
+
+    torch.compile(branching, backend="nvprims_aten")(torch.randn(8))
+    widget = explorer.explore(explorer.compiled_plans()[-1])
+    assert widget._canvas.frame["partitions"][0]["ops"] == ["add", "cos"]
+    assert "y + 1" in str(ask(widget, "op", name="cos")["source"])
+    assert widget.run(**QUICKLY).fused.agreement.verdict == "match"
+
+
 def test_the_output_carries_a_small_picture_for_static_viewers(widget):
     bundle = widget._repr_mimebundle_()
     assert bundle["application/vnd.jupyter.widget-view+json"]["model_id"] == widget.model_id
     assert "5 ops → 1 partition + 0 eager" in bundle["image/svg+xml"]
     assert len(bundle["image/svg+xml"]) < 12_000
     assert bundle["text/plain"] == repr(widget.plan)
+
+
+def test_closing_the_widget_frees_the_inputs():
+    x = torch.randn(4, 8)
+    widget, alive = explorer.explore(halves, x), weakref.ref(x)
+    widget.close()
+    del widget, x
+    gc.collect()
+    assert alive() is None
 
 
 def test_an_op_shows_its_line_and_the_ops_of_the_lines_round_it(training):

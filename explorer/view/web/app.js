@@ -158,7 +158,7 @@ export class App {
     await this.select(selection, keepTab);
     const [first] = this.selected();
     this.graph.moveCursor(first, false);
-    this.graph.bringIntoView([...this.selected(), ...this.graph.holding(this.path)]);
+    this.graph.bringIntoView([...this.selected(), ...this.graph.holding(this.path)], true);
   }
 
   async select(selection, keepTab = false) {

@@ -26,9 +26,8 @@ export function partitionChip(app, id) {
   return button(".chip.fused", `P${id}`, () => app.jumpToPartition(id));
 }
 
-// Sentences mark names and code with backticks.
-export function sentence(text, selector = "p.reason") {
-  return h(selector, {}, text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part)));
+export function sentences(text) {
+  return text.split(/(?<=\. )/).map((sentence) => h("p.reason", {}, sentence));
 }
 
 function facts(rows) {
@@ -53,7 +52,9 @@ function introduction(app) {
 export function cutButton(app, cut) {
   const head = h(".row", {}, h("code", {}, `${cut.producer} → ${cut.consumer}`), h("b", {}, cut.size));
   const select = () => app.jump({ type: "pair", ops: [cut.producer, cut.consumer] }, undefined, true);
-  return button(".entry", [head, h(".muted", {}, cut.tensor), sentence(cut.reason, "div")], select);
+  return button(".entry", [head, h(".muted", {}, cut.tensor), h("div", {}, cut.reason)], select, {
+    "aria-current": app.selection?.ops.join() === [cut.producer, cut.consumer].join() && "true",
+  });
 }
 
 function remedy(app, answer) {
@@ -64,9 +65,9 @@ function remedy(app, answer) {
 async function opCard(app, { ops: [name] }) {
   const [op, answer] = await Promise.all([app.ask("op", { name }), app.ask("placement", { name })]);
   // Looking for rules that would fuse it takes a while in a large graph, so the card does not wait.
-  const reason = h("div", {}, sentence(answer.text));
+  const reason = h("div", {}, sentences(answer.text));
   if (answer.partitions.every((id) => id === null)) {
-    app.ask("why", { ops: [name] }).then((full) => fill(reason, sentence(full.text), remedy(app, full)));
+    app.ask("why", { ops: [name] }).then((full) => fill(reason, sentences(full.text), remedy(app, full)));
   }
   const where = answer.partitions.map((id) => (id === null ? h("span.pill", {}, "eager") : partitionChip(app, id)));
   const shares = answer.shares.map(([id, names]) => h("div", {}, `${id === null ? "eager" : `P${id}`}: ${names}`));
@@ -122,7 +123,7 @@ async function pairCard(app, { ops }) {
   const verdict = h(answer.together ? "span.pill.fused" : "span.pill.apart", {}, answer.together ? "fused" : "apart");
   const element = [
     h(".heading", {}, opChip(app, ops[0]), "and", opChip(app, ops[1]), verdict),
-    sentence(answer.text),
+    sentences(answer.text),
     remedy(app, answer),
     answer.path.length > 0 && [h("h4", {}, "The path between them"), opChips(app, answer.path)],
   ];

@@ -85,8 +85,8 @@ export class GraphView {
     }
   }
 
-  bringIntoView(items) {
-    this.viewport.bringIntoView(items.map((item) => item.element));
+  bringIntoView(items, centred) {
+    this.viewport.bringIntoView(items.map((item) => item.element), centred);
   }
 
   // Runs a change of picture so that the item stays under the pointer.

@@ -1,6 +1,6 @@
 // The Replay tab: the partitioner's decisions, one at a time.
 
-import { sentence } from "./details.js";
+import { sentences } from "./details.js";
 import { button, fill, h } from "./dom.js";
 
 export class Replay {
@@ -48,7 +48,7 @@ export class Replay {
   draw(step, follow) {
     const { graph } = this.app;
     const kind = step.kind && h(["merge", "done"].includes(step.kind) ? "span.pill.fused" : "span.pill.apart", {}, step.kind);
-    fill(this.text, h(".heading", {}, h("h3", {}, `Step ${step.count} of ${step.total}`), kind), sentence(step.text));
+    fill(this.text, h(".heading", {}, h("h3", {}, `Step ${step.count} of ${step.total}`), kind), sentences(step.text));
     const numbers = new Map(step.groups.flatMap((ops, number) => ops.map((op) => [op, number])));
     const groupOf = (item) => (item.kind === "op" ? numbers.get(item.ops[0]) : undefined);
     const grouped = graph.items.filter((item) => groupOf(item) !== undefined);

@@ -52,16 +52,20 @@ export class Viewport {
     this.apply();
   }
 
-  // Moves as little as it can. Where all do not fit at a readable size, the first is shown.
-  bringIntoView(elements) {
+  // Moves as little as it can, unless asked to centre. Where all do not fit at a readable size, the first is shown.
+  bringIntoView(elements, centred = false) {
     if (!elements.length) return;
     const frame = this.surface.getBoundingClientRect();
     const room = (box) => Math.min((frame.width - 2 * MARGIN) / box.width, (frame.height - 2 * MARGIN) / box.height);
     if (room(bounds(elements)) * this.scale < LEGIBLE) elements = elements.slice(0, 1);
     const scale = Math.max(LEGIBLE, Math.min(Math.max(this.scale, READABLE), room(bounds(elements)) * this.scale));
     if (scale !== this.scale) this.zoom(scale / this.scale);
-    const box = bounds(elements);
-    this.pan(shift(box.left, box.right, frame.left, frame.right), shift(box.top, box.bottom, frame.top, frame.bottom));
+    const [box, whole] = [bounds(elements), bounds([this.content])];
+    const along = (from, to) => {
+      const isAllInView = whole[from] >= frame[from] && whole[to] <= frame[to];
+      return shift(box[from], box[to], frame[from], frame[to], centred && !isAllInView);
+    };
+    this.pan(along("left", "right"), along("top", "bottom"));
   }
 
   drag(down) {
@@ -98,8 +102,9 @@ function bounds(elements) {
   return { left, top, right, bottom, width: right - left, height: bottom - top };
 }
 
-function shift(from, to, min, max) {
-  if (from >= min && to <= max) return 0;
+function shift(from, to, min, max, centred) {
+  if (from >= min && to <= max && !centred) return 0;
   if (to - from > max - min - 2 * MARGIN) return min + MARGIN - from;
-  return to < min || from > max ? (min + max - from - to) / 2 : from < min ? min + MARGIN - from : max - MARGIN - to;
+  if (centred || to < min || from > max) return (min + max - from - to) / 2;
+  return from < min ? min + MARGIN - from : max - MARGIN - to;
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -89,6 +90,8 @@ def lay_out(scene: Scene) -> Layout:
             dot.edge(names[edge.target], names[edge.source], dir="back", **attributes)
         else:
             dot.edge(names[edge.source], names[edge.target], **attributes)
+    for upper, lower in _tethers(scene):
+        dot.edge(names[upper], names[lower], style="invis")
 
     result = json.loads(run_graphviz(dot.source, "json0"))
     _, _, width, height = _numbers(result["bb"])
@@ -101,7 +104,7 @@ def lay_out(scene: Scene) -> Layout:
         else:
             (x, y), (across, down) = _point(placed[name]["pos"], height), size_of(item)
             rects[item] = Rect(x - across / 2, y - down / 2, across, down)
-    routed = {int(edge["id"]): edge for edge in result.get("edges", ())}
+    routed = {int(edge["id"]): edge for edge in result.get("edges", ()) if "id" in edge}
     routes = {edge: _route(edge, routed[number], rects, height) for number, edge in enumerate(scene.edges)}
     return Layout(width, height, rects, routes)
 
@@ -116,6 +119,26 @@ def _add_children(dot: graphviz.Digraph, box: Box, names: dict[Node | Box, str])
         else:
             width, height = (f"{side / POINTS_PER_INCH:.3f}" for side in size_of(child))
             dot.node(names[child], width=width, height=height)
+
+
+def _tethers(scene: Scene) -> Iterator[tuple[Node, Node]]:
+    """Joins the unconnected parts of each box. A loose one would float to the top, and stretch the box with it."""
+    parts = {node: [node] for node in scene.nodes}
+
+    def join(a: Node, b: Node) -> bool:
+        small, large = sorted((parts[a], parts[b]), key=len)
+        if small is large:
+            return False
+        large += small
+        parts.update(dict.fromkeys(small, large))
+        return True
+
+    for edge in scene.edges:
+        join(edge.source, edge.target)
+    for box in reversed(scene.boxes):
+        inside = [item for item in box.walk() if isinstance(item, Node)]
+        anchor = max(inside, key=lambda node: len(parts[node]))
+        yield from ((node, anchor) for node in inside if join(node, anchor))
 
 
 def _blank(width: float, height: float) -> str:

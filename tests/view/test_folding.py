@@ -1,4 +1,5 @@
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -169,6 +170,14 @@ def test_tangled_scenes_are_laid_out_with_each_item_inside_its_box(seed, capfd):
             assert outer.x <= inner.x <= inner.x + inner.width <= outer.x + outer.width
             assert outer.y <= inner.y <= inner.y + inner.height <= outer.y + outer.height
     assert "Error" not in capfd.readouterr().err
+
+
+def test_a_loose_node_does_not_stretch_its_box():
+    *chain, last, loose = (Node(str(number), "op", "op") for number in range(10))
+    box = Box("box", "module", children=[last, loose])
+    scene = Scene(Box("root", "root", children=[*chain, box]), [Edge(*pair) for pair in pairwise([*chain, last])])
+    layout = lay_out(scene)
+    assert layout.rects[box].y > layout.height / 2
 
 
 def test_a_dense_scene_keeps_a_bounded_number_of_edges():

@@ -1,6 +1,9 @@
 """What the package raises and warns with, and the check on named choices."""
 
 import difflib
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable
 
 
@@ -10,6 +13,13 @@ class ExplorerError(Exception):
 
 class ExplorerWarning(UserWarning):
     """Every warning that the package gives."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into the package."""
+    modules = (frame.f_globals.get("__name__", "explorer") for frame, _ in traceback.walk_stack(sys._getframe()))
+    levels = (level for level, name in enumerate(modules, 1) if name.partition(".")[0] not in ("explorer", "torch"))
+    warnings.warn(message, ExplorerWarning, stacklevel=next(levels, 1))
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

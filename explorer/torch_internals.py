@@ -44,6 +44,7 @@ __all__ = [
 
 Boxed = Callable[[list[Any]], Sequence[Any]]  # takes a list, and empties it so that inputs can be freed early
 
+set_grad_enabled = torch._C._set_grad_enabled
 any_autocast = torch._C._is_any_autocast_enabled
 next_autograd_number = torch.autograd._get_sequence_nr
 MODULE_CALL_CODE = nn.Module._call_impl.__code__

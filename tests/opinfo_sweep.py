@@ -28,7 +28,7 @@ def samples(name, dtype, device, most):
     return [every[round(at * (len(every) - 1) / (most - 1))] for at in range(most)]
 
 
-def check(name, sample, executor):
+def check(name, sample, executor, device):
     """Raises if the sample differs. Returns the aten ops that were fused, which is none if it has nothing to test."""
     op = OPS[name]
     leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
@@ -50,6 +50,8 @@ def check(name, sample, executor):
             return set()  # refused with a message, or not valid in eager
     ops = plan._partitionings["forward"].graph.ops
     fused = {entry["target"] for entry in plan.to_dict()["graphs"]["forward"]["ops"] if entry["partitions"]}
+    if plan._partitionings["forward"].graph.device.type != device:
+        return set()  # some factories' samples name no device
     if not fused or (fused == {"aten.clone.default"} and name != "clone"):
         return set()
     got = plan.compile(executor, strict=True)(*tensors)

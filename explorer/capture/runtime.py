@@ -13,7 +13,14 @@ import torch
 from explorer.capture.call import Call
 from explorer.capture.graph import Graph
 from explorer.capture.state import Place
-from explorer.torch_internals import Boxed, any_autocast, next_autograd_number, pytree, running_autograd_number
+from explorer.torch_internals import (
+    Boxed,
+    any_autocast,
+    next_autograd_number,
+    pytree,
+    running_autograd_number,
+    set_grad_enabled,
+)
 
 _TENSOR = object()
 
@@ -83,7 +90,7 @@ class Capture:
         tensors = call.tensors + self.strays
         differentiable = len(runners) > 1
         grad_was_on = torch.is_grad_enabled()
-        torch.set_grad_enabled(differentiable)
+        set_grad_enabled(differentiable)
         try:
             if differentiable or self.has_effects or any_autocast():
                 self._switch.select(runners)
@@ -91,5 +98,5 @@ class Capture:
             else:
                 outputs = runners["forward"](tensors)
         finally:
-            torch.set_grad_enabled(grad_was_on)
+            set_grad_enabled(grad_was_on)
         return self.outputs.deliver(call, outputs)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import operator
 import random
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +19,7 @@ from explorer.capture.relu_masks import save_less_for_relu
 from explorer.capture.runtime import Capture, Outputs, Switch
 from explorer.capture.state import is_plain_value
 from explorer.capture.tracer import MAX_OPS, Refusal, Retrace, Tracer, failure, too_many_ops
-from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.errors import ExplorerError, warn
 from explorer.torch_internals import Boxed, aot_trace, input_position, pretend_compiling, pytree
 
 _MAX_ATTEMPTS = 8
@@ -46,12 +45,10 @@ def trace(call: Call, *, backward: bool, recompute: bool = True) -> Capture:
         except Exception as error:
             raise failure(error, attempt.tensors, attempt.names) from error
         if attempt.frozen:
-            warnings.warn(
+            warn(
                 f"{callable_name(call.fn)} changes Python state when it runs: {', '.join(attempt.frozen)}. "
                 "That state is frozen at capture, and the compiled callable will not change it. "
                 "Keep it in a tensor or a buffer, or update it outside the function.",
-                ExplorerWarning,
-                stacklevel=3,
             )
         return capture
     raise ExplorerError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 
 from explorer.capture.call import Call, callable_name, checked_callable
 from explorer.capture.graph import Graph, specs_of
-from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.errors import ExplorerError, warn
 from explorer.execute.codegen import graph_function
 from explorer.execute.cuda_graph import Replayer
 from explorer.execute.executors import choose
@@ -109,11 +108,9 @@ class Fused:
             self._captures += 1
             version = self._version(key, lowered)
             if self._captures == MAX_CAPTURES:
-                warnings.warn(
+                warn(
                     f"{callable_name(self._fn)} has been captured {MAX_CAPTURES} times, once for each new shape or "
                     "Python value. Pad the inputs to a few shapes, and pass changing numbers as tensors.",
-                    ExplorerWarning,
-                    stacklevel=3,
                 )
         self._versions = [*self._versions[1 - MAX_CAPTURES :], version]
         self._current = version

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import time
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.errors import ExplorerError, warn
 from explorer.execute.codegen import eager_function
 from explorer.execute.extract import extract
 from explorer.execute.kernel import Executor, Kernel
@@ -159,11 +158,9 @@ class Site:
         self.status, self._run = "fallback", None
         if self._key() not in self._setting.warned:
             self._setting.warned.add(self._key())
-            warnings.warn(
+            warn(
                 f"The {what}, and runs eagerly from now on: {_headline(self.error or '')} The compiled callable's "
                 "`partitions` give the whole error and a repro script; strict=True raises instead.",
-                ExplorerWarning,
-                stacklevel=2,
             )
 
 

@@ -68,6 +68,13 @@ def _pointwise(
     return Primitive(name, op_set, run, lower, dtypes, is_pointwise=True)
 
 
+def _rounding(name: str) -> Primitive:
+    def lower(out: TensorSpec, x: Code) -> Code:
+        return getattr(ops, name if out.dtype.is_floating_point else "set")(x)  # type: ignore[no-any-return]
+
+    return _pointwise(name, dtypes=NUMBERS, in_nvfuser=lower)
+
+
 def _reduction(name: str, op_set: str, nvfuser_name: str, dtypes: frozenset[torch.dtype]) -> Primitive:
     def run(out: TensorSpec, x: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
         if name != "prod" and dims:
@@ -163,7 +170,8 @@ _ROWS = [
     *(_pointwise(name, dtypes=FLOATS) for name in _NVPRIMS_MATH.split()),
     *(_pointwise(name, NVFUSER, FLOATS) for name in ("acosh", "asinh", "exp2", "erfinv")),
     *(_pointwise(name, dtypes=ANY) for name in ("abs", "add", "mul", "neg", "sub")),
-    *(_pointwise(name, dtypes=NUMBERS) for name in ("ceil", "floor", "round", "trunc", "fmod", "remainder", "pow")),
+    *(_pointwise(name, dtypes=NUMBERS) for name in ("fmod", "remainder", "pow")),
+    *(_rounding(name) for name in ("ceil", "floor", "round", "trunc")),
     *(_pointwise(name) for name in ("bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "isfinite")),
     *(_pointwise(name, in_torch=getattr(operator, name)) for name in _COMPARISONS),
     *(_pointwise(name, NVFUSER, NUMBERS) for name in ("maximum", "minimum", "signbit")),

@@ -3,14 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from comparing import assert_same, backpropagate, compiled, relative_error
+from comparing import backpropagate, compiled, relative_error
 from execute.programs import program
 
 import explorer
 from explorer.execute.algebra import simplified
 from explorer.execute.kernel import Executor, Kernel
 from explorer.execute.layout import conform
-from explorer.execute.nvfuser import arranging
+from explorer.execute.nvfuser import arranging, reductions
 from explorer.execute.nvfuser.executor import assembled
 from explorer.execute.nvfuser.fusion import Fusion, definition
 from explorer.gallery.workloads import WORKLOADS
@@ -57,6 +57,7 @@ def checking_every_arrangement(fusion_type, labels=None):
 @pytest.fixture(autouse=True)
 def everything_is_large(monkeypatch):
     monkeypatch.setattr(arranging, "LARGE_BYTES", 0)
+    monkeypatch.setattr(reductions, "ON_CHIP_ELEMENTS", 16)
 
 
 def check_program(seed, device, executor):
@@ -67,7 +68,7 @@ def check_program(seed, device, executor):
         compiled(fn, *args, executor=executor, rules=EVERYTHING, backward=backward, strict=True)(*args),
         fn(*args),
     )
-    assert_same(got, expected, values=False)
+    assert [t.squeeze().stride() for t in got] == [t.squeeze().stride() for t in expected]
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
     if backward:
         gradients = []

@@ -7,14 +7,20 @@ from dataclasses import replace
 
 from explorer.execute.nvfuser.joining import written_in_parts
 from explorer.execute.nvfuser.passes import in_passes
-from explorer.execute.nvfuser.pushing import with_transposes_at_inputs, without_reshapes
-from explorer.execute.nvfuser.reductions import in_two_steps, reduces_around_kept_dims, with_safe_variances
+from explorer.execute.nvfuser.pushing import with_views_at_inputs, without_reshapes
+from explorer.execute.nvfuser.reductions import (
+    in_two_steps,
+    long_sides,
+    reduces_wide_rows_and_columns,
+    with_safe_variances,
+)
 from explorer.execute.nvfuser.source import Arrangement
 from explorer.execute.nvfuser.stage import Stage, with_views_as_strides
 from explorer.primitives.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES
 
 LARGE_BYTES = 8 << 20  # below this, an extra launch or view costs more than better kernels gain
+LONG_ROW = 2048  # elements that keep a block of threads busy
 
 
 def is_large(recipe: Recipe) -> bool:
@@ -32,25 +38,41 @@ def arrangements(recipe: Recipe) -> Iterator[Arrangement]:
 
 def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
     large = is_large(recipe)
-    if large and reduces_around_kept_dims(recipe):
-        yield _in_passes(in_two_steps(recipe, outer_first=True), "passes, outer dimensions first")
-        yield _in_passes(in_two_steps(recipe, outer_first=False), "passes, inner dimensions first")
+    if large and (sides := long_sides(recipe)):
+        has_short_rows = sides[1] < LONG_ROW
+        for outer_first in (has_short_rows, not has_short_rows):
+            label = f"passes, {'outer' if outer_first else 'inner'} dimensions first"
+            yield _in_passes(in_two_steps(recipe, outer_first=outer_first), label)
+    if large and reduces_wide_rows_and_columns(recipe):
+        yield _in_passes(recipe, "a pass for each reduction")
     whole = Stage.whole(recipe)
     if large and (parts := written_in_parts(with_views_as_strides(whole))):
         yield Arrangement(recipe, [parts], "the parts of a cat written in place")
     yield Arrangement(recipe, [_plain(whole)], "one fusion")
     yield Arrangement(recipe, [whole], "one fusion, with its views inside")
+    # nvFuser cannot join slices of an expanded dimension.
+    sliced = replace(whole, recipe=with_views_at_inputs(recipe, "slice"))
+    yield Arrangement(recipe, [_plain(sliced)], "one fusion, sliced first")
     # nvFuser's normalization schedulers have gaps, such as long rows of odd length, that plain reductions do not.
     yield _in_passes(recipe, "a pass for each reduction")
+    yield Arrangement(recipe, [replace(whole, resizes_apart=True)], "a kernel for each slice, pad and cat")
 
 
 def _in_passes(recipe: Recipe, label: str) -> Arrangement:
-    return Arrangement(recipe, list(map(_plain, in_passes(recipe))), label)
+    *stages, last = map(_plain, in_passes(recipe))
+    # With many operands nvFuser's cost model overflows, and it loads each factor for every element.
+    # As strides, two broadcasts of one tensor are one operand.
+    pushed = replace(last, recipe=with_views_at_inputs(last.recipe, "broadcast_in_dim"))
+    expanded = with_views_as_strides(pushed, broadcasts=True)
+    has_fewer = len(expanded.reads) < len(last.reads) and not any(
+        PRIMITIVES[step.primitive].is_reduction for step in last.recipe.steps
+    )
+    return Arrangement(recipe, [*stages, expanded if has_fewer else last], label)
 
 
 def _plain(stage: Stage) -> Stage:
     stage = with_views_as_strides(stage)
     recipe = without_reshapes(stage.recipe)
     if all(PRIMITIVES[step.primitive].is_pointwise or step.primitive == "transpose" for step in recipe.steps):
-        recipe = with_transposes_at_inputs(recipe)
+        recipe = with_views_at_inputs(recipe, "transpose")
     return with_views_as_strides(replace(stage, recipe=recipe))

@@ -11,7 +11,7 @@ from dataclasses import replace
 from explorer.execute.algebra import padded_span
 from explorer.execute.builder import Builder
 from explorer.execute.layout import dimension_order
-from explorer.execute.nvfuser.pushing import Pusher, resized, with_slices_at_inputs
+from explorer.execute.nvfuser.pushing import Pusher, resized, with_views_at_inputs
 from explorer.execute.nvfuser.stage import Stage, Window, with_views_as_strides
 from explorer.primitives.definition import NARROW_INTEGERS
 from explorer.primitives.recipe import Recipe
@@ -25,7 +25,7 @@ _Split = tuple[int, int]  # a dimension, and how many equal parts it has
 
 def written_in_parts(stage: Stage) -> Stage | None:
     """None unless nothing but pointwise steps is left."""
-    recipe = with_slices_at_inputs(stage.recipe)
+    recipe = with_views_at_inputs(stage.recipe, "slice")
     splits = _splits(recipe)
     if not splits.keys() & recipe.outputs or any(spec.dtype in NARROW_INTEGERS for spec in recipe.output_specs):
         return None
@@ -53,7 +53,9 @@ def written_in_parts(stage: Stage) -> Stage | None:
             )
             outputs.append(builder.emit("transpose", part, order, like=specs[-1]))
             writes.append(Window(window.source, specs[-1], start * whole.stride[dim]))
-    stage = with_views_as_strides(Stage(builder.finish(outputs, specs), stage.reads, tuple(writes), tuple(allocates)))
+    stage = Stage(builder.finish(outputs, specs), stage.reads, tuple(writes), tuple(allocates))
+    # nvFuser gives a write in place a kernel of its own if it follows a broadcast.
+    stage = with_views_as_strides(stage, broadcasts=True)
     rows = [PRIMITIVES[step.primitive] for step in stage.recipe.steps]
     return stage if all(row.is_pointwise or row.name == "transpose" for row in rows) else None
 

@@ -17,16 +17,21 @@ def in_passes(recipe: Recipe) -> list[Stage]:
     if any(PRIMITIVES[step.primitive].is_random for step in recipe.steps):
         return [Stage.whole(recipe)]
     level = [0] * len(recipe.inputs)
-    reduced: set[int] = set()  # results of reductions, and what is made from those alone
+    reduced: set[int] = set()  # results of reductions over large tensors, and what follows from those alone
+    small: set[int] = set()  # what follows from them and other values, up to the broadcast that makes it large again
     handed_on: set[int] = set(recipe.outputs)
     for ref, step in recipe.numbered():
-        is_epilogue = bool(step.refs) and all(
-            source in reduced and recipe.specs[source].numel == step.spec.numel for source in step.refs
-        )
-        level.append(max((level[source] + (source in reduced and not is_epilogue) for source in step.refs), default=0))
-        handed_on.update(source for source in step.refs if source in reduced and level[source] < level[ref])
-        if is_epilogue or PRIMITIVES[step.primitive].is_reduction:
-            reduced.add(ref)
+        derived = [source for source in step.refs if source in reduced or source in small]
+        largest = max((recipe.specs[source].numel for source in derived), default=0)
+        if derived and reduced.issuperset(step.refs) and step.spec.numel == largest:
+            kind, ends = reduced, set()
+        elif derived and step.spec.numel <= largest:
+            kind, ends = small, reduced
+        else:
+            kind, ends = reduced if PRIMITIVES[step.primitive].is_reduction else set(), set(derived)
+        level.append(max((level[source] + (source in ends) for source in step.refs), default=0))
+        handed_on.update(source for source in derived if level[source] < level[ref])
+        kind.add(ref)
 
     stages = []
     available = set(range(len(recipe.inputs)))

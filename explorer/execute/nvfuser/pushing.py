@@ -1,4 +1,4 @@
-"""Moves slices and transposes up towards a recipe's inputs, where they cost nothing."""
+"""Moves views up towards a recipe's inputs, where they cost nothing."""
 
 from __future__ import annotations
 
@@ -43,6 +43,17 @@ class Pusher:
                 result = self._builder.emit("transpose", ref, order, like=spec, shape=shape)
             self._known[ref, order] = result
         return self._known[ref, order]
+
+    def broadcast(self, ref: Ref, dims: tuple[int, ...], shape: tuple[int, ...]) -> Ref:
+        """Compute `ref` from broadcast operands."""
+        if (ref, dims, shape) not in self._known:
+            spec, step = self._builder.spec(ref), self._builder.step(ref)
+            if step and spec.shape and PRIMITIVES[step.primitive].is_pointwise:
+                result = self._through(step, shape, lambda arg: self.broadcast(arg, dims, shape))
+            else:
+                result = self._builder.emit("broadcast_in_dim", ref, dims, like=spec, shape=shape)
+            self._known[ref, dims, shape] = result
+        return self._known[ref, dims, shape]
 
     def reshaped(self, ref: Ref, shape: tuple[int, ...]) -> Ref | None:
         """Compute `ref` in this shape, if it follows pointwise from inputs."""
@@ -96,16 +107,8 @@ class Pusher:
             case ("broadcast_in_dim", source, dims):
                 if dim in dims and builder.spec(source).shape[dims.index(dim)] > 1:
                     source = self.part(source, dims.index(dim), start, size)
-                return self._broadcast(source, dims, shape)
+                return self.broadcast(source, dims, shape)
         return builder.emit("slice", ref, dim, start, like=spec, shape=shape)
-
-    def _broadcast(self, source: Ref, dims: tuple[int, ...], shape: tuple[int, ...]) -> Ref:
-        """Ahead of a cast, so that it too can become strides."""
-        if cast := self._builder.made_by(source, CONVERT):
-            return self._builder.emit(
-                CONVERT, self._broadcast(cast.args[0], dims, shape), cast.args[1], like=cast.spec, shape=shape
-            )
-        return self._builder.emit("broadcast_in_dim", source, dims, like=self._builder.spec(source), shape=shape)
 
     def _through(self, step: Step, shape: tuple[int, ...], moved: Callable[[Ref], Ref | None]) -> Ref:
         args = [moved(arg) if type(arg) is Ref and self._builder.spec(arg).shape else arg for arg in step.args]
@@ -150,18 +153,19 @@ def _inner_reshapes(recipe: Recipe) -> list[Step]:
     return [step for step in recipe.steps if step.primitive == "view" and step.args[0] >= len(recipe.inputs)]
 
 
-def with_transposes_at_inputs(recipe: Recipe) -> Recipe:
+def with_views_at_inputs(recipe: Recipe, *primitives: str) -> Recipe:
+    """`primitives` are among transpose, slice and broadcast_in_dim."""
+
     def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
-        return Pusher(builder).transposed(*step.args) if step.primitive == "transpose" else None
-
-    return rewritten(recipe, rule)
-
-
-def with_slices_at_inputs(recipe: Recipe) -> Recipe:
-    def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
-        if step.primitive != "slice":
+        if step.primitive not in primitives:
             return None
-        source, dim, start = step.args
-        return Pusher(builder).part(source, dim, start, step.spec.shape[dim])
+        pusher, shape = Pusher(builder), step.spec.shape
+        if step.primitive == "slice":
+            source, dim, start = step.args
+            return pusher.part(source, dim, start, shape[dim])
+        source, dims = step.args
+        return (
+            pusher.transposed(source, dims) if step.primitive == "transpose" else pusher.broadcast(source, dims, shape)
+        )
 
     return rewritten(recipe, rule)

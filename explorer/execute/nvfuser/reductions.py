@@ -11,14 +11,26 @@ from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.pushing import Pusher
 from explorer.primitives.recipe import Recipe, Ref, Step
 
+ON_CHIP_ELEMENTS = 32_768  # up to here, nvFuser holds a reduction's operands on chip and reads them once
 MIN_FIRST_STEP = 16  # elements reduced by the first step: with fewer, its result is large
 
 
-def reduces_around_kept_dims(recipe: Recipe) -> bool:
-    """As batch norm does in NCHW."""
-    return any(
-        _around(step, recipe.specs[step.args[0]]) for step in recipe.steps if step.primitive in ("sum", "var_mean")
-    )
+def long_sides(recipe: Recipe) -> tuple[int, int] | None:
+    """For a long reduction around its kept dimensions, as in batch norm: how many elements lie outside and inside."""
+    for step in recipe.steps:
+        if step.primitive in ("sum", "var_mean") and (sides := _around(step, operand := recipe.specs[step.args[0]])):
+            outer, inner = (math.prod(operand.shape[dim] for dim in side) for side in sides)
+            if outer * inner > ON_CHIP_ELEMENTS:
+                return outer, inner
+    return None
+
+
+def reduces_wide_rows_and_columns(recipe: Recipe) -> bool:
+    """As the gradients of a vocabulary's softmax and of its bias do. One kernel for both spills its registers."""
+    reductions = [step for step in recipe.steps if step.primitive == "sum" and step.args[1]]
+    rows = [step for step in reductions if len(step.spec.shape) in step.args[1] and len(step.args[1]) == 1]
+    is_wide = any(recipe.specs[step.args[0]].shape[-1] > ON_CHIP_ELEMENTS // 2 for step in rows)
+    return is_wide and len(rows) < len(reductions)
 
 
 def in_two_steps(recipe: Recipe, *, outer_first: bool) -> Recipe:
@@ -35,9 +47,7 @@ def in_two_steps(recipe: Recipe, *, outer_first: bool) -> Recipe:
         if step.primitive == "sum":
             return (_reduced(builder, "sum", _reduced(builder, "sum", x, first), second),)
         # The variance of the whole is the mean of the groups' variances plus the variance of their means.
-        variances, means = (
-            _by_sums(builder, x, first) if SHIFT else _pair(builder, _reduced(builder, "var_mean", x, first, 0))
-        )
+        variances, means = _by_sums(builder, x, first)
         between, mean = _pair(builder, _reduced(builder, "var_mean", means, second, 0))
         variance = builder.emit("add", _mean(builder, variances, second), between, like=step.spec)
         count = builder.spec(x).numel // step.spec.numel
@@ -63,9 +73,6 @@ def with_safe_variances(recipe: Recipe) -> Recipe:
         return _mean(builder, builder.emit("mul", centred, centred, like=full), dims, correction), mean
 
     return _replacing(recipe, ("var", "var_mean"), rule)
-
-
-SHIFT = True
 
 
 def _by_sums(builder: Builder, x: Ref, dims: Sequence[int]) -> tuple[Ref, ...]:

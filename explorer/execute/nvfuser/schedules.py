@@ -8,7 +8,7 @@ from typing import Any
 
 from explorer.execute.nvfuser.fusion import Fusion, Scheduled, definition
 from explorer.execute.nvfuser.stage import Stage
-from explorer.execute.nvfuser.tiles import TILES, can_be_tiled, tiled
+from explorer.execute.nvfuser.tiles import RUN_BYTES, can_be_tiled, tiled
 
 _ALL_REGISTERS = 255
 
@@ -16,8 +16,8 @@ _ALL_REGISTERS = 255
 def variations(stage: Stage, usual: Callable[[], Fusion]) -> Iterator[tuple[str, Callable[[], Scheduled]]]:
     """Each is a description and a builder."""
     if can_be_tiled(stage):
-        for tile in TILES:
-            yield f"register tiles, {tile[0]} by {tile[1]} threads", functools.partial(tiled, stage, usual, tile)
+        for run_bytes in RUN_BYTES:
+            yield f"register tiles, {run_bytes} bytes wide", functools.partial(tiled, stage, usual, run_bytes)
     if own := _own_choice(stage):
         for changes in _changes(*own[1:]):
             label = ", ".join(f"{name}={value}" for name, value in changes.items() if name != "maxrregcount")

@@ -57,8 +57,17 @@ def definition_source(stage: Stage, name: str) -> str:
     recipe = stage.recipe
     names = [Code(f"t{number}") for number in range(len(recipe.specs))]
     lines = [f"{name} = {_input(spec)}" for name, spec in zip(names, recipe.inputs, strict=False)]
+    reducers: dict[int, set[str]] = {}
+    for step in recipe.steps:
+        if PRIMITIVES[step.primitive].is_reduction:
+            reducers.setdefault(step.args[0], set()).add(step.primitive)
     for ref, step in recipe.numbered():
-        value = in_nvfuser(step, step.bind(names))
+        args = step.bind(names)
+        if PRIMITIVES[step.primitive].is_reduction and len(reducers[step.args[0]]) > 1:
+            args[0] = ops.set(args[0])  # nvFuser pads an operand with one reduction's identity, so each needs a copy
+        if stage.resizes_apart and step.primitive in ("slice", "pad", "cat"):
+            args = [ops.segment_set(arg) if isinstance(arg, Code) else arg for arg in args]
+        value = in_nvfuser(step, args)
         if PRIMITIVES[step.primitive].is_random and _is_repeated(recipe, ref):
             value = ops.segment_set(value)  # or each copy of the value would be drawn anew
         lines.append(f"{names[ref]} = {value}")

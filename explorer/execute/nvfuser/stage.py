@@ -29,17 +29,17 @@ class Stage:
     reads: tuple[Window, ...]
     writes: tuple[Window, ...]
     allocates: tuple[tuple[int, TensorSpec], ...] = ()
+    resizes_apart: bool = False  # cut the fusion ahead of each slice, pad and cat
 
     @classmethod
     def whole(cls, recipe: Recipe) -> Stage:
         return cls(recipe, tuple(map(Window, range(len(recipe.inputs)))), tuple(map(Window, recipe.outputs)))
 
 
-def with_views_as_strides(stage: Stage) -> Stage:
+def with_views_as_strides(stage: Stage, *, broadcasts: bool = False) -> Stage:
     """Views of an input become inputs with other strides, which leaves a plainer fusion."""
     recipe = stage.recipe
-    # nvFuser gives a write in place a kernel of its own if it follows a broadcast.
-    kinds = ("view", "slice", "transpose", "squeeze", *(["broadcast_in_dim"] if stage.allocates else []))
+    kinds = ("view", "slice", "transpose", "squeeze", *(["broadcast_in_dim"] if broadcasts else []))
     metas = {number: replace(spec, device=torch.device("meta")).empty() for number, spec in enumerate(recipe.inputs)}
     windows = dict(enumerate(stage.reads))
     for ref, step in recipe.numbered():

@@ -9,7 +9,8 @@ from explorer.execute.nvfuser.fusion import VECTOR_BYTES, Fusion, Scheduled, def
 from explorer.execute.nvfuser.stage import Stage
 from explorer.primitives.table import PRIMITIVES
 
-TILES = ((4, 32), (8, 16), (16, 8))  # threads along the side that moves fewer bytes, and along the other
+THREADS = 128
+RUN_BYTES = (64, 128)  # how much a tile reads or writes in a row, on the side that moves fewer bytes
 
 
 def can_be_tiled(stage: Stage) -> bool:
@@ -34,7 +35,7 @@ def _vector_length(stage: Stage) -> int:
     return min(VECTOR_BYTES // widest, 8)
 
 
-def tiled(stage: Stage, usual: Callable[[], Fusion], tile: tuple[int, int] = TILES[0], flip: bool = False) -> Scheduled:
+def tiled(stage: Stage, usual: Callable[[], Fusion], run_bytes: int = RUN_BYTES[0]) -> Scheduled:
     """Each thread transposes a square in its registers, so that every load and store is a whole vector.
 
     nvFuser's own 32 by 32 tiles are too narrow for two-byte elements to fill the memory bus.
@@ -47,6 +48,7 @@ def tiled(stage: Stage, usual: Callable[[], Fusion], tile: tuple[int, int] = TIL
     light, heavy = sorted(
         set(inner), key=lambda dim: sum(s.nbytes for s, own in zip(specs, inner, strict=True) if own == dim)
     )
+    across = run_bytes // vector // min(s.dtype.itemsize for s, own in zip(specs, inner, strict=True) if own == light)
     fd = definition(stage)
     guard = nv.FusionGuard(fd.fusion)
     try:
@@ -54,14 +56,13 @@ def tiled(stage: Stage, usual: Callable[[], Fusion], tile: tuple[int, int] = TIL
         loads, stores = [tensor.cache_after() for tensor in inputs], [tensor.cache_before() for tensor in outputs]
         reference, rank = outputs[0], len(specs[0].shape)
         reference.reorder({heavy: rank - 2, light: rank - 1})
-        for axis, threads in zip((-1, -4), tile, strict=True):
+        for axis, threads in zip((-1, -4), (across, THREADS // across), strict=True):
             reference.split(axis, vector)
             reference.split(axis - 1, threads)
         # From [heavy blocks, threads, vector, light blocks, threads, vector] to [blocks, threads, vectors].
         reference.reorder({-3: -5, -5: -4, -2: -3, -4: -2})
         reference.merge(-4, -3)
-        if flip:
-            reference.reorder({-4: -5})
+        reference.reorder({-4: -5})  # neighbouring blocks continue the heavier side's rows
         for _ in range(rank - 1):
             reference.merge(0, 1)
         reference.axis(0).parallelize(nv.ParallelType.grid_x)

@@ -5,6 +5,9 @@ import re
 from pathlib import Path
 
 import pytest
+
+pytest.importorskip("playwright.sync_api", reason="needs Playwright, from the extra [test]")
+
 from playwright.sync_api import expect
 from view import programs
 from view.notebook_driver import Notebook, lab_server

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+
+pytest.importorskip("playwright.sync_api", reason="needs Playwright, from the extra [test]")
+
 from playwright.sync_api import expect
 from view.programs import Stack, halves
 from view.screen import Screen

@@ -87,6 +87,26 @@ def pretend_compiling() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def meta_gradients() -> Iterator[None]:
+    """Under tracing, a composite op with a Python meta kernel, such as nll_loss, loses its gradient on meta tensors."""
+    key = torch._C.DispatchKey
+    composite = [
+        op
+        for op in decomposition_table
+        if isinstance(op, torch._ops.OpOverload) and key.Meta in op.py_kernels and key.AutogradMeta not in op.py_kernels
+        if torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key.CompositeImplicitAutograd)
+    ]
+    for op in composite:
+        op.py_impl(key.AutogradMeta)(op.decompose)
+    try:
+        yield
+    finally:
+        for op in composite:
+            del op.py_kernels[key.AutogradMeta]
+            op._dispatch_cache.clear()
+
+
 def aot_trace(
     flat_fn: Callable[..., list[torch.Tensor]],
     tensors: Sequence[torch.Tensor],
@@ -122,6 +142,11 @@ def aot_trace(
 def input_position(placeholder: fx.Node) -> int | None:
     """Which of the traced tensors a placeholder stands for. Aliased inputs may be merged into one that has none."""
     return getattr(placeholder.meta.get("desc"), "idx", None)
+
+
+def output_position(tangent: fx.Node) -> int | None:
+    """Which output a placeholder of the backward graph is the gradient of."""
+    return getattr(getattr(tangent.meta.get("desc"), "output", None), "idx", None)
 
 
 def is_wrapped_number(placeholder: fx.Node) -> bool:

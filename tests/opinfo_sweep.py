@@ -28,20 +28,27 @@ def samples(name, dtype, device, most):
     return [every[round(at * (len(every) - 1) / (most - 1))] for at in range(most)]
 
 
-def check(name, sample, executor, device):
-    """Raises if the sample differs. Returns the aten ops that were fused, which is none if it has nothing to test."""
-    op = OPS[name]
+def as_program(name, sample):
+    """A function of the sample's tensors, and those tensors."""
     leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
-    tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
-    function = getattr(op.op, "__wrapped__", op.op)
+    function = getattr(OPS[name].op, "__wrapped__", OPS[name].op)
 
-    def fn(*given):
+    def fn(*given, wide=False):
         remaining = iter(given)
-        args, kwargs = structure.unflatten([next(remaining) if torch.is_tensor(leaf) else leaf for leaf in leaves])
+        filled = [next(remaining) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        args, kwargs = structure.unflatten(
+            [torch.float64 if wide and leaf is torch.bfloat16 else leaf for leaf in filled]
+        )
         result = function(*args, **kwargs)
         # A view that leaves a partition is made by torch, so something must follow it into the kernel.
         return [t.clone() if t._is_view() else t for t in tensors_in(result)]
 
+    return fn, [leaf for leaf in leaves if torch.is_tensor(leaf)]
+
+
+def check(name, sample, executor, device):
+    """Raises if the sample differs. Returns the aten ops that were fused, which is none if it has nothing to test."""
+    fn, tensors = as_program(name, sample)
     with warnings.catch_warnings(action="ignore"):
         try:
             plan = explorer.capture(fn, *tensors).partition(RULES)
@@ -62,7 +69,7 @@ def check(name, sample, executor, device):
             torch.testing.assert_close(ours, theirs, equal_nan=True)
         except AssertionError:
             wide = [t.double() if t.is_floating_point() else t.clone() for t in tensors]
-            if not _as_accurate(ours, theirs, fn(*wide)[position]):
+            if not _as_accurate(ours, theirs, fn(*wide, wide=True)[position]):
                 raise
     return fused
 

@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch import nn
 
+from explorer.capture.graph import Origin
 from explorer.capture.state import PythonState, is_plain_value, is_traceable, value_key
 from explorer.errors import ExplorerError
 from explorer.torch_internals import any_autocast, pytree, uncompiled
@@ -77,7 +78,8 @@ class Call:
         names = dict(zip(map(id, self.state.tensors), self.state.tensor_names, strict=True))
         signature = _signature(self.fn)
         named = signature.bind(*self.args, **self.kwargs).arguments if signature else {"args": self.args, **self.kwargs}
-        for name, value in reversed(named.items()):
+        # Keywords come last, so that one that lands in a ** parameter keeps its own name.
+        for name, value in (*reversed(named.items()), *self.kwargs.items()):
             for path, leaf in pytree.tree_flatten_with_path(value)[0]:
                 names[id(leaf)] = name + pytree.keystr(path)
         return [names[id(tensor)] for tensor in self.tensors]
@@ -92,7 +94,7 @@ class Call:
     def check_tensors(self) -> None:
         for name, tensor in zip(self.tensor_names(), self.tensors, strict=True):
             if not is_traceable(tensor):
-                raise untraceable(f"`{name}`", tensor)
+                raise untraceable(f"In {name_and_place(self.fn)}, `{name}`", tensor)
 
 
 def untraceable(what: str, tensor: torch.Tensor) -> ExplorerError:
@@ -141,6 +143,11 @@ def checked_callable(fn: Any, args: tuple[Any, ...], kwargs: Any) -> Callable[..
 
 def callable_name(fn: Callable[..., Any]) -> str:
     return getattr(fn, "__name__", type(fn).__name__)
+
+
+def name_and_place(fn: Callable[..., Any]) -> str:
+    code = getattr(getattr(fn, "forward", fn), "__code__", None)
+    return callable_name(fn) + (f" ({Origin.at(code.co_filename, code.co_firstlineno)})" if code else "")
 
 
 def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:

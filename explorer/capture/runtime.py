@@ -12,12 +12,12 @@ import torch
 
 from explorer.capture.call import Call
 from explorer.capture.graph import Graph
+from explorer.capture.plain import Plain, PlainFunction
 from explorer.capture.state import Place
 from explorer.torch_internals import (
     Boxed,
     any_autocast,
     next_autograd_number,
-    pytree,
     running_autograd_number,
     set_grad_enabled,
 )
@@ -79,6 +79,7 @@ class Capture:
     outputs: Outputs
     strays: list[torch.Tensor]
     has_effects: bool  # it may write to its inputs
+    plain: Plain | None  # set if it is differentiable, and needs nothing of AOT Autograd's runtime
     _runtime: Callable[..., Sequence[torch.Tensor]]
     _switch: Switch
 
@@ -92,7 +93,9 @@ class Capture:
         grad_was_on = torch.is_grad_enabled()
         set_grad_enabled(differentiable)
         try:
-            if differentiable or self.has_effects or any_autocast():
+            if self.plain and not any_autocast():
+                outputs = PlainFunction.apply((self.plain, runners), *tensors)
+            elif differentiable or self.has_effects or any_autocast():
                 self._switch.select(runners)
                 outputs = self._runtime(*tensors)
             else:

@@ -179,7 +179,8 @@ class PythonState:
                     assigned[index, key] = value
                 elif not (is_plain_value(value) and is_plain_value(old) and value_key(value) == value_key(old)):
                     others.append(holder.name(key))
-        return assigned, others
+        # An RNN refreshes this cache whenever its parameters are swapped, as they are for tracing.
+        return assigned, [name for name in others if "_flat_weight" not in name]
 
     def assign(self, place: Place, tensor: torch.Tensor) -> None:
         self._holders[place[0]].write(place[1], tensor)

@@ -13,14 +13,15 @@ import torch
 from torch import fx
 from torch.fx import traceback as fx_traceback
 
-from explorer.capture.call import Call, callable_name
+from explorer.capture.call import Call, callable_name, name_and_place
 from explorer.capture.graph import Graph, Origin, is_op, producer
+from explorer.capture.plain import Plain
 from explorer.capture.relu_masks import save_less_for_relu
 from explorer.capture.runtime import Capture, Outputs, Switch
 from explorer.capture.state import is_plain_value
 from explorer.capture.tracer import MAX_OPS, Refusal, Retrace, Tracer, failure, too_many_ops
 from explorer.errors import ExplorerError, warn
-from explorer.torch_internals import Boxed, aot_trace, input_position, pretend_compiling, pytree
+from explorer.torch_internals import Boxed, aot_trace, input_position, meta_gradients, pretend_compiling, pytree
 
 _MAX_ATTEMPTS = 8
 
@@ -85,6 +86,7 @@ class _Attempt:
                 torch.set_grad_enabled(self.backward),
                 torch.compiler.set_stance("force_eager"),
                 fx_traceback.preserve_node_meta(),
+                meta_gradients() if any(tensor.is_meta for tensor in self.tensors) else contextlib.nullcontext(),
             ):
                 runtime = aot_trace(
                     self.flat_fn,
@@ -102,7 +104,8 @@ class _Attempt:
         forward = graphs["forward"]
         returned = len(forward.outputs) if self.returned is None else self.returned
         has_effects = returned != self.outputs.count or len(forward.inputs) != len(self.tensors)
-        return Capture(graphs, self.outputs, self.strays, has_effects, runtime, switch)
+        plain = None if has_effects else Plain.of(graphs, returned)
+        return Capture(graphs, self.outputs, self.strays, has_effects, plain, runtime, switch)
 
     def flat_fn(self, *traced: torch.Tensor) -> list[torch.Tensor]:
         state = self.call.state
@@ -213,7 +216,5 @@ class _Attempt:
 
 
 def _opaque_output(fn: Any, leaf: object) -> str:
-    code = getattr(getattr(fn, "forward", fn), "__code__", None)
-    place = f" ({Origin.at(code.co_filename, code.co_firstlineno)})" if code else ""
     way_out = "Pass use_cache=False." if "Cache" in type(leaf).__name__ else "Return them in a tuple, list or dict."
-    return f"{callable_name(fn)}{place} returns a {type(leaf).__name__}, which cannot be taken apart into tensors. {way_out}"
+    return f"{name_and_place(fn)} returns a {type(leaf).__name__}, which cannot be taken apart into tensors. {way_out}"

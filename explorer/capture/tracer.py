@@ -30,7 +30,7 @@ from explorer.torch_internals import (
 MAX_OPS = 100_000
 COUNT_FIRST_ABOVE = 5_000
 USE_BACKEND = (
-    'Rewrite it with torch.where, or use torch.compile(fn, backend="nvprims_nvfuser"), which splits the graph there '
+    'torch.compile(fn, backend="nvprims_nvfuser"), which splits the graph there '
     '("nvprims_aten" without a GPU), and open each part with explorer.compiled_plans().'
 )
 
@@ -38,6 +38,7 @@ _TORCH = str(Path(torch.__file__).parent)
 _TORCH_LAYERS = str(Path(torch.nn.modules.__file__).parent)
 _CAPTURE = str(Path(__file__).parent)
 _READS_VALUES = {"__bool__", "__int__", "__float__", "__complex__", "__index__", "item", "tolist", "is_nonzero"}
+_BRANCHES = {"__bool__", "is_nonzero"}
 _READS_MEMORY = {"numpy", "__array__", "data_ptr", "__dlpack__"}
 _METADATA = {"shape", "dtype", "device", "ndim", "size", "dim", "is_cuda", "numel", "stride", "is_contiguous"}
 _DYNAMO_FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -144,7 +145,7 @@ class Tracer(TorchFunctionMode):
 
     def _screen(self, func: Callable[..., Any], name: str, args: Any) -> None:
         if name in _READS_VALUES:
-            raise self._reads_data("branches on tensor data" if name == "__bool__" else "reads tensor data into Python")
+            raise self._reads_data("branches on tensor data" if name in _BRANCHES else "reads tensor data into Python")
         if name in _READS_MEMORY:
             raise self._reads_data("hands a tensor's memory to NumPy or other code outside torch")
         if func in (torch.Tensor.backward, torch.autograd.backward):
@@ -158,7 +159,14 @@ class Tracer(TorchFunctionMode):
             self._constants.forget()  # writes through .data leave the version as it is
 
     def _reads_data(self, what: str) -> Refusal:
-        message = f"{self._origin().quoted()} {what}, so the program is not one graph. {USE_BACKEND}"
+        origin = self._origin()
+        inside_torch = origin.file.startswith(_TORCH)
+        change = (
+            "That line is torch's: pass the layer an argument that skips it"
+            if inside_torch
+            else "Rewrite it with torch.where"
+        )
+        message = f"{origin.quoted()} {what}, so the program is not one graph. {change}, or use {USE_BACKEND}"
         return Refusal(message, reads_data=True)
 
     def _without_needless_mask(
@@ -223,4 +231,6 @@ def failure(error: Exception, tensors: list[torch.Tensor], names: list[str]) -> 
     if len(examples) > 1 and "device" in str(error).lower():
         listed = ", ".join(f"`{name}` is on {device}" for device, name in examples.items())
         return ExplorerError(f"Tensors on different devices meet{place}: {listed}. Move them to one with .to(device).")
-    return ExplorerError(f"Capture failed{place}: {type(error).__name__}: {error}")
+    # With no line of the user's to blame, it is the tracing that fails, as it does for vmap and flex attention.
+    way_out = "" if place and not isinstance(error, AssertionError) else f"\nIf it runs in eager, try {USE_BACKEND}"
+    return ExplorerError(f"Capture failed{place}: {type(error).__name__}: {error}{way_out}")

@@ -59,7 +59,7 @@ def _division_by_number(builder: Builder, step: Step) -> Ref | None:
 
 
 def _sum_through_view(builder: Builder, step: Step) -> Ref | None:
-    """A bias gradient sums over a flattened batch. Summing the unflattened one lets it share a kernel with its peers."""
+    """A bias gradient sums over a flattened batch. Unflattened, it can share a kernel with its peers."""
     x, dims = step.args
     cast = builder.made_by(x, CONVERT)
     view = builder.made_by(cast.args[0] if cast else x, "view")

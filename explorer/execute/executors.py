@@ -12,9 +12,9 @@ from dataclasses import replace
 import torch
 
 from explorer.errors import ExplorerError
-from explorer.execute.nvfuser import executor as nvfuser
 from explorer.execute.algebra import simplified
 from explorer.execute.kernel import Executor, Kernel
+from explorer.execute.nvfuser import executor as nvfuser
 from explorer.execute.options import Options
 from explorer.primitives.recipe import Recipe
 from explorer.primitives.table import run_in_torch

@@ -118,6 +118,8 @@ def of_timings(timings: Timings) -> Table:
 
 
 def _prediction(timings: Timings, row: Row) -> str:
+    if row.executor == "aten" or row.fallbacks:
+        return ""  # the prediction is for fused partitions, and these were not
     factor = times(timings.predicted_speedup(row)) if row.kind == "fused" else ""
     return size(row.predicted_bytes) + (f" ({factor})" if factor else "")
 

@@ -102,7 +102,7 @@ def _variance(name: str) -> Primitive:
         NVPRIMS,
         lambda out, x, dims, correction: getattr(torch, name)(x, dims, correction=correction),
         lambda out, x, dims, correction: getattr(ops, name)(x, list(dims), int(correction)),
-        FLOATS,
+        FLOATS - HALVES,
         check,
         is_reduction=True,
     )

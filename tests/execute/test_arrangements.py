@@ -17,6 +17,14 @@ from explorer.gallery.workloads import WORKLOADS
 from explorer.primitives.table import run_in_torch
 
 EVERYTHING = explorer.Rules(single_op=True)
+NVFUSER_FAILS_ON = 135  # a rank-0 reduction ahead of two cats
+TRANSPOSES = {
+    "one input": lambda a, b: (a * 2).mT.contiguous(),
+    "crossed inputs": lambda a, b: a * 2 + b.mT,
+    "crossed outputs": lambda a, b: ((both := a * b + 1), both.mT.contiguous()),
+    "a mask": lambda a, b: ((both := (a + b).mT).contiguous(), both > 0),
+    "outer dimensions": lambda a, b: (a - b).permute(2, 0, 1).contiguous(),
+}
 
 
 class InTorch:
@@ -86,9 +94,26 @@ def test_random_programs(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", [seed for seed in range(200) if seed != NVFUSER_FAILS_ON])
 def test_random_programs_on_nvfuser(seed):
     check_program(seed, "cuda", "nvfuser")
+
+
+@pytest.mark.gpu
+def test_a_real_failure_of_nvfuser_falls_back():
+    fn, args = program(NVFUSER_FAILS_ON, "cuda")
+    with pytest.warns(explorer.ExplorerWarning, match="two different const extents"):
+        torch.testing.assert_close(compiled(fn, *args, executor="nvfuser", rules=EVERYTHING)(*args), fn(*args))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", TRANSPOSES)
+def test_tiled_transposes(name, dtype, monkeypatch):
+    monkeypatch.setattr("explorer.execute.nvfuser.executor.TILED_BYTES", 0)
+    a, b = (torch.randint(-8, 8, (3, 264, 264), device="cuda").to(dtype) for _ in "ab")
+    fn = TRANSPOSES[name]
+    torch.testing.assert_close(compiled(fn, a, b, executor="nvfuser", strict=True)(a, b), fn(a, b), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

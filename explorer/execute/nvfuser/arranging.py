@@ -28,7 +28,7 @@ def is_large(recipe: Recipe) -> bool:
 
 
 def arrangements(recipe: Recipe) -> Iterator[Arrangement]:
-    """Distinct ways to run a simplified recipe. The first is the default; the rest serve if it fails, and for tuning."""
+    """Distinct ways to run a simplified recipe. The first is the default; the rest are for tuning, or if it fails."""
     seen = set()
     for arrangement in _candidates(with_safe_variances(recipe)):
         if (source := arrangement.source()) not in seen:
@@ -55,7 +55,6 @@ def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
     yield Arrangement(recipe, [_plain(sliced)], "one fusion, sliced first")
     # nvFuser's normalization schedulers have gaps, such as long rows of odd length, that plain reductions do not.
     yield _in_passes(recipe, "a pass for each reduction")
-    yield Arrangement(recipe, [replace(whole, resizes_apart=True)], "a kernel for each slice, pad and cat")
 
 
 def _in_passes(recipe: Recipe, label: str) -> Arrangement:

@@ -13,7 +13,7 @@ from explorer.execute.nvfuser.tiles import RUN_BYTES, can_be_tiled, tiled
 _ALL_REGISTERS = 255
 
 
-def variations(stage: Stage, usual: Callable[[], Fusion]) -> Iterator[tuple[str, Callable[[], Scheduled]]]:
+def variations(stage: Stage, usual: Callable[[], Fusion]) -> Iterator[tuple[str, Callable[[], Scheduled | Fusion]]]:
     """Each is a description and a builder."""
     if can_be_tiled(stage):
         for run_bytes in RUN_BYTES:

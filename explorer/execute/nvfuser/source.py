@@ -65,8 +65,6 @@ def definition_source(stage: Stage, name: str) -> str:
         args = step.bind(names)
         if PRIMITIVES[step.primitive].is_reduction and len(reducers[step.args[0]]) > 1:
             args[0] = ops.set(args[0])  # nvFuser pads an operand with one reduction's identity, so each needs a copy
-        if stage.resizes_apart and step.primitive in ("slice", "pad", "cat"):
-            args = [ops.segment_set(arg) if isinstance(arg, Code) else arg for arg in args]
         value = in_nvfuser(step, args)
         if PRIMITIVES[step.primitive].is_random and _is_repeated(recipe, ref):
             value = ops.segment_set(value)  # or each copy of the value would be drawn anew

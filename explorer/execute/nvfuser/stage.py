@@ -29,7 +29,6 @@ class Stage:
     reads: tuple[Window, ...]
     writes: tuple[Window, ...]
     allocates: tuple[tuple[int, TensorSpec], ...] = ()
-    resizes_apart: bool = False  # cut the fusion ahead of each slice, pad and cat
 
     @classmethod
     def whole(cls, recipe: Recipe) -> Stage:

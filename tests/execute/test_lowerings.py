@@ -1,0 +1,64 @@
+"""Every row of the table, in every dtype that it takes, builds a real FusionDefinition."""
+
+import pytest
+import torch
+
+from explorer.capture.graph import TensorSpec
+from explorer.execute.nvfuser.fusion import definition
+from explorer.execute.nvfuser.stage import Stage
+from explorer.primitives.definition import NARROW_INTEGERS, NVFUSER_DTYPES
+from explorer.primitives.recipe import Cast, Recipe, Ref, Step
+from explorer.primitives.table import PRIMITIVES, objection
+
+X, Y, MASK = Ref(0), Ref(1), Ref(2)
+BINARY = "atan2 add mul sub div fmod remainder pow bitwise_and bitwise_or bitwise_xor maximum minimum eq ne lt le gt ge"
+ARGUMENTS = {
+    **dict.fromkeys(BINARY.split(), ((X, Y), (2, 4))),
+    **dict.fromkeys(["sum", "amax", "amin", "prod"], ((X, (1,)), (2,))),
+    **dict.fromkeys(["var", "var_mean"], ((X, (1,), 1), (2,))),
+    **dict.fromkeys(["rand_like", "normal"], ((), (2, 4))),
+    "view": ((X,), (8,)),
+    "slice": ((X, 1, 1), (2, 2)),
+    "transpose": ((X, (1, 0)), (4, 2)),
+    "squeeze": ((X, ()), (2, 4)),
+    "broadcast_in_dim": ((X, (1, 2)), (3, 2, 4)),
+    "where": ((MASK, X, 1), (2, 4)),
+    "convert_element_type": ((MASK, Cast.USER), (2, 4)),
+    "full": ((1,), (2, 4)),
+    "iota": ((1, 2), (4,)),
+    "cat": ((0, X, Y), (4, 4)),
+    "pad": ((X, (1, 1), 1), (2, 6)),
+}
+
+
+def spec(shape, dtype):
+    return TensorSpec.of(torch.empty(shape, dtype=dtype))
+
+
+def recipes(row):
+    args, shape = ARGUMENTS.get(row.name, ((X,), (2, 4)))
+    for dtype in row.dtypes:
+        inputs = spec((2, 4), dtype), spec((2, 4), dtype), spec((2, 4), torch.bool)
+        tensors = [item.empty().fill_(1) for item in inputs]
+        try:
+            result = row.in_torch(spec(shape, dtype), *Step(row.name, args, inputs[0]).bind(tensors))
+        except RuntimeError:
+            continue  # torch has no such op either, so no graph holds it
+        steps = [Step(row.name, args, spec(shape, (result[0] if row.name == "var_mean" else result).dtype))]
+        if row.name == "var_mean":
+            steps.append(Step("getitem", (Ref(3), 1), steps[0].spec))
+        recipe = Recipe(inputs, tuple(steps), (Ref(2 + len(steps)),))
+        if objection(steps[0], recipe.specs) is None:
+            yield recipe
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize("name", [name for name in PRIMITIVES if name != "getitem"])
+def test_lowering_builds_with_torchs_dtype(name):
+    built = 0
+    for recipe in recipes(PRIMITIVES[name]):
+        fd = definition(Stage.whole(recipe))
+        dtype = recipe.output_specs[0].dtype
+        assert fd.fusion.outputs()[0].dtype().name == NVFUSER_DTYPES[torch.int32 if dtype in NARROW_INTEGERS else dtype]
+        built += 1
+    assert built

@@ -26,6 +26,7 @@ NOTEBOOKS = Path(__file__).resolve().parent.parent
 RECORDINGS = NOTEBOOKS / "course" / "recordings"
 CELL_SECONDS = 600
 PLOT_WIDTH, PLOT_COLOURS = 900, 64
+TORCH_LOG = re.compile(r"([IW]\d{4} .*\n)+")
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -57,15 +58,17 @@ def make_static(notebook):
     for cell in notebook.cells:
         if cell.cell_type != "code":
             continue
-        # A status line that has been cleared is an empty output.
-        cell.outputs = [output for output in cell.outputs if output.get("data") != {"text/plain": ""}]
+        cell.outputs = [output for output in cell.outputs if not is_noise(output)]
         for data in (output.data for output in cell.outputs if "data" in output):
             data.pop(WIDGET, None)
             if "image/png" in data:
                 data["image/png"] = smaller(data["image/png"])
-            if len(data) > 1:
-                data.pop("text/plain", None)
     notebook.metadata.language_info = {"name": "python"}
+
+
+def is_noise(output):
+    """A status line that has been cleared, or torch's log of the machine that it is on."""
+    return output.get("data") == {"text/plain": ""} or bool(TORCH_LOG.fullmatch(output.get("text", "")))
 
 
 def smaller(png):

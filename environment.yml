@@ -7,16 +7,13 @@ channels:
 dependencies:
   - python=3.12  # the only supported Python that nvFuser has a wheel for
   - pip
-  - anywidget>=0.9
-  - cloudpickle>=3
-  - ipywidgets>=8.1
-  - jupyterlab>=4
-  - loky>=3.5
-  - matplotlib-base>=3.8
-  - numpy>=1.26
-  - pygments>=2.17
-  - pygraphviz>=2.0
-  - python-graphviz>=0.20
+  # What pygraphviz links to.
+  - libexpat
+  - libglib
+  - xorg-libx11
+  - xorg-libxext
+  - xorg-libxrender
+  # Every Python package comes from pip. nvFuser needs pip's torch, which loads the system's libstdc++,
+  # and conda's builds of matplotlib and others fail to import beside that.
   - pip:
-      # torch comes from pip, because nvFuser's wheel is built against that build.
       - .[nvfuser,models]

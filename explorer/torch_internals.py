@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -135,7 +136,12 @@ def aot_trace(
         return (min_cut_rematerialization_partition if recompute else default_partition)(joint, inputs, **settings)
 
     settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": False, "backward_pass_autocast": "off"}
-    with torch._functorch.config.patch(settings):  # type: ignore[attr-defined]
+    with (
+        torch._functorch.config.patch(settings),  # type: ignore[attr-defined]
+        torch._dynamo.config.patch(error_on_nested_fx_trace=False),  # compiled parts are traced through
+        # torch logs a shape error in full before it raises it.
+        mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True),
+    ):
         return aot_module_simplified(Flat(), tensors, compiler(on_forward), compiler(on_backward), split)  # type: ignore
 
 

@@ -129,6 +129,7 @@ def checked_callable(fn: Any, args: tuple[Any, ...], kwargs: Any) -> Callable[..
             f"The first argument must be a function or an nn.Module, not {type(fn).__name__}. "
             "Pass the function itself, then its inputs: explore(fn, x), not explore(fn(x))."
         )
+    fn = getattr(fn, "_explorer_original", fn)  # a plan's compiled callable
     if not isinstance(kwargs, Mapping):
         raise ExplorerError(f"kwargs must be a dict of keyword arguments, not {type(kwargs).__name__}.")
     fn = uncompiled(fn)

@@ -44,7 +44,7 @@ def trace(call: Call, *, backward: bool, recompute: bool = True) -> Capture:
                 continue
             raise ExplorerError(str(refusal)) from None
         except Exception as error:
-            raise failure(error, attempt.tensors, attempt.names) from error
+            raise failure(error, call.args, attempt.tensors, attempt.names) from error
         if attempt.frozen:
             warn(
                 f"{callable_name(call.fn)} changes Python state when it runs: {', '.join(attempt.frozen)}. "

@@ -218,7 +218,7 @@ def _dynamo_origin() -> Origin | None:
     return Origin.at(file, int(line), ".".join(part for part in parts if part not in ("L", "G", "self", "_modules")))
 
 
-def failure(error: Exception, tensors: list[torch.Tensor], names: list[str]) -> ExplorerError:
+def failure(error: Exception, args: tuple[Any, ...], tensors: list[torch.Tensor], names: list[str]) -> ExplorerError:
     """An error from the user's code or from torch, with the user's line and, where it is clear, the way out."""
     place = ""
     trace = error.__traceback__
@@ -233,4 +233,6 @@ def failure(error: Exception, tensors: list[torch.Tensor], names: list[str]) -> 
         return ExplorerError(f"Tensors on different devices meet{place}: {listed}. Move them to one with .to(device).")
     # With no line of the user's to blame, it is the tracing that fails, as it does for vmap and flex attention.
     way_out = "" if place and not isinstance(error, AssertionError) else f"\nIf it runs in eager, try {USE_BACKEND}"
+    if isinstance(error, (TypeError, AttributeError)) and len(args) == 1 and isinstance(args[0], (tuple, list)):
+        way_out = f"\nIf the {type(args[0]).__name__} holds the inputs, unpack it: explore(fn, *inputs)."
     return ExplorerError(f"Capture failed{place}: {type(error).__name__}: {error}{way_out}")

@@ -62,6 +62,10 @@ class Fused:
         self._versions = [self._current]  # least recently used first
 
     @property
+    def _explorer_original(self) -> Callable[..., Any]:
+        return self._fn
+
+    @property
     def executor(self) -> str:
         return self._current.setting.executor.name
 

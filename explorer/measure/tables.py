@@ -73,7 +73,7 @@ def size(count: float | None) -> str:
 
 
 def times(factor: float | None) -> str:
-    return "" if factor is None else f"{factor:.{2 if factor < 10 else 1}f}×"
+    return "" if factor is None else f"{factor:{'.2g' if factor < 0.1 else '.2f' if factor < 10 else '.1f'}}×"
 
 
 def _text(value: object) -> str:

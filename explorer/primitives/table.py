@@ -174,7 +174,9 @@ _ROWS = [
     *(_rounding(name) for name in ("ceil", "floor", "round", "trunc")),
     *(_pointwise(name) for name in ("bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "isfinite")),
     *(_pointwise(name, in_torch=getattr(operator, name)) for name in _COMPARISONS),
-    *(_pointwise(name, NVFUSER, NUMBERS) for name in ("maximum", "minimum", "signbit")),
+    *(_pointwise(name, NVFUSER, NUMBERS) for name in ("maximum", "minimum")),
+    # Spelled out because Inductor's own signbit on CUDA misses negative zero.
+    _pointwise("signbit", NVFUSER, NUMBERS, in_torch=lambda x: torch.ones_like(x).copysign(x) < 0),
     _pointwise("div", dtypes=NUMBERS | COMPLEX, in_torch=_divide),
     _pointwise("sign", dtypes=NUMBERS, in_nvfuser=_nv_sign),
     _reduction("sum", NVPRIMS, "sum", NUMBERS),

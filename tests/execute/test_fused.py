@@ -51,6 +51,11 @@ def test_other_inputs_are_captured_again():
         assert_same(fused(*args, **kwargs), scaled(*args, **kwargs))
 
 
+def test_a_compiled_callable_is_captured_as_its_original():
+    x = torch.randn(4)
+    assert explorer.capture(compiled(scaled, x), x).name == "scaled"
+
+
 def test_wrong_arguments_are_refused():
     with pytest.raises(explorer.ExplorerError, match="missing a required argument: 'x'"):
         compiled(scaled, torch.randn(4))()
@@ -228,9 +233,10 @@ def test_cuda_graph_draws_new_random_numbers():
 
 
 @pytest.mark.gpu
-def test_fixed_schedule_takes_a_misaligned_input():
-    flat = torch.randn(8192 * 4096 + 1, device="cuda", dtype=torch.bfloat16)
-    aligned, shifted = flat[:-1].view(8192, 4096), flat[1:].view(8192, 4096)
+@pytest.mark.parametrize("rows", [512, 8192])
+def test_a_transpose_takes_a_misaligned_input(rows):
+    flat = torch.randn(rows * 4096 + 1, device="cuda", dtype=torch.bfloat16)
+    aligned, shifted = flat[:-1].view(rows, 4096), flat[1:].view(rows, 4096)
     fused = compiled(lambda x: (x * 2).t().contiguous(), aligned, executor="nvfuser", strict=True)
     for x in (aligned, shifted):
         assert torch.equal(fused(x), (x * 2).t())

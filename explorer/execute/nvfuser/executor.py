@@ -52,7 +52,7 @@ def search(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options, tri
     best: list[Any] = list(usual)
     labels: dict[int, str] = {}
     for at, stage in enumerate(arrangement.stages):
-        for label, make in variations(stage, usual[at]) if is_large(stage.recipe) else ():
+        for label, make in variations(stage) if is_large(stage.recipe) else ():
             makers = [*best[:at], functools.cache(make), *best[at + 1 :]]
             described = " and ".join((labels | {at: label}).values())
             if (seconds := trial(functools.partial(_lazily_assembled, arrangement, makers, described))) < best_time:
@@ -83,6 +83,5 @@ def _lazily_assembled(arrangement: Arrangement, makers: Sequence[Any], label: st
 
 
 def _default(stage: Stage, options: Options) -> Fusion | Scheduled:
-    usual = functools.partial(Fusion, stage, options.fast_math)
     moved = sum(spec.nbytes for spec in (*stage.recipe.inputs, *stage.recipe.output_specs))
-    return tiled(stage, usual) if moved >= TILED_BYTES and can_be_tiled(stage) else usual()
+    return (moved >= TILED_BYTES and can_be_tiled(stage) and tiled(stage)) or Fusion(stage, options.fast_math)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from explorer.execute.layout import Run, dimension_order
 from explorer.execute.nvfuser.source import definition_source
 from explorer.execute.nvfuser.stage import Stage
 
@@ -37,7 +38,13 @@ class Fusion:
 
         self._cache = nvfuser_direct.FusionExecutorCache(definition(stage).fusion)
         flags = ["fast_math"] if fast_math else []
-        self.run = functools.partial(self._cache.execute, device=stage.recipe.device.index, _enable_options=flags)
+        execute = functools.partial(self._cache.execute, device=stage.recipe.device.index, _enable_options=flags)
+        specs = (*stage.recipe.inputs, *stage.recipe.output_specs)
+        largest = max(spec.numel for spec in specs)
+        inner = {dimension_order(spec)[-1] - len(spec.shape) for spec in specs if spec.numel == largest and spec.shape}
+        # nvFuser's transpose scheduler loads whole vectors whatever the address.
+        may_transpose = len(inner) > 1 and not stage.allocates
+        self.run: Run = (lambda inputs: execute(list(map(_aligned, inputs)))) if may_transpose else execute
 
     def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:
         return self._cache.get_cuda_kernel(inputs)  # type: ignore[no-any-return]
@@ -46,20 +53,28 @@ class Fusion:
 class Scheduled:
     """A kernel with a fixed schedule. nvFuser checks it on each launch, which takes the host 30 to 100 µs more."""
 
-    def __init__(self, stage: Stage, fd: Any, parameters: tuple[Any, Any, Any], usual: Callable[[], Fusion]) -> None:
+    def __init__(self, stage: Stage, fd: Any, launching: Any, compiling: Any, scheduler: Any) -> None:
         import nvfuser_direct
 
-        self._fd, self._settings, self._usual = fd, parameters[:2], functools.cache(usual)
-        self._returned = [at for at, window in enumerate(stage.writes) if not window.spec]
-        self._parameters, self._kernel = parameters, nvfuser_direct.KernelExecutor()
+        self._stage, self._fd, self._scheduler = stage, fd, scheduler
+        self._launching, self._compiling = launching, compiling
+        self._kernel = nvfuser_direct.KernelExecutor()
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if any(tensor.data_ptr() % VECTOR_BYTES for tensor in inputs):
-            return self._usual().run(inputs)  # type: ignore[no-any-return]
+        reads = len(self._stage.reads)
+        inputs = [*map(_aligned, inputs[:reads]), *inputs[reads:]]
         if not self._kernel.is_compiled():
-            self._kernel.compile(self._fd.fusion, inputs, *self._parameters)
-        outputs = self._kernel.run(inputs, *self._settings)
-        return [outputs[at] for at in self._returned]
+            self._kernel.compile(self._fd.fusion, inputs, self._launching, self._compiling, self._scheduler)
+        outputs = self._kernel.run(inputs, self._launching, self._compiling)
+        return [output for output, window in zip(outputs, self._stage.writes, strict=True) if not window.spec]
 
     def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:
-        return self._fd.fusion.print_kernel(self._settings[1])  # type: ignore[no-any-return]
+        return self._fd.fusion.print_kernel(self._compiling)  # type: ignore[no-any-return]
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy, if the tensor starts within a vector."""
+    if not tensor.data_ptr() % VECTOR_BYTES:
+        return tensor
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())

@@ -6,22 +6,22 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from explorer.execute.nvfuser.fusion import Fusion, Scheduled, definition
+from explorer.execute.nvfuser.fusion import Scheduled, definition
 from explorer.execute.nvfuser.stage import Stage
 from explorer.execute.nvfuser.tiles import RUN_BYTES, can_be_tiled, tiled
 
 _ALL_REGISTERS = 255
 
 
-def variations(stage: Stage, usual: Callable[[], Fusion]) -> Iterator[tuple[str, Callable[[], Scheduled | Fusion]]]:
-    """Each is a description and a builder."""
+def variations(stage: Stage) -> Iterator[tuple[str, Callable[[], Scheduled | None]]]:
+    """Each is a description and a builder. A builder may fail, or give None."""
     if can_be_tiled(stage):
         for run_bytes in RUN_BYTES:
-            yield f"register tiles, {run_bytes} bytes wide", functools.partial(tiled, stage, usual, run_bytes)
+            yield f"register tiles, {run_bytes} bytes wide", functools.partial(tiled, stage, run_bytes)
     if own := _own_choice(stage):
         for changes in _changes(*own[1:]):
             label = ", ".join(f"{name}={value}" for name, value in changes.items() if name != "maxrregcount")
-            yield f"the {own[1].name} scheduler with {label}", functools.partial(_changed, stage, usual, changes)
+            yield f"the {own[1].name} scheduler with {label}", functools.partial(_changed, stage, changes)
 
 
 def _own_choice(stage: Stage) -> tuple[Any, Any, Any] | None:
@@ -47,7 +47,7 @@ def _changes(kind: Any, own: Any) -> list[dict[str, Any]]:
     return [] if own.fastest_dim else [{"unroll_factor_inner_reduction": 2 * own.unroll_factor_inner_reduction}]
 
 
-def _changed(stage: Stage, usual: Callable[[], Fusion], changes: dict[str, Any]) -> Scheduled:
+def _changed(stage: Stage, changes: dict[str, Any]) -> Scheduled:
     from nvfuser_direct import schedule
 
     own = _own_choice(stage)
@@ -57,4 +57,4 @@ def _changed(stage: Stage, usual: Callable[[], Fusion], changes: dict[str, Any])
     for name, value in changes.items():
         setattr(compiling if name == "maxrregcount" else parameters, name, value)
     schedule.schedule(fd.fusion, kind, parameters)
-    return Scheduled(stage, fd, (parameters.lparams, compiling, kind), usual)
+    return Scheduled(stage, fd, parameters.lparams, compiling, kind)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from explorer.execute.layout import dimension_order
-from explorer.execute.nvfuser.fusion import VECTOR_BYTES, Fusion, Scheduled, definition
+from explorer.execute.nvfuser.fusion import VECTOR_BYTES, Scheduled, definition
 from explorer.execute.nvfuser.stage import Stage
 from explorer.primitives.table import PRIMITIVES
 
@@ -36,8 +35,10 @@ def _vector_length(stage: Stage) -> int:
     return min(VECTOR_BYTES // widest, 8)
 
 
-def tiled(stage: Stage, usual: Callable[[], Fusion], run_bytes: int = RUN_BYTES[0]) -> Scheduled | Fusion:
+def tiled(stage: Stage, run_bytes: int = RUN_BYTES[0]) -> Scheduled | None:
     """Each thread transposes a square in its registers, so that every load and store is a whole vector.
+
+    None if that cannot be done safely.
 
     nvFuser's own 32 by 32 tiles are too narrow for two-byte elements to fill the memory bus.
     """
@@ -56,8 +57,8 @@ def tiled(stage: Stage, usual: Callable[[], Fusion], run_bytes: int = RUN_BYTES[
             del guard
         # nvFuser may reuse a square's registers for its own transpose, which overwrites what is yet to be read.
         if "Alias Allocation" not in fd.fusion.print_kernel(compiling):
-            return Scheduled(stage, fd, (nv.LaunchParams(*[-1] * 6), compiling, nv.SchedulerType.transpose), usual)
-    return usual()
+            return Scheduled(stage, fd, nv.LaunchParams(*[-1] * 6), compiling, nv.SchedulerType.transpose)
+    return None
 
 
 def _schedule(fusion: Any, stage: Stage, run_bytes: int, computed_along: int) -> None:

@@ -1,0 +1,148 @@
+import json
+import os
+import re
+import subprocess
+import sys
+
+import lessons
+import nbformat
+import pytest
+import torch
+
+import explorer
+
+from course import results, run  # isort: skip
+
+each_notebook = pytest.mark.parametrize("number", lessons.PATHS)
+LOCAL_PATH = re.compile(r"(?<![\w.:/<])/(home|Users|root|tmp|opt|usr|var|mnt|work\w*)/|site-packages|[A-Z]:\\\\Users")
+
+
+def run_py(*arguments, gpu=False):
+    environment = os.environ if gpu else os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, run.__file__, *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def reported(number):
+    return re.findall(r'course\.report\(\s*"(\w+)"', "\n".join(lessons.cells(number)))
+
+
+def outputs_of(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", ())]
+
+
+def shown(notebook, kind):
+    return [output.data[kind] for output in outputs_of(notebook) if kind in output.get("data", ())]
+
+
+def check_static(path, number):
+    notebook, text = nbformat.read(path, 4), path.read_text(encoding="utf-8")
+    nbformat.validate(notebook)
+    assert path.stat().st_size < 200_000
+    assert "vnd.jupyter.widget" not in text
+    assert not LOCAL_PATH.search(re.sub(r'"image/png": ".*"', "", text))
+    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+    assert "error" not in {output.output_type for output in outputs_of(notebook)}
+    assert shown(notebook, "image/svg+xml")
+    assert not re.search("WRONG", " ".join(shown(notebook, "text/html")))
+    headings = [line.split(",")[0] for line in shown(notebook, "text/markdown")]
+    assert headings == ["#### Live: measured by this run", "#### Recorded earlier"] * len(reported(number))
+
+
+@pytest.mark.slow
+@each_notebook
+def test_runs_on_a_cpu(number, tmp_path):
+    done = run_py("rebuild", number, "--out", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    check_static(tmp_path / lessons.PATHS[number].name, number)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@each_notebook
+def test_runs_on_a_gpu(number, tmp_path):
+    done = run_py("record", number, "--out", tmp_path, gpu=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for name in reported(number):
+        assert '"device": "cuda"' in (tmp_path / f"{name}.json").read_text()
+
+
+@pytest.mark.slow
+def test_recording_saves_what_a_notebook_measured(tmp_path):
+    done = run_py("record", 7, "--jobs", 2, "--out", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    timings = explorer.Timings.load(tmp_path / "fallback.json")
+    assert timings.hardware.device == "cpu"
+    assert [row.executor for row in timings.rows] == ["eager", "retry", "remember", "cache"]
+    assert json.loads((tmp_path / "07_when_fusion_fails.cells.json").read_text())["cells"] == run.digests(
+        lessons.notebook(7)
+    )
+
+
+def test_a_cpu_does_not_replace_the_recordings():
+    before = {path: path.read_bytes() for path in run.RECORDINGS.iterdir()}
+    done = run_py("record", 1)
+    assert done.returncode == 2
+    assert "there is no GPU" in done.stderr
+    assert {path: path.read_bytes() for path in run.RECORDINGS.iterdir()} == before
+
+
+def test_a_failing_cell_is_reported_and_later_ones_still_run():
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in ("1 / 0", "6 * 7")])
+    [error] = run.execute(notebook)
+    assert "ZeroDivisionError" in error
+    assert shown(notebook, "text/plain") == ["42"]
+
+
+def test_there_are_eight():
+    assert list(lessons.PATHS) == list(range(1, 9))
+
+
+@each_notebook
+def test_has_every_part_of_a_lesson(number):
+    text = "\n".join(lessons.cells(number, "markdown"))
+    assert re.match(rf"# {number}\. .+\n\n\*\*.+\?\*\*", text)
+    assert re.search(r"^## Predict$.*^## Try it$.*^## Measure.*^## Exercise$", text, re.MULTILINE | re.DOTALL)
+    assert "explorer.explore(" in "\n".join(lessons.cells(number))
+    assert reported(number)
+
+
+@each_notebook
+def test_reads_well_on_a_static_viewer(number):
+    check_static(lessons.PATHS[number], number)
+    assert "UNRELIABLE" not in lessons.PATHS[number].read_text(encoding="utf-8")
+
+
+@each_notebook
+def test_the_saved_outputs_show_the_current_recordings(number):
+    tables = shown(lessons.notebook(number), "text/html")
+    for name in reported(number):
+        kind = explorer.Sweep if name.endswith("sweep") else explorer.Timings
+        recorded = kind.load(results.RECORDINGS / f"{name}.json")
+        timings = recorded.points[-1].timings if kind is explorer.Sweep else recorded
+        assert any(all(str(row.wall) in table for row in timings.rows) for table in tables), "run `run.py rebuild`"
+
+
+@each_notebook
+def test_the_recordings_were_made_by_these_cells(number):
+    made_by = json.loads((run.RECORDINGS / f"{lessons.PATHS[number].stem}.cells.json").read_text())
+    assert set(run.digests(lessons.notebook(number))) <= set(made_by["cells"]), f"run `run.py record {number}` on a GPU"
+    untagged = set(lessons.cells(number)) - set(lessons.cells(number, tag="experiment"))
+    assert not [source for source in untagged if re.search(r"course\.(report|size)\(|\.benchmark\(", source)]
+
+
+def test_every_recording_is_shown_once():
+    names = [name for number in lessons.PATHS for name in reported(number)]
+    assert sorted(names) == sorted(path.stem for path in run.RECORDINGS.glob("*.json") if "." not in path.stem)
+
+
+def test_live_and_recorded_figures_are_kept_apart(monkeypatch):
+    seen = []
+    monkeypatch.setattr(results, "display", lambda *things: seen.extend(things))
+    live = explorer.capture(torch.sin, torch.ones(8)).partition().benchmark(executor="aten", in_process=True)
+    results.report("gelu", live)
+    live_heading, first, recorded_heading, second = seen
+    assert first is live
+    assert "Live" in live_heading.data and "CPU" in live_heading.data
+    assert (second.provenance, second.hardware.device) == ("recorded", "cuda")
+    assert "Recorded" in recorded_heading.data and second.hardware.name in recorded_heading.data

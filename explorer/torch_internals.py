@@ -92,9 +92,10 @@ def pretend_compiling() -> Iterator[None]:
 def meta_gradients() -> Iterator[None]:
     """Under tracing, a composite op with a Python meta kernel, such as nll_loss, loses its gradient on meta tensors."""
     key = torch._C.DispatchKey
+    packets = [getattr(torch.ops.aten, name) for name in list(torch.ops.aten)]
     composite = [
         op
-        for op in decomposition_table
+        for op in {getattr(packet, overload) for packet in packets for overload in list(packet)}
         if isinstance(op, torch._ops.OpOverload) and key.Meta in op.py_kernels and key.AutogradMeta not in op.py_kernels
         if torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key.CompositeImplicitAutograd)
     ]
@@ -169,7 +170,7 @@ def inductor_compile(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], opt
         # In torch 2.10, the CPU backend skips every cast to half precision that is followed by one back.
         casts_kept = mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None, create=True)
         with torch._inductor.config.patch(options), casts_kept, torch.no_grad():  # type: ignore[attr-defined]
-            tensors = [tensor.detach() for tensor in inputs]
+            tensors: list[Any] = [tensor.detach() for tensor in inputs]
             return torch._inductor.compile(make_fx(fn, tracing_mode="fake")(*tensors), tensors)
 
     # A partition compiles in the middle of an autograd call, whose thread-local modes break Inductor's tracing.

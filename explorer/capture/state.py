@@ -38,7 +38,7 @@ def is_plain_value(value: object) -> bool:
 
 def value_key(value: object) -> Hashable:
     """Tells 1 from 1.0 and True, and 0.0 from -0.0, and finds NaN equal to itself."""
-    return type(value), repr(value)
+    return type(value), repr(value)  # type: ignore[return-value]
 
 
 def is_traceable(tensor: torch.Tensor) -> bool:

@@ -186,7 +186,8 @@ class _Attempt:
         if "backward" not in self.modules:
             return {"forward": Graph("forward", module, labels, frozenset(state_inputs), origins)}
 
-        saved = tuple(module.graph.output_node().args[0][self.returned :])  # type: ignore[index]
+        outputs: Any = module.graph.output_node().args[0]
+        saved = tuple(outputs[self.returned :])
         forward = Graph("forward", module, labels, frozenset(state_inputs), origins, saved=saved)
         module = self.modules["backward"]
         module.graph.eliminate_dead_code()

@@ -129,6 +129,15 @@ def test_meta_tensors_give_the_same_graphs():
     assert targets("meta") == targets("cpu")
 
 
+def test_meta_tensors_keep_the_gradient_through_a_broadcast():
+    def backward_ops(device):
+        x, y = torch.ones(4, device=device, requires_grad=True), torch.ones(3, 4, device=device)
+        program = explorer.capture(lambda x, y: torch.broadcast_tensors(x, y)[0].sin(), x, y, backward=True)
+        return [op["target"] for op in ops_of(program, "backward")]
+
+    assert backward_ops("meta") == backward_ops("cpu") != []
+
+
 def test_checkpointing_and_dataclass_inputs():
     @dataclasses.dataclass
     class Batch:

@@ -168,3 +168,8 @@ def test_random_programs_build_real_definitions(seed):
         for arrangement in arranging.arrangements(recipe) if recipe.outputs else ():
             for stage in arrangement.stages:
                 assert len(definition(stage).fusion.outputs()) == len(stage.writes)
+
+
+def test_nested_slices_are_cut_before_they_multiply():
+    plan = explorer.capture(lambda x: x.diff(10), torch.randn(4, 64)).partition()
+    assert plan.inspect(0).definition.count("segment_set") == 3

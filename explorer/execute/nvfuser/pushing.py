@@ -84,7 +84,8 @@ class Pusher:
         shape = resized(spec.shape, dim, size)
         if step and PRIMITIVES[step.primitive].is_pointwise:
             return self._through(step, shape, lambda arg: self.part(arg, dim, start, size))
-        match step and (step.primitive, *step.args):
+        made: tuple[Any, ...] = (step.primitive, *step.args) if step else ()
+        match made:
             case ("cat", along, *parts) if along == dim:
                 first = start
                 for part in parts:
@@ -92,7 +93,7 @@ class Pusher:
                     if 0 <= first <= length - size:
                         return self.part(part, dim, first, size)
                     first -= length
-            case ("pad", source, _, value) if span := padded_span(step, builder.spec(source)):
+            case ("pad", source, _, value) if step and (span := padded_span(step, builder.spec(source))):
                 along, first, end = span
                 if along == dim and first <= start <= end - size:
                     return self.part(source, dim, start - first, size)
@@ -112,7 +113,7 @@ class Pusher:
 
     def _through(self, step: Step, shape: tuple[int, ...], moved: Callable[[Ref], Ref | None]) -> Ref:
         args = [moved(arg) if type(arg) is Ref and self._builder.spec(arg).shape else arg for arg in step.args]
-        zeros = [bool(full := self._builder.made_by(arg, "full")) and full.args[0] == 0 for arg in args]
+        zeros = [(full := self._builder.made_by(arg, "full")) is not None and full.args[0] == 0 for arg in args]
         if step.primitive == CONVERT and zeros[0]:
             return self._builder.emit("full", 0, like=step.spec, shape=shape)
         if (

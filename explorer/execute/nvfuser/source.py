@@ -12,6 +12,8 @@ from explorer.primitives.definition import NARROW_INTEGERS, Code, call, data_typ
 from explorer.primitives.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES, in_nvfuser
 
+MAX_NESTED_RESIZES = 3  # nvFuser computes a value anew for each slice of it, so each level doubles its work
+
 
 @dataclass(frozen=True, eq=False)
 class Arrangement:
@@ -61,13 +63,19 @@ def definition_source(stage: Stage, name: str) -> str:
     for step in recipe.steps:
         if PRIMITIVES[step.primitive].is_reduction:
             reducers.setdefault(step.args[0], set()).add(step.primitive)
+    resized = {step.args[0] for step in recipe.steps if step.primitive in ("slice", "pad")}
+    depth = [0] * len(recipe.inputs)  # slices and pads in a row, since the last cut
     for ref, step in recipe.numbered():
         args = step.bind(names)
+        is_resize = step.primitive in ("slice", "pad")
+        depth.append(max((depth[source] for source in step.refs), default=0) + is_resize)
         if PRIMITIVES[step.primitive].is_reduction and len(reducers[step.args[0]]) > 1:
             args[0] = ops.set(args[0])  # nvFuser pads an operand with one reduction's identity, so each needs a copy
         value = in_nvfuser(step, args)
         if PRIMITIVES[step.primitive].is_random and _is_repeated(recipe, ref):
             value = ops.segment_set(value)  # or each copy of the value would be drawn anew
+        if depth[ref] >= MAX_NESTED_RESIZES and PRIMITIVES[step.primitive].is_pointwise and ref in resized:
+            value, depth[ref] = ops.segment_set(value), 0
         lines.append(f"{names[ref]} = {value}")
     for ref, spec, window in zip(recipe.outputs, recipe.output_specs, stage.writes, strict=True):
         if window.spec:

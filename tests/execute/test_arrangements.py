@@ -172,4 +172,4 @@ def test_random_programs_build_real_definitions(seed):
 
 def test_nested_slices_are_cut_before_they_multiply():
     plan = explorer.capture(lambda x: x.diff(10), torch.randn(4, 64)).partition()
-    assert plan.inspect(0).definition.count("segment_set") == 3
+    assert plan.inspect(0).definition.count("segment_set") == 2  # of nine levels: the first is strides

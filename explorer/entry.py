@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from explorer.errors import ExplorerError
 from explorer.partition.rules import Rules, as_rules
 from explorer.plan import Plan
-from explorer.program import Program, capture
+from explorer.program import Program, capture, refuse_keywords
 
 if TYPE_CHECKING:
     from explorer.view.widget import Explorer
@@ -22,6 +22,7 @@ def explore(
     backward: bool = False,
     rules: Rules | None = None,
     recompute: bool = True,
+    **unknown: Any,
 ) -> Explorer:
     """The widget for `fn_or_module(*args, **kwargs)`, or for a program or plan that is already captured.
 
@@ -30,6 +31,7 @@ def explore(
     """
     from explorer.view.widget import Explorer
 
+    refuse_keywords(unknown)
     given = fn_or_module
     rules = None if rules is None else as_rules(rules)  # a slip here should not wait for the capture
     if isinstance(given, (list, tuple)) and all(isinstance(item, Plan) for item in given):

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from explorer.capture.call import callable_name, checked_callable
-from explorer.errors import flag
+from explorer.errors import ExplorerError, did_you_mean, flag
 from explorer.measure.timings import Timings
 from explorer.measure.worker import rank_job
 from explorer.partition.lookup import check_selectors
 from explorer.partition.partitioner import partition_all
-from explorer.partition.rules import SELECTORS, Rules, as_rules
+from explorer.partition.rules import RULE_NAMES, SELECTORS, Rules, as_rules
 from explorer.partition.wording import counted
 from explorer.plan import Plan
 from explorer.primitives.lowered import Subject, lower_subject
@@ -55,6 +55,14 @@ class Program:
         return f"<Program {self.name}: {', '.join(sizes)}>"
 
 
+def refuse_keywords(unknown: Mapping[str, Any]) -> None:
+    for name in unknown:
+        if name in RULE_NAMES:
+            raise ExplorerError(f"{name} is a rule. Pass Rules({name}=...) as explore's rules=, or to partition().")
+        known = did_you_mean(name, ("kwargs", "backward", "recompute", "rules"))
+        raise ExplorerError(f"There is no setting {name!r}.{known} Pass a keyword input as kwargs={{{name!r}: ...}}.")
+
+
 def capture(
     fn_or_module: Callable[..., Any],
     /,
@@ -62,12 +70,14 @@ def capture(
     kwargs: Mapping[str, Any] | None = None,
     backward: bool = False,
     recompute: bool = True,
+    **unknown: Any,
 ) -> Program:
     """Trace `fn_or_module(*args, **kwargs)` without running it or changing any of its tensors.
 
     backward: also capture the backward graph.
     recompute: let backward compute cheap values again instead of saving them.
     """
+    refuse_keywords(unknown)
     kwargs = {} if kwargs is None else kwargs
     fn = checked_callable(fn_or_module, args, kwargs)
     return Program(Subject(fn, args, dict(kwargs), flag("backward", backward), flag("recompute", recompute)))

@@ -152,3 +152,12 @@ def test_a_wrong_shape_gets_one_message_and_no_log(caplog, monkeypatch):
     with pytest.raises(ExplorerError, match=r"\[3, 5\] X \[4, 4\]"):
         explorer.explore(block(), torch.ones(3, 5))
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("entry", [explorer.capture, explorer.explore])
+@pytest.mark.parametrize(
+    ("keyword", "message"), [("y", "kwargs={'y': ...}"), ("ops", "is a rule"), ("backwards", "Did you mean 'backward'")]
+)
+def test_a_stray_keyword_says_where_it_belongs(entry, keyword, message):
+    with pytest.raises(explorer.ExplorerError, match=message):
+        entry(lambda x, y=1: x + y, torch.ones(2), **{keyword: 1})

@@ -42,7 +42,7 @@ def test_bad_settings(settings, words):
 @pytest.mark.parametrize(
     "selector",
     ["add", "aten.add", "aten.add.Tensor", "aten::add", torch.add, torch.ops.aten.add, torch.ops.aten.add.Tensor],
-    ids=str,
+    ids=lambda given: getattr(given, "__name__", None),
 )
 def test_ways_to_force_an_op_to_stay_eager(selector):
     for given in (selector, [selector]):

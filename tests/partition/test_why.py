@@ -88,7 +88,7 @@ LINE = layers.__code__.co_firstlineno
     "word",
     ["_softmax", " SoftMax ", "aten.softmax", "aten._softmax.default", "torch.softmax", torch.softmax]
     + [f"{folder}test_why.py:{LINE + 1}" for folder in ("", "tests/partition/")],
-    ids=str,
+    ids=lambda given: getattr(given, "__name__", None),
 )
 def test_ways_to_name_an_op(word):
     assert plan_of(layers, X).why(word).ops == ("_softmax",)

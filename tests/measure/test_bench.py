@@ -71,7 +71,7 @@ def test_a_wrong_gradient_is_named():
 
 def test_being_more_precise_than_eager_is_not_wrong():
     exact = Executor("exact", lambda *_: Kernel(lambda tensors: [tensors[0].clone()]))
-    timings = measured(lambda x: (x + 100) - 100, torch.randn(999, dtype=torch.bfloat16), executor=exact)
+    timings = measured(lambda x: (x + 100) - 100, torch.linspace(0.5, 2, 999).bfloat16(), executor=exact)
     agreement = timings.fused.agreement
     assert agreement.verdict == "match" and agreement.error > agreement.tolerance
     assert "eager's own rounding" in agreement.detail and "off by 0.0e+00, and eager's by 1." in agreement.detail

@@ -132,7 +132,10 @@ def test_cancel_kills_the_worker(plan):
     assert is_gone(running)
 
 
-def test_an_interrupt_kills_the_worker(plan):
+def test_an_interrupt_kills_the_worker(plan, request):
+    # A shell starts background jobs with interrupts ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     running = []
 
     def interrupt(done, total, text):

@@ -20,7 +20,6 @@ from torch._decomp import decomposition_table
 from torch._dynamo.backends.registry import register_backend
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
-from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -40,7 +39,6 @@ __all__ = [
     "decomposition_table",
     "pytree",
     "register_backend",
-    "suggest_memory_format",
 ]
 
 Boxed = Callable[[list[Any]], Sequence[Any]]  # takes a list, and empties it so that inputs can be freed early

@@ -192,6 +192,11 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
+def tensor_address(tensor: torch.Tensor) -> int:
+    """The one pointer that a C++ `at::Tensor` consists of."""
+    return tensor._cdata
+
+
 def spin(cycles: int) -> None:
     """Launch a CUDA kernel, named `spin_kernel`, that only waits."""
     torch.cuda._sleep(cycles)

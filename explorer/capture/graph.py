@@ -44,6 +44,11 @@ class TensorSpec:
         stored = math.prod(size if step else min(size, 1) for size, step in zip(self.shape, self.stride, strict=True))
         return stored * self.dtype.itemsize
 
+    @property
+    def span(self) -> int:
+        """Elements from its first to its last in memory, gaps included."""
+        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+
     def packed(self) -> TensorSpec:
         """This spec with no gaps or overlap, in the same dimension order."""
         like = torch.empty_like(torch.empty_strided(self.shape, self.stride, device="meta"))

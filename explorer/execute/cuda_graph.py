@@ -17,38 +17,63 @@ from explorer.torch_internals import Boxed, storage_users
 
 MAX_RECORDINGS = 3  # each holds the memory of one whole run
 
+_Places = tuple[int | None, ...]  # the address that each input is read at, or None if it is copied in
+
 
 class Replayer:
-    def __init__(self, run: Boxed, device: torch.device) -> None:
-        self._run, self._device = run, device
+    """A backward graph names its `forward`. What a recording of that one saves stays where it is."""
+
+    def __init__(self, run: Boxed, device: torch.device, forward: Replayer | None = None) -> None:
+        self._run, self._device, self._forward = run, device, forward
         self._addresses: list[int] | None = None
         self._moving: set[int] = set()
+        self._places: _Places | None = None
         self._recordings: list[_Recording] = []
+        self._held: set[int] = set()  # the addresses of the recordings' outputs
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         addresses = [tensor.data_ptr() for tensor in inputs]
         if self._addresses is None:  # kernels compile in this call, which a recording cannot contain
             self._addresses = addresses
             return self._run(inputs)
-        if addresses != self._addresses:
-            moved = {at for at, address in enumerate(addresses) if address != self._addresses[at]}
+        if addresses != self._addresses or self._places is None:
+            self._places = self._placed(addresses, self._addresses)
             self._addresses = addresses
-            if not moved <= self._moving:
-                self._moving |= moved
-                self._recordings.clear()
         for recording in self._recordings:
-            if recording.is_free():
+            if recording.places == self._places and recording.is_free():
                 return recording.replay(inputs)
+        if self._forward:
+            held = self._forward._held
+            self._recordings = [recording for recording in self._recordings if recording.borrowed <= held]
         if len(self._recordings) == MAX_RECORDINGS:
             return self._run(inputs)
-        self._recordings.append(_Recording(self._run, inputs, self._moving, self._device))
-        return self._recordings[-1].replay(inputs)
+        recording = _Recording(self._run, inputs, self._places, self._borrowed(addresses), self._device)
+        self._recordings.append(recording)
+        self._held |= recording.output_addresses
+        return recording.replay(inputs)
+
+    def _borrowed(self, addresses: list[int]) -> set[int]:
+        return self._forward._held.intersection(addresses) if self._forward else set()
+
+    def _placed(self, addresses: list[int], before: list[int]) -> _Places:
+        borrowed = self._borrowed(addresses)
+        moved = {at for at, address in enumerate(addresses) if address != before[at] and address not in borrowed}
+        if not moved <= self._moving:
+            self._moving |= moved
+            self._recordings.clear()
+            self._held.clear()
+        return tuple(
+            None if at in self._moving and address not in borrowed else address for at, address in enumerate(addresses)
+        )
 
 
 class _Recording:
-    def __init__(self, run: Boxed, inputs: list[Any], moving: set[int], device: torch.device) -> None:
+    def __init__(
+        self, run: Boxed, inputs: list[Any], places: _Places, borrowed: set[int], device: torch.device
+    ) -> None:
+        self.places, self.borrowed = places, borrowed
         with torch.inference_mode(False), torch.no_grad():
-            self._buffers = {at: TensorSpec.of(inputs[at]).empty() for at in moving}
+            self._buffers = {at: TensorSpec.of(inputs[at]).empty() for at, place in enumerate(places) if place is None}
             given = [self._buffers.get(at, tensor) for at, tensor in enumerate(inputs)]
             self._graph = torch.cuda.CUDAGraph()
             stream = torch.cuda.Stream(device)
@@ -65,7 +90,9 @@ class _Recording:
                 output = same[0], None if output is given[same[0]] else TensorSpec.of(output), offset
             self._outputs.append(output)
         self._buffers = {at: _stored_part(buffer) for at, buffer in self._buffers.items()}
-        self._storages = [output.untyped_storage() for output in self._outputs if isinstance(output, torch.Tensor)]
+        own = [output for output in self._outputs if isinstance(output, torch.Tensor)]
+        self.output_addresses = {output.data_ptr() for output in own}
+        self._storages = [output.untyped_storage() for output in own]
         self._own_users = list(map(storage_users, self._storages))
 
     def is_free(self) -> bool:

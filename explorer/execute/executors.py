@@ -13,8 +13,9 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.execute.algebra import simplified
-from explorer.execute.kernel import Executor, Kernel
+from explorer.execute.kernel import Executor, Kernel, ParallelExecutor
 from explorer.execute.nvfuser import executor as nvfuser
+from explorer.execute.nvfuser.together import build_together
 from explorer.execute.options import Options
 from explorer.primitives.recipe import Recipe
 from explorer.primitives.table import run_in_torch
@@ -69,8 +70,9 @@ def _why_not_inductor(device: torch.device) -> tuple[str, str] | None:
     return None
 
 
+_NVFUSER = ParallelExecutor("nvfuser", nvfuser.build, nvfuser.search, build_together=build_together)
 _EXECUTORS = {
-    "nvfuser": (Executor("nvfuser", nvfuser.build, nvfuser.search), _why_not_nvfuser),
+    "nvfuser": (_NVFUSER, _why_not_nvfuser),
     "inductor": (Executor("inductor", _build_inductor), _why_not_inductor),
     "aten": (Executor("aten", _build_aten), lambda device: None),
 }

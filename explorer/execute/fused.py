@@ -11,6 +11,7 @@ import torch
 from explorer.capture.call import Call, callable_name, checked_callable
 from explorer.capture.graph import Graph, specs_of
 from explorer.errors import ExplorerError, warn
+from explorer.execute.ahead import Progress, build_ahead
 from explorer.execute.codegen import graph_function
 from explorer.execute.cuda_graph import Replayer
 from explorer.execute.executors import choose
@@ -24,7 +25,6 @@ from explorer.torch_internals import Boxed
 MAX_CAPTURES = 32
 
 Wrap = Callable[[Site, Callable[..., Any]], Callable[..., Any]]
-Progress = Callable[[int, int, str], None]
 
 
 @dataclass(eq=False)
@@ -36,6 +36,7 @@ class _Version:
     setting: Setting
     sites: list[Site]
     runners: Mapping[str, Boxed]
+    is_new: bool = True  # it has not been called
     is_settled: bool = False  # no site is waiting for its first call
     is_plain: bool = False  # nothing is fused, so the user's own function is the fastest way
 
@@ -87,6 +88,9 @@ class Fused:
         if not self._fits(version, key, call):
             version = self._switch(key, call)
         try:
+            if version.is_new:
+                build_ahead(version.sites, version.setting, self._progress)
+                version.is_new = False
             return version.lowered.capture.run(call, version.runners)
         finally:
             call.forget_arguments()
@@ -130,14 +134,15 @@ class Fused:
                 self._progress(done, len(sites), f"Compiling {site.graph} P{site.id} with {setting.executor.name}")
 
         setting = Setting(choose(self._options.executor, device), self._options, announce, self._warned)
-        runners = {}
+        runners: dict[str, Boxed] = {}
+        replayer = None
         for name, partitioning in partition_all(lowered, self._rules).items():
             own = [Site(partitioning, number, setting) for number in range(len(partitioning.partitions))]
             runs = [self._wrap(site, site) if self._wrap else site for site in own]
             runners[name] = graph_function(partitioning.primitives, [site.piece for site in own], runs)
             if self._options.cuda_graph:
                 _check_recordable(partitioning.graph)
-                runners[name] = Replayer(runners[name], device)
+                runners[name] = replayer = Replayer(runners[name], device, forward=replayer)
             sites += own
         version = _Version(key, lowered, setting, sites, runners)
         self._settle(version)

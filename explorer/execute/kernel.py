@@ -24,6 +24,12 @@ class Kernel:
     source: Callable[[Sequence[torch.Tensor]], str] | None = None  # the CUDA source, once it has run
 
 
+@dataclass(frozen=True)
+class Built:
+    kernel: Kernel
+    seconds: float
+
+
 Build = Callable[[Recipe, Sequence[torch.Tensor], "Options"], Kernel]
 Trial = Callable[[Callable[[], Kernel]], float]  # builds a kernel and gives its time; infinite if it fails or is wrong
 Search = Callable[[Recipe, Sequence[torch.Tensor], "Options", Trial], None]
@@ -37,3 +43,10 @@ class Executor:
     build: Build
     search: Search | None = None
     reason: str = "it was asked for"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelExecutor(Executor):
+    """`build_together(recipes, options, done)` builds from specs alone, and calls `done` with each as it finishes."""
+
+    build_together: Callable[[Sequence[Recipe], Options, Callable[[Recipe, Built | None], None]], None]

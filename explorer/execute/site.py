@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from explorer.errors import ExplorerError, warn
 from explorer.execute.codegen import eager_function
 from explorer.execute.extract import extract
-from explorer.execute.kernel import Executor, Kernel
+from explorer.execute.kernel import Built, Executor, Kernel
 from explorer.execute.layout import Run, conforming
 from explorer.execute.options import Options
 from explorer.execute.repro import repro_script
@@ -43,6 +44,7 @@ class Setting:
     options: Options
     before_compiling: Callable[[Site], None]
     warned: set[Hashable]
+    built_ahead: dict[str, Built] = field(default_factory=dict)  # by the recipe's key, until a site takes it
 
 
 class Site:
@@ -71,6 +73,12 @@ class Site:
     @property
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in (*self._recipe.inputs, *self._recipe.output_specs))
+
+    @property
+    def is_unbuilt(self) -> bool:
+        """Whether its first call would have to compile."""
+        is_known = self._key() in _outcomes or self._recipe.key in self._setting.built_ahead
+        return self.status == "waiting" and not is_known
 
     @functools.cached_property
     def eager(self) -> Callable[..., Sequence[torch.Tensor]]:
@@ -125,10 +133,16 @@ class Site:
         executor, options = self._setting.executor, self._setting.options
         self._setting.before_compiling(self)
         recipe, outcome, start = self._recipe, _Outcome(), time.perf_counter()
+        ahead = self._setting.built_ahead.pop(recipe.key, None)
+
+        def checked(kernel: Kernel) -> Kernel:
+            return replace(kernel, run=conforming(kernel.run, inputs, recipe.output_specs)[0])
+
         try:
             with random_state_kept(recipe.device):
-                kernel = executor.build(recipe, inputs, options)
-                outcome.kernel = replace(kernel, run=conforming(kernel.run, inputs, recipe.output_specs)[0])
+                with contextlib.suppress(RuntimeError):  # real inputs can be less aligned than it was built for
+                    outcome.kernel = checked(ahead.kernel) if ahead else None
+                outcome.kernel = outcome.kernel or checked(executor.build(recipe, inputs, options))
             if options.tune:
                 contest = Contest(recipe, inputs, outcome.kernel)
                 if executor.search:
@@ -140,7 +154,7 @@ class Site:
             with random_state_kept(recipe.device):
                 self.eager(*inputs)
             outcome.error = _described(error)
-        self.compile_seconds = time.perf_counter() - start
+        self.compile_seconds = time.perf_counter() - start + (ahead.seconds if ahead else 0)
         _outcomes[self._key()] = outcome
         if len(_outcomes) > MAX_CACHED_KERNELS:
             _outcomes.popitem(last=False)
@@ -152,7 +166,7 @@ class Site:
 
     def _fall_back(self) -> None:
         executor, options = self._setting.executor, self._setting.options
-        what = f"{self.graph} partition P{self.id} ({_listed(self.ops)}) failed on {executor.name}"
+        what = f"{self.graph} partition P{self.id} ({listed(self.ops)}) failed on {executor.name}"
         if options.strict:
             raise ExplorerError(f"The {what}: {self.error}")
         self.status, self._run = "fallback", None
@@ -168,7 +182,7 @@ def _described(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".strip()
 
 
-def _listed(ops: Sequence[str], most: int = 6) -> str:
+def listed(ops: Sequence[str], most: int = 6) -> str:
     return ", ".join(ops[:most]) + (f" and {len(ops) - most} more" if len(ops) > most else "")
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from explorer.execute.nvfuser.joining import written_in_parts
 from explorer.execute.nvfuser.passes import in_passes
-from explorer.execute.nvfuser.pushing import with_views_at_inputs, without_reshapes
+from explorer.execute.nvfuser.pushing import with_views_at_inputs, without_last_reshapes, without_reshapes
 from explorer.execute.nvfuser.reductions import (
     in_two_steps,
     long_sides,
@@ -71,7 +71,7 @@ def _in_passes(recipe: Recipe, label: str) -> Arrangement:
 
 def _plain(stage: Stage) -> Stage:
     stage = with_views_as_strides(stage)
-    recipe = without_reshapes(stage.recipe)
+    recipe = without_last_reshapes(without_reshapes(stage.recipe))
     if all(PRIMITIVES[step.primitive].is_pointwise or step.primitive == "transpose" for step in recipe.steps):
         recipe = with_views_at_inputs(recipe, "transpose")
     return with_views_as_strides(replace(stage, recipe=recipe))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,12 +25,17 @@ _Fusions = Sequence[Fusion | Scheduled]
 
 
 def build(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options) -> Kernel:
-    """The first arrangement that nvFuser can compile. If there is none, the default's error is raised."""
+    return first_that_compiles(recipe, options, lambda kernel, fusions: kernel.run(inputs))
+
+
+def first_that_compiles(recipe: Recipe, options: Options, attempt: Callable[[Kernel, _Fusions], object]) -> Kernel:
+    """The first arrangement that `attempt` can run. If there is none, the default's error is raised."""
     errors = []
     for arrangement in arrangements(simplified(recipe)):
         try:
-            kernel = assembled(arrangement, [_default(stage, options) for stage in arrangement.stages], "the default")
-            kernel.run(inputs)
+            fusions = [_default(stage, options) for stage in arrangement.stages]
+            kernel = assembled(arrangement, fusions, "the default")
+            attempt(kernel, fusions)
             return kernel
         except torch.OutOfMemoryError:
             raise

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from explorer.execute.layout import Run, dimension_order
+from explorer.capture.graph import TensorSpec
+from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.source import definition_source
 from explorer.execute.nvfuser.stage import Stage
+from explorer.execute.nvfuser.without_gil import options_lock
 
 VECTOR_BYTES = 16
 
@@ -36,18 +37,21 @@ class Fusion:
     def __init__(self, stage: Stage, fast_math: bool) -> None:
         import nvfuser_direct
 
-        self._cache = nvfuser_direct.FusionExecutorCache(definition(stage).fusion)
-        flags = ["fast_math"] if fast_math else []
-        execute = functools.partial(self._cache.execute, device=stage.recipe.device.index, _enable_options=flags)
+        self.stage, self.cache = stage, nvfuser_direct.FusionExecutorCache(definition(stage).fusion)
+        self._device, self._flags = stage.recipe.device.index, ["fast_math"] if fast_math else []
         specs = (*stage.recipe.inputs, *stage.recipe.output_specs)
         largest = max(spec.numel for spec in specs)
         inner = {dimension_order(spec)[-1] - len(spec.shape) for spec in specs if spec.numel == largest and spec.shape}
-        # nvFuser's transpose scheduler loads whole vectors whatever the address.
-        may_transpose = len(inner) > 1 and not stage.allocates
-        self.run: Run = (lambda inputs: execute(list(map(_aligned, inputs)))) if may_transpose else execute
+        self._may_transpose = len(inner) > 1 and not stage.allocates
+
+    def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if self._may_transpose:  # nvFuser's transpose scheduler loads whole vectors whatever the address
+            inputs = list(map(_aligned, inputs))
+        with options_lock:
+            return self.cache.execute(inputs, device=self._device, _enable_options=self._flags)  # type: ignore[no-any-return]
 
     def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:
-        return self._cache.get_cuda_kernel(inputs)  # type: ignore[no-any-return]
+        return self.cache.get_cuda_kernel(inputs)  # type: ignore[no-any-return]
 
 
 class Scheduled:
@@ -64,7 +68,8 @@ class Scheduled:
         reads = len(self._stage.reads)
         inputs = [*map(_aligned, inputs[:reads]), *inputs[reads:]]
         if not self._kernel.is_compiled():
-            self._kernel.compile(self._fd.fusion, inputs, self._launching, self._compiling, self._scheduler)
+            with options_lock:
+                self._kernel.compile(self._fd.fusion, inputs, self._launching, self._compiling, self._scheduler)
         outputs = self._kernel.run(inputs, self._launching, self._compiling)
         return [output for output, window in zip(outputs, self._stage.writes, strict=True) if not window.spec]
 
@@ -76,5 +81,4 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     """A copy, if the tensor starts within a vector."""
     if not tensor.data_ptr() % VECTOR_BYTES:
         return tensor
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    return tensor.as_strided((TensorSpec.of(tensor).span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())

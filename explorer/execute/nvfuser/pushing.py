@@ -150,6 +150,28 @@ def without_reshapes(recipe: Recipe) -> Recipe:
     return recipe if _inner_reshapes(moved) else moved
 
 
+def without_last_reshapes(recipe: Recipe) -> Recipe:
+    """Outputs as they are before a closing reshape, such as keepdim's. The caller relabels them."""
+    builder, new = Builder.holding(recipe)
+
+    def unshaped(ref: Ref) -> Ref:
+        step = builder.made_by(ref, CONVERT, "view", "squeeze", "broadcast_in_dim")
+        if not step or builder.spec(step.args[0]).numel != step.spec.numel:
+            return ref
+        source = unshaped(step.args[0])
+        if step.primitive != CONVERT:
+            return source
+        return builder.emit(CONVERT, source, step.args[1], like=step.spec, shape=builder.spec(source).shape)
+
+    outputs, specs = [], []
+    for ref, spec in zip(recipe.outputs, recipe.output_specs, strict=True):
+        inner = unshaped(new[ref]) if same_layout(spec, spec.changed(shape=spec.shape)) else new[ref]
+        shape = builder.spec(inner).shape
+        outputs.append(inner)
+        specs.append(spec if shape == spec.shape else spec.changed(shape=shape))
+    return builder.finish(outputs, specs)
+
+
 def _inner_reshapes(recipe: Recipe) -> list[Step]:
     return [step for step in recipe.steps if step.primitive == "view" and step.args[0] >= len(recipe.inputs)]
 

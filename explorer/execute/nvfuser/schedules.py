@@ -28,7 +28,7 @@ def _own_choice(stage: Stage) -> tuple[Any, Any, Any] | None:
     from nvfuser_direct import schedule
 
     fd = definition(stage)
-    inputs = [spec.empty() for spec in (*stage.recipe.inputs, *(w.spec for w in stage.writes if w.spec))]
+    inputs = [spec.empty() for spec, _ in stage.operands]
     for kind in schedule.find_compatible_schedulers(fd.fusion, inputs):
         if kind.name in ("pointwise", "inner_persistent", "reduction"):
             return fd, kind, schedule.compute_heuristics(fd.fusion, kind, inputs)

@@ -9,7 +9,7 @@ from explorer.capture.graph import TensorSpec
 from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.stage import Stage, Window
 from explorer.primitives.definition import NARROW_INTEGERS, Code, call, data_type, ops
-from explorer.primitives.recipe import Recipe
+from explorer.primitives.recipe import Recipe, Step
 from explorer.primitives.table import PRIMITIVES, in_nvfuser
 
 MAX_NESTED_RESIZES = 3  # nvFuser computes a value anew for each slice of it, so each level doubles its work
@@ -45,9 +45,7 @@ class Arrangement:
             for window, spec in zip(stage.writes, stage.recipe.output_specs, strict=True):
                 wanted = self.recipe.specs[window.source]
                 if not window.spec and spec.shape != wanted.shape:
-                    lines.append(
-                        call(f"v{window.source:d}.as_strided_", wanted.shape, wanted.changed(shape=wanted.shape).stride)
-                    )
+                    lines.append(f"{_opened(window)} = {_opened(window)}.view({wanted.shape})")
         results = [
             Code(f"v{ref:d}" + f".to({spec.dtype})" * (spec.dtype in NARROW_INTEGERS))
             for ref, spec in zip(self.recipe.outputs, self.recipe.output_specs, strict=True)
@@ -77,14 +75,26 @@ def definition_source(stage: Stage, name: str) -> str:
         if depth[ref] >= MAX_NESTED_RESIZES and PRIMITIVES[step.primitive].is_pointwise and ref in resized:
             value, depth[ref] = ops.segment_set(value), 0
         lines.append(f"{names[ref]} = {value}")
-    for ref, spec, window in zip(recipe.outputs, recipe.output_specs, stage.writes, strict=True):
+    for ref, window in zip(recipe.outputs, stage.writes, strict=True):
         if window.spec:
             lines.append(call("fd.add_output", names[ref], alias_input=_input(window.spec)))
-        elif len([size for size in spec.shape if size > 1]) > 1:
-            lines.append(call("fd.add_output", ops.stride_order(names[ref], _ranks(spec))))
         else:
-            lines.append(call("fd.add_output", names[ref]))
+            lines += _output(names[ref], recipe.steps[ref - len(recipe.inputs)])
     return _function(f"{name}(fd)", lines)
+
+
+def _output(name: Code, step: Step) -> list[Code]:
+    """nvFuser takes `stride_order` for a view and cuts before it. Searching for cuts doubles the time to compile."""
+    spec, row, order = step.spec, PRIMITIVES[step.primitive], dimension_order(step.spec)
+    if len([size for size in spec.shape if size > 1]) <= 1:
+        return [call("fd.add_output", name)]
+    if order == sorted(order) and (row.is_pointwise or row.is_reduction or row.name == "getitem"):
+        axes: object = call(f"{name}.get_logical_domain")
+    elif row.is_pointwise:
+        axes = [call(f"{name}.axis", dim) for dim in order]
+    else:  # it may be another name for an input
+        return [call("fd.add_output", ops.stride_order(name, _ranks(spec)))]
+    return [call(f"{name}.set_allocation_domain", axes, True), call("fd.add_output", name)]
 
 
 def _function(signature: str, lines: Sequence[str]) -> str:

@@ -8,6 +8,7 @@ import torch
 
 from explorer.capture.graph import TensorSpec
 from explorer.execute.builder import Builder
+from explorer.primitives.definition import NARROW_INTEGERS
 from explorer.primitives.recipe import Recipe, Ref
 from explorer.primitives.table import PRIMITIVES
 
@@ -33,6 +34,15 @@ class Stage:
     @classmethod
     def whole(cls, recipe: Recipe) -> Stage:
         return cls(recipe, tuple(map(Window, range(len(recipe.inputs)))), tuple(map(Window, recipe.outputs)))
+
+    @property
+    def operands(self) -> list[tuple[TensorSpec, int]]:
+        """What its fusion is called with, each with its offset in memory: the inputs, and then the destinations."""
+        inputs = [
+            (spec.packed().changed(dtype=torch.int32), 0) if spec.dtype in NARROW_INTEGERS else (spec, window.offset)
+            for spec, window in zip(self.recipe.inputs, self.reads, strict=True)
+        ]
+        return inputs + [(window.spec, window.offset) for window in self.writes if window.spec]
 
 
 def with_views_as_strides(stage: Stage, *, broadcasts: bool = False) -> Stage:

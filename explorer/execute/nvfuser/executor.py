@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,14 +13,14 @@ from explorer.execute.algebra import simplified
 from explorer.execute.kernel import Kernel, Trial
 from explorer.execute.nvfuser.arranging import arrangements, is_large
 from explorer.execute.nvfuser.fusion import Fusion, Scheduled
-from explorer.execute.nvfuser.schedules import variations
+from explorer.execute.nvfuser.schedules import Variation, variations
 from explorer.execute.nvfuser.source import Arrangement
 from explorer.execute.nvfuser.stage import Stage
 from explorer.execute.nvfuser.tiles import can_be_tiled, tiled
 from explorer.execute.options import Options
 from explorer.primitives.recipe import Recipe
 
-TILED_BYTES = 128 << 20  # from here on, a kernel outlasts the slower launch of a fixed schedule
+TILED_BYTES = 128 << 20  # from here on, a kernel outlasts a fixed schedule's launch even without the bridge
 
 _Fusions = Sequence[Fusion | Scheduled]
 
@@ -50,18 +51,16 @@ def search(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options, tri
         return  # the launch sets the pace, and no schedule shortens it
     tried = []
     for arrangement in arrangements(simplified(recipe)):
-        usual = [functools.cache(functools.partial(Fusion, stage, options.fast_math)) for stage in arrangement.stages]
-        own = functools.partial(_lazily_assembled, arrangement, usual, f"nvFuser's schedule for {arrangement.label}")
-        tried.append((trial(own), arrangement, usual))
-    best_time, arrangement, usual = min(tried, key=lambda entry: entry[0])
-    best: list[Any] = list(usual)
-    labels: dict[int, str] = {}
+        label = f"nvFuser's schedule for {arrangement.label}"
+        usual = [Variation("", stage, cache(partial(Fusion, stage, options.fast_math))) for stage in arrangement.stages]
+        tried.append((trial(partial(_varied, arrangement, usual, label)), arrangement, usual))
+    best_time, arrangement, best = min(tried, key=lambda entry: entry[0])
     for at, stage in enumerate(arrangement.stages):
-        for label, make in variations(stage) if is_large(stage.recipe) else ():
-            makers = [*best[:at], functools.cache(make), *best[at + 1 :]]
-            described = " and ".join((labels | {at: label}).values())
-            if (seconds := trial(functools.partial(_lazily_assembled, arrangement, makers, described))) < best_time:
-                best_time, best, labels[at] = seconds, makers, label
+        for variation in variations(stage, options.fast_math) if is_large(stage.recipe) else ():
+            chosen = [*best[:at], replace(variation, make=cache(variation.make)), *best[at + 1 :]]
+            label = " and ".join(each.label for each in chosen if each.label)
+            if (seconds := trial(partial(_varied, arrangement, chosen, label))) < best_time:
+                best_time, best = seconds, chosen
 
 
 def assembled(arrangement: Arrangement, fusions: _Fusions, label: str) -> Kernel:
@@ -77,16 +76,18 @@ def assembled(arrangement: Arrangement, fusions: _Fusions, label: str) -> Kernel
             sources.append(fusion.cuda_source(given))
             return outputs
 
-        run([functools.partial(noting, fusion) for fusion in fusions], inputs)
+        run([partial(noting, fusion) for fusion in fusions], inputs)
         return "\n".join(sources)
 
-    return Kernel(functools.partial(run, [fusion.run for fusion in fusions]), label, cuda_source)
+    return Kernel(partial(run, [fusion.run for fusion in fusions]), label, cuda_source)
 
 
-def _lazily_assembled(arrangement: Arrangement, makers: Sequence[Any], label: str) -> Kernel:
-    return assembled(arrangement, [make() for make in makers], label)
+def _varied(arrangement: Arrangement, chosen: Sequence[Variation], label: str) -> Kernel:
+    fusions: list[Any] = [variation.make() for variation in chosen]
+    return assembled(replace(arrangement, stages=[variation.stage for variation in chosen]), fusions, label)
 
 
 def _default(stage: Stage, options: Options) -> Fusion | Scheduled:
     moved = sum(spec.nbytes for spec in (*stage.recipe.inputs, *stage.recipe.output_specs))
-    return (moved >= TILED_BYTES and can_be_tiled(stage) and tiled(stage)) or Fusion(stage, options.fast_math)
+    tiles = moved >= TILED_BYTES and can_be_tiled(stage) and tiled(stage, options.fast_math)
+    return tiles or Fusion(stage, options.fast_math)

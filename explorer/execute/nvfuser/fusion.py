@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from explorer.capture.graph import TensorSpec
-from explorer.execute.layout import dimension_order
+from explorer.execute.layout import Run, dimension_order
+from explorer.execute.nvfuser.bridge import bridge, options_lock
 from explorer.execute.nvfuser.source import definition_source
 from explorer.execute.nvfuser.stage import Stage
-from explorer.execute.nvfuser.without_gil import options_lock
 
 VECTOR_BYTES = 16
 
@@ -55,22 +55,31 @@ class Fusion:
 
 
 class Scheduled:
-    """A kernel with a fixed schedule. nvFuser checks it on each launch, which takes the host 30 to 100 µs more."""
+    """A kernel with a fixed schedule."""
 
-    def __init__(self, stage: Stage, fd: Any, launching: Any, compiling: Any, scheduler: Any) -> None:
+    def __init__(self, stage: Stage, fd: Any, launching: Any, compiling: Any, scheduler: Any, fast_math: bool) -> None:
         import nvfuser_direct
 
-        self._stage, self._fd, self._scheduler = stage, fd, scheduler
+        self._stage, self._fd, self._scheduler, self._fast_math = stage, fd, scheduler, fast_math
         self._launching, self._compiling = launching, compiling
         self._kernel = nvfuser_direct.KernelExecutor()
+        self._quickly: Run | None = None
+        self._strides: list[tuple[int, ...]] = []
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         reads = len(self._stage.reads)
         inputs = [*map(_aligned, inputs[:reads]), *inputs[reads:]]
+        strides = [tensor.stride() for tensor in inputs]
+        if self._quickly and strides == self._strides:
+            return self._quickly(inputs)
         if not self._kernel.is_compiled():
-            with options_lock:
+            with built.opened(self._fast_math) if (built := bridge()) else options_lock:
                 self._kernel.compile(self._fd.fusion, inputs, self._launching, self._compiling, self._scheduler)
         outputs = self._kernel.run(inputs, self._launching, self._compiling)
+        if not (self._quickly or self._stage.allocates) and (built := bridge()):
+            specs = list(map(TensorSpec.of, outputs))
+            self._quickly = built.launcher(self._kernel, self._launching, self._compiling, specs)
+            self._strides = strides
         return [output for output, window in zip(outputs, self._stage.writes, strict=True) if not window.spec]
 
     def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:

@@ -64,7 +64,10 @@ def with_safe_variances(recipe: Recipe) -> Recipe:
             expanded.add(ref)
     if not any(step.primitive in ("var", "var_mean") and step.args[0] in expanded for step in recipe.steps):
         return recipe
+    return with_variances_as_sums(recipe)
 
+
+def with_variances_as_sums(recipe: Recipe) -> Recipe:
     def rule(builder: Builder, step: Step) -> tuple[Ref, ...]:
         x, dims, correction = step.args
         full, mean = builder.spec(x), _mean(builder, x, dims)

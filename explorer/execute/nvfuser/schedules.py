@@ -2,26 +2,43 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from explorer.execute.nvfuser.fusion import Scheduled, definition
-from explorer.execute.nvfuser.stage import Stage
+from explorer.execute.nvfuser.fusion import Fusion, Scheduled, definition
+from explorer.execute.nvfuser.rows import by_rows, thread_counts
+from explorer.execute.nvfuser.stage import Stage, with_loads_cached
 from explorer.execute.nvfuser.tiles import RUN_BYTES, can_be_tiled, tiled
 
 _ALL_REGISTERS = 255
 
 
-def variations(stage: Stage) -> Iterator[tuple[str, Callable[[], Scheduled | None]]]:
-    """Each is a description and a builder. A builder may fail, or give None."""
+@dataclass(frozen=True)
+class Variation:
+    label: str
+    stage: Stage
+    make: Callable[[], Fusion | Scheduled | None]  # it may fail, or give None
+
+
+def variations(stage: Stage, fast_math: bool) -> Iterator[Variation]:
     if can_be_tiled(stage):
         for run_bytes in RUN_BYTES:
-            yield f"register tiles, {run_bytes} bytes wide", functools.partial(tiled, stage, run_bytes)
+            yield Variation(
+                f"register tiles, {run_bytes} bytes wide", stage, partial(tiled, stage, fast_math, run_bytes)
+            )
+        return
+    for threads in thread_counts(stage):
+        yield Variation(f"{threads} threads for each row", stage, partial(by_rows, stage, fast_math, threads))
     if own := _own_choice(stage):
+        if own[1].name != "reduction":  # that scheduler never looks at how a load is used
+            cached = with_loads_cached(stage)
+            yield Variation("nvFuser's schedule with cached loads", cached, partial(Fusion, cached, fast_math))
         for changes in _changes(*own[1:]):
-            label = ", ".join(f"{name}={value}" for name, value in changes.items() if name != "maxrregcount")
-            yield f"the {own[1].name} scheduler with {label}", functools.partial(_changed, stage, changes)
+            settings = ", ".join(f"{name}={value}" for name, value in changes.items() if name != "maxrregcount")
+            make = partial(_changed, stage, fast_math, changes)
+            yield Variation(f"the {own[1].name} scheduler with {settings}", stage, make)
 
 
 def _own_choice(stage: Stage) -> tuple[Any, Any, Any] | None:
@@ -47,7 +64,7 @@ def _changes(kind: Any, own: Any) -> list[dict[str, Any]]:
     return [] if own.fastest_dim else [{"unroll_factor_inner_reduction": 2 * own.unroll_factor_inner_reduction}]
 
 
-def _changed(stage: Stage, changes: dict[str, Any]) -> Scheduled:
+def _changed(stage: Stage, fast_math: bool, changes: dict[str, Any]) -> Scheduled:
     from nvfuser_direct import schedule
 
     own = _own_choice(stage)
@@ -57,4 +74,4 @@ def _changed(stage: Stage, changes: dict[str, Any]) -> Scheduled:
     for name, value in changes.items():
         setattr(compiling if name == "maxrregcount" else parameters, name, value)
     schedule.schedule(fd.fusion, kind, parameters)
-    return Scheduled(stage, fd, parameters.lparams, compiling, kind)
+    return Scheduled(stage, fd, parameters.lparams, compiling, kind, fast_math)

@@ -74,3 +74,21 @@ def with_views_as_strides(stage: Stage, *, broadcasts: bool = False) -> Stage:
         new[ref] = builder.add(step.renumbered(new.__getitem__))
     plainer = builder.finish([new[ref] for ref in recipe.outputs], recipe.output_specs)
     return replace(stage, recipe=plainer, reads=tuple(specs))
+
+
+def with_loads_cached(stage: Stage) -> Stage:
+    """nvFuser's loads ask to be evicted first, unless their values are expanded. So each input is, and squeezed again.
+
+    The repeat is made of a dimension that the input arrives with, since a new one would cut a write in place.
+    """
+    recipe = stage.recipe
+    specs = [replace(spec, shape=(1, *spec.shape), stride=(spec.span, *spec.stride)) for spec in recipe.inputs]
+    builder, new = Builder(specs), []
+    for number, spec in enumerate(recipe.inputs):
+        dims = tuple(range(len(spec.shape) + 1))
+        repeated = builder.emit("broadcast_in_dim", Ref(number), dims, like=spec, shape=(2, *spec.shape))
+        new.append(builder.emit("squeeze", repeated, (0,), like=spec))
+    for step in recipe.steps:
+        new.append(builder.add(step.renumbered(new.__getitem__)))
+    reads = tuple(replace(window, spec=spec) for window, spec in zip(stage.reads, specs, strict=True))
+    return replace(stage, recipe=builder.finish([new[ref] for ref in recipe.outputs], recipe.output_specs), reads=reads)

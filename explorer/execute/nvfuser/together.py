@@ -12,9 +12,9 @@ import torch
 
 from explorer.capture.graph import TensorSpec
 from explorer.execute.kernel import Built, Kernel
+from explorer.execute.nvfuser.bridge import Bridge, bridge
 from explorer.execute.nvfuser.executor import first_that_compiles
 from explorer.execute.nvfuser.fusion import Fusion, Scheduled
-from explorer.execute.nvfuser.without_gil import Bridge, bridge
 from explorer.execute.options import Options
 from explorer.execute.tuning import random_state_kept
 from explorer.primitives.recipe import Recipe

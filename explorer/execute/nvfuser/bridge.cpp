@@ -1,9 +1,8 @@
-// Calls nvFuser for ctypes, which releases the GIL. nvFuser's own bindings hold it.
+// What nvFuser's own bindings lack, for ctypes: compiling without the GIL, and a quick launch of a fixed schedule.
 //
 // nvFuser's headers take longer to compile than a model's kernels, so this declares the little that it uses.
-// The layouts are those of the one build that without_gil.py names.
+// The layouts are those of the one build that bridge.py names.
 
-#include <cstdio>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -15,12 +14,18 @@ enum class PrimDataType;
 enum class EnableOption;
 enum class DisableOption;
 
+struct LaunchParams;
+struct CompileParams;
+
 struct Vector {
   void **begin = nullptr, **end = nullptr, **capacity = nullptr;
 };
 
 struct KernelArgumentHolder {
-  KernelArgumentHolder(void** tensors, int count) { push({tensors, tensors + count, tensors + count}); }
+  KernelArgumentHolder(void** tensors, int count, int device, std::optional<size_t> cache_id = std::nullopt)
+      : device(device), cache_id(cache_id) {
+    push({tensors, tensors + count, tensors + count});
+  }
   KernelArgumentHolder(const KernelArgumentHolder&) = delete;
   // nvFuser's destructor is not exported.
   ~KernelArgumentHolder() {
@@ -34,13 +39,20 @@ struct KernelArgumentHolder {
       "12StructHandleENS_7PointerENS_6OpaqueEN2at6TensorESt7complexIdEdlbEEE");
 
   Vector arguments;
-  signed char device = 0;
+  signed char device;
   std::optional<size_t> cache_id;
 };
 
 struct FusionExecutorCache {
   KernelArgumentHolder runFusionWithInputs(
       KernelArgumentHolder inputs, std::optional<PrimDataType> index_type, std::optional<signed char> device);
+};
+
+struct KernelExecutor {
+  // It takes CompileParams by value, which the ABI passes as a reference to the caller's copy.
+  KernelArgumentHolder run(
+      KernelArgumentHolder inputs, KernelArgumentHolder outputs, const LaunchParams&, const CompileParams&)
+      asm("_ZN7nvfuser14KernelExecutor3runENS_20KernelArgumentHolderES1_RKNS_12LaunchParamsENS_13CompileParamsE");
 };
 
 template <typename Option>
@@ -65,19 +77,35 @@ bool set(Option option, bool on) {
   return was_on;
 }
 
-extern "C" bool enable_fast_math(bool on) { return set(*stringToEnableOption("fast_math"), on); }
-
-extern "C" bool disable_own_threads(bool on) { return set(*stringToDisableOption("parallel_compile"), on); }
-
-// An exception that reached ctypes would abort the process, so it is written to `error`.
-extern "C" bool run(FusionExecutorCache* cache, void** tensors, int count, int device, char* error, int size) {
+// An exception that reached ctypes would abort the process. This returns its text, or null.
+template <typename Call>
+const char* error_of(Call call) {
+  thread_local std::string error;
   try {
-    cache->runFusionWithInputs({tensors, count}, std::nullopt, device);
-    return true;
+    call();
+    return nullptr;
   } catch (const std::exception& caught) {
-    std::snprintf(error, size, "%s", caught.what());
-    return false;
+    return (error = caught.what()).c_str();
   }
 }
 
+extern "C" {
+
+bool enable_fast_math(bool on) { return set(*stringToEnableOption("fast_math"), on); }
+
+bool disable_own_threads(bool on) { return set(*stringToDisableOption("parallel_compile"), on); }
+
+const char* run(FusionExecutorCache* cache, void** tensors, int inputs, int device) {
+  return error_of([&] { cache->runFusionWithInputs({tensors, inputs, device}, std::nullopt, device); });
+}
+
+// Under one cache id, nvFuser checks the tensors and sizes the grid only once.
+const char* launch(KernelExecutor* kernel, LaunchParams* launching, CompileParams* compiling, void** tensors,
+                   int inputs, int outputs, int device) {
+  return error_of([&] {
+    kernel->run({tensors, inputs, device, 0}, {tensors + inputs, outputs, device}, *launching, *compiling);
+  });
+}
+
+}  // extern "C"
 }  // namespace nvfuser

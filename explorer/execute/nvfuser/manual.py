@@ -1,0 +1,67 @@
+"""What our own schedules have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from explorer.capture.graph import TensorSpec
+from explorer.execute.nvfuser.fusion import VECTOR_BYTES, definition
+from explorer.execute.nvfuser.stage import Stage
+from explorer.primitives.recipe import Recipe, Ref, Step
+
+MAX_VECTOR = 8  # elements
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """An unscheduled fusion's `TensorView`s. Inputs are copied to `loads`, and `stores` to outputs."""
+
+    fusion: Any
+    inputs: list[Any]
+    loads: list[Any]
+    stores: list[Any]
+    outputs: list[Any]
+
+    def computed(self, but: Iterable[Any] = ()) -> list[Any]:
+        left_out = set(map(id, (*self.inputs, *but)))
+        return [value for value in self.fusion.vals() if value.is_tensor() and id(value) not in left_out]
+
+
+def vector_length(specs: Iterable[TensorSpec]) -> int:
+    return min(VECTOR_BYTES // max(spec.dtype.itemsize for spec in specs), MAX_VECTOR)
+
+
+def scheduled_definition(stage: Stage, schedule: Callable[[Tensors], None]) -> Any:
+    import nvfuser_direct as nv
+
+    fd = definition(replace(stage, recipe=_with_outputs_copied(stage.recipe)))
+    guard = nv.FusionGuard(fd.fusion)
+    try:
+        inputs, outputs = list(fd.fusion.inputs()), list(fd.fusion.outputs())
+        loads = [tensor.cache_after(nv.LoadStoreOpType.set, nv.CacheOp.all_levels) for tensor in inputs]
+        schedule(Tensors(fd.fusion, inputs, loads, [tensor.cache_before() for tensor in outputs], outputs))
+    finally:
+        del guard
+    return fd
+
+
+def launch_and_compile_parameters(stage: Stage) -> tuple[Any, Any]:
+    import nvfuser_direct as nv
+
+    compiling = nv.CompileParams()
+    reach = max(max(spec.span, spec.numel) for spec in (*stage.recipe.inputs, *stage.recipe.output_specs))
+    compiling.index_type = nv.DataType.Int32 if reach < 2**30 else nv.DataType.Int
+    return nv.LaunchParams(*[-1] * 6), compiling
+
+
+def _with_outputs_copied(recipe: Recipe) -> Recipe:
+    """Or a step that uses an output would read it back from memory, racing the thread that writes it."""
+    used = {ref for step in recipe.steps for ref in step.refs}
+    steps, outputs = list(recipe.steps), []
+    for ref in recipe.outputs:
+        if ref in used:
+            steps.append(Step("clone", (ref,), recipe.specs[ref]))
+        outputs.append(Ref(len(recipe.inputs) + len(steps) - 1) if ref in used else ref)
+    return Recipe(recipe.inputs, tuple(steps), tuple(outputs))

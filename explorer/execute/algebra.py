@@ -70,6 +70,8 @@ def _sum_through_view(builder: Builder, step: Step) -> Ref | None:
     leading = len(shape) - len(step.spec.shape)
     if leading < 1 or shape[leading:] != step.spec.shape:
         return None
+    if leading < len(dims) and builder.step(source) is None:  # this view unflattens an input, as its peers' do
+        return None
     if cast:
         source = builder.emit(CONVERT, source, cast.args[1], like=builder.spec(source), dtype=cast.spec.dtype)
     return builder.emit("sum", source, tuple(range(leading)), like=step.spec)

@@ -23,6 +23,7 @@ TRANSPOSES = {
     "crossed inputs": lambda a, b: a * 2 + b.mT,
     "crossed outputs": lambda a, b: ((both := a * b + 1), both.mT.contiguous()),
     "a mask": lambda a, b: ((both := (a + b).mT).contiguous(), both > 0),
+    "an output used again": lambda a, b: ((both := (a + b).mT.contiguous()), (both * 2).mT.contiguous()),
     "outer dimensions": lambda a, b: (a - b).permute(2, 0, 1).contiguous(),
 }
 
@@ -173,3 +174,25 @@ def test_random_programs_build_real_definitions(seed):
 def test_nested_slices_are_cut_before_they_multiply():
     plan = explorer.capture(lambda x: x.diff(10), torch.randn(4, 64)).partition()
     assert plan.inspect(0).definition.count("segment_set") == 2  # of nine levels: the first is strides
+
+
+def layer_norm_of_a_product(x, weight, bias):
+    return F.layer_norm((x @ x.new_ones(16, 16)).view(2, 4, 16), (16,), weight, bias).view(8, 16) @ x.new_ones(16, 16)
+
+
+def test_the_sums_of_one_gradient_keep_one_shape():
+    inputs = (torch.randn(shape, requires_grad=True) for shape in ((8, 16), 16, 16))
+    plan = explorer.capture(layer_norm_of_a_product, *inputs, backward=True).partition()
+    partitions = plan.to_dict()["graphs"]["backward"]["partitions"]
+    recipes = [simplified(plan.inspect(partition["id"], graph="backward").recipe) for partition in partitions]
+    summed = {
+        recipe.specs[step.args[0]].shape for recipe in recipes for step in recipe.steps if step.primitive == "sum"
+    }
+    assert summed == {(2, 4, 16)}
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.sum(-1, keepdim=True), lambda x: x.mT * 2, lambda x: (x + 1).sum(0)])
+def test_outputs_end_in_no_view_for_nvfuser_to_cut_at(fn):
+    definition = explorer.capture(fn, torch.randn(4, 8, 16, dtype=torch.bfloat16)).partition().inspect(0).definition
+    assert "set_allocation_domain" in definition
+    assert not any(f"fd.ops.{view}" in definition for view in ("stride_order", "broadcast_in_dim"))

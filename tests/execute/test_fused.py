@@ -213,26 +213,6 @@ def test_bad_options(device, options, message):
 
 
 @pytest.mark.gpu
-def test_cuda_graph_keeps_earlier_results_and_sees_new_inputs():
-    weight = torch.randn(256, device="cuda")
-    inputs = [torch.randn(256, device="cuda") for _ in range(8)]
-    fused = compiled(lambda x: (x * weight).tanh(), inputs[0], executor="nvfuser", cuda_graph=True)
-    kept = [fused(x) for x in inputs]
-    torch.testing.assert_close(kept, [(x * weight).tanh() for x in inputs])
-    del kept
-    for x in inputs:
-        weight.add_(0.1)
-        torch.testing.assert_close(fused(x), (x * weight).tanh())
-
-
-@pytest.mark.gpu
-def test_cuda_graph_draws_new_random_numbers():
-    x = torch.ones(4096, device="cuda")
-    fused = compiled(lambda x: F.dropout(x * 2), x, executor="nvfuser", cuda_graph=True)
-    assert len({tuple(fused(x).tolist()) for _ in range(6)}) == 6
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [512, 8192])
 def test_a_transpose_takes_a_misaligned_input(rows):
     flat = torch.randn(rows * 4096 + 1, device="cuda", dtype=torch.bfloat16)

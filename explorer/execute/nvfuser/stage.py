@@ -80,6 +80,7 @@ def with_loads_cached(stage: Stage) -> Stage:
     """nvFuser's loads ask to be evicted first, unless their values are expanded. So each input is, and squeezed again.
 
     The repeat is made of a dimension that the input arrives with, since a new one would cut a write in place.
+    Only nvFuser can run the result: torch does not squeeze an expanded dimension.
     """
     recipe = stage.recipe
     specs = [replace(spec, shape=(1, *spec.shape), stride=(spec.span, *spec.stride)) for spec in recipe.inputs]

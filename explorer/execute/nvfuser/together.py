@@ -24,12 +24,13 @@ MAX_THREADS = 16
 
 def build_together(recipes: Sequence[Recipe], options: Options, done: Callable[[Recipe, Built | None], None]) -> None:
     """A recipe that fails here is left to `build`, which has its real inputs."""
+    device = torch.device("cuda", max((recipe.device.index or 0 for recipe in recipes), default=0))
+    recipes = [recipe for recipe in recipes if recipe.device == device]
     threads = min(len(recipes), len(os.sched_getaffinity(0)), MAX_THREADS)
-    if threads < 2 or not (opening := bridge()):
+    if threads < 2 or not (built := bridge()):
         return
-    device = recipes[0].device
-    build = functools.partial(_build, options, opening, _Scratch(device), torch.cuda.current_stream(device))
-    with random_state_kept(device), opening.opened(options.fast_math):
+    build = functools.partial(_build, options, built, _Scratch(device), torch.cuda.current_stream(device))
+    with random_state_kept(device), built.opened(options.fast_math):
         pool = ThreadPoolExecutor(threads)
         try:
             longest_first = sorted(recipes, key=lambda recipe: -len(recipe.steps))

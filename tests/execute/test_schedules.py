@@ -1,0 +1,121 @@
+"""The schedules that tuning tries. Tuning drops a wrong one without a word, so they are checked here."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import explorer
+from explorer.execute.algebra import simplified
+from explorer.execute.nvfuser import arranging, fusion
+from explorer.execute.nvfuser.executor import assembled
+from explorer.execute.nvfuser.rows import by_rows, thread_counts
+from explorer.execute.nvfuser.schedules import variations
+from explorer.execute.nvfuser.stage import with_loads_cached
+from explorer.execute.nvfuser.tiles import tiled
+from explorer.primitives.table import run_in_torch
+
+
+def norm_with_statistics(x, y):
+    total = x + y
+    return total, *torch.native_layer_norm(total, x.shape[-1:], None, None, 1e-5)
+
+
+def rotated(x, y):
+    low, high = x.chunk(2, -1)
+    return torch.cat((-high, low), -1) * y
+
+
+ALONG_ROWS = {
+    "softmax": lambda x, y: (x * 0.5 + y[0]).softmax(-1),
+    "layer norm": lambda x, y: F.layer_norm(x * y, x.shape[-1:]),
+    "saved statistics": norm_with_statistics,
+    "a factor for each row": lambda x, y: (x * y[..., :1]).log_softmax(-1),
+    "a mask too": lambda x, y: (x - x.amax(-1, keepdim=True), x > y),
+}
+OTHERS = {"pointwise": lambda x, y: (x + y[0]).tanh(), "rotated": rotated, "column sums": lambda x, y: (x * y).sum(0)}
+
+
+def arranged(fn, *inputs):
+    """The program's one partition, with real inputs for it."""
+    seen = []
+
+    def build(recipe, tensors, options):
+        seen.append((simplified(recipe), list(tensors)))
+        return explorer.Kernel(lambda tensors: run_in_torch(recipe, *tensors))
+
+    explorer.capture(fn, *inputs).partition().compile(explorer.Executor("watching", build), strict=True)(*inputs)
+    ((recipe, tensors),) = seen
+    return next(arranging.arrangements(recipe)), tensors
+
+
+def only_stage(fn, shape, dtype=torch.bfloat16):
+    (stage,) = arranged(fn, *(torch.randn(shape).to(dtype) for _ in "xy"))[0].stages
+    return stage
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "counts"),
+    [
+        ((4, 1024), torch.bfloat16, [32, 64]),
+        ((4, 3, 4096), torch.bfloat16, [128, 256]),
+        ((4, 768), torch.float32, [64, 96]),
+        ((4, 32768), torch.bfloat16, [1024]),
+        ((4, 256), torch.bfloat16, []),
+        ((4, 1023), torch.bfloat16, []),
+    ],
+)
+def test_threads_for_a_row(shape, dtype, counts):
+    assert thread_counts(only_stage(ALONG_ROWS["layer norm"], shape, dtype)) == counts
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_rows_are_not_tried_elsewhere(name):
+    assert thread_counts(only_stage(OTHERS[name], (4, 1024))) == []
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize("name", ALONG_ROWS | OTHERS)
+def test_cached_loads_give_a_real_definition(name):
+    stage = with_loads_cached(only_stage((ALONG_ROWS | OTHERS)[name], (4, 1024)))
+    assert len(fusion.definition(stage).fusion.outputs()) == len(stage.writes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((1024, 1024), torch.bfloat16), ((3, 5, 776), torch.float32), ((7, 5008), torch.float16)]
+)
+@pytest.mark.parametrize("name", ALONG_ROWS | OTHERS)
+def test_every_variation_is_right(name, shape, dtype, monkeypatch):
+    monkeypatch.setattr(arranging, "LARGE_BYTES", 0)
+    arrangement, inputs = arranged((ALONG_ROWS | OTHERS)[name], *(torch.randn(shape).to("cuda", dtype) for _ in "xy"))
+    (stage,) = arrangement.stages
+    # Other settings for nvFuser's schedulers need not fit.
+    ours = [variation for variation in variations(stage, False) if "scheduler with" not in variation.label]
+    assert any("for each row" in variation.label for variation in ours) == (name in ALONG_ROWS)
+    for variation in ours:
+        kernel = assembled(replace(arrangement, stages=[variation.stage]), [variation.make()], "")
+        for _ in range(3):  # the later launches take a shorter way
+            for tensor in inputs:
+                tensor.normal_()
+            got, expected = kernel.run(inputs), run_in_torch(arrangement.recipe, *inputs)
+            torch.testing.assert_close(got, expected, msg=lambda text, label=variation.label: f"{label}: {text}")
+        assert "CacheOp::Streaming" not in kernel.source(inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_bridge", [True, False])
+def test_a_fixed_schedule_takes_a_misaligned_input_later(has_bridge, monkeypatch):
+    if not has_bridge:
+        monkeypatch.setattr(fusion, "bridge", lambda: None)
+    flat = torch.randn(256 * 1024 + 1, device="cuda")
+    aligned, shifted = flat[:-1].view(256, 1024), flat[1:].view(256, 1024)
+    for fn, make in (
+        (lambda x: (x * 2).softmax(-1), lambda stage: by_rows(stage, False, 64)),
+        (lambda x: (x * 2).t().contiguous(), lambda stage: tiled(stage, False)),
+    ):
+        arrangement, _ = arranged(fn, aligned)
+        kernel = assembled(arrangement, list(map(make, arrangement.stages)), "")
+        for x in (aligned, aligned, shifted):
+            torch.testing.assert_close(kernel.run([x]), [fn(x)])

@@ -128,3 +128,17 @@ def test_fast_math_reaches_only_the_kernels_that_ask_for_it():
     for fast_math in (True, False):
         fused = compiled(lambda x: x * 3 + x * x, x, executor="nvfuser", backward=True, fast_math=fast_math)
         assert bool(fused(x).any()) != fast_math
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fast_math", [False, True])
+def test_our_own_schedules_are_built_ahead(fast_math):
+    def fn(x):
+        return (x.softmax(-1).cumsum(0) * 3).mT.contiguous()
+
+    x = torch.randn(1536, 1536, device="cuda", requires_grad=True)
+    fused = compiled(fn, x, executor="nvfuser", backward=True, fast_math=fast_math, strict=True)
+    fused(x)
+    assert len(fused._current.setting.built_ahead) == sum(site.graph == "backward" for site in fused.partitions)
+    check_step(fn, fused, x)
+    assert not any("CacheOp::Streaming" in site.cuda_source() for site in fused.partitions[:2])

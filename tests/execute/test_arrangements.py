@@ -110,8 +110,7 @@ def test_a_real_failure_of_nvfuser_falls_back():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", TRANSPOSES)
-def test_tiled_transposes(name, dtype, monkeypatch):
-    monkeypatch.setattr("explorer.execute.nvfuser.executor.TILED_BYTES", 0)
+def test_tiled_transposes(name, dtype):
     a, b = (torch.randint(-8, 8, (3, 264, 264), device="cuda").to(dtype) for _ in "ab")
     fn = TRANSPOSES[name]
     torch.testing.assert_close(compiled(fn, a, b, executor="nvfuser", strict=True)(a, b), fn(a, b), rtol=0, atol=0)

@@ -1,5 +1,6 @@
 """The schedules that tuning tries. Tuning drops a wrong one without a word, so they are checked here."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 import explorer
 from explorer.execute.algebra import simplified
-from explorer.execute.nvfuser import arranging, fusion
+from explorer.execute.nvfuser import arranging, fusion, schedules
 from explorer.execute.nvfuser.executor import assembled
 from explorer.execute.nvfuser.rows import by_rows, thread_counts
 from explorer.execute.nvfuser.schedules import variations
@@ -61,7 +62,7 @@ def only_stage(fn, shape, dtype=torch.bfloat16):
         ((4, 1024), torch.bfloat16, [32, 64]),
         ((4, 3, 4096), torch.bfloat16, [128, 256]),
         ((4, 768), torch.float32, [64, 96]),
-        ((4, 32768), torch.bfloat16, [1024]),
+        ((4, 32768), torch.bfloat16, [1024, 2048]),
         ((4, 256), torch.bfloat16, []),
         ((4, 1023), torch.bfloat16, []),
     ],
@@ -70,9 +71,77 @@ def test_threads_for_a_row(shape, dtype, counts):
     assert thread_counts(only_stage(ALONG_ROWS["layer norm"], shape, dtype)) == counts
 
 
-@pytest.mark.parametrize("name", OTHERS)
+NOT_BY_ROWS = {
+    **OTHERS,
+    "row sums that become a row": lambda x, y: x - y.sum(-1),
+    "a factor for rows and columns": lambda x, y: (x * (w := y[0] * 2) * w[:, None]).softmax(-1),
+    "two tensors that share only a row sum": lambda x, y: x * y.sum(-1, keepdim=True),
+    "a repeated row": lambda x, y: y[0].expand(x.shape).softmax(-1),
+    "columns in memory": lambda x, y: (x.mT + y).softmax(-1),
+}
+
+
+@pytest.mark.parametrize("name", NOT_BY_ROWS)
 def test_rows_are_not_tried_elsewhere(name):
-    assert thread_counts(only_stage(OTHERS[name], (4, 1024))) == []
+    assert thread_counts(only_stage(NOT_BY_ROWS[name], (1024, 1024))) == []
+
+
+def row_program(seed):
+    """Random pointwise steps and row reductions, over operands that are broadcast in every way."""
+    choose = random.Random(seed).choice
+    shape = choose([(7, 512), (3, 5, 776), (2, 3, 3, 1024), (512, 512), (5, 2, 4104)])
+    shapes = [
+        shape,
+        shape,
+        shape[-1:],
+        shape[-2:],
+        (*shape[:-1], 1),
+        (shape[0], *[1] * (len(shape) - 2), shape[-1]),
+        (),
+    ]
+    reductions = [torch.sum, torch.amax, torch.amin, torch.mean, torch.var]
+    binaries = [torch.add, torch.mul, torch.sub, torch.maximum, lambda a, b: torch.where(a > 0, a, b)]
+    steps = [(choose(binaries), choose(range(99)), choose([None, *reductions])) for _ in range(choose([2, 4, 7]))]
+    returned = [choose(range(99)) for _ in range(choose([0, 1, 2]))]
+
+    def fn(x, *others):
+        values = [x.softmax(-1) * 9 + x]
+        for binary, other, reduction in steps:
+            if reduction:
+                values.append(reduction(values[-1], -1, keepdim=True).tanh())
+            operand = (
+                values.pop(-1) if reduction and other % 2 else (*others, *values)[other % (len(others) + len(values))]
+            )
+            values.append(binary(next(value for value in reversed(values) if value.shape == shape), operand))
+        return [values[-1], *{id(values[at % len(values)]): values[at % len(values)] for at in returned}.values()]
+
+    return fn, [torch.randn(each, device="cuda") for each in shapes]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(60))
+def test_random_programs_by_rows(seed, monkeypatch):
+    monkeypatch.setattr(arranging, "LARGE_BYTES", 0)
+    fn, inputs = row_program(seed)
+    fused = explorer.capture(fn, *inputs).partition().compile("nvfuser", strict=True)
+    for _ in range(2):
+        for tensor in inputs:
+            tensor.normal_()
+        torch.testing.assert_close(fused(*inputs), fn(*inputs), rtol=1e-4, atol=1e-4)
+    if inputs[0].shape[-1] <= 4096:
+        assert "CacheOp::Streaming" not in fused.partitions[0].cuda_source()
+
+
+@pytest.mark.gpu
+def test_nvfusers_schedule_stands_in_if_ours_fails(monkeypatch):
+    def fail(*_):
+        raise RuntimeError
+
+    monkeypatch.setattr(schedules, "by_rows", fail)
+    x = torch.randn(4099, 1024, device="cuda")
+    fused = explorer.capture(lambda x: (x * 2).softmax(-1), x).partition().compile("nvfuser", strict=True)
+    torch.testing.assert_close(fused(x), (x * 2).softmax(-1))
+    assert fused.partitions[0].cuda_source().count("__global__") == 1
 
 
 @pytest.mark.nvfuser

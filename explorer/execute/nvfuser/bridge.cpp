@@ -14,6 +14,7 @@ enum class PrimDataType;
 enum class EnableOption;
 enum class DisableOption;
 
+struct Fusion;
 struct LaunchParams;
 struct CompileParams;
 
@@ -48,10 +49,13 @@ struct FusionExecutorCache {
       KernelArgumentHolder inputs, std::optional<PrimDataType> index_type, std::optional<signed char> device);
 };
 
+// These take CompileParams by value, which the ABI passes as a reference to the caller's copy.
 struct KernelExecutor {
-  // It takes CompileParams by value, which the ABI passes as a reference to the caller's copy.
+  void compile(Fusion*, const KernelArgumentHolder& inputs, const LaunchParams&, CompileParams&, int scheduler)
+      asm("_ZN7nvfuser14KernelExecutor7compileEPNS_6FusionERKNS_20KernelArgumentHolderERKNS_12LaunchParamsENS_"
+          "13CompileParamsENS_13SchedulerTypeE");
   KernelArgumentHolder run(
-      KernelArgumentHolder inputs, KernelArgumentHolder outputs, const LaunchParams&, const CompileParams&)
+      KernelArgumentHolder inputs, KernelArgumentHolder outputs, const LaunchParams&, CompileParams&)
       asm("_ZN7nvfuser14KernelExecutor3runENS_20KernelArgumentHolderES1_RKNS_12LaunchParamsENS_13CompileParamsE");
 };
 
@@ -97,6 +101,11 @@ bool disable_own_threads(bool on) { return set(*stringToDisableOption("parallel_
 
 const char* run(FusionExecutorCache* cache, void** tensors, int inputs, int device) {
   return error_of([&] { cache->runFusionWithInputs({tensors, inputs, device}, std::nullopt, device); });
+}
+
+const char* compile(KernelExecutor* kernel, Fusion* fusion, LaunchParams* launching, CompileParams* compiling,
+                    int scheduler, void** tensors, int inputs, int device) {
+  return error_of([&] { kernel->compile(fusion, {tensors, inputs, device}, *launching, *compiling, scheduler); });
 }
 
 // Under one cache id, nvFuser checks the tensors and sizes the grid only once.

@@ -28,11 +28,12 @@ options_lock = threading.Lock()
 class Bridge:
     def __init__(self, path: str) -> None:
         self._without_gil, self._with_gil = ctypes.CDLL(path), ctypes.PyDLL(path)
-        self._without_gil.run.restype = self._with_gil.launch.restype = ctypes.c_char_p
+        for function in (self._without_gil.run, self._without_gil.compile, self._with_gil.launch):
+            function.restype = ctypes.c_char_p
 
     @contextlib.contextmanager
     def opened(self, fast_math: bool) -> Iterator[None]:
-        """Inside, any thread may call `run`, and our other calls to nvFuser wait."""
+        """Inside, any thread may call `run` and `compile`, and our other calls to nvFuser wait."""
         with options_lock, contextlib.ExitStack() as stack:
             # nvFuser's own thread pool wakes only one of those who wait for it.
             for switch in [self._with_gil.disable_own_threads, *[self._with_gil.enable_fast_math] * fast_math]:
@@ -43,6 +44,11 @@ class Bridge:
     def run(self, cache: Any, inputs: Sequence[torch.Tensor], device: torch.device) -> None:
         """Like `FusionExecutorCache.execute`, but it releases the GIL and drops the outputs."""
         _check(self._without_gil.run(_wrapped(cache), _array(inputs), len(inputs), device.index))
+
+    def compile(self, bound: Sequence[Any], scheduler: Any, inputs: Sequence[torch.Tensor]) -> None:
+        """Like `KernelExecutor.compile`, without the GIL. `bound` is the kernel, its fusion and its two parameters."""
+        arguments = int(scheduler), _array(inputs), len(inputs), inputs[0].device.index
+        _check(self._without_gil.compile(*map(_wrapped, bound), *arguments))
 
     def launcher(self, kernel: Any, launching: Any, compiling: Any, outputs: Sequence[TensorSpec]) -> Run:
         """Like `KernelExecutor.run`, for inputs that are all laid out and aligned as the first call's are."""
@@ -59,7 +65,10 @@ class Bridge:
 
 def _wrapped(bound: Any) -> ctypes.c_void_p:
     """The C++ object, to which the first field of a pybind11 object points."""
-    return ctypes.c_void_p(ctypes.c_void_p.from_address(id(bound) + object.__basicsize__).value)
+    field = ctypes.c_void_p.from_address(id(bound) + object.__basicsize__)
+    if type(bound).__name__ == "Fusion":  # its holder is too large for the object, so both lie elsewhere
+        field = ctypes.c_void_p.from_address(field.value or 0)
+    return ctypes.c_void_p(field.value)
 
 
 def _array(tensors: Sequence[torch.Tensor]) -> Any:

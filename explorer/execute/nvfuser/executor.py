@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -13,14 +13,12 @@ from explorer.execute.algebra import simplified
 from explorer.execute.kernel import Kernel, Trial
 from explorer.execute.nvfuser.arranging import arrangements, is_large
 from explorer.execute.nvfuser.fusion import Fusion, Scheduled
-from explorer.execute.nvfuser.schedules import Variation, variations
+from explorer.execute.nvfuser.schedules import Variation, known_to_win, variations
 from explorer.execute.nvfuser.source import Arrangement
 from explorer.execute.nvfuser.stage import Stage
-from explorer.execute.nvfuser.tiles import can_be_tiled, tiled
 from explorer.execute.options import Options
+from explorer.execute.tuning import MIN_GAIN
 from explorer.primitives.recipe import Recipe
-
-TILED_BYTES = 128 << 20  # from here on, a kernel outlasts a fixed schedule's launch even without the bridge
 
 _Fusions = Sequence[Fusion | Scheduled]
 
@@ -32,17 +30,31 @@ def build(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options) -> K
 def first_that_compiles(recipe: Recipe, options: Options, attempt: Callable[[Kernel, _Fusions], object]) -> Kernel:
     """The first arrangement that `attempt` can run. If there is none, the default's error is raised."""
     errors = []
-    for arrangement in arrangements(simplified(recipe)):
+    for arrangement, fusions in _defaults(simplified(recipe), options):
         try:
-            fusions = [_default(stage, options) for stage in arrangement.stages]
-            kernel = assembled(arrangement, fusions, "the default")
-            attempt(kernel, fusions)
+            kernel = assembled(arrangement, made := fusions(), "the default")
+            attempt(kernel, made)
             return kernel
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             errors.append(error)
     raise errors[0]
+
+
+def _defaults(recipe: Recipe, options: Options) -> Iterator[tuple[Arrangement, Callable[[], _Fusions]]]:
+    """Each arrangement with our own schedules where they are known to win, and then with nvFuser's."""
+
+    def fusions(stages: Sequence[Stage], ours: Sequence[Variation | None]) -> _Fusions:
+        return [
+            (own and own.make()) or Fusion(stage, options.fast_math) for stage, own in zip(stages, ours, strict=True)
+        ]
+
+    for arrangement in arrangements(recipe):
+        ours = [known_to_win(stage, options.fast_math) for stage in arrangement.stages]
+        if any(ours):
+            yield arrangement, partial(fusions, arrangement.stages, ours)
+        yield arrangement, partial(fusions, arrangement.stages, [None] * len(ours))
 
 
 def search(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options, trial: Trial) -> None:
@@ -54,7 +66,8 @@ def search(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options, tri
         label = f"nvFuser's schedule for {arrangement.label}"
         usual = [Variation("", stage, cache(partial(Fusion, stage, options.fast_math))) for stage in arrangement.stages]
         tried.append((trial(partial(_varied, arrangement, usual, label)), arrangement, usual))
-    best_time, arrangement, best = min(tried, key=lambda entry: entry[0])
+    fastest = min(entry[0] for entry in tried)
+    best_time, arrangement, best = next(entry for entry in tried if entry[0] <= fastest * MIN_GAIN)
     for at, stage in enumerate(arrangement.stages):
         for variation in variations(stage, options.fast_math) if is_large(stage.recipe) else ():
             chosen = [*best[:at], replace(variation, make=cache(variation.make)), *best[at + 1 :]]
@@ -85,9 +98,3 @@ def assembled(arrangement: Arrangement, fusions: _Fusions, label: str) -> Kernel
 def _varied(arrangement: Arrangement, chosen: Sequence[Variation], label: str) -> Kernel:
     fusions: list[Any] = [variation.make() for variation in chosen]
     return assembled(replace(arrangement, stages=[variation.stage for variation in chosen]), fusions, label)
-
-
-def _default(stage: Stage, options: Options) -> Fusion | Scheduled:
-    moved = sum(spec.nbytes for spec in (*stage.recipe.inputs, *stage.recipe.output_specs))
-    tiles = moved >= TILED_BYTES and can_be_tiled(stage) and tiled(stage, options.fast_math)
-    return tiles or Fusion(stage, options.fast_math)

@@ -7,11 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from explorer.execute.nvfuser.arranging import is_large
+from explorer.execute.nvfuser.bridge import bridge
 from explorer.execute.nvfuser.fusion import Fusion, Scheduled, definition
 from explorer.execute.nvfuser.rows import by_rows, thread_counts
 from explorer.execute.nvfuser.stage import Stage, with_loads_cached
 from explorer.execute.nvfuser.tiles import RUN_BYTES, can_be_tiled, tiled
 
+SLOW_LAUNCH_BYTES = 128 << 20  # without the bridge, a fixed schedule takes as long to launch as to move this much
+MAX_DEFAULT_THREADS = 256  # for a row. With more, too few blocks fit on a multiprocessor
+MAX_THREADS = 1024
 _ALL_REGISTERS = 255
 
 
@@ -22,16 +27,24 @@ class Variation:
     make: Callable[[], Fusion | Scheduled | None]  # it may fail, or give None
 
 
-def variations(stage: Stage, fast_math: bool) -> Iterator[Variation]:
-    if can_be_tiled(stage):
-        for run_bytes in RUN_BYTES:
-            yield Variation(
-                f"register tiles, {run_bytes} bytes wide", stage, partial(tiled, stage, fast_math, run_bytes)
-            )
-        return
+def known_to_win(stage: Stage, fast_math: bool) -> Variation | None:
+    """A schedule of ours that needs no trial."""
+    moved = sum(spec.nbytes for spec in (*stage.recipe.inputs, *stage.recipe.output_specs))
+    first = next(_ours(stage, fast_math, MAX_DEFAULT_THREADS), None) if is_large(stage.recipe) else None
+    return first if first and (moved >= SLOW_LAUNCH_BYTES or bridge()) else None
+
+
+def _ours(stage: Stage, fast_math: bool, most_threads: int) -> Iterator[Variation]:
+    for run_bytes in RUN_BYTES if can_be_tiled(stage) else ():
+        yield Variation(f"register tiles, {run_bytes} bytes wide", stage, partial(tiled, stage, fast_math, run_bytes))
     for threads in thread_counts(stage):
-        yield Variation(f"{threads} threads for each row", stage, partial(by_rows, stage, fast_math, threads))
-    if own := _own_choice(stage):
+        if threads <= most_threads:
+            yield Variation(f"{threads} threads for each row", stage, partial(by_rows, stage, fast_math, threads))
+
+
+def variations(stage: Stage, fast_math: bool) -> Iterator[Variation]:
+    yield from _ours(stage, fast_math, MAX_THREADS)
+    if not can_be_tiled(stage) and (own := _own_choice(stage)):
         if own[1].name != "reduction":  # that scheduler never looks at how a load is used
             cached = with_loads_cached(stage)
             yield Variation("nvFuser's schedule with cached loads", cached, partial(Fusion, cached, fast_math))

@@ -44,8 +44,10 @@ def build_together(recipes: Sequence[Recipe], options: Options, done: Callable[[
 def _build(options: Options, opened: Bridge, scratch: _Scratch, stream: torch.cuda.Stream, recipe: Recipe) -> Built:
     def attempt(kernel: Kernel, fusions: Sequence[Fusion | Scheduled]) -> None:
         for fusion in fusions:
-            if isinstance(fusion, Fusion):  # a fixed schedule compiles quickly, on its first call
-                opened.run(fusion.cache, [scratch.view(*operand) for operand in fusion.stage.operands], recipe.device)
+            operands = fusion.stage.operands
+            if isinstance(fusion, Scheduled):  # its inputs are copied if they are misaligned
+                operands = [(spec, 0) for spec, _ in operands]
+            fusion.compile_through(opened, [scratch.view(*operand) for operand in operands])
 
     start = time.perf_counter()
     torch.cuda.set_device(recipe.device)

@@ -142,3 +142,12 @@ def test_our_own_schedules_are_built_ahead(fast_math):
     assert len(fused._current.setting.built_ahead) == sum(site.graph == "backward" for site in fused.partitions)
     check_step(fn, fused, x)
     assert not any("CacheOp::Streaming" in site.cuda_source() for site in fused.partitions[:2])
+
+
+@pytest.mark.gpu
+def test_progress_may_run_a_kernel():
+    x, results = torch.randn(9, 8, device="cuda", requires_grad=True), []
+    other = compiled(lambda x: x.cos() * 2, x, executor="nvfuser")
+    plan = explorer.capture(layers, x, backward=True).partition()
+    plan.benchmark(executor="nvfuser", in_process=True, progress=lambda *_: results.append(other(x)))
+    torch.testing.assert_close(results, [x.cos() * 2] * len(results))

@@ -14,7 +14,7 @@ from explorer.execute.nvfuser.executor import assembled
 from explorer.execute.nvfuser.rows import by_rows, thread_counts
 from explorer.execute.nvfuser.schedules import variations
 from explorer.execute.nvfuser.stage import with_loads_cached
-from explorer.execute.nvfuser.tiles import tiled
+from explorer.execute.nvfuser.tiles import tile_widths, tiled
 from explorer.primitives.table import run_in_torch
 
 
@@ -76,6 +76,7 @@ NOT_BY_ROWS = {
     "row sums that become a row": lambda x, y: x - y.sum(-1),
     "a factor for rows and columns": lambda x, y: (x * (w := y[0] * 2) * w[:, None]).softmax(-1),
     "two tensors that share only a row sum": lambda x, y: x * y.sum(-1, keepdim=True),
+    "an output that no row leads to": lambda x, y: ((x * (scale := y[0, 0].exp())).softmax(-1), y[:, 0] * scale),
     "a repeated row": lambda x, y: y[0].expand(x.shape).softmax(-1),
     "columns in memory": lambda x, y: (x.mT + y).softmax(-1),
 }
@@ -84,6 +85,13 @@ NOT_BY_ROWS = {
 @pytest.mark.parametrize("name", NOT_BY_ROWS)
 def test_rows_are_not_tried_elsewhere(name):
     assert thread_counts(only_stage(NOT_BY_ROWS[name], (1024, 1024))) == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "widths"), [((512, 512), [128, 64]), ((8, 24, 256), [64]), ((4096, 8, 8), []), ((511, 512), [])]
+)
+def test_tiles_are_tried_where_they_would_be_half_full(shape, widths):
+    assert tile_widths(only_stage(lambda x, y: (x + y).mT.contiguous(), shape)) == widths
 
 
 def row_program(seed):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,6 +15,8 @@ from explorer.execute.nvfuser.source import definition_source
 from explorer.execute.nvfuser.stage import Stage
 
 VECTOR_BYTES = 16
+
+StandIn = Callable[[TensorSpec, int], torch.Tensor]  # gives a tensor of this spec, at this offset in its memory
 
 
 def definition(stage: Stage) -> Any:
@@ -38,14 +40,15 @@ class Fusion:
     def __init__(self, stage: Stage, fast_math: bool) -> None:
         import nvfuser_direct
 
-        self.stage, self._cache = stage, nvfuser_direct.FusionExecutorCache(definition(stage).fusion)
+        self._stage, self._cache = stage, nvfuser_direct.FusionExecutorCache(definition(stage).fusion)
         self._device, self._flags = stage.recipe.device, ["fast_math"] if fast_math else []
         specs = (*stage.recipe.inputs, *stage.recipe.output_specs)
         largest = max(spec.numel for spec in specs)
         inner = {dimension_order(spec)[-1] - len(spec.shape) for spec in specs if spec.numel == largest and spec.shape}
         self._may_transpose = len(inner) > 1 and not stage.allocates
 
-    def compile_through(self, opened: Bridge, inputs: Sequence[torch.Tensor]) -> None:
+    def compile_through(self, opened: Bridge, stand_in: StandIn) -> None:
+        inputs = [stand_in(spec, 0 if self._may_transpose else offset) for spec, offset in self._stage.operands]
         opened.run(self._cache, inputs, self._device)
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -64,17 +67,18 @@ class Scheduled:
     def __init__(self, stage: Stage, fd: Any, launching: Any, compiling: Any, scheduler: Any, fast_math: bool) -> None:
         import nvfuser_direct
 
-        self.stage, self._fd, self._scheduler, self._fast_math = stage, fd, scheduler, fast_math
+        self._stage, self._fd, self._scheduler, self._fast_math = stage, fd, scheduler, fast_math
         self._launching, self._compiling = launching, compiling
         self._kernel = nvfuser_direct.KernelExecutor()
         self._quickly: Run | None = None
         self._strides: list[tuple[int, ...]] = []
 
-    def compile_through(self, opened: Bridge, inputs: Sequence[torch.Tensor]) -> None:
+    def compile_through(self, opened: Bridge, stand_in: StandIn) -> None:
+        inputs = [stand_in(spec, 0) for spec, _ in self._stage.operands]
         opened.compile((self._kernel, self._fd.fusion, self._launching, self._compiling), self._scheduler, inputs)
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        reads = len(self.stage.reads)
+        reads = len(self._stage.reads)
         inputs = [*map(_aligned, inputs[:reads]), *inputs[reads:]]
         strides = [tensor.stride() for tensor in inputs]
         if self._quickly and strides == self._strides:
@@ -83,11 +87,11 @@ class Scheduled:
             with self._options():
                 self._kernel.compile(self._fd.fusion, inputs, self._launching, self._compiling, self._scheduler)
         outputs = self._kernel.run(inputs, self._launching, self._compiling)
-        if not (self._quickly or self.stage.allocates) and (built := bridge()):
+        if not (self._quickly or self._stage.allocates) and (built := bridge()):
             specs = list(map(TensorSpec.of, outputs))
             self._quickly = built.launcher(self._kernel, self._launching, self._compiling, specs)
             self._strides = strides
-        return [output for output, window in zip(outputs, self.stage.writes, strict=True) if not window.spec]
+        return [output for output, window in zip(outputs, self._stage.writes, strict=True) if not window.spec]
 
     def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:
         with self._options():

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from explorer.capture.graph import TensorSpec
 from explorer.execute.nvfuser.fusion import VECTOR_BYTES, definition
 from explorer.execute.nvfuser.stage import Stage
+from explorer.primitives.definition import NARROW_INTEGERS
 from explorer.primitives.recipe import Recipe, Ref, Step
 
 MAX_VECTOR = 8  # elements
@@ -30,7 +33,8 @@ class Tensors:
 
 
 def vector_length(specs: Iterable[TensorSpec]) -> int:
-    return min(VECTOR_BYTES // max(spec.dtype.itemsize for spec in specs), MAX_VECTOR)
+    widest = max((torch.int32 if spec.dtype in NARROW_INTEGERS else spec.dtype).itemsize for spec in specs)
+    return min(VECTOR_BYTES // widest, MAX_VECTOR)
 
 
 def scheduled_definition(stage: Stage, schedule: Callable[[Tensors], None]) -> Any:

@@ -58,6 +58,9 @@ def _rows_of(recipe: Recipe) -> _Rows | None:
     whole = [ref for ref in recipe.outputs if recipe.specs[ref].shape == shape]
     if not whole or not _joined(recipe, shape, whole[0]).issuperset((*reduced, *whole)):
         return None
+    # The schedule reaches an output with one value for each row only through a reduction.
+    if any(ref not in whole and recipe.needed_by([ref]).isdisjoint(reduced) for ref in recipe.outputs):
+        return None
     specs = {ref: recipe.specs[ref] for ref in places if ref < len(recipe.inputs) or ref in recipe.outputs}
     wide = {ref: spec for ref, spec in specs.items() if places[ref][-1:] == (len(shape) - 1,) and spec.shape[-1] > 1}
     vector = vector_length(wide.values())

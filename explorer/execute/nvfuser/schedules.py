@@ -12,7 +12,7 @@ from explorer.execute.nvfuser.bridge import bridge
 from explorer.execute.nvfuser.fusion import Fusion, Scheduled, definition
 from explorer.execute.nvfuser.rows import by_rows, thread_counts
 from explorer.execute.nvfuser.stage import Stage, with_loads_cached
-from explorer.execute.nvfuser.tiles import RUN_BYTES, can_be_tiled, tiled
+from explorer.execute.nvfuser.tiles import tile_widths, tiled
 
 SLOW_LAUNCH_BYTES = 128 << 20  # without the bridge, a fixed schedule takes as long to launch as to move this much
 MAX_DEFAULT_THREADS = 256  # for a row. With more, too few blocks fit on a multiprocessor
@@ -35,7 +35,7 @@ def known_to_win(stage: Stage, fast_math: bool) -> Variation | None:
 
 
 def _ours(stage: Stage, fast_math: bool, most_threads: int) -> Iterator[Variation]:
-    for run_bytes in RUN_BYTES if can_be_tiled(stage) else ():
+    for run_bytes in tile_widths(stage):
         yield Variation(f"register tiles, {run_bytes} bytes wide", stage, partial(tiled, stage, fast_math, run_bytes))
     for threads in thread_counts(stage):
         if threads <= most_threads:
@@ -44,7 +44,7 @@ def _ours(stage: Stage, fast_math: bool, most_threads: int) -> Iterator[Variatio
 
 def variations(stage: Stage, fast_math: bool) -> Iterator[Variation]:
     yield from _ours(stage, fast_math, MAX_THREADS)
-    if not can_be_tiled(stage) and (own := _own_choice(stage)):
+    if not tile_widths(stage) and (own := _own_choice(stage)):
         if own[1].name != "reduction":  # that scheduler never looks at how a load is used
             cached = with_loads_cached(stage)
             yield Variation("nvFuser's schedule with cached loads", cached, partial(Fusion, cached, fast_math))

@@ -45,7 +45,7 @@ class Arrangement:
             for window, spec in zip(stage.writes, stage.recipe.output_specs, strict=True):
                 wanted = self.recipe.specs[window.source]
                 if not window.spec and spec.shape != wanted.shape:
-                    lines.append(f"{_opened(window)} = {_opened(window)}.view({wanted.shape})")
+                    lines.append(f"{_opened(window)} = {_opened(window)}.reshape({wanted.shape})")
         results = [
             Code(f"v{ref:d}" + f".to({spec.dtype})" * (spec.dtype in NARROW_INTEGERS))
             for ref, spec in zip(self.recipe.outputs, self.recipe.output_specs, strict=True)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 
+from explorer.capture.graph import TensorSpec
 from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.fusion import Scheduled
 from explorer.execute.nvfuser.manual import Tensors, launch_and_compile_parameters, scheduled_definition, vector_length
@@ -14,7 +16,34 @@ THREADS = 128
 RUN_BYTES = (128, 64)  # how much a tile reads or writes in a row, on the side that moves fewer bytes
 
 
-def can_be_tiled(stage: Stage) -> bool:
+def tile_widths(stage: Stage) -> list[int]:
+    """Those of RUN_BYTES that fit the stage, and leave no more than half of the threads idle."""
+    if not _can_be_tiled(stage):
+        return []
+    shape, vector = (
+        stage.recipe.output_specs[0].shape,
+        vector_length((*stage.recipe.inputs, *stage.recipe.output_specs)),
+    )
+
+    def busy(run_bytes: int) -> float:
+        tiles = {dim: shape[dim] / (threads * vector) for dim, threads in _threads(stage, run_bytes).items()}
+        return math.prod(count / math.ceil(count) for count in tiles.values())
+
+    return [run_bytes for run_bytes in RUN_BYTES if busy(run_bytes) >= 0.5]
+
+
+def _threads(stage: Stage, run_bytes: int) -> dict[int, int]:
+    """A tile's threads along each of its two dimensions. That of the side which moves fewer bytes is first."""
+    specs = (*stage.recipe.inputs, *stage.recipe.output_specs)
+    sides: dict[int, list[TensorSpec]] = {}
+    for spec in specs:
+        sides.setdefault(dimension_order(spec)[-1], []).append(spec)
+    light, heavy = sorted(sides, key=lambda dim: sum(spec.nbytes for spec in sides[dim]))
+    across = run_bytes // vector_length(specs) // min(spec.dtype.itemsize for spec in sides[light])
+    return {light: across, heavy: THREADS // across}
+
+
+def _can_be_tiled(stage: Stage) -> bool:
     """Whether it is a plain pointwise stage whose tensors run along exactly two dimensions, in whole vectors."""
     recipe = stage.recipe
     specs = (*recipe.inputs, *recipe.output_specs)
@@ -55,14 +84,12 @@ def _schedule(stage: Stage, run_bytes: int, computed_along: int, tensors: Tensor
 
     specs = (*stage.recipe.inputs, *stage.recipe.output_specs)
     vector, inner = vector_length(specs), [dimension_order(spec)[-1] for spec in specs]
-    sides = {dim: [spec for spec, own in zip(specs, inner, strict=True) if own == dim] for dim in inner}
-    light, heavy = sorted(sides, key=lambda dim: sum(spec.nbytes for spec in sides[dim]))
-    across = run_bytes // vector // min(spec.dtype.itemsize for spec in sides[light])
+    (light, across), (heavy, down) = _threads(stage, run_bytes).items()
 
     loads, outputs = tensors.loads, tensors.outputs
     reference, rank = outputs[0], len(specs[0].shape)
     reference.reorder({heavy: rank - 2, light: rank - 1})
-    for axis, threads in ((-1, across), (-4, THREADS // across)):
+    for axis, threads in ((-1, across), (-4, down)):
         reference.split(axis, vector)
         reference.split(axis - 1, threads)
     # From [blocks, threads, vector] for each side, to [light blocks, heavy blocks, both threads, both vectors].

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 
 import torch
 
@@ -30,24 +31,31 @@ def build_together(recipes: Sequence[Recipe], options: Options, done: Callable[[
     if threads < 2 or not (built := bridge()):
         return
     build = functools.partial(_build, options, built, _Scratch(device), torch.cuda.current_stream(device))
-    with random_state_kept(device), built.opened(options.fast_math):
-        pool = ThreadPoolExecutor(threads)
+    futures: dict[Future[Built], Recipe] = {}
+
+    def start_and_wait() -> None:
+        with built.opened(options.fast_math), ThreadPoolExecutor(threads) as pool:
+            for recipe in sorted(recipes, key=lambda recipe: -len(recipe.steps)):
+                futures[pool.submit(build, recipe)] = recipe
+            started.set()
+
+    # Another thread holds nvFuser's lock, so that `done` may run a kernel.
+    started = threading.Event()
+    with random_state_kept(device), ThreadPoolExecutor(1) as holder:
+        holder.submit(start_and_wait).add_done_callback(lambda _: started.set())
         try:
-            longest_first = sorted(recipes, key=lambda recipe: -len(recipe.steps))
-            futures = {pool.submit(build, recipe): recipe for recipe in longest_first}
+            started.wait()
             for future in as_completed(futures):
                 done(futures[future], None if future.exception() else future.result())
         finally:
-            pool.shutdown(cancel_futures=True)
+            for future in list(futures):
+                future.cancel()
 
 
 def _build(options: Options, opened: Bridge, scratch: _Scratch, stream: torch.cuda.Stream, recipe: Recipe) -> Built:
     def attempt(kernel: Kernel, fusions: Sequence[Fusion | Scheduled]) -> None:
         for fusion in fusions:
-            operands = fusion.stage.operands
-            if isinstance(fusion, Scheduled):  # its inputs are copied if they are misaligned
-                operands = [(spec, 0) for spec, _ in operands]
-            fusion.compile_through(opened, [scratch.view(*operand) for operand in operands])
+            fusion.compile_through(opened, scratch.view)
 
     start = time.perf_counter()
     torch.cuda.set_device(recipe.device)

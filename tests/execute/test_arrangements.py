@@ -195,3 +195,10 @@ def test_outputs_end_in_no_view_for_nvfuser_to_cut_at(fn):
     definition = explorer.capture(fn, torch.randn(4, 8, 16, dtype=torch.bfloat16)).partition().inspect(0).definition
     assert "set_allocation_domain" in definition
     assert not any(f"fd.ops.{view}" in definition for view in ("stride_order", "broadcast_in_dim"))
+
+
+@pytest.mark.gpu
+def test_an_expanded_value_between_kernels():
+    a, b = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((2, 3), (2, 1, 3)))
+    fused = compiled(lambda a, b: F.cosine_similarity(a, b, -1), a, b, executor="nvfuser", strict=True)
+    torch.testing.assert_close(fused(a, b), F.cosine_similarity(a.float(), b.float(), -1).bfloat16())

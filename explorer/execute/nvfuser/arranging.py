@@ -15,7 +15,7 @@ from explorer.execute.nvfuser.reductions import (
     with_safe_variances,
 )
 from explorer.execute.nvfuser.source import Arrangement
-from explorer.execute.nvfuser.stage import Stage, with_views_as_strides
+from explorer.execute.nvfuser.stage import Stage, with_outputs_copied, with_views_as_strides
 from explorer.primitives.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES
 
@@ -34,6 +34,12 @@ def arrangements(recipe: Recipe) -> Iterator[Arrangement]:
         if (source := arrangement.source()) not in seen:
             seen.add(source)
             yield arrangement
+
+
+def last_resort(recipe: Recipe) -> Arrangement:
+    """Copying the outputs makes nvFuser cut elsewhere, which can spare it an expanded value between two kernels."""
+    recipe = with_safe_variances(recipe)
+    return Arrangement(recipe, [with_outputs_copied(Stage.whole(recipe), recipe.outputs)], "outputs copied")
 
 
 def _candidates(recipe: Recipe) -> Iterator[Arrangement]:

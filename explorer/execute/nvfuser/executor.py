@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import torch
 
 from explorer.execute.algebra import simplified
 from explorer.execute.kernel import Kernel, Trial
-from explorer.execute.nvfuser.arranging import arrangements, is_large
+from explorer.execute.nvfuser.arranging import arrangements, is_large, last_resort
 from explorer.execute.nvfuser.fusion import Fusion, Scheduled
 from explorer.execute.nvfuser.schedules import Variation, known_to_win, variations
 from explorer.execute.nvfuser.source import Arrangement
@@ -50,7 +51,7 @@ def _defaults(recipe: Recipe, options: Options) -> Iterator[tuple[Arrangement, C
             (own and own.make()) or Fusion(stage, options.fast_math) for stage, own in zip(stages, ours, strict=True)
         ]
 
-    for arrangement in arrangements(recipe):
+    for arrangement in chain(arrangements(recipe), map(last_resort, [recipe])):
         ours = [known_to_win(stage, options.fast_math) for stage in arrangement.stages]
         if any(ours):
             yield arrangement, partial(fusions, arrangement.stages, ours)

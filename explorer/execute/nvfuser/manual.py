@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from explorer.capture.graph import TensorSpec
 from explorer.execute.nvfuser.fusion import VECTOR_BYTES, definition
-from explorer.execute.nvfuser.stage import Stage
+from explorer.execute.nvfuser.stage import Stage, with_outputs_copied
 from explorer.primitives.definition import NARROW_INTEGERS
-from explorer.primitives.recipe import Recipe, Ref, Step
 
 MAX_VECTOR = 8  # elements
 
@@ -40,7 +39,8 @@ def vector_length(specs: Iterable[TensorSpec]) -> int:
 def scheduled_definition(stage: Stage, schedule: Callable[[Tensors], None]) -> Any:
     import nvfuser_direct as nv
 
-    fd = definition(replace(stage, recipe=_with_outputs_copied(stage.recipe)))
+    # A step that used an output would read it back from memory, racing the thread that writes it.
+    fd = definition(with_outputs_copied(stage, {ref for step in stage.recipe.steps for ref in step.refs}))
     guard = nv.FusionGuard(fd.fusion)
     try:
         inputs, outputs = list(fd.fusion.inputs()), list(fd.fusion.outputs())
@@ -58,14 +58,3 @@ def launch_and_compile_parameters(stage: Stage) -> tuple[Any, Any]:
     reach = max(max(spec.span, spec.numel) for spec in (*stage.recipe.inputs, *stage.recipe.output_specs))
     compiling.index_type = nv.DataType.Int32 if reach < 2**30 else nv.DataType.Int
     return nv.LaunchParams(*[-1] * 6), compiling
-
-
-def _with_outputs_copied(recipe: Recipe) -> Recipe:
-    """Or a step that uses an output would read it back from memory, racing the thread that writes it."""
-    used = {ref for step in recipe.steps for ref in step.refs}
-    steps, outputs = list(recipe.steps), []
-    for ref in recipe.outputs:
-        if ref in used:
-            steps.append(Step("clone", (ref,), recipe.specs[ref]))
-        outputs.append(Ref(len(recipe.inputs) + len(steps) - 1) if ref in used else ref)
-    return Recipe(recipe.inputs, tuple(steps), tuple(outputs))

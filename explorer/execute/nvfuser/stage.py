@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from explorer.capture.graph import TensorSpec
 from explorer.execute.builder import Builder
 from explorer.primitives.definition import NARROW_INTEGERS
-from explorer.primitives.recipe import Recipe, Ref
+from explorer.primitives.recipe import Recipe, Ref, Step
 from explorer.primitives.table import PRIMITIVES
 
 
@@ -74,6 +75,16 @@ def with_views_as_strides(stage: Stage, *, broadcasts: bool = False) -> Stage:
         new[ref] = builder.add(step.renumbered(new.__getitem__))
     plainer = builder.finish([new[ref] for ref in recipe.outputs], recipe.output_specs)
     return replace(stage, recipe=plainer, reads=tuple(specs))
+
+
+def with_outputs_copied(stage: Stage, chosen: Container[int]) -> Stage:
+    recipe = stage.recipe
+    steps, outputs = list(recipe.steps), []
+    for ref in recipe.outputs:
+        if ref in chosen:
+            steps.append(Step("clone", (ref,), recipe.specs[ref]))
+        outputs.append(Ref(len(recipe.inputs) + len(steps) - 1) if ref in chosen else ref)
+    return replace(stage, recipe=Recipe(recipe.inputs, tuple(steps), tuple(outputs)))
 
 
 def with_loads_cached(stage: Stage) -> Stage:

@@ -94,6 +94,14 @@ def test_a_failing_cell_is_reported_and_later_ones_still_run():
     assert shown(notebook, "text/plain") == ["42"]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs Unix sockets")
+def test_a_kernel_takes_no_port_that_another_could_want():
+    code = "import ipykernel; ipykernel.get_connection_info(unpack=True)['transport']"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    assert run.execute(notebook) == []
+    assert shown(notebook, "text/plain") == ["'ipc'"]
+
+
 def test_there_are_eight():
     assert list(lessons.PATHS) == list(range(1, 9))
 

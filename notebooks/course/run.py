@@ -21,6 +21,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 from PIL import Image
+from traitlets.config import Config
 
 NOTEBOOKS = Path(__file__).resolve().parent.parent
 RECORDINGS = NOTEBOOKS / "course" / "recordings"
@@ -39,15 +40,19 @@ def digests(notebook):
 def execute(notebook, setup=""):
     """Runs every cell, in place, and returns the tracebacks of those that failed."""
     notebook.cells.insert(0, nbformat.v4.new_code_cell(setup))
-    NotebookClient(
-        notebook,
-        kernel_name="python3",
-        timeout=CELL_SECONDS,
-        startup_timeout=CELL_SECONDS,
-        allow_errors=True,
-        record_timing=False,
-        store_widget_state=False,
-    ).execute(cwd=NOTEBOOKS)
+    with tempfile.TemporaryDirectory() as folder:
+        # Kernels that start together can pick the same free TCP port.
+        sockets = {"transport": "ipc", "ip": os.path.join(folder, "kernel")} if os.name == "posix" else {}
+        NotebookClient(
+            notebook,
+            config=Config({"KernelManager": sockets}),
+            kernel_name="python3",
+            timeout=CELL_SECONDS,
+            startup_timeout=CELL_SECONDS,
+            allow_errors=True,
+            record_timing=False,
+            store_widget_state=False,
+        ).execute(cwd=NOTEBOOKS)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     del notebook.cells[0]
     tracebacks = ("\n".join(output.traceback) for output in outputs if output.output_type == "error")

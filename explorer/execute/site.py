@@ -72,7 +72,7 @@ class Site:
 
     @property
     def nbytes(self) -> int:
-        return sum(spec.nbytes for spec in (*self._recipe.inputs, *self._recipe.output_specs))
+        return self._recipe.moved_bytes
 
     @property
     def is_unbuilt(self) -> bool:

@@ -68,6 +68,15 @@ class Recipe:
         return [self.specs[ref] for ref in self.outputs]
 
     @property
+    def boundary_specs(self) -> list[TensorSpec]:
+        """Those of the inputs, and then of the outputs."""
+        return [*self.inputs, *self.output_specs]
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.boundary_specs)
+
+    @property
     def device(self) -> torch.device:
         return self.steps[-1].spec.device
 

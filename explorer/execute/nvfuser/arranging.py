@@ -24,7 +24,7 @@ LONG_ROW = 2048  # elements that keep a block of threads busy
 
 
 def is_large(recipe: Recipe) -> bool:
-    return sum(spec.nbytes for spec in (*recipe.inputs, *recipe.output_specs)) >= LARGE_BYTES
+    return recipe.moved_bytes >= LARGE_BYTES
 
 
 def arrangements(recipe: Recipe) -> Iterator[Arrangement]:

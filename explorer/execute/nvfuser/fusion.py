@@ -42,7 +42,7 @@ class Fusion:
 
         self._stage, self._cache = stage, nvfuser_direct.FusionExecutorCache(definition(stage).fusion)
         self._device, self._flags = stage.recipe.device, ["fast_math"] if fast_math else []
-        specs = (*stage.recipe.inputs, *stage.recipe.output_specs)
+        specs = stage.recipe.boundary_specs
         largest = max(spec.numel for spec in specs)
         inner = {dimension_order(spec)[-1] - len(spec.shape) for spec in specs if spec.numel == largest and spec.shape}
         self._may_transpose = len(inner) > 1 and not stage.allocates

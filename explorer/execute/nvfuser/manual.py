@@ -55,6 +55,6 @@ def launch_and_compile_parameters(stage: Stage) -> tuple[Any, Any]:
     import nvfuser_direct as nv
 
     compiling = nv.CompileParams()
-    reach = max(max(spec.span, spec.numel) for spec in (*stage.recipe.inputs, *stage.recipe.output_specs))
+    reach = max(max(spec.span, spec.numel) for spec in stage.recipe.boundary_specs)
     compiling.index_type = nv.DataType.Int32 if reach < 2**30 else nv.DataType.Int
     return nv.LaunchParams(*[-1] * 6), compiling

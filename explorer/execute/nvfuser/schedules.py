@@ -29,9 +29,8 @@ class Variation:
 
 def known_to_win(stage: Stage, fast_math: bool) -> Variation | None:
     """A schedule of ours that needs no trial."""
-    moved = sum(spec.nbytes for spec in (*stage.recipe.inputs, *stage.recipe.output_specs))
     first = next(_ours(stage, fast_math, MAX_DEFAULT_THREADS), None) if is_large(stage.recipe) else None
-    return first if first and (moved >= SLOW_LAUNCH_BYTES or bridge()) else None
+    return first if first and (stage.recipe.moved_bytes >= SLOW_LAUNCH_BYTES or bridge()) else None
 
 
 def _ours(stage: Stage, fast_math: bool, most_threads: int) -> Iterator[Variation]:

@@ -20,10 +20,7 @@ def tile_widths(stage: Stage) -> list[int]:
     """Those of RUN_BYTES that fit the stage, and leave no more than half of the threads idle."""
     if not _can_be_tiled(stage):
         return []
-    shape, vector = (
-        stage.recipe.output_specs[0].shape,
-        vector_length((*stage.recipe.inputs, *stage.recipe.output_specs)),
-    )
+    shape, vector = stage.recipe.output_specs[0].shape, vector_length(stage.recipe.boundary_specs)
 
     def busy(run_bytes: int) -> float:
         tiles = {dim: shape[dim] / (threads * vector) for dim, threads in _threads(stage, run_bytes).items()}
@@ -34,7 +31,7 @@ def tile_widths(stage: Stage) -> list[int]:
 
 def _threads(stage: Stage, run_bytes: int) -> dict[int, int]:
     """A tile's threads along each of its two dimensions. That of the side which moves fewer bytes is first."""
-    specs = (*stage.recipe.inputs, *stage.recipe.output_specs)
+    specs = stage.recipe.boundary_specs
     sides: dict[int, list[TensorSpec]] = {}
     for spec in specs:
         sides.setdefault(dimension_order(spec)[-1], []).append(spec)
@@ -46,7 +43,7 @@ def _threads(stage: Stage, run_bytes: int) -> dict[int, int]:
 def _can_be_tiled(stage: Stage) -> bool:
     """Whether it is a plain pointwise stage whose tensors run along exactly two dimensions, in whole vectors."""
     recipe = stage.recipe
-    specs = (*recipe.inputs, *recipe.output_specs)
+    specs = recipe.boundary_specs
     if stage.allocates or not all(PRIMITIVES[step.primitive].is_pointwise for step in recipe.steps):
         return False
     if len({spec.shape for spec in specs}) > 1 or len(specs[0].shape) < 2 or min(specs[0].shape) == 1:
@@ -69,7 +66,7 @@ def tiled(stage: Stage, fast_math: bool, run_bytes: int = RUN_BYTES[0]) -> Sched
     """
     from nvfuser_direct import SchedulerType
 
-    specs = (*stage.recipe.inputs, *stage.recipe.output_specs)
+    specs = stage.recipe.boundary_specs
     launching, compiling = launch_and_compile_parameters(stage)
     for computed_along in dict.fromkeys(dimension_order(spec)[-1] for spec in reversed(specs)):
         fd = scheduled_definition(stage, functools.partial(_schedule, stage, run_bytes, computed_along))
@@ -82,7 +79,7 @@ def tiled(stage: Stage, fast_math: bool, run_bytes: int = RUN_BYTES[0]) -> Sched
 def _schedule(stage: Stage, run_bytes: int, computed_along: int, tensors: Tensors) -> None:
     import nvfuser_direct as nv
 
-    specs = (*stage.recipe.inputs, *stage.recipe.output_specs)
+    specs = stage.recipe.boundary_specs
     vector, inner = vector_length(specs), [dimension_order(spec)[-1] for spec in specs]
     (light, across), (heavy, down) = _threads(stage, run_bytes).items()
 

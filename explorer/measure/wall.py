@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -10,7 +11,9 @@ from explorer.measure.trial import Step, Trial
 
 SAMPLE_SECONDS = 0.003  # long enough to hide the clock and the final synchronisation
 BUDGET_SECONDS = 0.1  # for each runner
+MAX_BUDGETS = 8  # while a median is unsettled
 MIN_SAMPLES = 7
+_SETTLED = 0.03  # of the median, its standard error
 _NOISY = 0.5  # of the median, between the quartiles
 
 
@@ -30,11 +33,20 @@ def wall_times(trial: Trial, steps: Sequence[Step]) -> list[Stat]:
     # A program that writes to its inputs gets them back before every call.
     batches = [1 if trial.writes_to_inputs else max(1, round(SAMPLE_SECONDS / once)) for once in estimates]
     samples: list[list[float]] = [[] for _ in steps]
-    deadline = time.perf_counter() + BUDGET_SECONDS * len(steps)
-    while len(samples[0]) < MIN_SAMPLES or time.perf_counter() < deadline:
-        for step, calls, taken in zip(steps, batches, samples, strict=True):
-            taken.append(sample(step, calls))
-    return [Stat.of(taken) for taken in samples]
+    for _ in range(MAX_BUDGETS):
+        deadline = time.perf_counter() + BUDGET_SECONDS * len(steps)
+        while len(samples[0]) < MIN_SAMPLES or time.perf_counter() < deadline:
+            for step, calls, taken in zip(steps, batches, samples, strict=True):
+                taken.append(sample(step, calls))
+        times = [Stat.of(taken) for taken in samples]
+        if all(map(_is_settled, times)):
+            break
+    return times
+
+
+def _is_settled(stat: Stat) -> bool:
+    """A median's standard error is close to the distance between the quartiles, over the root of the count."""
+    return stat.spread / math.sqrt(stat.count) <= _SETTLED * stat.median
 
 
 def noise_notes(times: Sequence[Stat]) -> list[str]:

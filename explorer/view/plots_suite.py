@@ -25,7 +25,7 @@ def plot_suite(report: Report, *, dark: bool = False) -> Figure:
         return notice(_TITLE, "", "The report has no rows.", dark=dark)
     columns = min(2, len(sections))
     lines = [sections[first : first + columns] for first in range(0, len(sections), columns)]
-    heights = [1.0 + 0.24 * max(map(len, line)) for line in lines]
+    heights = [1.0 + 0.3 * max(map(len, line)) for line in lines]
     origins = dict.fromkeys(
         entry.timings.origin for entry in report.entries if entry.timings and entry.part != "fallback"
     )
@@ -55,11 +55,11 @@ def _section(sheet: Sheet, axes: Axes, section: list[Entry]) -> None:
         label = f"{_NAMES[kind]} {times(statistics.geometric_mean(found.values()))}"
         places = [at - 0.4 + height * (index + 0.5) for at in found]
         axes.barh(places, list(found.values()), height, color=theme.kinds[kind], label=label)
+        for place, (at, speedup) in zip(places, found.items(), strict=True):
+            _label(sheet, axes, speedup, place, section[at].fault if kind == "fused" else None)
     for at, entry in enumerate(section):
-        end = max((found.get(at, 0) for found in speedups.values()), default=0)
-        text = entry.fault or times(entry.speedup_over("eager"))
-        colour = theme.alert if entry.fault else theme.ink
-        axes.annotate(text, (max(end, 1), at), (3, 0), textcoords="offset points", va="center", size=7.5, color=colour)
+        if entry.fault and at not in speedups.get("fused", ()):
+            _label(sheet, axes, 0, at, entry.fault)
     axes.axvline(1, color=theme.muted, linestyle="--", linewidth=0.9)
     axes.set_xlim(0, 1.25 * max([1, *(speedup for found in speedups.values() for speedup in found.values())]))
     sheet.categories(axes, (entry.title for entry in section))
@@ -70,3 +70,16 @@ def _section(sheet: Sheet, axes: Axes, section: list[Entry]) -> None:
         sheet.legend(
             axes, loc="upper center", bbox_to_anchor=(0.4, 0), borderaxespad=2, ncols=2, handlelength=1, columnspacing=1
         )
+
+
+def _label(sheet: Sheet, axes: Axes, speedup: float, place: float, fault: str | None) -> None:
+    axes.annotate(
+        fault or times(speedup),
+        (speedup, place),
+        (3, 0),
+        textcoords="offset points",
+        va="center_baseline",
+        size=7,
+        color=sheet.theme.alert if fault else sheet.theme.ink,
+        bbox={"facecolor": sheet.theme.paper, "edgecolor": "none", "pad": 0},  # hides the dashed line
+    )

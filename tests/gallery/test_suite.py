@@ -13,6 +13,7 @@ from explorer.suite.bars import outcomes
 from explorer.suite.cases import Case, cases_for
 from explorer.suite.report import PARTS, Entry, Report
 from explorer.suite.turns import Turns
+from explorer.view.plots_suite import plot_suite
 
 
 def entry(part, name, backward, ours, **fields):
@@ -46,6 +47,22 @@ def test_no_bar_is_met_by_leaving_rows_out():
     }
     for fault, bad in spoilt.items():
         assert verdicts(fast.updated([bad]), "workloads") == [f"MISSED: rotary {fault}"]
+
+
+@pytest.mark.parametrize("ours", [50, 200, 2000], ids=["ahead", "behind torch.compile", "behind eager"])
+def test_each_figure_in_the_plot_stands_at_the_end_of_its_own_bar(ours):
+    (axes,) = plot_suite(Report((entry("workloads", "rotary", False, ours),))).axes
+    ends = [(bar.get_width(), bar.get_center()[1]) for bar in axes.patches]
+    assert len(ends) == 2
+    assert [text.xy for text in axes.texts] == [pytest.approx(end) for end in ends]
+    assert [float(text.get_text()[:-1]) for text in axes.texts] == pytest.approx([x for x, _ in ends], rel=0.03)
+
+
+def test_a_fault_takes_the_place_of_our_figure_in_the_plot():
+    wrong = entry("workloads", "bias_gelu", False, 50, agreement=samples.WRONG)
+    failed = Entry("workloads", "rotary", False, "bfloat16", "full size", 1, failure="Boom")
+    (axes,) = plot_suite(Report((wrong, failed))).axes
+    assert [text.get_text() for text in axes.texts] == ["WRONG", "6.00×", "FAILED"]
 
 
 def test_a_cpu_is_not_held_to_the_bars():

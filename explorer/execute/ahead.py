@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from explorer.execute.kernel import Built, ParallelExecutor
 from explorer.execute.site import Setting, Site, listed
 from explorer.primitives.recipe import Recipe
-
-Progress = Callable[[int, int, str], None]
+from explorer.progress import Progress
 
 
 def build_ahead(sites: Sequence[Site], setting: Setting, progress: Progress | None) -> None:

@@ -11,7 +11,7 @@ import torch
 from explorer.capture.call import Call, callable_name, checked_callable
 from explorer.capture.graph import Graph, specs_of
 from explorer.errors import ExplorerError, warn
-from explorer.execute.ahead import Progress, build_ahead
+from explorer.execute.ahead import build_ahead
 from explorer.execute.codegen import graph_function
 from explorer.execute.cuda_graph import Replayer
 from explorer.execute.executors import choose
@@ -20,6 +20,7 @@ from explorer.execute.site import Setting, Site
 from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import Rules
 from explorer.primitives.lowered import Lowered, Subject, lower
+from explorer.progress import Progress
 from explorer.torch_internals import Boxed
 
 MAX_CAPTURES = 32

@@ -22,7 +22,7 @@ from explorer.measure.agreement import Judge
 from explorer.measure.hardware import busy_cpu_notes, hardware_of, today
 from explorer.measure.identity import Identity, current_capture
 from explorer.measure.probe import Probe
-from explorer.measure.process import Progress, during, is_worker
+from explorer.measure.process import during, is_worker
 from explorer.measure.timings import Agreement, Row, Stat, Timings
 from explorer.measure.trial import Step, Trial, trial_of
 from explorer.measure.wall import noise_notes, repeats_for, wall_times
@@ -30,6 +30,7 @@ from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import Rules, settings_of
 from explorer.partition.traffic import Traffic, traffic
 from explorer.primitives.lowered import Lowered, Subject
+from explorer.progress import Progress
 from explorer.torch_internals import pytree
 
 _INPUTS_NAMED = 3

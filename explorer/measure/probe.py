@@ -14,10 +14,10 @@ import torch
 
 from explorer.execute.site import Site
 from explorer.measure import kernels
-from explorer.measure.process import Progress
 from explorer.measure.tables import op_list
 from explorer.measure.timings import Kernel, PartitionTiming, ratio
 from explorer.measure.trial import Step, Trial
+from explorer.progress import Progress
 
 Run = Callable[..., Sequence[torch.Tensor]]
 Observer = Callable[[Site, Run, tuple[torch.Tensor, ...]], Sequence[torch.Tensor]]

@@ -22,8 +22,8 @@ from loky.backend import get_context
 from loky.backend.utils import kill_process_tree
 
 from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.progress import Progress
 
-Progress = Callable[[int, int, str], None]  # steps done, steps in all, and what is happening now
 Notice = tuple[type[Warning], str]
 
 _PR_SET_PDEATHSIG = 1

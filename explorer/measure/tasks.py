@@ -11,13 +11,14 @@ from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.options import Options
 from explorer.measure.bench import Bench, bench_for
 from explorer.measure.identity import Identity, capture_again
-from explorer.measure.process import Cancelled, Progress
+from explorer.measure.process import Cancelled
 from explorer.measure.resize import Inputs, default_sizes, leading_dimension, with_inputs
 from explorer.measure.sweep import Sweep, SweepPoint
 from explorer.measure.timings import Timings
 from explorer.partition.partitioner import Partitioning, partition_all
 from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
 from explorer.primitives.lowered import Lowered
+from explorer.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -21,13 +21,14 @@ from explorer.execute.options import Options
 from explorer.measure import parcel, tables
 from explorer.measure.bench import bench_for
 from explorer.measure.identity import Changed, Identity, call_of, check_runnable, current_capture
-from explorer.measure.process import Cancelled, Notice, Progress, Worker
+from explorer.measure.process import Cancelled, Notice, Worker
 from explorer.measure.resize import Inputs, checked_sizes
 from explorer.measure.status import StatusLine
 from explorer.measure.sweep import Sweep
 from explorer.measure.tasks import Benchmark, Rank, SizeSweep, Task
 from explorer.measure.timings import Timings
 from explorer.primitives.lowered import Lowered
+from explorer.progress import Progress
 
 if TYPE_CHECKING:
     from explorer.plan import Plan

@@ -20,10 +20,10 @@ from explorer.gallery.models import MODELS
 from explorer.gallery.workloads import MAX_SCALE, WORKLOADS
 from explorer.measure.bench import Bench, bench_for
 from explorer.measure.identity import Identity
-from explorer.measure.process import Progress
 from explorer.measure.timings import Timings
 from explorer.partition.rules import Rules
 from explorer.primitives.lowered import Subject, lower_subject
+from explorer.progress import Progress
 from explorer.suite.report import Entry
 from explorer.suite.turns import Turns
 

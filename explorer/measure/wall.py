@@ -15,6 +15,7 @@ MAX_BUDGETS = 8  # while a median is unsettled
 MIN_SAMPLES = 7
 _SETTLED = 0.03  # of the median, its standard error
 _NOISY = 0.5  # of the median, between the quartiles
+NOISY_NOTE = f"UNRELIABLE: wall time varied by more than ±{_NOISY / 2:.0%}. Something else may be using this machine."
 
 
 def wall_times(trial: Trial, steps: Sequence[Step]) -> list[Stat]:
@@ -50,9 +51,7 @@ def _is_settled(stat: Stat) -> bool:
 
 
 def noise_notes(times: Sequence[Stat]) -> list[str]:
-    if all(stat.spread <= _NOISY * stat.median for stat in times):
-        return []
-    return [f"UNRELIABLE: wall time varied by more than ±{_NOISY / 2:.0%}. Something else may be using this machine."]
+    return [NOISY_NOTE] if any(stat.spread > _NOISY * stat.median for stat in times) else []
 
 
 def repeats_for(seconds: float) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from explorer.measure.tables import Table, duration, times, warnings_for
 from explorer.measure.timings import ratio
+from explorer.measure.wall import NOISY_NOTE
 from explorer.suite.bars import outcomes
 from explorer.suite.report import PARTS, Entry, Report, heading, origins
 
@@ -34,9 +35,12 @@ def section_table(section: list[Entry]) -> Table:
         if entry.timings and entry.part != "fallback":
             notes += [f"{note} ({entry.title})" for note in warnings_for(entry.timings.rows)]
         if entry.timings:
-            notes += [note for note in entry.timings.notes if note not in notes]
+            notes += [note for note in entry.timings.notes if note not in (*notes, NOISY_NOTE)]
         if entry.part == "models" and entry.agreement:
             notes.append(f"{entry.name}{', in eval mode' if entry.without_dropout else ''}: {entry.agreement.detail}")
+    noisy = [e.title for e in section if e.timings and e.clock == "wall" and NOISY_NOTE in e.timings.notes]
+    if noisy:
+        notes.append(f"{NOISY_NOTE} ({', '.join(noisy)})")
     return Table([heading(section), *origins(section)], [record(entry) for entry in section], notes)
 
 

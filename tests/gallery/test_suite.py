@@ -8,10 +8,12 @@ from measure.samples import row, timings
 
 from explorer.gallery import MODELS, WORKLOADS
 from explorer.measure.timings import Hardware
+from explorer.measure.wall import NOISY_NOTE
 from explorer.suite import __main__ as suite
 from explorer.suite.bars import outcomes
 from explorer.suite.cases import Case, cases_for
 from explorer.suite.report import PARTS, Entry, Report
+from explorer.suite.tables import section_table
 from explorer.suite.turns import Turns
 from explorer.view.plots_suite import plot_suite
 
@@ -63,6 +65,15 @@ def test_a_fault_takes_the_place_of_our_figure_in_the_plot():
     failed = Entry("workloads", "rotary", False, "bfloat16", "full size", 1, failure="Boom")
     (axes,) = plot_suite(Report((wrong, failed))).axes
     assert [text.get_text() for text in axes.texts] == ["WRONG", "6.00×", "FAILED"]
+
+
+def test_noise_in_wall_time_is_laid_on_the_rows_that_show_it():
+    def table(part):
+        calm, noisy = (entry(part, name, True, 50) for name in ("calm", "noisy"))
+        return section_table([calm, replace(noisy, timings=replace(noisy.timings, notes=(NOISY_NOTE,)))]).markdown()
+
+    assert f"{NOISY_NOTE} (noisy)" in table("models")
+    assert "UNRELIABLE" not in table("workloads")
 
 
 def test_a_cpu_is_not_held_to_the_bars():

@@ -54,6 +54,13 @@ def running_autograd_number() -> int:
     return torch._C._current_autograd_node()._sequence_nr()  # type: ignore[no-any-return]
 
 
+def fastest_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only `torch.func` needs."""
+    bare = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    is_transforming = torch._C._are_functorch_transforms_active
+    return lambda *args: function.apply(*args) if is_transforming() else bare(*args)  # type: ignore[no-untyped-call]
+
+
 def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, (FunctionalTensor, FakeTensor))
 

@@ -14,7 +14,7 @@ from torch import fx
 
 from explorer.capture.graph import Graph, TensorSpec, producer, specs_of
 from explorer.errors import ExplorerError
-from explorer.torch_internals import Boxed, output_position
+from explorer.torch_internals import Boxed, fastest_apply, output_position
 
 
 @dataclass(frozen=True)
@@ -72,3 +72,6 @@ class PlainFunction(torch.autograd.Function):
             is_as_traced = gradient.stride() == spec.stride and not (gradient.is_conj() or gradient.is_neg())
             inputs.append(gradient if is_as_traced else spec.empty().copy_(gradient))
         return None, *runners["backward"](inputs)
+
+
+apply_plain = fastest_apply(PlainFunction)

@@ -12,7 +12,7 @@ import torch
 
 from explorer.capture.call import Call
 from explorer.capture.graph import Graph
-from explorer.capture.plain import Plain, PlainFunction
+from explorer.capture.plain import Plain, apply_plain
 from explorer.capture.state import Place
 from explorer.torch_internals import (
     Boxed,
@@ -42,8 +42,9 @@ class Outputs:
         return cls(blanks, structure, assigned, count + len(assigned), structure.is_leaf() and count == 1)
 
     def deliver(self, call: Call, tensors: Sequence[torch.Tensor]) -> Any:
-        for offset, place in enumerate(self.assigned, -len(self.assigned)):
-            call.state.assign(place, tensors[offset])
+        if self.assigned:
+            for place, tensor in zip(self.assigned, tensors[-len(self.assigned) :], strict=True):
+                call.state.assign(place, tensor)
         if self.is_one_tensor:
             return tensors[0]
         remaining = iter(tensors)
@@ -94,7 +95,7 @@ class Capture:
         set_grad_enabled(differentiable)
         try:
             if self.plain and not any_autocast():
-                outputs = PlainFunction.apply((self.plain, runners), *tensors)
+                outputs = apply_plain((self.plain, runners), *tensors)
             elif differentiable or self.has_effects or any_autocast():
                 self._switch.select(runners)
                 outputs = self._runtime(*tensors)

@@ -7,7 +7,8 @@ once the caller has let go of its last outputs. Until then another one serves, o
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -82,15 +83,11 @@ class _Recording:
                 torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"),
             ):
                 outputs = list(run(list(given)))
-        self._outputs: list[Any] = []  # a tensor of ours, None, or how to find it in an input
-        for output in outputs:
-            same = [at for at, tensor in enumerate(given) if _share_memory(output, tensor)]
-            if same:
-                offset = output.storage_offset() - given[same[0]].storage_offset()
-                output = same[0], None if output is given[same[0]] else TensorSpec.of(output), offset
-            self._outputs.append(output)
+        distinct = {id(output): output for output in outputs}
+        self._order = list(map(list(distinct).index, map(id, outputs))) if len(distinct) < len(outputs) else None
+        self._sources = [_source_of(output, given) for output in distinct.values()]
         self._buffers = {at: _stored_part(buffer) for at, buffer in self._buffers.items()}
-        own = [output for output in self._outputs if isinstance(output, torch.Tensor)]
+        own = [t for t in distinct.values() if isinstance(t, torch.Tensor) and _input_under(t, given) is None]
         self.output_addresses = {output.data_ptr() for output in own}
         self._storages = [output.untyped_storage() for output in own]
         self._own_users = list(map(storage_users, self._storages))
@@ -102,30 +99,31 @@ class _Recording:
         for at, buffer in self._buffers.items():
             buffer.copy_(inputs[at] if buffer.shape == inputs[at].shape else _stored_part(inputs[at]))
         self._graph.replay()
-        handed: dict[int, Any] = {}
-        for output in self._outputs:
-            if id(output) not in handed:
-                handed[id(output)] = output.data if isinstance(output, torch.Tensor) else _found(output, inputs)
+        outputs = [source(inputs) for source in self._sources]
         inputs.clear()
-        return [handed[id(output)] for output in self._outputs]
+        return [outputs[at] for at in self._order] if self._order else outputs
 
 
-def _share_memory(output: Any, tensor: torch.Tensor) -> bool:
-    return isinstance(output, torch.Tensor) and output.untyped_storage() is tensor.untyped_storage()
+def _source_of(output: Any, given: list[Any]) -> Callable[[list[Any]], Any]:
+    """How a replay finds an output, from the inputs of its own call."""
+    if not isinstance(output, torch.Tensor):
+        return lambda _: output
+    at = _input_under(output, given)
+    if at is None:
+        return lambda _: output.data  # a new user of the memory, which `is_free` counts
+    if output is given[at]:
+        return operator.itemgetter(at)
+    shape, stride, offset = output.shape, output.stride(), output.storage_offset() - given[at].storage_offset()
+    return lambda inputs: inputs[at].as_strided(shape, stride, inputs[at].storage_offset() + offset)
+
+
+def _input_under(output: torch.Tensor, given: list[Any]) -> int | None:
+    """The input that `output` is, or else the first that it shares memory with."""
+    sharing = [at for at, tensor in enumerate(given) if output.untyped_storage() is tensor.untyped_storage()]
+    return next((at for at in sharing if output is given[at]), sharing[0] if sharing else None)
 
 
 def _stored_part(tensor: torch.Tensor) -> torch.Tensor:
     """Without the repeats of expanded dimensions, which cannot be written to."""
     shape = [size if step else min(size, 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(shape, tensor.stride())
-
-
-def _found(output: Any, inputs: list[Any]) -> Any:
-    if not isinstance(output, tuple):
-        return output
-    at, spec, offset = output
-    return (
-        inputs[at]
-        if spec is None
-        else inputs[at].as_strided(spec.shape, spec.stride, inputs[at].storage_offset() + offset)
-    )

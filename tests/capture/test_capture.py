@@ -169,6 +169,13 @@ def test_gradients_of_any_layout_unused_outputs_and_a_second_backward():
         torch.autograd.grad(got[2], x, create_graph=True)
 
 
+def test_torch_func_is_refused_with_torchs_own_advice():
+    x = torch.randn(4, requires_grad=True)
+    fused = compiled(lambda x: x.sin().cos(), x, backward=True)
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.grad(lambda x: fused(x).sum())(x)
+
+
 def test_changing_a_saved_input_is_caught_as_in_eager():
     x = torch.randn(4, requires_grad=True)
     y = x * 1

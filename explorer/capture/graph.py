@@ -84,9 +84,17 @@ class Origin:
         in_cell = path.parent.name.startswith("ipykernel_") or file.startswith("<ipython-input")
         return cls(file, line, _cell_title(file) if in_cell else path.name, module)
 
+    def file_lines(self) -> list[str]:
+        # All code from eval and exec has this one name, under which Python 3.13.0 keeps the command of `python -c`.
+        return [] if self.file == "<string>" else linecache.getlines(self.file)
+
+    def text(self) -> str:
+        lines = self.file_lines()
+        return lines[self.line - 1].strip() if 0 < self.line <= len(lines) else ""
+
     def quoted(self) -> str:
         """The place and, if it can be read, the line itself."""
-        text = linecache.getline(self.file, self.line).strip()
+        text = self.text()
         return f"{self} (`{text}`)" if text else str(self)
 
     def __str__(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import textwrap
 from functools import lru_cache
 
@@ -24,14 +23,14 @@ MAX_LISTED = 8
 def index(survey: Survey) -> Json:
     """What search looks through. An op's place is a position in `places`."""
     graph, places = survey.graph, _places(survey.graph)
-    texts = {(origin.file, origin.line): str(origin) for origin in graph.origins.values()}
+    origins = {(origin.file, origin.line): origin for origin in graph.origins.values()}
     ops = []
     for op in graph.ops:
         origin = graph.origins.get(op.name)
         ops.append(
             [op.name, target_name(op), origin.module if origin else "", origin and places[origin.file, origin.line]]
         )
-    return {"ops": ops, "places": [[texts[place], linecache.getline(*place).strip()] for place in places]}
+    return {"ops": ops, "places": [[str(origins[place]), origins[place].text()] for place in places]}
 
 
 def op_card(survey: Survey, name: str) -> Json:
@@ -130,7 +129,7 @@ def _places(graph: Graph) -> dict[tuple[str, int], int]:
 
 def _source(graph: Graph, origin: Origin) -> Json:
     places = _places(graph)
-    known = linecache.getlines(origin.file)
+    known = origin.file_lines()
     numbers = range(max(origin.line - CONTEXT_LINES, 1), min(origin.line + CONTEXT_LINES, len(known)) + 1)
     if origin.line not in numbers:  # the file cannot be read, or has changed
         numbers, texts = range(origin.line, origin.line + 1), [""]

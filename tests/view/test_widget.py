@@ -2,6 +2,7 @@
 
 import gc
 import json
+import linecache
 import threading
 import weakref
 from dataclasses import replace
@@ -138,9 +139,14 @@ def test_an_op_shows_its_line_and_the_ops_of_the_lines_round_it(training):
     assert index["places"][source["place"]][1] == "y = F.silu(gate) * up"
 
 
-def test_an_op_whose_source_cannot_be_read_still_has_a_card():
-    card = ask(explorer.explore(eval("lambda x: x.sin()"), torch.randn(2)), "op", name="sin")
-    assert card["source"]["lines"] == [[1, "", 0]]
+def test_code_made_by_eval_has_a_card_and_is_given_no_other_codes_source(monkeypatch):
+    monkeypatch.setitem(linecache.cache, "<string>", (10, None, ["unrelated\n"], "<string>"))
+    widget = explorer.explore(eval("lambda x: x.sin()"), torch.randn(2))
+    assert ask(widget, "op", name="sin")["source"]["lines"] == [[1, "", 0]]
+    assert ask(widget, "index")["places"] == [["<string>:1", ""]]
+    with pytest.raises(ExplorerError, match="at <string>:1") as failure:
+        explorer.capture(eval("lambda x: x.view(3)"), torch.randn(2))
+    assert "unrelated" not in str(failure.value)
 
 
 def test_a_backward_op_names_its_forward_op(training):

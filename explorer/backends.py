@@ -18,7 +18,7 @@ from explorer.partition.rules import RULE_NAMES, Rules, as_rules
 from explorer.plan import Plan
 from explorer.primitives.lowered import Subject
 from explorer.program import Program
-from explorer.torch_internals import is_wrapped_number, register_backend
+from explorer.torch_internals.dynamo import is_wrapped_number, register_backend
 
 _SETTINGS = (*RULE_NAMES, "rules", "recompute", *(name for name in OPTION_NAMES if name != "executor"))
 _plans: weakref.WeakValueDictionary[int, Plan] = weakref.WeakValueDictionary()

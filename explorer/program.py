@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from explorer.capture.breaks import Break
 from explorer.capture.call import callable_name, checked_callable
 from explorer.errors import ExplorerError, did_you_mean, flag
 from explorer.measure.timings import Timings
@@ -24,6 +25,7 @@ class Program:
 
     def __init__(self, subject: Subject) -> None:
         self.name = callable_name(subject.fn)
+        self.breaks: list[Break] = []
         self._subject = subject
         self._lowered = lower_subject(subject)
         self._plans: dict[Rules, Plan] = {}

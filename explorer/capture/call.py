@@ -13,7 +13,8 @@ from torch import nn
 from explorer.capture.graph import Origin
 from explorer.capture.state import PythonState, is_plain_value, is_traceable, value_key
 from explorer.errors import ExplorerError
-from explorer.torch_internals import any_autocast, pytree, uncompiled
+from explorer.torch_internals import any_autocast, pytree
+from explorer.torch_internals.dynamo import uncompiled
 
 _AUTOCAST_DEVICES = ("cuda", "cpu")
 

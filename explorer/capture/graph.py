@@ -121,6 +121,15 @@ class Graph:
     forward_ops: Mapping[str, str] = field(default_factory=dict)  # the forward op that a backward op came from
     saved: tuple[fx.Node, ...] = ()  # what forward keeps for backward
 
+    @property
+    def is_backward(self) -> bool:
+        return self.name.startswith("backward")
+
+    @property
+    def forward_name(self) -> str:
+        """Its own name, or for `backward_1` that of the graph that it differentiates: `forward_1`."""
+        return self.name.replace("backward", "forward")
+
     @cached_property
     def nodes(self) -> tuple[fx.Node, ...]:
         return tuple(self.module.graph.nodes)

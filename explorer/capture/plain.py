@@ -14,7 +14,8 @@ from torch import fx
 
 from explorer.capture.graph import Graph, TensorSpec, producer, specs_of
 from explorer.errors import ExplorerError
-from explorer.torch_internals import Boxed, fastest_apply, output_position
+from explorer.torch_internals import Boxed
+from explorer.torch_internals.autograd import fastest_apply, output_position
 
 
 @dataclass(frozen=True)

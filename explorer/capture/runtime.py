@@ -1,4 +1,4 @@
-"""A finished capture, and how it is called with any implementation of its graphs."""
+"""Calls traced graphs, through any implementation of them, with eager's writes, aliasing and autograd."""
 
 from __future__ import annotations
 
@@ -10,45 +10,10 @@ from typing import Any
 
 import torch
 
-from explorer.capture.call import Call
 from explorer.capture.graph import Graph
 from explorer.capture.plain import Plain, apply_plain
-from explorer.capture.state import Place
-from explorer.torch_internals import (
-    Boxed,
-    any_autocast,
-    next_autograd_number,
-    running_autograd_number,
-    set_grad_enabled,
-)
-
-_TENSOR = object()
-
-
-@dataclass(frozen=True)
-class Outputs:
-    """How the graph's flat outputs become the user's result, and the attributes that the user's code assigns."""
-
-    leaves: list[Any]
-    structure: Any
-    assigned: list[Place]
-    count: int
-    is_one_tensor: bool
-
-    @classmethod
-    def of(cls, leaves: list[Any], structure: Any, assigned: list[Place]) -> Outputs:
-        count = sum(isinstance(leaf, torch.Tensor) for leaf in leaves)
-        blanks = [_TENSOR if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        return cls(blanks, structure, assigned, count + len(assigned), structure.is_leaf() and count == 1)
-
-    def deliver(self, call: Call, tensors: Sequence[torch.Tensor]) -> Any:
-        if self.assigned:
-            for place, tensor in zip(self.assigned, tensors[-len(self.assigned) :], strict=True):
-                call.state.assign(place, tensor)
-        if self.is_one_tensor:
-            return tensors[0]
-        remaining = iter(tensors)
-        return self.structure.unflatten([next(remaining) if leaf is _TENSOR else leaf for leaf in self.leaves])
+from explorer.torch_internals import Boxed, any_autocast, set_grad_enabled
+from explorer.torch_internals.autograd import next_autograd_number, running_autograd_number
 
 
 class Switch:
@@ -75,21 +40,14 @@ class Switch:
 
 
 @dataclass(frozen=True, eq=False)
-class Capture:
+class Runtime:
     graphs: Mapping[str, Graph]
-    outputs: Outputs
-    strays: list[torch.Tensor]
     has_effects: bool  # it may write to its inputs
     plain: Plain | None  # set if it is differentiable, and needs nothing of AOT Autograd's runtime
     _runtime: Callable[..., Sequence[torch.Tensor]]
     _switch: Switch
 
-    @property
-    def device(self) -> torch.device:
-        return self.graphs["forward"].device
-
-    def run(self, call: Call, runners: Mapping[str, Boxed]) -> Any:
-        tensors = call.tensors + self.strays
+    def run(self, tensors: list[torch.Tensor], runners: Mapping[str, Boxed]) -> Sequence[torch.Tensor]:
         differentiable = len(runners) > 1
         grad_was_on = torch.is_grad_enabled()
         set_grad_enabled(differentiable)
@@ -103,4 +61,4 @@ class Capture:
                 outputs = runners["forward"](tensors)
         finally:
             set_grad_enabled(grad_was_on)
-        return self.outputs.deliver(call, outputs)
+        return outputs

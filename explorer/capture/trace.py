@@ -5,25 +5,44 @@ from __future__ import annotations
 import contextlib
 import operator
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
 import torch
-from torch import fx
-from torch.fx import traceback as fx_traceback
 
+from explorer.capture.aot import AotTrace
 from explorer.capture.call import Call, callable_name, name_and_place
-from explorer.capture.graph import Graph, Origin, is_op, producer
-from explorer.capture.plain import Plain
-from explorer.capture.relu_masks import save_less_for_relu
-from explorer.capture.runtime import Capture, Outputs, Switch
+from explorer.capture.graph import Graph
+from explorer.capture.outputs import Outputs
+from explorer.capture.runtime import Runtime
 from explorer.capture.state import is_plain_value
 from explorer.capture.tracer import MAX_OPS, Refusal, Retrace, Tracer, failure, too_many_ops
 from explorer.errors import ExplorerError, warn
-from explorer.torch_internals import Boxed, aot_trace, input_position, meta_gradients, pretend_compiling, pytree
+from explorer.torch_internals import Boxed, pytree
+from explorer.torch_internals.dynamo import pretend_compiling
 
 _MAX_ATTEMPTS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    graphs: Mapping[str, Graph]
+    outputs: Outputs
+    strays: list[torch.Tensor]
+    runtime: Runtime
+
+    @property
+    def device(self) -> torch.device:
+        return self.graphs["forward"].device
+
+    @property
+    def has_effects(self) -> bool:
+        return self.runtime.has_effects
+
+    def run(self, call: Call, runners: Mapping[str, Boxed]) -> Any:
+        return self.outputs.deliver(call, self.runtime.run(call.tensors + self.strays, runners))
 
 
 def trace(call: Call, *, backward: bool, recompute: bool = True) -> Capture:
@@ -67,45 +86,19 @@ class _Attempt:
         self.tensors = call.tensors + self.strays
         self.names = call.tensor_names() + [f"constant{index}" for index in range(len(self.strays))]
         self.frozen: dict[str, None] = {}
-        self.modules: dict[str, fx.GraphModule] = {}
-        self.returned: int | None = None  # forward outputs that are not saved for backward
-        self.forward_by_number: dict[int, str] = {}
         self.outputs: Outputs
 
     def run(self) -> Capture:
-        switch = Switch()
-
-        def keep(name: str, module: fx.GraphModule, run: Boxed) -> Boxed:
-            self.modules[name] = module
-            return lambda inputs: run(inputs)
-
+        aot = AotTrace(self.tensors, self.names, set(map(id, self.call.leaves)), self.tracer.origins, self.recompute)
         try:
-            with (
-                self._random_state_kept(),
-                torch.inference_mode(False),
-                torch.set_grad_enabled(self.backward),
-                torch.compiler.set_stance("force_eager"),
-                fx_traceback.preserve_node_meta(),
-                meta_gradients() if any(tensor.is_meta for tensor in self.tensors) else contextlib.nullcontext(),
-            ):
-                runtime = aot_trace(
-                    self.flat_fn,
-                    self.tensors,
-                    on_forward=lambda module: keep("forward", module, switch.forward),
-                    on_backward=lambda module: keep("backward", module, switch.backward),
-                    on_joint=self._on_joint,
-                    recompute=self.recompute,
-                )
+            with self._random_state_kept():
+                aot.run(self.flat_fn, self.backward)
         finally:
             self.call.state.restore()
-        graphs = self._graphs()
-        if sum(len(graph.ops) for graph in graphs.values()) > MAX_OPS:
+        runtime = aot.runtime(self.outputs.count)
+        if sum(len(graph.ops) for graph in runtime.graphs.values()) > MAX_OPS:
             raise Refusal(too_many_ops())
-        forward = graphs["forward"]
-        returned = len(forward.outputs) if self.returned is None else self.returned
-        has_effects = returned != self.outputs.count or len(forward.inputs) != len(self.tensors)
-        plain = None if has_effects else Plain.of(graphs, returned)
-        return Capture(graphs, self.outputs, self.strays, has_effects, plain, runtime, switch)
+        return Capture(runtime.graphs, self.outputs, self.strays, runtime)
 
     def flat_fn(self, *traced: torch.Tensor) -> list[torch.Tensor]:
         state = self.call.state
@@ -158,62 +151,6 @@ class _Attempt:
         finally:
             random.setstate(python)
             numpy.random.set_state(array)
-
-    def _on_joint(self, joint: fx.GraphModule, returned: int) -> None:
-        self.returned = returned
-        for node in list(joint.graph.nodes):
-            # Autograd wraps what it saves in no-ops. They are not the user's, and would cut partitions.
-            is_no_op = node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-            if is_no_op and all(user.op != "output" for user in node.users):
-                node.replace_all_uses_with(node.args[0])
-                joint.graph.erase_node(node)
-            elif is_op(node) and "seq_nr" in node.meta and node.meta.get("partitioner_tag") != "is_backward":
-                self.forward_by_number.setdefault(node.meta["seq_nr"], node.name)
-        if self.recompute:
-            save_less_for_relu(joint.graph)
-        joint.recompile()
-
-    def _graphs(self) -> dict[str, Graph]:
-        module = self.modules["forward"]
-        arguments = set(map(id, self.call.leaves))
-        labels, state_inputs = {}, set()
-        for node in module.graph.find_nodes(op="placeholder"):
-            position = input_position(node)
-            labels[node.name] = node.name if position is None else self.names[position]
-            if position is not None and id(self.tensors[position]) not in arguments:
-                state_inputs.add(node.name)
-        origins = self._origins(module)
-        if "backward" not in self.modules:
-            return {"forward": Graph("forward", module, labels, frozenset(state_inputs), origins)}
-
-        outputs: Any = module.graph.output_node().args[0]
-        saved = tuple(outputs[self.returned :])
-        forward = Graph("forward", module, labels, frozenset(state_inputs), origins, saved=saved)
-        module = self.modules["backward"]
-        module.graph.eliminate_dead_code()
-        inputs = module.graph.find_nodes(op="placeholder")
-        labels = {node.name: node.name.replace("tangents_", "grad_output") for node in inputs}
-        for node, kept in zip(inputs, saved, strict=False):
-            labels[node.name] = forward.input_labels.get(kept.name, producer(kept).name)
-        forward_ops = {
-            node.name: self.forward_by_number[node.meta["seq_nr"]]
-            if node.meta.get("partitioner_tag") == "is_backward"
-            else node.name  # recomputed
-            for node in module.graph.nodes
-            if is_op(node) and node.meta.get("seq_nr") in self.forward_by_number
-        }
-        backward = Graph("backward", module, labels, forward.state_inputs, self._origins(module), forward_ops, saved)
-        return {"forward": forward, "backward": backward}
-
-    def _origins(self, module: fx.GraphModule) -> dict[str, Origin]:
-        origins = {}
-        for node in module.graph.nodes:
-            stamp = node.meta.get("custom", {}).get("origin")
-            if stamp is not None:
-                origins[node.name] = self.tracer.origins[stamp]
-            elif inherited := [origins[arg.name] for arg in node.all_input_nodes if arg.name in origins]:
-                origins[node.name] = inherited[-1]  # gradient sums and replayed views have no call of their own
-        return origins
 
 
 def _opaque_output(fn: Any, leaf: object) -> str:

@@ -19,7 +19,7 @@ from explorer.execute.nvfuser.together import build_together
 from explorer.execute.options import Options
 from explorer.primitives.recipe import Recipe
 from explorer.primitives.table import run_in_torch
-from explorer.torch_internals import inductor_compile, inductor_cpp_compilers
+from explorer.torch_internals.inductor import inductor_compile, inductor_cpp_compilers
 
 INSTALL_NVFUSER = (
     "nvFuser's wheel is built for torch 2.10 on Linux with Python 3.12. In such an environment, run "

@@ -9,8 +9,7 @@ from typing import Any
 from torch import fx
 
 from explorer.capture.call import Call
-from explorer.capture.runtime import Capture
-from explorer.capture.trace import trace
+from explorer.capture.trace import Capture, trace
 from explorer.primitives.support import Verdict, verdicts_of
 
 

@@ -1,0 +1,95 @@
+"""Every private torch API that the package uses, so that a new torch release breaks one folder."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._refs.linalg
+import torch._refs.nn.functional
+import torch._refs.special
+from torch import nn
+from torch._decomp import decomposition_table
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "decomposition_table",
+    "pytree",
+]
+
+Boxed = Callable[[list[Any]], Sequence[Any]]  # takes a list, and empties it so that inputs can be freed early
+
+set_grad_enabled = torch._C._set_grad_enabled
+any_autocast = torch._C._is_any_autocast_enabled
+MODULE_CALL_CODE = nn.Module._call_impl.__code__
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, (FunctionalTensor, FakeTensor))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts the in-place writes to a tensor and its views."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    return op._schema  # type: ignore[no-any-return]
+
+
+def fastest_entry(op: Any) -> Any:
+    """An operator's C++ entry point, which saves a Python frame on each call."""
+    return op._op if type(op) is torch._ops.OpOverload else op
+
+
+def aten_source(fn: Callable[..., Any], make_inputs: Callable[[], Sequence[torch.Tensor]]) -> str:
+    """`fn` as the source of `forward(self, *inputs)`. It is traced on fake tensors, so it needs no device."""
+    with FakeTensorMode():
+        return make_fx(fn)(*make_inputs()).code  # type: ignore[no-any-return]
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def tensor_address(tensor: torch.Tensor) -> int:
+    """The one pointer that a C++ `at::Tensor` consists of."""
+    return tensor._cdata
+
+
+def spin(cycles: int) -> None:
+    """Launch a CUDA kernel, named `spin_kernel`, that only waits."""
+    torch.cuda._sleep(cycles)
+
+
+def gpu_events(profile: Any) -> list[tuple[str, int, int]]:
+    """Name, start and length in ns of each kernel, copy and fill. `profile.events()` takes seconds on a model."""
+    return [
+        (torch._C._demangle(event.name()), event.start_ns(), event.duration_ns())
+        for event in profile.profiler.kineto_results.events()
+        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation()
+    ]
+
+
+def versions_kept(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Writes that are undone afterwards must not invalidate a graph that saved these tensors for backward."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(t for t in tensors if not t.is_inference()))
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base

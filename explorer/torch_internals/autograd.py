@@ -1,0 +1,103 @@
+"""AOT Autograd, and the autograd engine."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch import fx, nn
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+)
+
+from explorer.torch_internals import Boxed
+
+next_autograd_number = torch.autograd._get_sequence_nr
+
+
+def running_autograd_number() -> int:
+    """During backward: the sequence number of the autograd node that is running."""
+    return torch._C._current_autograd_node()._sequence_nr()  # type: ignore[no-any-return]
+
+
+def fastest_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only `torch.func` needs."""
+    bare = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    is_transforming = torch._C._are_functorch_transforms_active
+    return lambda *args: function.apply(*args) if is_transforming() else bare(*args)  # type: ignore[no-untyped-call]
+
+
+@contextlib.contextmanager
+def meta_gradients() -> Iterator[None]:
+    """Under tracing, a composite op with a Python meta kernel, such as nll_loss, loses its gradient on meta tensors."""
+    key = torch._C.DispatchKey
+    packets = [getattr(torch.ops.aten, name) for name in list(torch.ops.aten)]
+    composite = [
+        op
+        for op in {getattr(packet, overload) for packet in packets for overload in list(packet)}
+        if isinstance(op, torch._ops.OpOverload) and key.Meta in op.py_kernels and key.AutogradMeta not in op.py_kernels
+        if torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key.CompositeImplicitAutograd)
+    ]
+    for op in composite:
+        op.py_impl(key.AutogradMeta)(op.decompose)
+    try:
+        yield
+    finally:
+        for op in composite:
+            del op.py_kernels[key.AutogradMeta]
+            op._dispatch_cache.clear()
+
+
+def aot_trace(
+    flat_fn: Callable[..., list[torch.Tensor]],
+    tensors: Sequence[torch.Tensor],
+    *,
+    on_forward: Callable[[fx.GraphModule], Boxed],
+    on_backward: Callable[[fx.GraphModule], Boxed],
+    on_joint: Callable[[fx.GraphModule, int], None],
+    recompute: bool,
+) -> Callable[..., Sequence[torch.Tensor]]:
+    """Trace without running. The result applies input mutations, restores aliasing and hooks into autograd."""
+
+    class Flat(nn.Module):
+        def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+            return flat_fn(*inputs)
+
+    def compiler(receive: Callable[[fx.GraphModule], Boxed]) -> Any:
+        def compile_graph(module: fx.GraphModule, _inputs: Any) -> Boxed:
+            run = receive(module)
+            run._boxed_call = True  # type: ignore[attr-defined]
+            return run
+
+        return compile_graph
+
+    def split(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+        on_joint(joint, settings["num_fwd_outputs"])
+        return (min_cut_rematerialization_partition if recompute else default_partition)(joint, inputs, **settings)
+
+    settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": False, "backward_pass_autocast": "off"}
+    with (
+        torch._functorch.config.patch(settings),  # type: ignore[attr-defined]
+        torch._dynamo.config.patch(error_on_nested_fx_trace=False),  # compiled parts are traced through
+        # torch logs a shape error in full before it raises it.
+        mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True),
+    ):
+        return aot_module_simplified(Flat(), tensors, compiler(on_forward), compiler(on_backward), split)  # type: ignore
+
+
+def input_position(placeholder: fx.Node) -> int | None:
+    """Which of the traced tensors a placeholder stands for. Aliased inputs may be merged into one that has none."""
+    return getattr(placeholder.meta.get("desc"), "idx", None)
+
+
+def output_position(tangent: fx.Node) -> int | None:
+    """Which output a placeholder of the backward graph is the gradient of."""
+    return getattr(getattr(tangent.meta.get("desc"), "output", None), "idx", None)

@@ -1,0 +1,33 @@
+"""Inductor, the back end of torch.compile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+
+def inductor_compile(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], options: dict[str, Any]) -> Any:
+    import torch._inductor.config
+    from torch._inductor.codegen.cpp import CppKernel
+
+    def compile_it() -> Any:
+        # In torch 2.10, the CPU backend skips every cast to half precision that is followed by one back.
+        casts_kept = mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None, create=True)
+        with torch._inductor.config.patch(options), casts_kept, torch.no_grad():  # type: ignore[attr-defined]
+            tensors: list[Any] = [tensor.detach() for tensor in inputs]
+            return torch._inductor.compile(make_fx(fn, tracing_mode="fake")(*tensors), tensors)
+
+    # A partition compiles in the middle of an autograd call, whose thread-local modes break Inductor's tracing.
+    with ThreadPoolExecutor(1) as fresh:
+        return fresh.submit(compile_it).result()
+
+
+def inductor_cpp_compilers() -> list[str]:
+    import torch._inductor.config
+
+    return [name for name in torch._inductor.config.cpp.cxx if name]

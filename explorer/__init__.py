@@ -7,7 +7,7 @@ from explorer.execute.kernel import Executor, Kernel
 from explorer.measure.sweep import Sweep
 from explorer.measure.timings import Timings
 from explorer.partition.rules import Rules
-from explorer.program import capture
+from explorer.program import capture, record
 
 __all__ = [
     "Executor",
@@ -20,4 +20,5 @@ __all__ = [
     "capture",
     "compiled_plans",
     "explore",
+    "record",
 ]

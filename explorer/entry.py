@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from explorer.errors import ExplorerError
 from explorer.partition.rules import Rules, as_rules
 from explorer.plan import Plan
-from explorer.program import Program, capture, refuse_keywords
+from explorer.program import Program, capture
 
 if TYPE_CHECKING:
     from explorer.view.widget import Explorer
@@ -22,26 +22,27 @@ def explore(
     backward: bool = False,
     rules: Rules | None = None,
     recompute: bool = True,
-    **unknown: Any,
+    **inputs: Any,
 ) -> Explorer:
-    """The widget for `fn_or_module(*args, **kwargs)`, or for a program or plan that is already captured.
+    """The widget for `fn_or_module(*args, **inputs)`, or for a program or plan that is already captured.
 
-    backward, recompute: as in `capture`.
+    kwargs, backward, recompute: as in `capture`.
     rules: the rules to open with. By default those of the plan, or `Rules()`.
     """
     from explorer.view.widget import Explorer
 
-    refuse_keywords(unknown)
     given = fn_or_module
     rules = None if rules is None else as_rules(rules)  # a slip here should not wait for the capture
     if isinstance(given, (list, tuple)) and all(isinstance(item, Plan) for item in given):
         raise ExplorerError(f"explore opens one plan, and this is a list of {len(given)}. Pick one: explore(plans[0]).")
     if not isinstance(given, (Program, Plan)):
-        return Explorer(capture(given, *args, kwargs=kwargs, backward=backward, recompute=recompute).partition(rules))
+        program = capture(given, *args, kwargs=kwargs, backward=backward, recompute=recompute, **inputs)
+        return Explorer(program.partition(rules))
 
     program = given.program if isinstance(given, Plan) else given
     subject = program._subject
-    if args or kwargs or (backward and not subject.backward) or (not recompute and subject.recompute):
+    has_backward = subject.backward or any(graph.is_backward for graph in program._lowered.graphs.values())
+    if args or kwargs or inputs or (backward and not has_backward) or (not recompute and subject.recompute):
         raise ExplorerError(
             f"{program.name} is already captured, so its inputs, backward and recompute are fixed. "
             "To change them, pass the function itself: explore(fn, *inputs, backward=True)."

@@ -14,6 +14,7 @@ from explorer.execute.code import PartitionCode, code_of
 from explorer.execute.fused import Fused
 from explorer.execute.kernel import Executor
 from explorer.execute.options import Options
+from explorer.execute.stepwise import Stepwise, compiled
 from explorer.files import PathLike, write_text
 from explorer.measure.resize import Inputs
 from explorer.measure.sweep import Sweep
@@ -54,7 +55,7 @@ class Plan:
         *,
         strict: bool = False,
         **unknown: Any,
-    ) -> Fused:
+    ) -> Fused | Stepwise:
         """A callable that stands in for the original. Each partition compiles when it is first reached.
 
         executor: "nvfuser", "inductor", "aten", or "auto" for the first of those that can run here.
@@ -66,7 +67,7 @@ class Plan:
         options = Options.of(
             executor=executor, fast_math=fast_math, tune=tune, cuda_graph=cuda_graph, strict=strict, **unknown
         )
-        return Fused(self.program._subject, self.program._lowered, self.rules, options)
+        return compiled(self.program._subject, self.program._lowered, self.rules, options)
 
     def inspect(self, partition: int | str, *, graph: str = "forward") -> PartitionCode:
         """One partition's ops, primitives, nvFuser definition and repro script. It needs no GPU."""
@@ -112,7 +113,8 @@ class Plan:
 
     def saved(self) -> list[Saved]:
         """The tensors that forward keeps for backward."""
-        return saved_tensors(self._partitionings["forward"].graph)
+        graphs = (p.graph for p in self._partitionings.values() if not p.graph.is_backward)
+        return [tensor for graph in graphs for tensor in saved_tensors(graph)]
 
     def benchmark(self, **options: Any) -> Timings:
         """Check this plan against eager, then time both. It takes the options of `compile`, and these:
@@ -134,6 +136,7 @@ class Plan:
             "name": self.program.name,
             "rules": settings_of(self.rules),
             "graphs": {name: graph_dict(p) for name, p in self._partitionings.items()},
+            "breaks": [{"source": b.source, "reason": b.reason, "after": b.after} for b in self.program.breaks],
             "saved": [asdict(tensor) for tensor in self.saved()],
         }
 
@@ -166,6 +169,7 @@ class Plan:
     def __repr__(self) -> str:
         lines = [f"Plan for {self.program.name} under {self.rules!r}"]
         lines += (line for p in self._partitionings.values() for line in outline(p))
+        lines += (f"break at {found}" for found in self.program.breaks)
         return "\n".join([*lines, str(self._traffic)])
 
     @cached_property

@@ -156,7 +156,8 @@ def test_a_wrong_shape_gets_one_message_and_no_log(caplog, monkeypatch):
 
 @pytest.mark.parametrize("entry", [explorer.capture, explorer.explore])
 @pytest.mark.parametrize(
-    ("keyword", "message"), [("y", "kwargs={'y': ...}"), ("ops", "is a rule"), ("backwards", "Did you mean 'backward'")]
+    ("keyword", "message"),
+    [("z", "takes no 'z'"), ("tune", "compile"), ("ops", "is a rule"), ("backwards", "Did you mean 'backward'")],
 )
 def test_a_stray_keyword_says_where_it_belongs(entry, keyword, message):
     with pytest.raises(explorer.ExplorerError, match=message):

@@ -2,19 +2,94 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from explorer.capture.graph import Origin
+from explorer.capture.graph import Origin, is_torchs
+from explorer.torch_internals.dynamo import Stack
+
+# What a break means for the program, by a pattern in Dynamo's message. Dynamo's own words follow.
+_MEANINGS = {
+    r"Data-dependent branching|generic_jump|Data-dependent assertion": "It branches on tensor data",
+    r"Tensor\.(item|tolist)|Data dependent operator|data-dependent expression": "It reads tensor data into Python",
+    r"Dynamic shape operator|Dynamic slicing": "It makes a tensor whose shape depends on data",
+    r"Tensor\.backward|autograd\.backward": "It calls backward(), which runs the backward graphs",
+    r"builtin operator `print`": "It prints",
+    r"(?i)numpy": "It uses NumPy",
+}
+_ABANDONED = "Dynamo cannot resume there (as in a loop or a try block), so the rest of"
 
 
 @dataclass(frozen=True)
 class Break:
-    """`after` names the forward graph that ran last before it, if any did."""
+    """`after` names the forward graph that ran last before it, if any did.
+
+    A break in a called function also ends a graph at that call and at its return. `ends` names them all.
+    """
 
     source: str
     reason: str
     after: str | None
     origin: Origin = field(repr=False, compare=False)
+    ends: tuple[str, ...] = field(default=(), repr=False)
+
+    @classmethod
+    def of(cls, message: str, stack: Stack, abandoned: str | None = None) -> Break:
+        """At the innermost line outside torch. `abandoned` names a function that Dynamo gave up on."""
+        frame = next((frame for frame in reversed(stack) if not is_torchs(frame.filename)), stack[-1])
+        origin = Origin.at(frame.filename, frame.lineno or 0)
+        reason = _reason(message, stack)
+        if abandoned and not is_torchs(stack[-1].filename):
+            reason += f" {_ABANDONED} `{abandoned}` runs eagerly, and only the functions that it calls have graphs."
+        return cls(str(origin), reason, None, origin)
 
     def __str__(self) -> str:
         return f"{self.source}: {self.reason}"
+
+
+class Breaks:
+    """Places the breaks of one run among its graphs. A line counts once, however often it is reached."""
+
+    def __init__(self) -> None:
+        self._by_line: dict[Origin, Break] = {}
+        self._latest: Break | None = None
+        self._graph: str | None = None  # the one that ran last
+        self._has_returned = False  # that graph ended with its function
+
+    def add(self, found: Break) -> None:
+        known = self._by_line.setdefault(found.origin, replace(found, after=self._graph))
+        if _ABANDONED in found.reason and _ABANDONED not in known.reason:
+            self._by_line[found.origin] = replace(known, reason=found.reason)
+        self._latest = found
+
+    def after_graph(self, name: str, ending: Break | None) -> None:
+        if self._has_returned and self._latest and self._graph:
+            self._ends(self._latest, self._graph)
+        if ending and ending.origin in self._by_line:
+            self._ends(ending, name, after=name)
+            self._latest = ending
+        self._graph, self._has_returned = name, ending is None
+
+    def in_order(self) -> list[Break]:
+        return list(self._by_line.values())
+
+    def _ends(self, found: Break, graph: str, **changes: Any) -> None:
+        known = self._by_line[found.origin]
+        if graph not in known.ends:
+            self._by_line[found.origin] = replace(known, ends=(*known.ends, graph), **changes)
+
+
+def _reason(message: str, stack: Stack) -> str:
+    if re.search(r"optim[/\\]\w+\.py$", stack[-1].filename) and is_torchs(stack[-1].filename):
+        return "Torch keeps an optimizer's work out of the graphs around it."
+    if "Optimizer.zero_grad" in message:
+        return "Torch runs an optimizer's zero_grad() outside any graph."
+    found = re.search(r"^(.*)\n\s*Explanation: (.*)", message, re.MULTILINE)
+    if not found and not message.strip():
+        return "Dynamo gives no reason."
+    title, explanation = found.groups() if found else (message.strip().splitlines()[0], "")
+    for pattern, meaning in _MEANINGS.items():
+        if re.search(pattern, f"{title} {explanation}"):
+            return f'{meaning} (Dynamo: "{title.strip()}").'
+    return f"{title.strip().rstrip('.')}. {explanation:.300}".strip()

@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch import nn
 
+from explorer.capture.dynamo_graph import DynamoGraph
 from explorer.capture.graph import Origin
 from explorer.capture.state import PythonState, is_plain_value, is_traceable, value_key
 from explorer.errors import ExplorerError
@@ -76,6 +77,9 @@ class Call:
 
     def tensor_names(self) -> list[str]:
         """What the user calls each of `tensors`."""
+        if isinstance(self.fn, DynamoGraph):
+            names = dict(zip(map(id, self.args), self.fn.input_names, strict=True))
+            return [names[id(tensor)] for tensor in self.tensors]
         names = dict(zip(map(id, self.state.tensors), self.state.tensor_names, strict=True))
         signature = _signature(self.fn)
         named = signature.bind(*self.args, **self.kwargs).arguments if signature else {"args": self.args, **self.kwargs}
@@ -84,6 +88,12 @@ class Call:
             for path, leaf in pytree.tree_flatten_with_path(value)[0]:
                 names[id(leaf)] = name + pytree.keystr(path)
         return [names[id(tensor)] for tensor in self.tensors]
+
+    def arguments(self) -> set[int]:
+        """The ids of what was passed. Dynamo passes parameters and buffers too, which do not count."""
+        if isinstance(self.fn, DynamoGraph):
+            return {id(arg) for arg, name in zip(self.args, self.fn.input_names, strict=True) if "." not in name}
+        return set(map(id, self.leaves))
 
     def overlaps(self) -> Hashable:
         """Which tensors share memory, and where. It matters only to a program that writes to its inputs."""
@@ -137,10 +147,21 @@ def checked_callable(fn: Any, args: tuple[Any, ...], kwargs: Any) -> Callable[..
     problem = _binding_problem(fn, args, kwargs)
     if problem is None:
         return fn  # type: ignore[no-any-return]
-    hint = "Pass positional inputs after the function, and keyword inputs as kwargs={...}."
+    hint = "Pass positional inputs after the function, and keyword inputs by name."
     if len(args) == 1 and isinstance(args[0], (tuple, list)) and not _binding_problem(fn, args[0], kwargs):
         hint = "The inputs seem to be packed in one sequence. Unpack them: explore(fn, *inputs)."
+    elif len(args) == 1 and isinstance(args[0], Mapping) and not _binding_problem(fn, (), args[0]):
+        hint = "The inputs seem to be packed in one dict. Unpack them: explore(fn, **inputs)."
     raise ExplorerError(f"{callable_name(fn)} cannot be called with these inputs: {problem}. {hint}")
+
+
+def keyword_names(fn: Callable[..., Any]) -> tuple[set[str], bool]:
+    """The keywords that `fn` names, and whether it may take any other."""
+    signature = _signature(uncompiled(getattr(fn, "_explorer_original", fn))) if callable(fn) else None
+    if signature is None:
+        return set(), True
+    is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    return set(signature.parameters), is_open
 
 
 def callable_name(fn: Callable[..., Any]) -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import linecache
 import math
 import operator
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePath
@@ -14,7 +16,16 @@ from typing import Any
 import torch
 from torch import fx
 
+_TORCH = f"{PurePath(torch.__file__).parent}{os.sep}"
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
+
+
+def digest(lines: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+
+
+def is_torchs(file: str) -> bool:
+    return file.startswith(_TORCH)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -120,6 +131,7 @@ class Graph:
     origins: Mapping[str, Origin]
     forward_ops: Mapping[str, str] = field(default_factory=dict)  # the forward op that a backward op came from
     saved: tuple[fx.Node, ...] = ()  # what forward keeps for backward
+    calls: int = 1  # how often a recorded program ran it
 
     @property
     def is_backward(self) -> bool:

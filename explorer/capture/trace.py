@@ -16,9 +16,10 @@ from explorer.capture.aot import AotTrace
 from explorer.capture.call import Call, callable_name, name_and_place
 from explorer.capture.graph import Graph
 from explorer.capture.outputs import Outputs
+from explorer.capture.refusals import Refusal, failure
 from explorer.capture.runtime import Runtime
 from explorer.capture.state import is_plain_value
-from explorer.capture.tracer import MAX_OPS, Refusal, Retrace, Tracer, failure, too_many_ops
+from explorer.capture.tracer import MAX_OPS, Retrace, Tracer, too_many_ops
 from explorer.errors import ExplorerError, warn
 from explorer.torch_internals import Boxed, pytree
 from explorer.torch_internals.dynamo import pretend_compiling
@@ -32,10 +33,6 @@ class Capture:
     outputs: Outputs
     strays: list[torch.Tensor]
     runtime: Runtime
-
-    @property
-    def device(self) -> torch.device:
-        return self.graphs["forward"].device
 
     @property
     def has_effects(self) -> bool:
@@ -61,7 +58,7 @@ def trace(call: Call, *, backward: bool, recompute: bool = True) -> Capture:
             if refusal.reads_data and not as_compiled:
                 as_compiled = True
                 continue
-            raise ExplorerError(str(refusal)) from None
+            raise refusal.error from None
         except Exception as error:
             raise failure(error, call.args, attempt.tensors, attempt.names) from error
         if attempt.frozen:
@@ -89,7 +86,7 @@ class _Attempt:
         self.outputs: Outputs
 
     def run(self) -> Capture:
-        aot = AotTrace(self.tensors, self.names, set(map(id, self.call.leaves)), self.tracer.origins, self.recompute)
+        aot = AotTrace(self.tensors, self.names, self.call.arguments(), self.tracer.origins, self.recompute)
         try:
             with self._random_state_kept():
                 aot.run(self.flat_fn, self.backward)
@@ -97,7 +94,7 @@ class _Attempt:
             self.call.state.restore()
         runtime = aot.runtime(self.outputs.count)
         if sum(len(graph.ops) for graph in runtime.graphs.values()) > MAX_OPS:
-            raise Refusal(too_many_ops())
+            raise Refusal(ExplorerError(too_many_ops()))
         return Capture(runtime.graphs, self.outputs, self.strays, runtime)
 
     def flat_fn(self, *traced: torch.Tensor) -> list[torch.Tensor]:
@@ -123,7 +120,7 @@ class _Attempt:
 
         for leaf in leaves:
             if not (isinstance(leaf, (torch.Tensor, torch.Size)) or is_plain_value(leaf)):
-                raise Refusal(_opaque_output(self.call.fn, leaf))
+                raise Refusal(ExplorerError(_opaque_output(self.call.fn, leaf)))
         after = pytree.tree_leaves((args, kwargs))
         if len(after) != len(passed) or not all(map(operator.is_, after, passed)):
             changed.append("a list or dict among its arguments")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
@@ -16,7 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from explorer.capture.call import untraceable
 from explorer.capture.constants import Constants
-from explorer.capture.graph import Origin
+from explorer.capture.dynamo_graph import dynamo_origin
+from explorer.capture.graph import Origin, is_torchs
+from explorer.capture.refusals import NotOneGraph, Refusal
 from explorer.capture.state import is_traceable
 from explorer.errors import ExplorerError
 from explorer.torch_internals import (
@@ -29,31 +30,18 @@ from explorer.torch_internals import (
 
 MAX_OPS = 100_000
 COUNT_FIRST_ABOVE = 5_000
-USE_BACKEND = (
-    'torch.compile(fn, backend="nvprims_nvfuser"), which splits the graph there '
-    '("nvprims_aten" without a GPU), and open each part with explorer.compiled_plans().'
-)
 
-_TORCH = str(Path(torch.__file__).parent)
 _TORCH_LAYERS = str(Path(torch.nn.modules.__file__).parent)
 _CAPTURE = str(Path(__file__).parent)
 _READS_VALUES = {"__bool__", "__int__", "__float__", "__complex__", "__index__", "item", "tolist", "is_nonzero"}
 _BRANCHES = {"__bool__", "is_nonzero"}
+_BRANCHES_ON_DATA = "branches on tensor data"
 _READS_MEMORY = {"numpy", "__array__", "data_ptr", "__dlpack__"}
 _METADATA = {"shape", "dtype", "device", "ndim", "size", "dim", "is_cuda", "numel", "stride", "is_contiguous"}
-_DYNAMO_FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
 class Retrace(BaseException):
     """Tracing must start again with what it has learned. Not an Exception, so that user code cannot catch it."""
-
-
-class Refusal(BaseException):
-    """The program cannot be one graph."""
-
-    def __init__(self, message: str, *, reads_data: bool = False) -> None:
-        super().__init__(message)
-        self.reads_data = reads_data
 
 
 def too_many_ops() -> str:
@@ -92,7 +80,7 @@ class Tracer(TorchFunctionMode):
         if id(tensor) in self._stand_ins:
             return self._stand_ins[id(tensor)]
         if not is_traceable(tensor):
-            raise Refusal(str(untraceable(f"A tensor used at {self._origin().quoted()}", tensor)))
+            raise Refusal(untraceable(f"A tensor used at {self._origin().quoted()}", tensor))
         self.strays[id(tensor)] = tensor
         self._found_stray = True
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
@@ -122,7 +110,7 @@ class Tracer(TorchFunctionMode):
             self._constants.note(func, (args, kwargs), tensors, result)
         self._calls += isinstance(result, (torch.Tensor, tuple))
         if self._calls > MAX_OPS:
-            raise Refusal(too_many_ops())
+            raise Refusal(ExplorerError(too_many_ops()))
         return result
 
     def _trace(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -145,29 +133,27 @@ class Tracer(TorchFunctionMode):
 
     def _screen(self, func: Callable[..., Any], name: str, args: Any) -> None:
         if name in _READS_VALUES:
-            raise self._reads_data("branches on tensor data" if name in _BRANCHES else "reads tensor data into Python")
+            raise self._reads_data(_BRANCHES_ON_DATA if name in _BRANCHES else "reads tensor data into Python")
         if name in _READS_MEMORY:
             raise self._reads_data("hands a tensor's memory to NumPy or other code outside torch")
         if func in (torch.Tensor.backward, torch.autograd.backward):
-            raise Refusal(f"{self._origin().quoted()} calls backward(). Return the loss, and pass backward=True.")
+            raise Refusal(NotOneGraph(self._origin(), "calls backward()", "Return the loss and pass backward=True"))
         if func is torch.autograd.grad and not self.needs_grad:
             self.needs_grad = True
             raise Retrace
-        if name == "__set__" and getattr(func.__self__, "__name__", "") in ("data", "grad"):  # type: ignore[attr-defined]
-            raise Refusal(f"{self._origin().quoted()} assigns to .data or .grad. Use copy_(), or do it outside.")
+        if name == "__set__" and func.__self__.__name__ in ("data", "grad"):  # type: ignore[attr-defined]
+            raise Refusal(NotOneGraph(self._origin(), "assigns to .data or .grad", "Use copy_()"))
+        if name in ("grad", "retain_grad"):  # a stand-in has no gradient, and a graph keeps none
+            raise Refusal(NotOneGraph(self._origin(), "reads .grad" if name == "grad" else "calls retain_grad()"))
         if name == "data":
             self._constants.forget()  # writes through .data leave the version as it is
 
-    def _reads_data(self, what: str) -> Refusal:
+    def _reads_data(self, cause: str) -> Refusal:
         origin = self._origin()
-        inside_torch = origin.file.startswith(_TORCH)
-        change = (
-            "That line is torch's: pass the layer an argument that skips it"
-            if inside_torch
-            else "Rewrite it with torch.where"
-        )
-        message = f"{origin.quoted()} {what}, so the program is not one graph. {change}, or use {USE_BACKEND}"
-        return Refusal(message, reads_data=True)
+        inside_torch = is_torchs(origin.file)
+        other_way = "That line is torch's: pass the layer an argument that skips it" if inside_torch else ""
+        other_way = other_way or ("Rewrite it with torch.where" if cause == _BRANCHES_ON_DATA else "")
+        return Refusal(NotOneGraph(origin, cause, other_way), reads_data=True)
 
     def _without_needless_mask(
         self,
@@ -190,7 +176,7 @@ class Tracer(TorchFunctionMode):
 
     def _origin(self) -> Origin:
         """The innermost line outside torch, or else the line in torch's own layer, and the innermost module."""
-        user = layer = module = None
+        user = layer = other = module = None
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code.co_filename.startswith(_CAPTURE):
             frame = frame.f_back
@@ -198,41 +184,12 @@ class Tracer(TorchFunctionMode):
             file = frame.f_code.co_filename
             if frame.f_code is MODULE_CALL_CODE:
                 module = self._module_paths.get(id(frame.f_locals["self"])) if module is None else module
-            elif not file.startswith(_TORCH):
+            elif not is_torchs(file):
                 user = user or (file, frame.f_lineno)
             elif file.startswith(_TORCH_LAYERS):
                 layer = layer or (file, frame.f_lineno)
+            else:
+                other = other or (file, frame.f_lineno)
             frame = frame.f_back
-        return _dynamo_origin() or Origin.at(*(user or layer or ("<unknown>", 0)), module or "")
-
-
-def _dynamo_origin() -> Origin | None:
-    """While a graph from torch.compile is replayed, the running node knows where it came from."""
-    meta = fx_traceback.get_current_meta()
-    frames = _DYNAMO_FRAME.findall(meta.get("stack_trace") or "")
-    if not frames:
-        return None
-    file, line = next((frame for frame in reversed(frames) if not frame[0].startswith(_TORCH)), frames[-1])
-    paths = [path for path, _ in (meta.get("nn_module_stack") or {}).values()]
-    parts = re.findall(r"\w+", paths[-1]) if paths else []
-    return Origin.at(file, int(line), ".".join(part for part in parts if part not in ("L", "G", "self", "_modules")))
-
-
-def failure(error: Exception, args: tuple[Any, ...], tensors: list[torch.Tensor], names: list[str]) -> ExplorerError:
-    """An error from the user's code or from torch, with the user's line and, where it is clear, the way out."""
-    place = ""
-    trace = error.__traceback__
-    while trace:
-        file = trace.tb_frame.f_code.co_filename
-        if not file.startswith((_TORCH, str(Path(_CAPTURE).parent / "torch_internals"), _CAPTURE, "<frozen")):
-            place = f" at {Origin.at(file, trace.tb_lineno).quoted()}"
-        trace = trace.tb_next
-    examples = {str(t.device): name for t, name in reversed(list(zip(tensors, names, strict=True))) if t.ndim}
-    if len(examples) > 1 and "device" in str(error).lower():
-        listed = ", ".join(f"`{name}` is on {device}" for device, name in examples.items())
-        return ExplorerError(f"Tensors on different devices meet{place}: {listed}. Move them to one with .to(device).")
-    # With no line of the user's to blame, it is the tracing that fails, as it does for vmap and flex attention.
-    way_out = "" if place and not isinstance(error, AssertionError) else f"\nIf it runs in eager, try {USE_BACKEND}"
-    if isinstance(error, (TypeError, AttributeError)) and len(args) == 1 and isinstance(args[0], (tuple, list)):
-        way_out = f"\nIf the {type(args[0]).__name__} holds the inputs, unpack it: explore(fn, *inputs)."
-    return ExplorerError(f"Capture failed{place}: {type(error).__name__}: {error}{way_out}")
+        replayed = dynamo_origin(fx_traceback.get_current_meta())
+        return replayed or Origin.at(*(user or layer or other or ("<unknown>", 0)), module or "")

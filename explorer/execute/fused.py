@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from explorer.capture.call import Call, callable_name, checked_callable
 from explorer.capture.graph import Graph, specs_of
@@ -32,7 +33,7 @@ Wrap = Callable[[Site, Callable[..., Any]], Callable[..., Any]]
 class _Version:
     """The program compiled for one kind of call."""
 
-    key: Hashable
+    backward: bool
     lowered: Lowered
     setting: Setting
     sites: list[Site]
@@ -40,6 +41,9 @@ class _Version:
     is_new: bool = True  # it has not been called
     is_settled: bool = False  # no site is waiting for its first call
     is_plain: bool = False  # nothing is fused, so the user's own function is the fastest way
+
+    def fits(self, call: Call, backward: bool) -> bool:
+        return backward == self.backward and self.lowered.fits(call)
 
 
 class Fused:
@@ -54,13 +58,15 @@ class Fused:
         *,
         wrap: Wrap | None = None,
         progress: Progress | None = None,
+        lower: Callable[..., Lowered] = lower,
     ) -> None:
         self._fn, self._backward, self._recompute = subject.fn, subject.backward, subject.recompute
         self._rules, self._options, self._wrap, self._progress = rules, options, wrap, progress
+        self._lower = lower
         self._warned: set[Hashable] = set()
         self._captures = 1
         self._previous: Call | None = None
-        self._current = self._version((subject.backward, lowered.key), lowered)
+        self._current = self._version(subject.backward, lowered)
         self._versions = [self._current]  # least recently used first
 
     @property
@@ -82,12 +88,12 @@ class Fused:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         version = self._current
-        if version.is_plain:
+        if version.is_plain or is_dynamo_compiling():
             return self._fn(*args, **kwargs)
         call = Call(self._fn, args, kwargs, self._previous)
-        key = self._backward and torch.is_grad_enabled(), call.key
-        if not self._fits(version, key, call):
-            version = self._switch(key, call)
+        backward = self._backward and torch.is_grad_enabled()
+        if not version.fits(call, backward):
+            version = self._switch(call, backward)
         try:
             if version.is_new:
                 build_ahead(version.sites, version.setting, self._progress)
@@ -100,22 +106,17 @@ class Fused:
                 self._settle(version)
 
     def __repr__(self) -> str:
-        sites = "".join(f"\n  {site!r}" for site in self.partitions)
-        return f"{callable_name(self._fn)} on {self.executor} ({self.executor_reason}){sites}"
+        return summary(self)
 
-    def _fits(self, version: _Version, key: Hashable, call: Call) -> bool:
-        lowered = version.lowered
-        return key == version.key and not (lowered.capture.has_effects and call.overlaps() != lowered.overlaps)
-
-    def _switch(self, key: tuple[bool, Hashable], call: Call) -> _Version:
-        version = next((version for version in self._versions if self._fits(version, key, call)), None)
+    def _switch(self, call: Call, backward: bool) -> _Version:
+        version = next((version for version in self._versions if version.fits(call, backward)), None)
         if version:
             self._versions.remove(version)
         else:
             checked_callable(self._fn, call.args, call.kwargs)
-            lowered = lower(call, backward=key[0], recompute=self._recompute)
+            lowered = self._lower(call, backward=backward, recompute=self._recompute)
             self._captures += 1
-            version = self._version(key, lowered)
+            version = self._version(backward, lowered)
             if self._captures == MAX_CAPTURES:
                 warn(
                     f"{callable_name(self._fn)} has been captured {MAX_CAPTURES} times, once for each new shape or "
@@ -125,8 +126,8 @@ class Fused:
         self._current = version
         return version
 
-    def _version(self, key: Hashable, lowered: Lowered) -> _Version:
-        device = lowered.capture.device
+    def _version(self, backward: bool, lowered: Lowered) -> _Version:
+        device = lowered.device
         sites: list[Site] = []
 
         def announce(site: Site) -> None:
@@ -137,7 +138,8 @@ class Fused:
         setting = Setting(choose(self._options.executor, device), self._options, announce, self._warned)
         runners: dict[str, Boxed] = {}
         replayer = None
-        for name, partitioning in partition_all(lowered, self._rules).items():
+        for partitioning in partition_all(lowered, self._rules).values():
+            name = "backward" if partitioning.graph.is_backward else "forward"
             own = [Site(partitioning, number, setting) for number in range(len(partitioning.partitions))]
             runs = [self._wrap(site, site) if self._wrap else site for site in own]
             runners[name] = graph_function(partitioning.primitives, [site.piece for site in own], runs)
@@ -145,7 +147,7 @@ class Fused:
                 _check_recordable(partitioning.graph)
                 runners[name] = replayer = Replayer(runners[name], device, forward=replayer)
             sites += own
-        version = _Version(key, lowered, setting, sites, runners)
+        version = _Version(backward, lowered, setting, sites, runners)
         self._settle(version)
         return version
 
@@ -159,9 +161,18 @@ class Fused:
         )
 
 
+def summary(compiled: Any) -> str:
+    sites = "".join(f"\n  {site!r}" for site in compiled.partitions)
+    return f"{callable_name(compiled._explorer_original)} on {compiled.executor} ({compiled.executor_reason}){sites}"
+
+
+def check_on_cuda(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise ExplorerError(f"cuda_graph=True needs tensors on a CUDA GPU, and these are on {device}.")
+
+
 def _check_recordable(graph: Graph) -> None:
-    if graph.device.type != "cuda":
-        raise ExplorerError(f"cuda_graph=True needs tensors on a CUDA GPU, and these are on {graph.device}.")
+    check_on_cuda(graph.device)
     for node in graph.nodes:
         # Attention keeps its dropout seed in an empty or unused CPU tensor, which is harmless.
         is_attention = "attention" in str(node.target) or any(

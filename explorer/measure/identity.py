@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import fx
 
 from explorer.capture.call import Call, autocast_state
-from explorer.capture.graph import specs_of, target_name
+from explorer.capture.graph import specs_of
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.primitives.lowered import Lowered, Subject, lower
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
-_AUTOCAST_IN_KEY = 3
 
 
 class Changed(ExplorerError):
@@ -35,25 +32,14 @@ class Identity:
 
     @classmethod
     def of(cls, lowered: Lowered) -> Identity:
-        capture = lowered.capture
-        nodes = [node for graph in capture.graphs.values() for node in graph.nodes]
+        nodes = [node for graph in lowered.graphs.values() for node in graph.nodes]
         dtypes = frozenset(spec.dtype for node in nodes for spec in specs_of(node))
-        text = "\n".join(_described(node) for node in nodes if node.op == "call_function")
-        fingerprint = hashlib.sha256(text.encode()).hexdigest()[:16]
-        autocast = lowered.key[_AUTOCAST_IN_KEY]  # type: ignore[index]
-        return cls(fingerprint, capture.device, "backward" in capture.graphs, capture.has_effects, autocast, dtypes)
-
-
-def _described(op: fx.Node) -> str:
-    def operand(node: fx.Node) -> str:
-        return node.name if node.op == "call_function" else str([(str(s), s.stride) for s in specs_of(node)])
-
-    arguments = fx.map_arg((op.args, dict(op.kwargs)), operand)
-    return f"{op.name} {target_name(op)} {arguments} {[str(spec) for spec in specs_of(op)]}"
+        backward = "backward" in lowered.graphs
+        return cls(lowered.fingerprint, lowered.device, backward, lowered.capture.has_effects, lowered.autocast, dtypes)
 
 
 def check_runnable(lowered: Lowered) -> None:
-    kind = lowered.capture.device.type
+    kind = lowered.device.type
     if kind == "meta":
         raise ExplorerError("Meta tensors hold no data, so there is nothing to run. Capture with real tensors to time.")
     if kind not in ("cpu", "cuda"):

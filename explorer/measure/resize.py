@@ -91,7 +91,7 @@ def _bytes_made(subject: Subject, autocast: Autocast) -> tuple[str, int]:
     lowered = capture_again(subject, autocast)
     check_runnable(lowered)
     nodes = [node for graph in lowered.capture.graphs.values() for node in graph.nodes if not is_view(node)]
-    return lowered.capture.device.type, max(1, sum(spec.nbytes for node in nodes for spec in specs_of(node)))
+    return lowered.device.type, max(1, sum(spec.nbytes for node in nodes for spec in specs_of(node)))
 
 
 def _candidates(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

@@ -16,6 +16,7 @@ from explorer.partition.groups import Groups, Reached, Trail
 from explorer.partition.rules import Rules, selects
 from explorer.primitives.graph import Node, PrimitiveGraph
 from explorer.primitives.lowered import Lowered
+from explorer.primitives.recorded import Recorded
 from explorer.primitives.support import NONE, Verdict
 from explorer.primitives.table import PRIMITIVES
 
@@ -143,8 +144,10 @@ def partition(
     )
 
 
-def partition_all(lowered: Lowered, rules: Rules, earlier: Sequence[Partitioning] = ()) -> dict[str, Partitioning]:
-    graphs = lowered.capture.graphs
+def partition_all(
+    lowered: Lowered | Recorded, rules: Rules, earlier: Sequence[Partitioning] = ()
+) -> dict[str, Partitioning]:
+    graphs = lowered.graphs
     return {name: partition(graph, lowered.verdicts[name], rules, earlier) for name, graph in graphs.items()}
 
 

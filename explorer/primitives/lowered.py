@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import fx
 
-from explorer.capture.call import Call
+from explorer.capture.call import Call, autocast_state
+from explorer.capture.graph import Graph, digest, specs_of, target_name
 from explorer.capture.trace import Capture, trace
 from explorer.primitives.support import Verdict, verdicts_of
 
@@ -30,13 +33,51 @@ class Lowered:
     verdicts: Mapping[str, Mapping[fx.Node, Verdict]]  # by graph name
     key: Hashable  # a call with this key and these overlaps can use the capture
     overlaps: Hashable
+    autocast: tuple[tuple[str, torch.dtype], ...]
+
+    @property
+    def graphs(self) -> Mapping[str, Graph]:
+        return self.capture.graphs
+
+    @property
+    def name(self) -> str:
+        """That of its forward graph."""
+        return next(iter(self.graphs))
+
+    @property
+    def device(self) -> torch.device:
+        return self.graphs[self.name].device
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for captures with the same ops, in any process."""
+        nodes = (node for graph in self.graphs.values() for node in graph.nodes)
+        return digest(_described(node) for node in nodes if node.op == "call_function")
+
+    def fits(self, call: Call) -> bool:
+        return call.key == self.key and not (self.capture.has_effects and call.overlaps() != self.overlaps)
+
+    def named(self, forward: str) -> Lowered:
+        """With graphs such as `forward_1` and `backward_1`."""
+        names = {"forward": forward, "backward": forward.replace("forward", "backward")}
+        graphs = {names[old]: replace(graph, name=names[old]) for old, graph in self.graphs.items()}
+        verdicts = {names[old]: verdicts for old, verdicts in self.verdicts.items()}
+        return replace(self, capture=replace(self.capture, graphs=graphs), verdicts=verdicts)
 
 
 def lower(call: Call, *, backward: bool, recompute: bool) -> Lowered:
     capture = trace(call, backward=backward, recompute=recompute)
     verdicts = {name: verdicts_of(graph) for name, graph in capture.graphs.items()}
-    return Lowered(capture, verdicts, call.key, call.overlaps())
+    return Lowered(capture, verdicts, call.key, call.overlaps(), autocast_state())
 
 
 def lower_subject(subject: Subject) -> Lowered:
     return lower(Call(subject.fn, subject.args, subject.kwargs), backward=subject.backward, recompute=subject.recompute)
+
+
+def _described(op: fx.Node) -> str:
+    def operand(node: fx.Node) -> str:
+        return node.name if node.op == "call_function" else str([(str(s), s.stride) for s in specs_of(node)])
+
+    arguments = fx.map_arg((op.args, dict(op.kwargs)), operand)
+    return f"{op.name} {target_name(op)} {arguments} {[str(spec) for spec in specs_of(op)]}"

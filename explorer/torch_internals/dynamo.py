@@ -3,16 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import logging
+import re
+import traceback
+import types
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 import torch._dynamo
 from torch import fx
+from torch._C._dynamo import eval_frame
+from torch._dynamo import convert_frame, pgo, symbolic_convert
 from torch._dynamo.backends.registry import register_backend
+from torch._dynamo.exc import TorchDynamoException, TorchRuntimeError, unimplemented
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.utils import get_fake_value
+from torch._dynamo.variables import builder
 
 __all__ = ["register_backend"]
+
+Stack = Sequence[traceback.FrameSummary]  # outermost first
+
+_SETTINGS = {
+    "recompile_limit": 256,  # a break in a layer compiles that layer's code once for each kind of input
+    "accumulated_recompile_limit": 1024,
+    "skip_nnmodule_hook_guards": False,
+    "trace_numpy": False,  # traced, NumPy's random numbers would come from torch's generator
+}
+_compiled_by_us: list[weakref.ref[types.CodeType]] = []
 
 
 def uncompiled(fn: Any) -> Any:
@@ -29,7 +51,125 @@ def pretend_compiling() -> Iterator[None]:
         yield
 
 
+def never_compile(function: Callable[..., Any]) -> None:
+    """Like `torch.compiler.disable`, for a function that Dynamo meets as a frame. It costs nothing on a call."""
+    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def with_own_cache(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo caches by code object. A new one starts cold, and the user's own compiled functions stay compiled."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    return types.FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
+
+
+def under_dynamo(
+    fn: Callable[..., Any], backend: Callable[..., Any], on_break: Callable[[str, Stack, str | None], None]
+) -> Callable[..., Any]:
+    """`torch.compile(fn)` that reports every break, and leaves what Dynamo cannot trace to eager.
+
+    `on_break` gets Dynamo's message, the stack, and the name of a function that Dynamo gave up on because of it.
+    """
+    _forget_earlier_runs()
+    context = torch._dynamo.optimize(backend)
+    convert, compile_frame = context.callback, convert_frame._compile
+    sizes_seen: Any = defaultdict(pgo.CodeState)  # shared, they would make the user's torch.compile dynamic
+
+    found: list[tuple[str, Stack]] = []  # in the frame being compiled
+
+    def report(message: str, stack: Stack) -> None:
+        found.append((message, stack))
+        on_break(message, stack, None)
+
+    def log_break(_translator: Any, _options: Any, reason: str = "", **details: Any) -> None:
+        report(reason, details.get("user_stack") or _stack_of(details.get("exc")))
+
+    def compile_or_report(code: types.CodeType, *args: Any, **kwargs: Any) -> Any:
+        _compiled_by_us.append(weakref.ref(code))
+        try:
+            return compile_frame(code, *args, **kwargs)
+        except TorchDynamoException as error:
+            start = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
+            if not found:
+                report(str(error), getattr(error, "real_stack", None) or [start])
+            raise
+
+    def callback(frame: Any, *args: Any) -> Any:
+        found.clear()
+        result = ConvertFrameReturn()  # the frame runs as it is, so an error of the program's own is eager's
+        with (
+            torch._dynamo.config.patch(_SETTINGS),
+            mock.patch.object(pgo, "_CODE_STATE", sizes_seen),
+            mock.patch.object(convert_frame, "_compile", compile_or_report),
+            mock.patch.object(symbolic_convert.InstructionTranslatorBase, "log_graph_break", log_break),
+            mock.patch.object(builder, "get_fake_value", _fake_value_or_break),
+            mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+            mock.patch.object(logging.getLogger("torch._dynamo.variables.torch"), "disabled", True),
+            contextlib.suppress(TorchDynamoException),
+        ):
+            result = convert(frame, *args)
+        gave_up = found and (result.guarded_code is None or "skipping the rest" in found[-1][0])
+        if gave_up and not is_scaffolding(frame.f_code.co_filename):
+            on_break(*found[-1], re.sub(r"torch_dynamo_resume_in_|_at_\d+", "", frame.f_code.co_name))
+        return result
+
+    callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
+    context.callback = callback
+    return context(with_own_cache(fn))  # type: ignore[no-any-return]
+
+
+def is_scaffolding(file: str) -> bool:
+    return file in (__file__, contextlib.__file__) or file.startswith(torch._dynamo.__path__[0])
+
+
+def _fake_value_or_break(*args: Any, **kwargs: Any) -> Any:
+    """An op that cannot run on fake tensors, such as a custom one with no fake kernel, costs a break and no more."""
+    try:
+        return get_fake_value(*args, **kwargs)
+    except TorchRuntimeError as error:
+        cause = re.search(r"got (\w+\(.*)", str(error))
+        why = cause[1] if cause else str(error)
+        unimplemented(gb_type="The op cannot be traced without its data", context="", explanation=why, hints=[])
+
+
+def _stack_of(error: BaseException | None) -> Stack:
+    return getattr(error, "real_stack", None) or torch._guards.TracingContext.extract_stack()
+
+
+def _forget_earlier_runs() -> None:
+    """Our old graphs would count against torch.compile's limit, and code marked as skipped would hide its breaks."""
+    seen = (code for ref in convert_frame.input_codes.seen if (code := ref()))
+    skipped = [code for code in seen if not eval_frame._debug_get_cache_entry_list(code)]
+    for code in (*skipped, *filter(None, (ref() for ref in _compiled_by_us))):
+        eval_frame.reset_code(code)
+    _compiled_by_us.clear()
+
+
+def break_that_ends(module: fx.GraphModule) -> tuple[str, Stack] | None:
+    ending: Any = getattr(module, "compile_subgraph_reason", None)
+    return (ending.reason, ending.user_stack) if ending and ending.graph_break else None
+
+
+def makes_history(module: fx.GraphModule) -> bool:
+    """Whether autograd records any op of one of Dynamo's graphs."""
+    values = (node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder")
+    return any(getattr(leaf, "grad_fn", None) for leaf in torch.utils._pytree.tree_leaves(list(values)))
+
+
+def final_grad_mode(module: fx.GraphModule, initial: bool) -> bool:
+    switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    return bool(switches[-1].args[0]) if switches else initial
+
+
 def is_wrapped_number(placeholder: fx.Node) -> bool:
     """Dynamo passes a Python float that has changed between calls as a 0-dim tensor."""
     argument = placeholder.meta.get("grapharg")
     return bool(argument and argument.pass_arg_as_tensor and not argument.is_tensor)
+
+
+def input_name(placeholder: fx.Node) -> str:
+    """Where Dynamo found an input, such as `L['self']._modules['fc']._parameters['weight']`."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    return source.name if source else placeholder.name

@@ -1,0 +1,56 @@
+"""Why a program cannot be captured, and the way out."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from explorer.capture.graph import Origin, is_torchs
+from explorer.errors import ExplorerError
+
+_USE_RECORD = (
+    "use explorer.record(fn, *inputs), which runs the program once and splits the graph there, "
+    'as torch.compile(fn, backend="nvprims_nvfuser") does.'
+)
+_OURS = (str(Path(__file__).parent), str(Path(__file__).parents[1] / "torch_internals"), "<frozen")
+
+
+class Refusal(BaseException):
+    """Carries an error out through the user's code, which must not be able to catch it."""
+
+    def __init__(self, error: ExplorerError, *, reads_data: bool = False) -> None:
+        self.error, self.reads_data = error, reads_data
+
+
+class NotOneGraph(ExplorerError):
+    """The line at `origin` needs a real run. `cause` completes "It ..."."""
+
+    def __init__(self, origin: Origin, cause: str, other_way: str = "") -> None:
+        self.origin, self.cause = origin, cause
+        ways_out = f"{other_way}, or {_USE_RECORD}" if other_way else f"To see it, {_USE_RECORD}"
+        super().__init__(f"{origin.quoted()} {cause}, so the program is not one graph. {ways_out}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExplorerError, (str(self),)
+
+
+def failure(error: Exception, args: tuple[Any, ...], tensors: list[torch.Tensor], names: list[str]) -> ExplorerError:
+    """An error from the user's code or from torch, with the user's line and, where it is clear, the way out."""
+    place = ""
+    trace = error.__traceback__
+    while trace:
+        file = trace.tb_frame.f_code.co_filename
+        if not (is_torchs(file) or file.startswith(_OURS)):
+            place = f" at {Origin.at(file, trace.tb_lineno).quoted()}"
+        trace = trace.tb_next
+    examples = {str(t.device): name for t, name in reversed(list(zip(tensors, names, strict=True))) if t.ndim}
+    if len(examples) > 1 and "device" in str(error).lower():
+        listed = ", ".join(f"`{name}` is on {device}" for device, name in examples.items())
+        return ExplorerError(f"Tensors on different devices meet{place}: {listed}. Move them to one with .to(device).")
+    # With no line of the user's to blame, it is the tracing that fails, as it does for vmap and flex attention.
+    way_out = "" if place and not isinstance(error, AssertionError) else f"\nIf it runs in eager, {_USE_RECORD}"
+    if isinstance(error, (TypeError, AttributeError)) and len(args) == 1 and isinstance(args[0], (tuple, list)):
+        way_out = f"\nIf the {type(args[0]).__name__} holds the inputs, unpack it: explore(fn, *inputs)."
+    return ExplorerError(f"Capture failed{place}: {type(error).__name__}: {error}{way_out}")

@@ -1,0 +1,85 @@
+"""The callable that stands in for a recorded program: Dynamo runs its Python, and each graph runs as a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from explorer.capture.breaks import Break
+from explorer.capture.call import Call
+from explorer.capture.dynamo_graph import DynamoGraph
+from explorer.errors import ExplorerError
+from explorer.execute.executors import choose
+from explorer.execute.fused import Fused, Wrap, check_on_cuda, summary
+from explorer.execute.options import Options
+from explorer.execute.site import Site
+from explorer.partition.rules import Rules
+from explorer.primitives.lowered import Lowered, Subject
+from explorer.primitives.recorded import Recorded
+from explorer.progress import Progress
+
+
+class Stepwise:
+    """Call it like the original. Another branch, shape or state gives new graphs, under the same rules."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        recorded: Recorded,
+        rules: Rules,
+        options: Options,
+        *,
+        wrap: Wrap | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._explorer_original, self._recorded = subject.fn, recorded
+        self._rules, self._options, self._wrap, self._progress = rules, options, wrap, progress
+        executor = choose(options.executor, recorded.device)
+        self.executor, self.executor_reason = executor.name, executor.reason
+        if options.cuda_graph:
+            check_on_cuda(recorded.device)
+        self._runs: dict[DynamoGraph, Callable[..., Any]] = {}
+        self._latest: dict[Callable[..., Any], None] = {}
+
+    @property
+    def partitions(self) -> list[Site]:
+        """Those of the latest call, each with its status, error, tuning and repro()."""
+        return [site for run in self._latest if isinstance(run, Fused) for site in run.partitions]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._explorer_original(*args, **kwargs)
+        self._latest = {}
+        return self._recorded.splitter.call(self, args, kwargs)
+
+    def __repr__(self) -> str:
+        return summary(self)
+
+    def run_graph(self, graph: DynamoGraph, inputs: tuple[Any, ...]) -> Any:
+        run = self._runs.get(graph) or self._runs.setdefault(graph, self._compiled(graph, inputs))
+        self._latest[run] = None
+        return run(*inputs)
+
+    def note_break(self, found: Break) -> None:
+        """The program's breaks are those of the recorded call."""
+
+    def _compiled(self, graph: DynamoGraph, inputs: tuple[Any, ...]) -> Callable[..., Any]:
+        try:
+            part = self._recorded.lower(Call(graph, inputs, {}), backward=graph.needs_backward)
+        except ExplorerError as error:
+            return graph.in_eager(error, strict=self._options.strict)
+        if part.device.type != self._recorded.device.type:  # such as a counter that a step keeps on the CPU
+            return graph
+        subject = Subject(graph, (), {}, graph.needs_backward)
+        watching: dict[str, Any] = {"wrap": self._wrap, "progress": self._progress}
+        return Fused(subject, part, self._rules, self._options, lower=self._recorded.lower, **watching)
+
+
+def compiled(
+    subject: Subject, lowered: Lowered | Recorded, rules: Rules, options: Options, **watching: Any
+) -> Fused | Stepwise:
+    if isinstance(lowered, Recorded):
+        return Stepwise(subject, lowered, rules, options, **watching)
+    return Fused(subject, lowered, rules, options, **watching)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from explorer.capture.breaks import Break
 from explorer.capture.graph import Graph, is_view, producer, specs_of, target_name
 from explorer.partition.cuts import cuts
 from explorer.partition.partitioner import Partitioning
@@ -17,15 +18,17 @@ from explorer.partition.wording import format_bytes
 
 @dataclass(frozen=True)
 class Saved:
-    """A tensor that forward keeps for backward. `is_input` marks an input or a view of one, which adds no memory."""
+    """A tensor that `graph` keeps for backward. `is_input` marks an input or a view of one, which adds no memory."""
 
     name: str
     spec: str
     bytes: int
     is_input: bool
+    graph: str = "forward"
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.spec}, {format_bytes(self.bytes)}{' (an input)' if self.is_input else ''}"
+        name = self.name if self.graph == "forward" else f"{self.name} in {self.graph}"
+        return f"{name}: {self.spec}, {format_bytes(self.bytes)}{' (an input)' if self.is_input else ''}"
 
 
 def saved_tensors(forward: Graph) -> list[Saved]:
@@ -35,8 +38,13 @@ def saved_tensors(forward: Graph) -> list[Saved]:
         while is_view(base):
             base = producer(base.all_input_nodes[0])
         name = forward.input_labels.get(op.name, op.name)
-        saved += [Saved(name, str(spec), spec.nbytes, base.op != "call_function") for spec in specs_of(node)]
+        is_input = base.op != "call_function"
+        saved += [Saved(name, str(spec), spec.nbytes, is_input, forward.name) for spec in specs_of(node)]
     return saved
+
+
+def break_dict(graph_break: Break) -> dict[str, Any]:
+    return {"source": graph_break.source, "reason": graph_break.reason, "after": graph_break.after}
 
 
 def graph_dict(p: Partitioning) -> dict[str, Any]:
@@ -73,7 +81,7 @@ def _op_dict(p: Partitioning, op: fx.Node) -> dict[str, Any]:
         "is_view": is_view(op),
         "primitives": primitive_names(p, op),
     }
-    return entry | {"forward_op": p.graph.forward_ops.get(op.name)} if p.graph.name == "backward" else entry
+    return entry | {"forward_op": p.graph.forward_ops.get(op.name)} if p.graph.is_backward else entry
 
 
 def _shapes(node: fx.Node) -> list[str]:

@@ -3,42 +3,64 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import fx
 
 from explorer.capture.graph import Graph, is_getitem, producer
-from explorer.errors import ExplorerError, choice, did_you_mean
+from explorer.errors import ExplorerError, did_you_mean
 from explorer.partition.rules import SELECTORS, Rules, as_selector, names_for
 from explorer.partition.wording import label, listed
 
 
+class Found(NamedTuple):
+    graph: Graph
+    op: fx.Node
+
+
 def graph_named(graphs: Collection[str], name: object) -> str:
-    name = choice("graph", name, ("forward", "backward"))
-    if name not in graphs:
+    word = str(name).strip().lower()
+    if word in graphs:
+        return word
+    forward = word.replace("backward", "forward")
+    if forward in graphs and len(graphs) == 1:
         raise ExplorerError(
             "This program has no backward graph. Capture it with backward=True, and an input that requires grad."
         )
-    return name
+    if forward in graphs:
+        raise ExplorerError(f"This program has no {word}, since nothing in {forward} needs a gradient.")
+    raise ExplorerError(f"graph={name!r} is not one of this program's: {listed(graphs)}.{did_you_mean(word, graphs)}")
 
 
 def find_ops(graphs: Mapping[str, Graph], words: Collection[object], graph: str | None) -> tuple[str, list[fx.Node]]:
-    """The first graph that holds all of `words`, and the op that each means there.
+    """The first graph that holds all of `words`, forward graphs first, and the op that each means there.
 
-    A word is an op's name, or else a kind or a `file:line` that only one op has.
+    A word is an op's name, or else a kind or a `file:line` that only one op has. `forward_1:mul` names its graph too.
     """
-    names = list(graphs) if graph is None else [graph_named(graphs, graph)]
-    found = [_matches({name: graphs[name] for name in names}, word) for word in words]
+    names = _forward_first(graphs) if graph is None else [graph_named(graphs, graph)]
+    found = [_matches(graphs, names, word) for word in words]
     shared = [name for name in names if all(name in matches for matches in found)]
     if not shared:
         places = listed(f"{word!r} is in {next(iter(matches))}" for word, matches in zip(words, found, strict=True))
         raise ExplorerError(f"{places}. The two graphs run at different times, so their ops never fuse.")
     name = shared[0]
-    for word, matches in zip(words, found, strict=True):
-        if len(matches[name]) > 1:
-            options = listed(label(graphs[name], op) for op in matches[name])
-            raise ExplorerError(f"{str(word)!r} fits {len(matches[name])} ops: {options}. Name one of them.")
-    return name, [matches[name][0] for matches in found]
+    return name, [_only(graphs[name], word, matches[name]) for word, matches in zip(words, found, strict=True)]
+
+
+def ops_across_graphs(graphs: Mapping[str, Graph], words: Sequence[object]) -> list[Found] | None:
+    """The two ops, if `words` mean ops on different sides of a graph break."""
+    if len(words) != 2:
+        return None
+    found = [_matches(graphs, _forward_first(graphs), word) for word in words]
+    first, second = (graphs[next(iter(matches))] for matches in found)
+    # A backward graph reuses the names of forward ops, so it counts only where a word needs it.
+    needs_backward = first.is_backward or second.is_backward
+    shared = [name for name in found[0] if name in found[1] and (needs_backward or not graphs[name].is_backward)]
+    if shared or first.forward_name == second.forward_name:
+        return None
+    sides = zip((first, second), words, found, strict=True)
+    return [Found(graph, _only(graph, word, matches[graph.name])) for graph, word, matches in sides]
 
 
 def check_selectors(graphs: Mapping[str, Graph], rules: Rules, accepted: Collection[str] = ()) -> None:
@@ -50,8 +72,25 @@ def check_selectors(graphs: Mapping[str, Graph], rules: Rules, accepted: Collect
             raise ExplorerError(f"{setting}=[{word!r}] names no op of this program.{_hint(word, known)}")
 
 
-def _matches(graphs: Mapping[str, Graph], word: object) -> dict[str, list[fx.Node]]:
+def _forward_first(graphs: Mapping[str, Graph]) -> list[str]:
+    return sorted(graphs, key=lambda name: graphs[name].is_backward)
+
+
+def _only(graph: Graph, word: object, ops: list[fx.Node]) -> fx.Node:
+    if len(ops) > 1:
+        options = listed(label(graph, op) for op in ops)
+        raise ExplorerError(f"{str(word)!r} fits {len(ops)} ops: {options}. Name one of them.")
+    return ops[0]
+
+
+def _matches(graphs: Mapping[str, Graph], names: list[str], word: object) -> dict[str, list[fx.Node]]:
     text = as_selector(word)
+    if prefix := re.fullmatch(r"((?:for|back)ward(?:_\d+)?)\s*:\s*(\D.*)", text):
+        name, text = graph_named(graphs, prefix[1]), as_selector(prefix[2])
+        if name not in names:
+            raise ExplorerError(f"{word!r} names {name}, and graph= names {names[0]}. Leave one of them out.")
+        names = [name]
+    graphs = {name: graphs[name] for name in names}
     for match in (_by_name, _by_kind, _by_line):
         if found := {name: ops for name, graph in graphs.items() if (ops := match(graph, text))}:
             return found
@@ -60,7 +99,9 @@ def _matches(graphs: Mapping[str, Graph], word: object) -> dict[str, list[fx.Nod
             if text in (node.name, graph.input_labels[node.name].lower()):
                 readers = listed(user.name for user in node.users if user.op != "output") or "no op"
                 raise ExplorerError(f"{word!r} is an input, not an op. It is read by {readers}.")
-    place = f"the {next(iter(graphs))} graph" if len(graphs) == 1 else "either graph"
+    place = (
+        f"the {next(iter(graphs))} graph" if len(graphs) == 1 else "either graph" if len(graphs) == 2 else "any graph"
+    )
     lines = dict.fromkeys(str(origin) for graph in graphs.values() for origin in graph.origins.values())
     hint = _hint(text, lines if ":" in text else _selectors_in(graphs))
     raise ExplorerError(f"There is no op {word!r} in {place}.{hint}")

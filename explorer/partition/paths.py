@@ -56,6 +56,29 @@ def path_through(first: fx.Node, last: fx.Node, blocks: Callable[[fx.Node], bool
     return [op for op, _ in shortest([(first, False)], {(last, True)}, onward)]
 
 
+def fence_round(first: fx.Node, last: fx.Node, is_unsupported: Callable[[fx.Node], bool]) -> list[fx.Node]:
+    """The ops that could merge with `first`, `last` or the ops that join them, and are not needed to join them."""
+
+    def partners(op: fx.Node) -> list[fx.Node]:
+        readers = (user for operand in op.all_input_nodes for user in consumers(producer(operand)))
+        return [other for other in (*neighbours(op), *readers) if is_op(other) and not is_unsupported(other)]
+
+    link = shortest([first], {last}, consumers) or shortest([first], {last}, partners)
+    needed = _reached(link, consumers) & _reached(link, lambda op: map(producer, op.all_input_nodes))
+    fence = {other for op in needed for other in partners(op)} - needed
+    return [op for op in first.graph.nodes if op in fence]
+
+
+def _reached(starts: Iterable[T], onward: Callable[[T], Iterable[T]]) -> set[T]:
+    seen = set(starts)
+    stack = list(seen)
+    while stack:
+        fresh = set(onward(stack.pop())) - seen
+        seen |= fresh
+        stack += fresh
+    return seen
+
+
 def trail_ops(p: Partitioning, trail: Trail | None) -> list[fx.Node]:
     """The ops along a recorded cycle. The record has the edges between groups, and this adds the way across each."""
     nodes = p.primitives.nodes

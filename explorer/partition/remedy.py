@@ -1,7 +1,8 @@
-"""The smallest change of rules that fuses some ops, found by partitioning again."""
+"""A small change of rules that fuses some ops, found by partitioning again."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -11,74 +12,121 @@ from torch import fx
 
 from explorer.partition.diff import moved_ops
 from explorer.partition.partitioner import Partitioning, partition
-from explorer.partition.paths import path_through
+from explorer.partition.paths import fence_round, path_through
 from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
 from explorer.partition.wording import listed
 from explorer.primitives.support import NONE
+
+MAX_FENCE = 12  # ops that a suggestion may keep eager: a longer list is no help, and each costs a partitioning
 
 Lift = tuple[str, str | None]  # a what-if to take back: its setting, and its selector
 
 
 class Remedy(NamedTuple):
-    rules: Rules
-    change: str
+    """`rules` and `change` are None if none was found. `sentence` claims no more than was tried or proved."""
+
+    sentence: str
+    rules: Rules | None = None
+    change: str | None = None
+
+
+class _Change(NamedTuple):
+    settings: dict[str, Any]
+    lifts: list[Lift]
+    fence: list[str]  # ops to keep eager
 
 
 def shared_partitions(p: Partitioning, ops: Sequence[fx.Node]) -> list[int]:
     return sorted(set.intersection(*(set(p.partitions_with(op)) for op in ops)))
 
 
-def remedy(p: Partitioning, ops: Sequence[fx.Node]) -> Remedy | None:
-    """Fewest settings changed, and then fewest ops moved. `ops` are in graph order."""
-
-    def is_unsupported(op: fx.Node) -> bool:
-        return p.verdicts[op].support == NONE
-
-    if any(map(is_unsupported, ops)) or path_through(ops[0], ops[-1], is_unsupported):
-        return None
-    search = _Search(p, ops)
-    best: tuple[int, int, Remedy] | None = None
-    for settings in _main_changes(p.rules):
-        if best and len(settings) > best[0]:
-            break
-        if found := search.fewest_lifts(settings):
-            lifts, outcome = found
-            cost = len(settings) + len(lifts), len(moved_ops(p, outcome))
-            if best is None or cost < best[:2]:
-                best = *cost, Remedy(outcome.rules, _in_words(settings, lifts))
-    return best[2] if best else None
+def remedy(p: Partitioning, ops: Sequence[fx.Node]) -> Remedy:
+    """`ops` are in graph order."""
+    them, search = "them" if len(ops) == 2 else "it", _Search(p, ops)
+    if any(map(search.is_unsupported, ops)):
+        return Remedy(f"No change of rules fuses {them}.")
+    if path_through(ops[0], ops[-1], search.is_unsupported):
+        # A stray primitive of one, such as a broadcast, may still land beside the other.
+        return Remedy("No change of rules puts the whole of both in one partition.")
+    if change := search.by_settings() or search.by_fencing():
+        words = _in_words(change)
+        return Remedy(f"To fuse {them}, {words}.", search.rules_after(change), words)
+    tried = ["the other settings of ops, single_op and views"]
+    tried += ["taking back the what-ifs"] * bool(search.lifts) + ["keeping nearby ops eager"] * search.has_fenced
+    return Remedy(f"Nothing that was tried fuses {them}: {'; '.join(tried)}.")
 
 
 class _Search:
     def __init__(self, p: Partitioning, ops: Sequence[fx.Node]) -> None:
         self._p, self._ops = p, ops
         self._tried = [p]
-        self._lifts: list[Lift] = [(name, word) for name in ("eager", "as_view") for word in getattr(p.rules, name)]
+        self.has_fenced = False
+        self.lifts: list[Lift] = [(name, word) for name in ("eager", "as_view") for word in getattr(p.rules, name)]
         if p.rules.supported_by is not None:
-            self._lifts.append(("supported_by", None))
+            self.lifts.append(("supported_by", None))
 
-    def fewest_lifts(self, settings: dict[str, Any]) -> tuple[list[Lift], Partitioning] | None:
-        """Take back every what-if, and then restore each one that is not in the way."""
-        if outcome := self._attempt(settings, []):
-            return [], outcome
-        lifts = self._lifts
-        if not (lifts and (outcome := self._attempt(settings, lifts))):
+    def is_unsupported(self, op: fx.Node) -> bool:
+        return self._p.verdicts[op].support == NONE
+
+    def by_settings(self) -> _Change | None:
+        """Fewest settings changed, and then fewest ops moved."""
+        best: tuple[int, int, _Change] | None = None
+        for settings in _main_changes(self._p.rules):
+            if best and len(settings) > best[0]:
+                break
+            change = _Change(settings, [], [])
+            if not self._attempt(change):
+                change = _Change(settings, self.lifts, [])
+                if not (self.lifts and self._attempt(change)):
+                    continue
+                change = self._pared(change, "lifts")
+            cost = len(settings) + len(change.lifts), len(moved_ops(self._p, self._outcome(change)))
+            if best is None or cost < best[:2]:
+                best = *cost, change
+        return best[2] if best else None
+
+    def by_fencing(self) -> _Change | None:
+        """Merging is greedy, so a neighbour that joined first can be what makes the cycle or fills the partition."""
+        loosest = {"ops": "nvfuser", "single_op": True, "views": "free"}
+        settings = {name: value for name, value in loosest.items() if value != getattr(self._p.rules, name)}
+        fence = [op.name for op in fence_round(self._ops[0], self._ops[-1], self.is_unsupported)]
+        if not 0 < len(fence) <= MAX_FENCE:
             return None
-        for lift in self._lifts:
-            fewer = [other for other in lifts if other != lift]
-            if fewer and (without := self._attempt(settings, fewer)):
-                lifts, outcome = fewer, without
-        return lifts, outcome
+        self.has_fenced = True
+        change = _Change(settings, self.lifts, fence)
+        if not self._attempt(change):
+            return None
+        for part in ("settings", "lifts", "fence"):
+            change = self._pared(change, part)
+        return change
 
-    def _attempt(self, settings: dict[str, Any], lifts: list[Lift]) -> Partitioning | None:
-        p = self._p
+    def rules_after(self, change: _Change) -> Rules:
+        rules = self._p.rules
         kept: dict[str, Any] = {
-            name: word and [other for other in getattr(p.rules, name) if (name, other) not in lifts]
-            for name, word in lifts
+            name: word and [other for other in getattr(rules, name) if (name, other) not in change.lifts]
+            for name, word in change.lifts
         }
-        outcome = partition(p.graph, p.verdicts, replace(p.rules, **settings, **kept), self._tried)
-        self._tried.append(outcome)
-        return outcome if shared_partitions(outcome, self._ops) else None
+        kept["eager"] = [*kept.get("eager", rules.eager), *change.fence]
+        return replace(rules, **change.settings, **kept)
+
+    def _pared(self, change: _Change, part: str) -> _Change:
+        """Without each edit of one part that the ops fuse without."""
+        for edit in getattr(change, part):
+            rest: Any = [other for other in getattr(change, part) if other != edit]
+            fewer = change._replace(**{part: {n: change.settings[n] for n in rest} if part == "settings" else rest})
+            if self._attempt(fewer):
+                change = fewer
+        return change
+
+    def _attempt(self, change: _Change) -> bool:
+        return bool(shared_partitions(self._outcome(change), self._ops))
+
+    def _outcome(self, change: _Change) -> Partitioning:
+        p, rules = self._p, self.rules_after(change)
+        if known := next((each for each in self._tried if each.rules == rules), None):
+            return known
+        self._tried.append(partition(p.graph, p.verdicts, rules, self._tried))
+        return self._tried[-1]
 
 
 def _main_changes(rules: Rules) -> list[dict[str, Any]]:
@@ -92,7 +140,9 @@ def _main_changes(rules: Rules) -> list[dict[str, Any]]:
     return sorted(changes, key=len)
 
 
-def _in_words(settings: dict[str, Any], lifts: list[Lift]) -> str:
-    values = [f"{name}={value!r}".replace("'", '"') for name, value in settings.items()]
-    edits = [f'remove "{word}" from {name}' if word else f"remove {name}" for name, word in lifts]
+def _in_words(change: _Change) -> str:
+    values = [f"{name}={value!r}".replace("'", '"') for name, value in change.settings.items()]
+    edits = [f'remove "{word}" from {name}' if word else f"remove {name}" for name, word in change.lifts]
+    if change.fence:
+        edits.append(f"add {', '.join(map(json.dumps, change.fence))} to eager")
     return listed([f"set {' and '.join(values)}", *edits] if values else edits)

@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
+from explorer.capture.breaks import Break
 from explorer.partition.partitioner import Partitioning
+from explorer.partition.sequence import reason_of, running_order
 from explorer.partition.wording import counted, listed
 
 _MAX_LINES = 8
+
+
+def program_outline(partitionings: Mapping[str, Partitioning], breaks: Sequence[Break]) -> list[str]:
+    """Every graph, with the breaks between them."""
+    lines = []
+    for item in running_order((p.graph for p in partitionings.values()), breaks):
+        if isinstance(item, Break):
+            lines.append(f"graph break at {item.source}: {reason_of(item)}")
+        else:
+            lines += (line for name in item for line in outline(partitionings[name]))
+    return lines
 
 
 def outline(p: Partitioning) -> list[str]:

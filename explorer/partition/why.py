@@ -13,7 +13,7 @@ from explorer.partition.groups import edges_of
 from explorer.partition.partitioner import Merge, Partitioning
 from explorer.partition.paths import across_group, consumers, neighbours, path_through, shortest, trail_ops
 from explorer.partition.reasons import cycle_blocker, reason_for, refusal_clause
-from explorer.partition.remedy import remedy, shared_partitions
+from explorer.partition.remedy import Remedy, remedy, shared_partitions
 from explorer.partition.rules import Rules
 from explorer.partition.wording import arrows, label, partition_names
 
@@ -50,11 +50,9 @@ def why(p: Partitioning, a: fx.Node, b: fx.Node | None = None, *, suggest: bool 
         return Answer(_together(p, ops, shared), p.graph.name, names, True)
 
     sentences, path = _apart(p, *ops) if len(ops) == 2 else ([reason_for(p, a)], [])
-    fix, them = remedy(p, ops) if suggest else None, "them" if len(ops) == 2 else "it"
-    if suggest:
-        sentences.append(f"To fuse {them}, {fix.change}." if fix else f"No change of rules fuses {them}.")
-    text = " ".join(dict.fromkeys(sentences))
-    return Answer(text, p.graph.name, names, False, tuple(op.name for op in path if is_op(op)), *(fix or ()))
+    fix = remedy(p, ops) if suggest else Remedy("")
+    text = " ".join(dict.fromkeys(filter(None, [*sentences, fix.sentence])))
+    return Answer(text, p.graph.name, names, False, tuple(op.name for op in path if is_op(op)), fix.rules, fix.change)
 
 
 def _together(p: Partitioning, ops: Sequence[fx.Node], shared: list[int]) -> str:

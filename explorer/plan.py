@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from explorer.errors import ExplorerError
 from explorer.execute.code import PartitionCode, code_of
-from explorer.execute.fused import Fused
 from explorer.execute.kernel import Executor
 from explorer.execute.options import Options
-from explorer.execute.stepwise import Stepwise, compiled
+from explorer.execute.stepwise import Compiled, compiled
 from explorer.files import PathLike, write_text
 from explorer.measure.resize import Inputs
 from explorer.measure.sweep import Sweep
@@ -55,7 +54,7 @@ class Plan:
         *,
         strict: bool = False,
         **unknown: Any,
-    ) -> Fused | Stepwise:
+    ) -> Compiled:
         """A callable that stands in for the original. Each partition compiles when it is first reached.
 
         executor: "nvfuser", "inductor", "aten", or "auto" for the first of those that can run here.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -12,23 +12,38 @@ from torch import nn
 
 from explorer.capture.dynamo_graph import DynamoGraph
 from explorer.capture.graph import Origin
-from explorer.capture.state import PythonState, is_plain_value, is_traceable, value_key
+from explorer.capture.state import PythonState
+from explorer.capture.walk import Seen, is_plain_value, is_traceable, value_key
 from explorer.errors import ExplorerError
-from explorer.torch_internals import any_autocast, pytree
+from explorer.torch_internals import any_autocast, pytree, switches
 from explorer.torch_internals.dynamo import uncompiled
 
 _AUTOCAST_DEVICES = ("cuda", "cpu")
 
 
-class Call:
-    """`fn(*args, **kwargs)`, taken apart. Passing the `previous` call saves walking unchanged state again."""
+def roots_of(fn: Callable[..., Any], objects: Iterable[object]) -> dict[str, object]:
+    return {"": fn} | {f"argument{at}": item for at, item in enumerate(objects)}
 
-    __slots__ = ("args", "fn", "key", "kwargs", "leaves", "objects", "state", "state_key", "structure", "tensors")
+
+class Call:
+    """`fn(*args, **kwargs)`, taken apart.
+
+    `seen` is the code that it is known to run. Passing the `previous` call saves walking unchanged state again.
+    """
+
+    __slots__ = (
+        *("args", "fn", "key", "kwargs", "leaves", "objects", "seen", "state", "state_key", "structure", "tensors"),
+    )
 
     def __init__(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], previous: Call | None = None
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        seen: tuple[Seen, ...] = (),
+        previous: Call | None = None,
     ) -> None:
-        self.fn, self.args, self.kwargs = fn, args, kwargs
+        self.fn, self.args, self.kwargs, self.seen = fn, args, kwargs, seen
         self.leaves: Sequence[Any] = args
         self.structure: Any = None
         self.objects: list[Any] = []
@@ -42,12 +57,12 @@ class Call:
 
         self.state: PythonState
         self.state_key: _Hashed
-        if previous and list(map(id, self.objects)) == list(map(id, previous.objects)) and previous.state.is_current():
+        is_same = previous and previous.seen is seen and list(map(id, self.objects)) == list(map(id, previous.objects))
+        if previous and is_same and previous.state.is_current():
             self.state, self.state_key = previous.state, previous.state_key
         else:
-            _reject_arrays(self.objects)
-            self.state = PythonState({"": fn} | {f"argument{i}": item for i, item in enumerate(self.objects)})
-            self.state_key = _Hashed(self.state.description)
+            self.state = PythonState(self.roots(), seen)
+            self.state_key = _Hashed(tuple(self.state.description))
 
         tensors = passed + self.state.tensors
         distinct = {id(tensor): tensor for tensor in tensors}
@@ -61,7 +76,10 @@ class Call:
         except RuntimeError:  # some layouts have no strides
             self.check_tensors()
             raise
-        self.key = (constants, self.state_key, repeats, autocast_state(), torch.get_default_dtype(), *specs)
+        self.key = (constants, self.state_key, repeats, autocast_state(), switches(), *specs)
+
+    def roots(self) -> dict[str, object]:
+        return roots_of(self.fn, self.objects)
 
     def forget_arguments(self) -> None:
         """Keep only what the next call needs, so that the arguments can be freed."""
@@ -103,6 +121,8 @@ class Call:
         return tuple(tuple(group) for group in sharing.values() if len(group) > 1)
 
     def check_tensors(self) -> None:
+        if any(isinstance(item, numpy.ndarray) for item in self.objects):
+            raise ExplorerError("An input is a NumPy array. Convert it with torch.from_numpy(array).")
         for name, tensor in zip(self.tensor_names(), self.tensors, strict=True):
             if not is_traceable(tensor):
                 raise untraceable(f"In {name_and_place(self.fn)}, `{name}`", tensor)
@@ -118,6 +138,11 @@ def untraceable(what: str, tensor: torch.Tensor) -> ExplorerError:
     else:
         kind, way_out = f"a {'nested tensor' if tensor.is_nested else type(tensor).__name__}", "a plain torch.Tensor"
     return ExplorerError(f"{what} is {kind}, and only plain dense tensors can be captured. Pass {way_out} instead.")
+
+
+def whole_state(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> PythonState:
+    """For a call that really runs. It may change its arguments' lists and dicts, and gradients too."""
+    return PythonState(roots_of(fn, args) | dict(kwargs), everything=True)
 
 
 def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
@@ -168,9 +193,13 @@ def callable_name(fn: Callable[..., Any]) -> str:
     return getattr(fn, "__name__", type(fn).__name__)
 
 
+def start_of(fn: Callable[..., Any]) -> Origin | None:
+    code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
+    return Origin.at(code.co_filename, code.co_firstlineno) if code else None
+
+
 def name_and_place(fn: Callable[..., Any]) -> str:
-    code = getattr(getattr(fn, "forward", fn), "__code__", None)
-    return callable_name(fn) + (f" ({Origin.at(code.co_filename, code.co_firstlineno)})" if code else "")
+    return callable_name(fn) + (f" ({start})" if (start := start_of(fn)) else "")
 
 
 def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
@@ -195,11 +224,6 @@ def _is_object(leaf: object) -> bool:
 
 def _leaf_key(leaf: object) -> Hashable:
     return value_key(leaf) if is_plain_value(leaf) else isinstance(leaf, torch.Tensor)
-
-
-def _reject_arrays(objects: list[Any]) -> None:
-    if any(isinstance(item, numpy.ndarray) for item in objects):
-        raise ExplorerError("An input is a NumPy array. Convert it with torch.from_numpy(array).")
 
 
 class _Hashed:

@@ -116,7 +116,7 @@ def _cell_title(file: str) -> str:
     from IPython import get_ipython
 
     shell = get_ipython()
-    label = shell and shell.compile.format_code_name(file)
+    label = hasattr(getattr(shell, "compile", None), "format_code_name") and shell.compile.format_code_name(file)
     return label[1] if label else "cell"
 
 

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import operator
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
 import torch
+from torch import nn
 
 from explorer.capture.aot import AotTrace
-from explorer.capture.call import Call, callable_name, name_and_place
+from explorer.capture.call import Call, callable_name, name_and_place, start_of
 from explorer.capture.graph import Graph
-from explorer.capture.outputs import Outputs
-from explorer.capture.refusals import Refusal, failure
+from explorer.capture.holders import Owner
+from explorer.capture.outputs import Outputs, Result
+from explorer.capture.refusals import NotOneGraph, Refusal, failure
 from explorer.capture.runtime import Runtime
-from explorer.capture.state import is_plain_value
+from explorer.capture.state import Place, PythonState, Untouchable
 from explorer.capture.tracer import MAX_OPS, Retrace, Tracer, too_many_ops
+from explorer.capture.watcher import Interrupts, Watcher
 from explorer.errors import ExplorerError, warn
-from explorer.torch_internals import Boxed, pytree
+from explorer.torch_internals import Boxed, mark_as_parameter, pytree
 from explorer.torch_internals.dynamo import pretend_compiling
 
 _MAX_ATTEMPTS = 8
@@ -31,6 +35,7 @@ _MAX_ATTEMPTS = 8
 class Capture:
     graphs: Mapping[str, Graph]
     outputs: Outputs
+    inputs: int  # how many of a call's tensors it takes. The rest were found while tracing, and no op uses them
     strays: list[torch.Tensor]
     runtime: Runtime
 
@@ -38,39 +43,41 @@ class Capture:
     def has_effects(self) -> bool:
         return self.runtime.has_effects
 
+    def needs_only(self, call: Call) -> bool:
+        """Whether all that it reads and writes is in the state that `call` has found."""
+        return not self.strays and self.inputs == len(call.tensors) and self.outputs.is_within(call.state)
+
     def run(self, call: Call, runners: Mapping[str, Boxed]) -> Any:
-        return self.outputs.deliver(call, self.runtime.run(call.tensors + self.strays, runners))
+        return self.outputs.deliver(call.state, self.runtime.run(call.tensors[: self.inputs] + self.strays, runners))
 
 
-def trace(call: Call, *, backward: bool, recompute: bool = True) -> Capture:
+def trace(call: Call, *, backward: bool, recompute: bool = True) -> tuple[Capture, Call]:
+    """The capture, and the call again with all the state that its code turned out to reach."""
     call.check_tensors()
-    tracer = Tracer(call.state.module_paths)
-    as_compiled = False
-    for _ in range(_MAX_ATTEMPTS):
-        attempt = _Attempt(call, tracer, backward, recompute)
-        try:
-            with pretend_compiling() if as_compiled else contextlib.nullcontext():
-                capture = attempt.run()
-        except Retrace:
-            continue
-        except Refusal as refusal:
-            # Libraries often check their inputs' values in eager only. The eager path goes first, being the truth.
-            if refusal.reads_data and not as_compiled:
+    with Interrupts() as interrupts:
+        tracer = Tracer(call.state.module_paths, interrupts)
+        as_compiled = False
+        for _ in range(_MAX_ATTEMPTS):
+            attempt = _Attempt(call, tracer, backward, recompute)
+            try:
+                with pretend_compiling() if as_compiled else contextlib.nullcontext():
+                    attempt.run()
+            except Retrace:
+                pass
+            except Refusal as refusal:
+                # Libraries often check their inputs' values in eager only. The eager path goes first, being the truth.
+                if as_compiled or not refusal.reads_data:
+                    raise refusal.error from None
                 as_compiled = True
-                continue
-            raise refusal.error from None
-        except Exception as error:
-            raise failure(error, call.args, attempt.tensors, attempt.names) from error
-        if attempt.frozen:
-            warn(
-                f"{callable_name(call.fn)} changes Python state when it runs: {', '.join(attempt.frozen)}. "
-                "That state is frozen at capture, and the compiled callable will not change it. "
-                "Keep it in a tensor or a buffer, or update it outside the function.",
-            )
-        return capture
+            except Exception as error:
+                raise failure(error, call.args, attempt.tensors, attempt.names) from error
+            else:
+                call = attempt.wider_call()
+                return attempt.capture(call), call
+            call = attempt.wider_call()
     raise ExplorerError(
         f"{callable_name(call.fn)} uses a tensor that is made anew on each call, outside torch's view "
-        "(torch.from_numpy does this). Pass it as an input, or make it with torch.tensor(...)."
+        "(torch.from_numpy does this). Pass it as an input, make it with torch.tensor(...), or use explorer.record."
     )
 
 
@@ -78,60 +85,114 @@ class _Attempt:
     """One run of AOT Autograd, which calls `flat_fn` more than once."""
 
     def __init__(self, call: Call, tracer: Tracer, backward: bool, recompute: bool) -> None:
-        self.call, self.tracer, self.backward, self.recompute = call, tracer, backward, recompute
-        self.strays = list(tracer.strays.values())
+        self.call, self.tracer, self.backward = call, tracer, backward
+        self.state = PythonState(call.roots(), call.seen)  # its own, since it grows
+        self.watcher = Watcher(self.state, call.seen)
+        tracer.module_paths = self.state.module_paths
+        found = set(map(id, call.tensors))
+        self.strays = [tensor for key, tensor in tracer.strays.items() if key not in found]
         self.tensors = call.tensors + self.strays
         self.names = call.tensor_names() + [f"constant{index}" for index in range(len(self.strays))]
         self.frozen: dict[str, None] = {}
-        self.outputs: Outputs
+        self.aot = AotTrace(self.tensors, self.names, call.arguments(), tracer.origins, recompute)
+        self.stand_ins: dict[int, Any] = {}
+        self.assigned: dict[Place, torch.Tensor] = {}
+        self.passes = 0
+        self.result: Result
 
-    def run(self) -> Capture:
-        aot = AotTrace(self.tensors, self.names, self.call.arguments(), self.tracer.origins, self.recompute)
+    def run(self) -> None:
         try:
             with self._random_state_kept():
-                aot.run(self.flat_fn, self.backward)
+                self.aot.run(self.flat_fn, self.backward)
+            late = self.state.changes(self.stand_ins)  # hooks and custom backwards have run since
+            self.frozen |= {holder.name(key): None for holder, key in late.assigned.keys() - self.assigned.keys()}
+            self.frozen |= dict.fromkeys(late.others) | self.watcher.outside
         finally:
-            self.call.state.restore()
-        runtime = aot.runtime(self.outputs.count)
+            self.state.restore()
+
+    def wider_call(self) -> Call:
+        call = self.call
+        is_same = len(self.watcher.seen) == len(call.seen)
+        return call if is_same else Call(call.fn, call.args, call.kwargs, tuple(self.watcher.seen))
+
+    def capture(self, call: Call) -> Capture:
+        runtime = self.aot.runtime(len(self.result.tensors) + len(self.assigned))
         if sum(len(graph.ops) for graph in runtime.graphs.values()) > MAX_OPS:
-            raise Refusal(ExplorerError(too_many_ops()))
-        return Capture(runtime.graphs, self.outputs, self.strays, runtime)
+            raise ExplorerError(too_many_ops())
+        if self.frozen:
+            warn(
+                f"{callable_name(call.fn)} changes or depends on state outside its tensors: {', '.join(self.frozen)}. "
+                "That state is frozen at capture, and the compiled callable will not change it. "
+                "Keep it in a tensor or a buffer, update it outside the function, or use explorer.record.",
+            )
+        outputs = Outputs.of(self.result, self.pickled, list(self.assigned), call.state)
+        capture = Capture(runtime.graphs, outputs, len(self.call.tensors), self.strays, runtime)
+        for owner in (self, self.aot):  # AOT Autograd holds on to both, and the example inputs must be free to go
+            vars(owner).clear()
+        return capture
 
     def flat_fn(self, *traced: torch.Tensor) -> list[torch.Tensor]:
-        state = self.call.state
-        stand_ins = dict(zip(map(id, self.tensors), traced, strict=True))
-        # The stand-ins stay after this returns: checkpointing and custom backwards run user code later.
-        state.restore()
-        state.install(stand_ins)
-        args, kwargs = self.call.rebuild(stand_ins)
+        self.passes += 1
+        self._install(traced)
+        args, kwargs = self.call.rebuild(self.stand_ins)
         passed = pytree.tree_leaves((args, kwargs))
-        self.tracer.begin(stand_ins)
+        self.tracer.begin(self.stand_ins)
         try:
-            with self.tracer, torch.set_grad_enabled(self.backward or self.tracer.needs_grad):
-                result = self.call.fn(*args, **kwargs)
-            leaves, structure = pytree.tree_flatten(result, is_leaf=lambda value: isinstance(value, torch.Size))
-            assigned, changed = state.changes(stand_ins)
-            tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] + list(assigned.values())
-            tensors = [self.tracer.traced(tensor) for tensor in tensors]
+            with (
+                self.tracer,
+                torch.set_grad_enabled(self.backward or self.tracer.needs_grad),
+                self.watcher.watching() if self.passes == 1 else contextlib.nullcontext(),
+            ):
+                result = contextvars.copy_context().run(self.call.fn, *args, **kwargs)
+            self._take_apart(result)
+            tensors = [self.tracer.traced(tensor) for tensor in (*self.result.tensors, *self.assigned.values())]
         except Exception:
             self.tracer.finish()  # a pass that is no trace may fail for that reason alone
             raise
         self.tracer.finish()
 
-        for leaf in leaves:
-            if not (isinstance(leaf, (torch.Tensor, torch.Size)) or is_plain_value(leaf)):
-                raise Refusal(ExplorerError(_opaque_output(self.call.fn, leaf)))
         after = pytree.tree_leaves((args, kwargs))
         if len(after) != len(passed) or not all(map(operator.is_, after, passed)):
-            changed.append("a list or dict among its arguments")
-        self.frozen.update(dict.fromkeys(changed))
-        self.outputs = Outputs.of(leaves, structure, list(assigned))
+            self.frozen["a list or dict among its arguments"] = None
         if self.backward:
             return tensors
         inputs = set(map(id, traced))
         return [
             t.detach() if t.grad_fn is not None and id(t) not in inputs and not t._is_view() else t for t in tensors
         ]
+
+    def _install(self, traced: Sequence[torch.Tensor]) -> None:
+        """The stand-ins stay after the pass: checkpointing and custom backwards run user code later."""
+        self.stand_ins = {id(iterator): Untouchable(self._takes_item) for iterator in self.state.iterators}
+        for real, stand_in in zip(self.tensors, traced, strict=True):
+            self.stand_ins[id(real)] = stand_in
+            vars(stand_in).update(vars(real) | vars(stand_in))
+            if isinstance(real, nn.Parameter):
+                mark_as_parameter(stand_in)
+        self.state.restore()
+        self.state.install(self.stand_ins)
+
+    def _takes_item(self) -> Refusal:
+        return Refusal(NotOneGraph(self.tracer.origin(), "takes an item from an iterator", "Pass the item as an input"))
+
+    def _take_apart(self, result: Any) -> None:
+        changes = self.state.changes(self.stand_ins)
+        # Frozen, such an object would go on as if the call had not happened, in ways that only its library knows.
+        if objects := [name for name, owner in changes.others.items() if owner is Owner.OBJECT]:
+            lines = (self.tracer.made_at.get(id(t)) for t in (*changes.assigned.values(), *changes.stored))
+            origin = next(filter(None, lines), None) or start_of(self.call.fn) or self.tracer.origin()
+            raise Refusal(NotOneGraph(origin, f"is part of a change to a Python object ({objects[0]})"))
+        self.assigned, self.result = changes.assigned, Result(result, lambda value: id(value) in self.state.numbers)
+        try:
+            self.pickled = self.result.pickled()
+        except Result.ERRORS as error:
+            kinds = ", ".join(dict.fromkeys(type(item).__name__ for item in self.result.objects))
+            raise Refusal(
+                ExplorerError(
+                    f"{name_and_place(self.call.fn)} returns a {kinds}, which cannot be taken apart into tensors "
+                    f"({error}). Return them in a tuple, list or dict, or use explorer.record."
+                )
+            ) from None
 
     @contextlib.contextmanager
     def _random_state_kept(self) -> Iterator[None]:
@@ -148,8 +209,3 @@ class _Attempt:
         finally:
             random.setstate(python)
             numpy.random.set_state(array)
-
-
-def _opaque_output(fn: Any, leaf: object) -> str:
-    way_out = "Pass use_cache=False." if "Cache" in type(leaf).__name__ else "Return them in a tuple, list or dict."
-    return f"{name_and_place(fn)} returns a {type(leaf).__name__}, which cannot be taken apart into tensors. {way_out}"

@@ -18,7 +18,8 @@ from explorer.capture.constants import Constants
 from explorer.capture.dynamo_graph import dynamo_origin
 from explorer.capture.graph import Origin, is_torchs
 from explorer.capture.refusals import NotOneGraph, Refusal
-from explorer.capture.state import is_traceable
+from explorer.capture.walk import is_traceable
+from explorer.capture.watcher import Interrupts, unwatched
 from explorer.errors import ExplorerError
 from explorer.torch_internals import (
     MODULE_CALL_CODE,
@@ -51,13 +52,14 @@ def too_many_ops() -> str:
 class Tracer(TorchFunctionMode):
     """Stamps origins on nodes, swaps real tensors for traced ones, and refuses what a graph cannot hold."""
 
-    def __init__(self, module_paths: Mapping[int, str]) -> None:
+    def __init__(self, module_paths: Mapping[int, str], interrupts: Interrupts) -> None:
         super().__init__()
         self.origins: list[Origin] = []
         self.strays: dict[int, torch.Tensor] = {}  # real tensors that the state walk did not reach
         self.needs_grad = False
         self._size_is_known = False
-        self._module_paths = module_paths
+        self.module_paths, self._interrupts = module_paths, interrupts
+        self.made_at: dict[int, Origin] = {}  # by a result's id
         self.begin({})
 
     def begin(self, stand_ins: Mapping[int, torch.Tensor]) -> None:
@@ -80,7 +82,7 @@ class Tracer(TorchFunctionMode):
         if id(tensor) in self._stand_ins:
             return self._stand_ins[id(tensor)]
         if not is_traceable(tensor):
-            raise Refusal(untraceable(f"A tensor used at {self._origin().quoted()}", tensor))
+            raise Refusal(untraceable(f"A tensor used at {self.origin().quoted()}", tensor))
         self.strays[id(tensor)] = tensor
         self._found_stray = True
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
@@ -92,6 +94,11 @@ class Tracer(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", "")
         if name in _METADATA:
             return func(*args, **kwargs)
+        self._interrupts.check()
+        with unwatched():
+            return self._call(func, name, args, kwargs)
+
+    def _call(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
         if any(isinstance(leaf, torch.Tensor) and not is_traced(leaf) for leaf in leaves):
             args, kwargs = pytree.tree_map_only(torch.Tensor, self.traced, (args, kwargs))
@@ -114,15 +121,17 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _trace(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        origin = self._origin()
+        origin = self.origin()
         self.origins.append(origin)
         try:
             with fx_traceback.annotate({"origin": len(self.origins) - 1}):
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
         except DataDependentOutputException:
             raise self._reads_data("turns tensor data into a Python value") from None
         except DynamicOutputShapeException:
             raise self._reads_data("makes a tensor whose shape depends on data") from None
+        self.made_at[id(result)] = origin
+        return result
 
     def _shortcut(self, func: Callable[..., Any], args: Any, kwargs: Any, leaves: list[Any]) -> Any:
         """While only counting ops, a repeated call returns its first result: an oversized program is refused fast."""
@@ -137,19 +146,20 @@ class Tracer(TorchFunctionMode):
         if name in _READS_MEMORY:
             raise self._reads_data("hands a tensor's memory to NumPy or other code outside torch")
         if func in (torch.Tensor.backward, torch.autograd.backward):
-            raise Refusal(NotOneGraph(self._origin(), "calls backward()", "Return the loss and pass backward=True"))
+            raise Refusal(NotOneGraph(self.origin(), "calls backward()", "Return the loss and pass backward=True"))
         if func is torch.autograd.grad and not self.needs_grad:
             self.needs_grad = True
             raise Retrace
         if name == "__set__" and func.__self__.__name__ in ("data", "grad"):  # type: ignore[attr-defined]
-            raise Refusal(NotOneGraph(self._origin(), "assigns to .data or .grad", "Use copy_()"))
-        if name in ("grad", "retain_grad"):  # a stand-in has no gradient, and a graph keeps none
-            raise Refusal(NotOneGraph(self._origin(), "reads .grad" if name == "grad" else "calls retain_grad()"))
+            raise Refusal(NotOneGraph(self.origin(), "assigns to .data or .grad", "Use copy_()"))
+        # A stand-in has no gradient, and a graph keeps none.
+        if name in ("grad", "retain_grad") and func is not torch.autograd.grad:
+            raise Refusal(NotOneGraph(self.origin(), "reads .grad" if name == "grad" else "calls retain_grad()"))
         if name == "data":
             self._constants.forget()  # writes through .data leave the version as it is
 
     def _reads_data(self, cause: str) -> Refusal:
-        origin = self._origin()
+        origin = self.origin()
         inside_torch = is_torchs(origin.file)
         other_way = "That line is torch's: pass the layer an argument that skips it" if inside_torch else ""
         other_way = other_way or ("Rewrite it with torch.where" if cause == _BRANCHES_ON_DATA else "")
@@ -174,7 +184,7 @@ class Tracer(TorchFunctionMode):
                 attn_mask, is_causal = None, True
         return (query, key, value, attn_mask, dropout_p, is_causal), rest
 
-    def _origin(self) -> Origin:
+    def origin(self) -> Origin:
         """The innermost line outside torch, or else the line in torch's own layer, and the innermost module."""
         user = layer = other = module = None
         frame: FrameType | None = sys._getframe(1)
@@ -183,7 +193,7 @@ class Tracer(TorchFunctionMode):
         while frame and not frame.f_code.co_filename.startswith(_CAPTURE) and (user is None or module is None):
             file = frame.f_code.co_filename
             if frame.f_code is MODULE_CALL_CODE:
-                module = self._module_paths.get(id(frame.f_locals["self"])) if module is None else module
+                module = self.module_paths.get(id(frame.f_locals["self"])) if module is None else module
             elif not is_torchs(file):
                 user = user or (file, frame.f_lineno)
             elif file.startswith(_TORCH_LAYERS):

@@ -62,7 +62,7 @@ class Fused:
     ) -> None:
         self._fn, self._backward, self._recompute = subject.fn, subject.backward, subject.recompute
         self._rules, self._options, self._wrap, self._progress = rules, options, wrap, progress
-        self._lower = lower
+        self._lower, self._seen = lower, lowered.seen
         self._warned: set[Hashable] = set()
         self._captures = 1
         self._previous: Call | None = None
@@ -90,10 +90,12 @@ class Fused:
         version = self._current
         if version.is_plain or is_dynamo_compiling():
             return self._fn(*args, **kwargs)
-        call = Call(self._fn, args, kwargs, self._previous)
+        call = Call(self._fn, args, kwargs, self._seen, self._previous)
         backward = self._backward and torch.is_grad_enabled()
         if not version.fits(call, backward):
             version = self._switch(call, backward)
+            if call.seen is not self._seen:
+                call = Call(self._fn, args, kwargs, self._seen)
         try:
             if version.is_new:
                 build_ahead(version.sites, version.setting, self._progress)
@@ -115,7 +117,7 @@ class Fused:
         else:
             checked_callable(self._fn, call.args, call.kwargs)
             lowered = self._lower(call, backward=backward, recompute=self._recompute)
-            self._captures += 1
+            self._captures, self._seen = self._captures + 1, lowered.seen
             version = self._version(backward, lowered)
             if self._captures == MAX_CAPTURES:
                 warn(

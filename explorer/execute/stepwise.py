@@ -77,9 +77,12 @@ class Stepwise:
         return Fused(subject, part, self._rules, self._options, lower=self._recorded.lower, **watching)
 
 
+Compiled = Fused | Stepwise
+
+
 def compiled(
     subject: Subject, lowered: Lowered | Recorded, rules: Rules, options: Options, **watching: Any
-) -> Fused | Stepwise:
+) -> Compiled:
     if isinstance(lowered, Recorded):
         return Stepwise(subject, lowered, rules, options, **watching)
     return Fused(subject, lowered, rules, options, **watching)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,8 +14,8 @@ import torch
 from explorer.capture.call import callable_name
 from explorer.capture.graph import TensorSpec
 from explorer.errors import ExplorerError, ExplorerWarning
-from explorer.execute.fused import Fused
 from explorer.execute.options import Options
+from explorer.execute.stepwise import Compiled, compiled
 from explorer.measure import kernels
 from explorer.measure.agreement import Judge
 from explorer.measure.hardware import busy_cpu_notes, hardware_of, today
@@ -30,11 +29,17 @@ from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import Rules, settings_of
 from explorer.partition.traffic import Traffic, traffic
 from explorer.primitives.lowered import Lowered, Subject
+from explorer.primitives.recorded import Recorded
 from explorer.progress import Progress
 from explorer.torch_internals import pytree
+from explorer.torch_internals.dynamo import with_own_cache
 
 _INPUTS_NAMED = 3
 _CALLS_TO_RECORD = 4
+_OTHER_GRAPHS = (
+    "This call ran other graphs than the recorded one did, as a branch or an optimizer's first step can cause. "
+    "The times are this call's, and its new graphs have new names. Record it again to see them."
+)
 
 
 @dataclass
@@ -42,7 +47,7 @@ class _Runner:
     fn: Callable[..., Any]
     described: dict[str, Any]  # the fields of its Row that are known before it is timed
     first_call_seconds: float | None = None
-    probed: tuple[Probe, Fused, Fused] | None = None  # the watched callable, then the timed one
+    probed: tuple[Probe, Compiled, Compiled] | None = None  # the watched callable, then the timed one
     traffic: list[Traffic] = field(default_factory=list)
 
 
@@ -57,16 +62,24 @@ def bench_for(subject: Subject, identity: Identity, known: Lowered | None, progr
         progress(done, total, text)
 
     try:
-        report(0, 1, doing)
-        with trial_of(subject, identity, known.capture.strays if known else ()) as trial:
-            if known is None:
-                report(0, 1, "Capturing the program")
+        if identity.names is not None:
+            report(0, 1, doing)
+            with trial_of(subject, identity) as trial:
+                report(0, 1, "Recording the program")
+                yield Bench(trial, _recorded_again(trial), report)
+            return
+        if known is None:  # the capture finds the state that an eager call could change
+            report(0, 1, "Capturing the program")
+            with contextlib.suppress(ExplorerError):  # it may need inputs as a trial prepares them
+                known = current_capture(subject, identity, None)
+        report(0, 1, "Running in eager")
+        with trial_of(subject, identity, known) as trial:
             lowered = current_capture(trial.fresh_subject(), identity, known)
-            if lowered is known or not lowered.capture.strays:
+            if lowered is known or not (lowered.capture.strays or known is None):
                 yield Bench(trial, lowered, report)
                 return
         # The capture found more tensors, which need their gradients and their backups too.
-        with trial_of(subject, identity, lowered.capture.strays) as trial:
+        with trial_of(subject, identity, lowered) as trial:
             yield Bench(trial, current_capture(trial.fresh_subject(), identity, lowered), report)
     except ExplorerError:
         raise
@@ -76,12 +89,24 @@ def bench_for(subject: Subject, identity: Identity, known: Lowered | None, progr
         raise ExplorerError(f"{what} {during(doing)}: {error}") from error
 
 
+def _recorded_again(trial: Trial) -> Recorded:
+    """The trial has its own copy of the state, which the user's recording may not fit."""
+    found: list[Recorded] = []
+
+    def record(*args: Any, **kwargs: Any) -> None:
+        found.append(Recorded(replace(trial.subject, args=args, kwargs=kwargs), trial.identity.names))
+
+    trial.forward(record)()
+    trial.reset()
+    return found[0]
+
+
 class Bench:
     """Add the runners, which compiles them. Then call `check` or `measure`."""
 
-    def __init__(self, trial: Trial, lowered: Lowered, progress: Progress) -> None:
+    def __init__(self, trial: Trial, lowered: Lowered | Recorded, progress: Progress) -> None:
         self.trial, self.lowered, self._progress = trial, lowered, progress
-        self._notes: list[str] = []
+        self._notes = [] if lowered.fingerprint == trial.identity.fingerprint else [_OTHER_GRAPHS]
         self._runners = [_Runner(trial.subject.fn, {"label": "eager", "kind": "eager", "executor": "eager"})]
 
     def warm_up(self) -> None:
@@ -94,13 +119,15 @@ class Bench:
         self._progress(0, 1, "Generating code for the partitions")
         start = time.perf_counter()
         watched_options = replace(options, cuda_graph=False)  # a replay runs no Python
-        watched = Fused(trial.subject, self.lowered, rules, watched_options, wrap=probe.wrap, progress=self._progress)
+        watched = compiled(
+            trial.subject, self.lowered, rules, watched_options, wrap=probe.wrap, progress=self._progress
+        )
         with probe.announcing(watched.partitions, self._progress):
             self._call_once(watched)
         seconds = time.perf_counter() - start
         # What is timed is what `Plan.compile` gives, unwatched. Its kernels are compiled by now.
         self._progress(0, 1, "Recording the CUDA graph" if options.cuda_graph else "Running the compiled program")
-        fused = Fused(trial.subject, self.lowered, rules, options)
+        fused = compiled(trial.subject, self.lowered, rules, options)
         with warnings.catch_warnings(action="ignore", category=ExplorerWarning):
             for _ in range(_CALLS_TO_RECORD if options.cuda_graph else 1):
                 self._call_once(fused)
@@ -122,14 +149,14 @@ class Bench:
         """If it fails, the other rows are still worth having."""
         self._progress(0, 1, "Compiling with torch.compile")
         fn = self.trial.subject.fn
-        if is_worker():
+        if is_worker() and isinstance(self.lowered, Lowered):  # a recording lives in Dynamo's caches
             torch.compiler.reset()
         else:
-            fn = _with_own_cache(fn)
+            fn = with_own_cache(fn)
         start = time.perf_counter()
-        compiled = torch.compile(fn, dynamic=False)
+        peer = torch.compile(fn, dynamic=False)
         try:
-            self._call_once(compiled)
+            self._call_once(peer)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -138,7 +165,7 @@ class Bench:
             warnings.warn(self._notes[-1], ExplorerWarning, stacklevel=2)
             return
         described = {"label": "torch.compile", "kind": "torch.compile", "executor": "torch.compile"}
-        self._runners.append(_Runner(compiled, described, time.perf_counter() - start))
+        self._runners.append(_Runner(peer, described, time.perf_counter() - start))
 
     def check(self) -> list[Agreement]:
         """One for each runner that was added."""
@@ -182,8 +209,8 @@ class Bench:
             hardware,
             program=callable_name(trial.subject.fn),
             inputs=_inputs_of(trial.subject),
-            backward=trial.identity.backward,
-            fingerprint=trial.identity.fingerprint,
+            backward=any(graph.is_backward for graph in self.lowered.graphs.values()),
+            fingerprint=self.lowered.fingerprint,
             date=today(),
             notes=(*self._notes, *([] if on_gpu else busy_cpu_notes()), *noise_notes([row.wall for row in rows])),
             floor_bytes=next((sum(graph.floor for graph in r.traffic) for r in runners if r.traffic), None),
@@ -231,15 +258,6 @@ def label_for(executor: str, rules: Rules, options: Options) -> str:
 
 def _compile_seconds(runner: _Runner, wall: Stat) -> float | None:
     return None if runner.first_call_seconds is None else max(0.0, runner.first_call_seconds - wall.median)
-
-
-def _with_own_cache(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo caches by code object. A new one starts cold, and the user's own compiled functions stay compiled."""
-
-    def entry(*args: Any, **kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
-
-    return types.FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
 
 
 def _inputs_of(subject: Subject) -> str:

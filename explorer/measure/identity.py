@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 
 from explorer.capture.call import Call, autocast_state
 from explorer.capture.graph import specs_of
+from explorer.capture.walk import Seen
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.primitives.lowered import Lowered, Subject, lower
+from explorer.primitives.recorded import Recorded
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
 
@@ -25,20 +27,26 @@ class Changed(ExplorerError):
 class Identity:
     fingerprint: str
     device: torch.device
-    backward: bool
+    backward: bool  # a step differentiates the result
     has_effects: bool
     autocast: Autocast
     dtypes: frozenset[torch.dtype]  # of every tensor in the graphs
+    grad_enabled: bool = False  # even if no step differentiates the result
+    names: Mapping[str, str] | None = None  # a recorded program's, for its graphs
 
     @classmethod
-    def of(cls, lowered: Lowered) -> Identity:
+    def of(cls, lowered: Lowered | Recorded) -> Identity:
         nodes = [node for graph in lowered.graphs.values() for node in graph.nodes]
         dtypes = frozenset(spec.dtype for node in nodes for spec in specs_of(node))
-        backward = "backward" in lowered.graphs
-        return cls(lowered.fingerprint, lowered.device, backward, lowered.capture.has_effects, lowered.autocast, dtypes)
+        backward = any(graph.is_backward for graph in lowered.graphs.values())
+        identity = cls(lowered.fingerprint, lowered.device, backward, True, lowered.autocast, dtypes)
+        if isinstance(lowered, Lowered):
+            return replace(identity, has_effects=lowered.capture.has_effects)
+        backward &= not lowered.calls_backward
+        return replace(identity, backward=backward, grad_enabled=lowered.grad_enabled, names=dict(lowered.names))
 
 
-def check_runnable(lowered: Lowered) -> None:
+def check_runnable(lowered: Lowered | Recorded) -> None:
     kind = lowered.device.type
     if kind == "meta":
         raise ExplorerError("Meta tensors hold no data, so there is nothing to run. Capture with real tensors to time.")
@@ -46,9 +54,9 @@ def check_runnable(lowered: Lowered) -> None:
         raise ExplorerError(f"Only programs on the CPU or on CUDA can be timed, and this one is on {kind}.")
 
 
-def call_of(subject: Subject, autocast: Autocast) -> Call:
+def call_of(subject: Subject, autocast: Autocast, seen: tuple[Seen, ...] = ()) -> Call:
     with autocasting(autocast):
-        return Call(subject.fn, subject.args, subject.kwargs)
+        return Call(subject.fn, subject.args, subject.kwargs, seen)
 
 
 def capture_again(subject: Subject, autocast: Autocast) -> Lowered:
@@ -60,7 +68,7 @@ def capture_again(subject: Subject, autocast: Autocast) -> Lowered:
 
 def current_capture(subject: Subject, identity: Identity, known: Lowered | None) -> Lowered:
     """A capture that fits `subject` as it is now, and has the ops that the plan shows."""
-    if known and call_of(subject, identity.autocast).key == known.key:
+    if known and call_of(subject, identity.autocast, known.seen).key == known.key:
         return known
     lowered = capture_again(subject, identity.autocast)
     if Identity.of(lowered).fingerprint != identity.fingerprint:

@@ -18,6 +18,7 @@ from explorer.measure.timings import Timings
 from explorer.partition.partitioner import Partitioning, partition_all
 from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
 from explorer.primitives.lowered import Lowered
+from explorer.primitives.recorded import Recorded
 from explorer.progress import Progress
 
 
@@ -91,7 +92,7 @@ class SizeSweep:
 Task = Callable[[Bench, Progress], Timings | Sweep]
 
 
-def distinct_plans(lowered: Lowered) -> list[list[Rules]]:
+def distinct_plans(lowered: Lowered | Recorded) -> list[list[Rules]]:
     """Every setting of the three rules, grouped by the partitions it gives. The plainest setting leads its group."""
     settings = [Rules(*setting) for setting in itertools.product(OP_SETS, (False, True), VIEW_RULES)]
     default = Rules()

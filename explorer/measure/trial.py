@@ -11,26 +11,29 @@ from typing import Any
 import numpy
 import torch
 
-from explorer.capture.call import Call
+from explorer.capture.call import Call, whole_state
+from explorer.capture.outputs import Result
+from explorer.capture.state import PythonState, Untouchable
+from explorer.errors import ExplorerError
 from explorer.measure.identity import Identity, autocasting
-from explorer.primitives.lowered import Subject
-from explorer.torch_internals import pytree, versions_kept
+from explorer.primitives.lowered import Lowered, Subject
+from explorer.torch_internals import pytree, version_of, versions_kept
 
 Step = Callable[[], Any]
 Results = dict[tuple[str, str], torch.Tensor]  # by group ("outputs", "gradients" or "updates") and name
 
 
 @contextlib.contextmanager
-def trial_of(subject: Subject, identity: Identity, strays: Sequence[torch.Tensor] = ()) -> Iterator[Trial]:
-    """On exit, tensors, attributes and random state are as they were. `strays` are tensors that no walk can find."""
-    call = Call(subject.fn, subject.args, subject.kwargs)
-    tensors = [*call.tensors, *strays]
+def trial_of(subject: Subject, identity: Identity, known: Lowered | None = None) -> Iterator[Trial]:
+    """On exit, tensors, attributes and random state are as they were. A `known` capture shows where more of them are."""
+    call, state, named = _holdings(subject, identity, known)
+    tensors = list(named.values())
     cards = sorted(
         {device.index or 0 for device in (identity.device, *(t.device for t in tensors)) if device.type == "cuda"}
     )
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(subject.backward))
+        stack.enter_context(torch.set_grad_enabled(subject.backward or identity.grad_enabled))
         stack.enter_context(autocasting(()))
         stack.enter_context(torch.random.fork_rng(cards, device_type="cuda"))
         if identity.device.type == "cuda":
@@ -38,13 +41,30 @@ def trial_of(subject: Subject, identity: Identity, strays: Sequence[torch.Tensor
         stack.enter_context(versions_kept(tensors))
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
-        stack.callback(call.state.restore)
+        stack.callback(state.restore)
         storages = dict.fromkeys(t.untyped_storage() for t in tensors) if identity.has_effects else {}
         backups = {storage: storage.clone() for storage in storages}
         stack.callback(_put_back, backups)
         # Backward must stop at the inputs, and not run on into the graph that made them.
-        leaves = {id(t): t.detach().requires_grad_() for t in call.tensors if not t.is_leaf}
-        yield Trial(_with_stand_ins(subject, call, leaves), identity, strays, backups, cards)
+        leaves = {id(t): t.detach().requires_grad_() for t in tensors if not t.is_leaf}
+        yield Trial(_with_stand_ins(subject, call, state, leaves), identity, known, backups, cards)
+
+
+def _holdings(
+    subject: Subject, identity: Identity, known: Lowered | None
+) -> tuple[Call, PythonState, dict[str, torch.Tensor]]:
+    """The call, the state that it may change, and its tensors by name."""
+    call = Call(subject.fn, subject.args, subject.kwargs, known.seen if known else ())
+    state = call.state if identity.names is None else whole_state(subject.fn, subject.args, subject.kwargs)
+    strays = known.capture.strays if known else []
+    names = [*call.tensor_names(), *state.tensor_names, *(f"constant{index}" for index in range(len(strays)))]
+    named: dict[str, torch.Tensor] = {}
+    found: set[int] = set()
+    for name, tensor in zip(names, [*call.tensors, *state.tensors, *strays], strict=True):
+        if id(tensor) not in found:
+            found.add(id(tensor))
+            named[f"{name} ({len(named)})" if name in named else name] = tensor
+    return call, state, named
 
 
 class Trial:
@@ -54,34 +74,39 @@ class Trial:
         self,
         subject: Subject,
         identity: Identity,
-        strays: Sequence[torch.Tensor],
+        known: Lowered | None,
         backups: Mapping[torch.UntypedStorage, torch.UntypedStorage],
         cards: Sequence[int],
     ) -> None:
         self.subject, self.identity = subject, identity
-        self._call = Call(subject.fn, subject.args, subject.kwargs)
-        self._tensors = [*self._call.tensors, *strays]
-        self._names = [*self._call.tensor_names(), *(f"constant{index}" for index in range(len(strays)))]
+        self._known, self._backups = known, backups
+        self._call, self._state, self._named = _holdings(subject, identity, known)
         self._cards = cards
         self._written = dict(backups)
+        self._counts = _step_counts_on_card(self._state)
         self._copies_arguments = False
         self._seeds: dict[int, torch.Tensor] = {}  # the gradient that each differentiable output receives
 
         random_state = self._random_state()
+        versions = [(tensor, version_of(tensor)) for tensor in self._named.values()]
         outputs = self._first_eager_call()
+        self._changes_state = not self._state.is_current()
         self.is_random = not all(map(torch.equal, random_state, self._random_state()))
-        self._written = {storage: old for storage, old in backups.items() if not _same_bytes(storage, old)}
+        # A write can leave the bytes as they were, and one through .data leaves the version.
+        bumped = {tensor.untyped_storage() for tensor, version in versions if version_of(tensor) != version}
+        self._written = {new: old for new, old in backups.items() if new in bumped or not _same_bytes(new, old)}
+        self._written |= {count.untyped_storage(): count.untyped_storage().clone() for _, count in self._counts}
         if identity.backward:
             self._seeds = {at: _seed_for(output, at) for at, output in enumerate(outputs) if _needs_grad(output)}
         self.reset()
 
     @property
     def writes_to_inputs(self) -> bool:
-        return bool(self._written)
+        return bool(self._written) or self._changes_state
 
     def reset(self) -> None:
         """Undo what the steps so far did to the inputs and the Python state."""
-        self._call.state.restore()
+        self._state.restore()
         _put_back(self._written)
 
     def synchronize(self) -> None:
@@ -96,25 +121,31 @@ class Trial:
         args, kwargs = self._call.rebuild(copies)
         return replace(self.subject, args=args, kwargs=kwargs)
 
-    def step(self, fn: Callable[..., Any]) -> Step:
-        """What is timed: `fn` in place of the user's function. It returns the result and the gradients."""
+    def forward(self, fn: Callable[..., Any]) -> Step:
         args, kwargs, autocast = self.subject.args, self.subject.kwargs, self.identity.autocast
-        positions, seeds = list(self._seeds), list(self._seeds.values())
-        inputs = [tensor for tensor in self._tensors if tensor.requires_grad]
+        counts = [] if fn is self.subject.fn else self._counts
 
         def plain() -> Any:
             return fn(*args, **kwargs), ()
 
         def prepared() -> Any:
+            for state, count in counts:
+                state["step"] = count
             subject = self.fresh_subject()
             with autocasting(autocast):
                 return fn(*subject.args, **subject.kwargs), ()
 
-        forward = prepared if autocast or self._copies_arguments else plain
+        return prepared if autocast or counts or self._copies_arguments else plain
+
+    def step(self, fn: Callable[..., Any]) -> Step:
+        """What is timed: `fn` in place of the user's function. It returns the result and the gradients."""
+        positions, seeds = list(self._seeds), list(self._seeds.values())
+        inputs = [tensor for tensor in self._named.values() if tensor.requires_grad]
+        forward = self.forward(fn)
 
         def both() -> Any:
             result, _ = forward()
-            leaves = [result] if isinstance(result, torch.Tensor) else pytree.tree_leaves(result)
+            leaves = _differentiable_leaves(result)
             return result, torch.autograd.grad([leaves[at] for at in positions], inputs, seeds, allow_unused=True)
 
         return both if seeds else forward
@@ -122,25 +153,30 @@ class Trial:
     def results(self, fn: Callable[..., Any]) -> Results:
         """Every tensor that one step gives or changes."""
         self.reset()
+        on_card = {id(state["step"]): count for state, count in self._counts if fn is not self.subject.fn}
         result, gradients = self.step(fn)()
-        found = {
-            ("outputs", f"output{pytree.keystr(path)}"): leaf for path, leaf in pytree.tree_flatten_with_path(result)[0]
-        }
-        named = list(zip(self._names, self._tensors, strict=True))
-        differentiated = [(name, tensor) for name, tensor in named if tensor.requires_grad]
+        found = {}
+        for path, leaf in pytree.tree_flatten_with_path(result)[0]:
+            for at, tensor in enumerate(_tensors_in(leaf)):
+                name = f"output{pytree.keystr(path)}"
+                found["outputs", name if tensor is leaf else f"tensor {at} of {name}"] = tensor
+        differentiated = [(name, tensor) for name, tensor in self._named.items() if tensor.requires_grad]
         for (name, tensor), gradient in zip(differentiated, gradients, strict=False):
             dense = torch.zeros_like(tensor) if gradient is None else gradient.to_dense()
             found["gradients", f"the gradient of {name}"] = dense
-        found |= {
-            ("updates", f"the new value of {name}"): t for name, t in named if t.untyped_storage() in self._written
+        written = self._written | {
+            new: old for new, old in self._backups.items() if new not in self._written and not _same_bytes(new, old)
         }
-        for place, tensor in self._call.state.changes({})[0].items():
-            found["updates", f"the tensor assigned to {place[1]} of object {place[0]}"] = tensor
-        tensors = {key: value.detach() for key, value in found.items() if isinstance(value, torch.Tensor)}
+        for name, tensor in self._named.items():
+            if tensor.untyped_storage() in written:
+                found["updates", f"the new value of {name}"] = on_card.get(id(tensor), tensor).to(tensor.device)
+        for (holder, key), tensor in self._state.changes(on_card).assigned.items():
+            found["updates", f"the tensor assigned to {holder.name(key)}"] = tensor
         kept = {
-            key: t.clone() if t.layout == torch.strided and t.untyped_storage() in self._written else t
-            for key, t in tensors.items()
+            key: t.detach().clone() if t.layout == torch.strided and t.untyped_storage() in written else t.detach()
+            for key, t in found.items()
         }
+        _put_back(written)
         self.reset()
         return kept
 
@@ -149,19 +185,26 @@ class Trial:
 
         def widened(tensor: torch.Tensor) -> torch.Tensor:
             wide = torch.promote_types(tensor.dtype, dtype) if tensor.is_floating_point() else tensor.dtype
-            return tensor.detach().to(wide, copy=True).requires_grad_(tensor.requires_grad)
+            copy = tensor.detach().to(wide, copy=True).requires_grad_(tensor.requires_grad)
+            if self.identity.names is not None and tensor.is_leaf and tensor.grad is not None:
+                copy.grad = tensor.grad.to(wide, copy=True)
+            return copy
 
         self.reset()
         try:
-            subject = _with_stand_ins(self.subject, self._call, {id(t): widened(t) for t in self._call.tensors})
-            strays = self._tensors[len(self._call.tensors) :]
-            with trial_of(subject, replace(self.identity, autocast=()), strays) as precise:
+            strays = self._known.capture.strays if self._known else []
+            gradients = [t.grad for t in self._named.values() if t.is_leaf and self.identity.names is not None]
+            left = set(map(id, (*strays, *gradients)))
+            wide = {id(tensor): widened(tensor) for tensor in self._named.values() if id(tensor) not in left}
+            subject = _with_stand_ins(self.subject, self._call, self._state, wide)
+            with trial_of(subject, replace(self.identity, autocast=()), self._known) as precise:
                 precise._seeds = self._seeds
                 return precise.results(subject.fn)
         finally:
             self.reset()
 
     def _first_eager_call(self) -> list[Any]:
+        self._state.install({id(iterator): Untouchable(_takes_item) for iterator in self._state.iterators})
         try:
             result, _ = self.step(self.subject.fn)()
         except RuntimeError as error:
@@ -173,18 +216,49 @@ class Trial:
                 raise
             self.reset()
             result, _ = self.step(self.subject.fn)()
-        return pytree.tree_leaves(result)  # type: ignore[no-any-return]
+        return _differentiable_leaves(result)
 
     def _random_state(self) -> list[torch.Tensor]:
         return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._cards)]
 
 
-def _with_stand_ins(subject: Subject, call: Call, stand_ins: Mapping[int, torch.Tensor]) -> Subject:
+def _with_stand_ins(subject: Subject, call: Call, state: PythonState, stand_ins: Mapping[int, torch.Tensor]) -> Subject:
     if not stand_ins:
         return subject
-    call.state.install(stand_ins)
+    state.install(stand_ins)
     args, kwargs = call.rebuild(stand_ins)
     return replace(subject, args=args, kwargs=kwargs)
+
+
+def _step_counts_on_card(state: PythonState) -> list[tuple[dict[str, Any], torch.Tensor]]:
+    """Eager keeps an optimizer's counts on the CPU and Dynamo beside the weights, so each runner gets its own."""
+    optimizers = [item for item in state.objects if isinstance(item, torch.optim.Optimizer)]
+    return [
+        (entries, entries["step"].to(weight.device))
+        for optimizer in optimizers
+        for weight, entries in optimizer.state.items()
+        if torch.is_tensor(entries.get("step")) and entries["step"].device != weight.device
+    ]
+
+
+def _takes_item() -> ExplorerError:
+    return ExplorerError(
+        "The program takes an item from an iterator, so its call cannot be repeated. Pass the item as an input."
+    )
+
+
+def _tensors_in(result: Any) -> list[torch.Tensor]:
+    """Those inside objects too, unless they cannot be taken apart."""
+    parts = Result(result)
+    with contextlib.suppress(*Result.ERRORS):
+        parts.pickled()
+    return parts.tensors
+
+
+def _differentiable_leaves(result: Any) -> list[Any]:
+    """A cache that comes with a loss gets no gradient, but a dataclass that holds the loss does."""
+    leaves = [result] if isinstance(result, torch.Tensor) else pytree.tree_leaves(result)
+    return leaves if any(map(_needs_grad, leaves)) else _tensors_in(result)
 
 
 def _needs_grad(value: object) -> bool:

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from explorer.capture.call import whole_state
 from explorer.errors import ExplorerError, ExplorerWarning, flag
 from explorer.execute.options import Options
 from explorer.measure import parcel, tables
@@ -148,14 +149,16 @@ class Job(Generic[Result]):
     def _measure(self) -> Any:
         subject, lowered = self._program._subject, self._program._lowered
         identity = Identity.of(lowered)
+        known = lowered if isinstance(lowered, Lowered) else None
         if self._in_process:
-            with bench_for(subject, identity, lowered, self._report) as bench:
+            with self._as_recorded(), bench_for(subject, identity, known, self._report) as bench:
                 return self._task(bench, self._report)
-        is_unchanged = call_of(subject, identity.autocast).key == lowered.key
-        token = _tokens.setdefault(lowered, uuid.uuid4().hex) if is_unchanged else None
+        is_unchanged = known and call_of(subject, identity.autocast, known.seen).key == known.key
+        token = _tokens.setdefault(known, uuid.uuid4().hex) if known and is_unchanged else None
         with contextlib.suppress(parcel.Unloadable, Changed):
             return self._send(_Order(self._settings, identity, token), with_source=False)
-        current_capture(subject, identity, lowered)
+        if known:
+            current_capture(subject, identity, known)
         # The program is as it was captured, so the worker cannot import the user's modules, or gets other ones.
         try:
             return self._send(_Order(self._settings, identity, token), with_source=True)
@@ -165,10 +168,18 @@ class Job(Generic[Result]):
                 "library, or on state that cannot be sent. Pass in_process=True to run it in this process."
             ) from None
 
+    def _as_recorded(self) -> contextlib.AbstractContextManager[None]:
+        lowered = self._program._lowered
+        return contextlib.nullcontext() if isinstance(lowered, Lowered) else lowered.rewind.applied()
+
     def _send(self, order: _Order, *, with_source: bool) -> Any:
         with tempfile.TemporaryDirectory(prefix="explorer-") as directory:
             path = Path(directory, "program.pt")
-            parcel.pack((self._program._subject, self._task), path, with_source=with_source)
+            subject, is_recorded = self._program._subject, order.identity.names is not None
+            with self._as_recorded():
+                tensors = whole_state(subject.fn, subject.args, subject.kwargs).tensors if is_recorded else []
+                gradients = [(t, t.grad) for t in tensors if t.is_leaf and t.grad is not None]  # pickling drops them
+                parcel.pack((subject, self._task, gradients), path, with_source=with_source)
             return _worker.call(order, path, progress=self._report, notices=self._notices, cancelled=self._cancelled)
 
 
@@ -185,12 +196,15 @@ class _Order:
         self.settings.apply()
         known = _last_capture.get(self.token or "")
         _last_capture.clear()
-        with parcel.unpacked(path) as (subject, task):
+        with parcel.unpacked(path) as (subject, task, gradients):
+            for tensor, gradient in gradients:
+                tensor.grad = gradient
             if known:
                 call = call_of(subject, self.identity.autocast)
-                known = replace(known, key=call.key, overlaps=call.overlaps())
+                is_same = known.capture.needs_only(call)
+                known = replace(known, key=call.key, overlaps=call.overlaps(), seen=()) if is_same else None
             with bench_for(subject, self.identity, known, progress) as bench:
-                if self.token and not bench.lowered.capture.strays:
+                if self.token and isinstance(bench.lowered, Lowered):
                     _last_capture[self.token] = bench.lowered
                 return task(bench, progress)
 
@@ -236,6 +250,8 @@ def sweep_job(
 ) -> Job[Sweep]:
     if inputs is not None and not callable(inputs):
         raise ExplorerError("inputs must be a function from a size to the inputs. For sizes alone: sweep(sizes=[...]).")
+    if not isinstance(plan.program._lowered, Lowered):
+        raise ExplorerError("A recorded program has no size sweep. Record it at each size, and benchmark each plan.")
     checked = None if sizes is None else checked_sizes(sizes)
     task = SizeSweep(plan.rules, Options.of(**options), flag("torch_compile", torch_compile), inputs, checked)
     return Job(plan.program, task, in_process, progress)

@@ -13,6 +13,7 @@ from torch import fx
 from explorer.capture.call import Call, autocast_state
 from explorer.capture.graph import Graph, digest, specs_of, target_name
 from explorer.capture.trace import Capture, trace
+from explorer.capture.walk import Seen
 from explorer.primitives.support import Verdict, verdicts_of
 
 
@@ -34,6 +35,7 @@ class Lowered:
     key: Hashable  # a call with this key and these overlaps can use the capture
     overlaps: Hashable
     autocast: tuple[tuple[str, torch.dtype], ...]
+    seen: tuple[Seen, ...]  # the code that ran, which a call needs to have this key
 
     @property
     def graphs(self) -> Mapping[str, Graph]:
@@ -66,9 +68,9 @@ class Lowered:
 
 
 def lower(call: Call, *, backward: bool, recompute: bool) -> Lowered:
-    capture = trace(call, backward=backward, recompute=recompute)
+    capture, call = trace(call, backward=backward, recompute=recompute)
     verdicts = {name: verdicts_of(graph) for name, graph in capture.graphs.items()}
-    return Lowered(capture, verdicts, call.key, call.overlaps(), autocast_state())
+    return Lowered(capture, verdicts, call.key, call.overlaps(), autocast_state(), call.seen)
 
 
 def lower_subject(subject: Subject) -> Lowered:

@@ -11,15 +11,17 @@ import torch
 from torch import fx
 
 from explorer.capture.breaks import Break, Breaks
-from explorer.capture.call import Call, autocast_state, callable_name
+from explorer.capture.call import Call, autocast_state, callable_name, whole_state
 from explorer.capture.dynamo_graph import DynamoGraph
 from explorer.capture.graph import Graph, digest
+from explorer.capture.rewind import Rewind
 from explorer.capture.splitter import Splitter
 from explorer.capture.tracer import MAX_OPS, too_many_ops
 from explorer.errors import ExplorerError
 from explorer.primitives.lowered import Lowered, Subject, lower
 from explorer.primitives.support import Verdict
 from explorer.torch_internals import pytree
+from explorer.torch_internals.dynamo import optimizers_kept
 
 _SHAPES_KEPT = 32  # for each of Dynamo's graphs
 
@@ -32,12 +34,14 @@ class Recorded:
         self.autocast, self.grad_enabled = autocast_state(), torch.is_grad_enabled()
         self.names = dict(names or {})  # by a digest of the graph's ops and lines
         self._captures: dict[Any, deque[Lowered]] = defaultdict(lambda: deque(maxlen=_SHAPES_KEPT))
-        run = _Run(self)
+        run, state = _Run(self), whole_state(subject.fn, subject.args, subject.kwargs)
         try:
-            self.splitter.call(run, subject.args, subject.kwargs)
+            with optimizers_kept():
+                self.splitter.call(run, subject.args, subject.kwargs)
         finally:
             for hook in run.hooks:
                 hook.remove()
+        self.rewind = Rewind(state)
         self.breaks, self.calls_backward = run.breaks.in_order(), run.calls_backward
         if run.is_too_large:
             raise ExplorerError(too_many_ops())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,8 +36,31 @@ __all__ = [
 Boxed = Callable[[list[Any]], Sequence[Any]]  # takes a list, and empties it so that inputs can be freed early
 
 set_grad_enabled = torch._C._set_grad_enabled
+without_torch_function = torch._C.DisableTorchFunction
 any_autocast = torch._C._is_any_autocast_enabled
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
+
+
+_SWITCHES = (
+    torch.get_default_dtype,
+    torch._C._get_deterministic_algorithms,
+    torch._C._get_cudnn_enabled,
+    torch._C._get_mkldnn_enabled,
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_cudnn_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+)
+
+
+def switches() -> tuple[Any, ...]:
+    """The settings of torch's C++ side that choose which ops a call becomes, apart from autocast and the grad mode."""
+    return *map(operator.call, _SWITCHES), torch._C._len_torch_function_stack() and torch.get_default_device()
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Makes `isinstance(tensor, nn.Parameter)` true of a tensor subclass."""
+    tensor._is_param = True  # type: ignore[attr-defined]
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

@@ -23,6 +23,7 @@ from torch._dynamo.exc import TorchDynamoException, TorchRuntimeError, unimpleme
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import get_fake_value
 from torch._dynamo.variables import builder
+from torch._dynamo.variables.optimizer import OptimizerVariable
 
 __all__ = ["register_backend"]
 
@@ -106,7 +107,7 @@ def under_dynamo(
             mock.patch.object(symbolic_convert.InstructionTranslatorBase, "log_graph_break", log_break),
             mock.patch.object(builder, "get_fake_value", _fake_value_or_break),
             mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
-            mock.patch.object(logging.getLogger("torch._dynamo.variables.torch"), "disabled", True),
+            mock.patch.object(logging.getLogger("torch._dynamo.variables"), "level", logging.ERROR),
             contextlib.suppress(TorchDynamoException),
         ):
             result = convert(frame, *args)
@@ -118,6 +119,28 @@ def under_dynamo(
     callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
     context.callback = callback
     return context(with_own_cache(fn))  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def optimizers_kept() -> Iterator[None]:
+    """Dynamo makes a CUDA optimizer capturable and moves its step counts to the card, which slows it in eager."""
+    ordinary: dict[int, tuple[torch.optim.Optimizer, dict[str, Any]]] = {}
+    initialize = OptimizerVariable.__init__
+
+    def noting(variable: OptimizerVariable, value: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        for group in value.param_groups:
+            if not (group.get("capturable") or group.get("fused")):
+                ordinary[id(group)] = value, group
+        initialize(variable, value, *args, **kwargs)
+
+    try:
+        with mock.patch.object(OptimizerVariable, "__init__", noting):
+            yield
+    finally:
+        for optimizer, group in ordinary.values():
+            group.update({"capturable": False} if "capturable" in group else {})
+            for state in filter(None, map(optimizer.state.get, group["params"])):
+                state.update({"step": state["step"].cpu()} if torch.is_tensor(state.get("step")) else {})
 
 
 def is_scaffolding(file: str) -> bool:

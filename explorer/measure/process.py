@@ -27,6 +27,7 @@ from explorer.progress import Progress
 Notice = tuple[type[Warning], str]
 
 _PR_SET_PDEATHSIG = 1
+_WINDOWS_CRASH = 0xC0000000  # where the exit codes of faults begin
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 3
 _PROCESS_NAME = "explorer-worker"
@@ -127,10 +128,13 @@ def during(doing: str) -> str:
 
 
 def _cause_of_death(code: int | None) -> str:
+    if code is not None and code >= _WINDOWS_CRASH:
+        return f"crashed with status 0x{code:X}"
     if code is None or code >= 0:
         return f"exited with status {code}"
-    hint = ", which often means that the machine ran out of memory," if code == -signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(-code).name}{hint}"
+    name = {number.value: number.name for number in signal.Signals}.get(-code, f"signal {-code}")
+    hint = ", which often means that the machine ran out of memory," if name == "SIGKILL" else ""
+    return f"was killed by {name}{hint}"
 
 
 def _serve(pipe: Any, parent: int) -> None:
@@ -139,7 +143,8 @@ def _serve(pipe: Any, parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             return
-    del sys.modules["__main__"].__file__  # or classes from notebook cells would seem to belong to loky
+    # Or classes from notebook cells would seem to belong to loky. On Windows it starts us with -c, and there is none.
+    vars(sys.modules["__main__"]).pop("__file__", None)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Jupyter interrupts the whole process group
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

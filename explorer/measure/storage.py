@@ -15,16 +15,26 @@ from explorer.errors import ExplorerError
 from explorer.files import PathLike, as_path, write_text
 
 FORMAT = 1
+ADDED_LATER = {"added_later": True}  # the metadata of a field that older files lack: it takes its default
+_MAX_DEPTH = 32
 Result = TypeVar("Result")
 
 
 def as_dict(result: Any) -> dict[str, Any]:
-    fields = json.loads(json.dumps(dataclasses.asdict(result)))  # tuples become lists
+    try:
+        fields = json.loads(json.dumps(dataclasses.asdict(result)))  # tuples become lists
+    except TypeError as error:
+        raise ExplorerError(f"This {type(result).__name__} cannot be written as JSON: {error}.") from None
     return {"format": FORMAT, "kind": type(result).__name__, **fields}
 
 
 def save(result: Any, path: PathLike) -> Path:
-    return write_text(path, json.dumps(as_dict(result), allow_nan=False) + "\n")
+    data, name = as_dict(result), type(result).__name__
+    try:
+        _check_plain(data, name.lower())
+    except ValueError as error:
+        raise ExplorerError(f"This {name} cannot be written as JSON: {error}.") from None
+    return write_text(path, json.dumps(data) + "\n")
 
 
 def load(cls: type[Result], path: PathLike) -> Result:
@@ -43,7 +53,7 @@ def load(cls: type[Result], path: PathLike) -> Result:
         raise ExplorerError(f"{source} was not written by {cls.__name__}.save{found}.")
     try:
         return _checked(cls, data, cls.__name__.lower())  # type: ignore[no-any-return]
-    except (ValueError, OverflowError) as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         raise ExplorerError(f"{source} is damaged: {error}.") from None
 
 
@@ -61,12 +71,29 @@ def _checked(kind: Any, value: Any, where: str) -> Any:
         return {key: _checked(parts[1], item, f"{where}.{key}") for key, item in value.items()}
     if dataclasses.is_dataclass(kind) and isinstance(value, dict):
         fields = _annotations(kind)
-        for name in fields.keys() - value.keys():
-            raise ValueError(f"{where}.{name} is missing")
-        return kind(**{name: _checked(part, value[name], f"{where}.{name}") for name, part in fields.items()})  # type: ignore[operator]
+        for field in dataclasses.fields(kind):
+            if field.name not in value and field.metadata != ADDED_LATER:
+                raise ValueError(f"{where}.{field.name} is missing")
+        given = {name: _checked(part, value[name], f"{where}.{name}") for name, part in fields.items() if name in value}
+        return kind(**given)  # type: ignore[operator]
     if kind in (int, float):
         if type(value) in (int, kind) and 0 <= float(value) < math.inf:
             return kind(value)
     elif kind is Any or type(value) is kind or (origin is typing.Literal and value in parts):
+        _check_plain(value, where)
         return value
     raise ValueError(f"{where} cannot be {value!r:.40}")
+
+
+def _check_plain(value: Any, where: str, depth: int = 0) -> None:
+    """Python reads NaN and infinity from JSON, which has neither, and reads deeper than it can copy."""
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"{where:.60} is nested too deeply")
+    if isinstance(value, dict):
+        for key, item in value.items():
+            _check_plain(item, f"{where}.{key}", depth + 1)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            _check_plain(item, f"{where}[{index}]", depth + 1)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{where} cannot be {value}")

@@ -102,8 +102,10 @@ def of_timings(timings: Timings) -> Table:
             "setting": row.label,
             "wall time": str(row.wall),
             "speed-up": times(timings.speedup(row)),
+            "its eager": _own_eager(timings, row, "wall"),
             "kernel time": _text(row.kernel),
             "kernel speed-up": times(timings.speedup(row, "kernel")),
+            "its eager's kernels": _own_eager(timings, row, "kernel"),
             "kernels": _text(row.kernel_count),
             "predicted traffic": _prediction(timings, row),
             "compile": duration(row.compile_seconds),
@@ -117,9 +119,18 @@ def of_timings(timings: Timings) -> Table:
     )
 
 
+def _own_eager(timings: Timings, row: Row, clock: str) -> str:
+    return _text(timings._baseline_of(row).time(clock)) if timings._has_other_eager(row) else ""
+
+
+def fits_prediction(row: Row) -> bool:
+    """The prediction is for partitions that really ran fused."""
+    return row.executor != "aten" and not row.fallbacks
+
+
 def _prediction(timings: Timings, row: Row) -> str:
-    if row.executor == "aten" or row.fallbacks:
-        return ""  # the prediction is for fused partitions, and these were not
+    if not fits_prediction(row):
+        return ""
     factor = times(timings.predicted_speedup(row)) if row.kind == "fused" else ""
     return size(row.predicted_bytes) + (f" ({factor})" if factor else "")
 
@@ -141,6 +152,8 @@ def _method(timings: Timings) -> list[str]:
     checked = [row.agreement for row in rows if row.kind == "fused" and row.agreement and not row.is_wrong]
     notes += [agreement.detail for agreement in checked[-1:]]
     notes += dict.fromkeys(f"Executor {row.executor}: {row.executor_reason}" for row in rows if row.executor_reason)
+    if any(map(timings._has_other_eager, rows)):
+        notes.append('A row from another run has its speed-up against the eager of that run, shown as "its eager".')
     if timings.floor_seconds:
         notes.append(
             f"Memory floor: {duration(timings.floor_seconds)}, for {size(timings.floor_bytes)} "

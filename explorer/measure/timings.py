@@ -116,6 +116,17 @@ class PartitionTiming:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """Eager's times in the run that measured a row."""
+
+    wall: Stat
+    kernel: Stat | None
+
+    def time(self, clock: str) -> Stat | None:
+        return self.wall if choice("clock", clock, CLOCKS) == "wall" else self.kernel
+
+
+@dataclass(frozen=True)
 class Row:
     """One way to run the program. Kernel time, kernel count and timeline exist on a GPU only."""
 
@@ -134,6 +145,7 @@ class Row:
     timeline: tuple[Kernel, ...] = ()
     partitions: tuple[PartitionTiming, ...] = ()
     same_plan: tuple[str, ...] = ()  # in a ranking, the other settings that give these partitions
+    baseline: Baseline | None = field(default=None, metadata=storage.ADDED_LATER)  # filled in by `Timings`
 
     def __post_init__(self) -> None:
         if not self.wall.median:
@@ -152,7 +164,7 @@ class Row:
         return tuple(partition for partition in self.partitions if partition.status == "fallback")
 
     def time(self, clock: str) -> Stat | None:
-        return self.wall if choice("clock", clock, CLOCKS) == "wall" else self.kernel
+        return Baseline(self.wall, self.kernel).time(clock)
 
 
 @dataclass(frozen=True)
@@ -188,6 +200,8 @@ class Timings:
     def __post_init__(self) -> None:
         if not self.rows or self.rows[0].kind != "eager":
             raise ValueError("the first row must be eager's")
+        rows = (row if row.kind == "eager" else replace(row, baseline=self._baseline_of(row)) for row in self.rows)
+        object.__setattr__(self, "rows", tuple(rows))
 
     def __getitem__(self, key: int | str) -> Row:
         if not isinstance(key, str):
@@ -213,9 +227,19 @@ class Timings:
         """The time to read the inputs and write the outputs once, at the bandwidth measured on this GPU."""
         return ratio(self.floor_bytes, self.hardware.bandwidth)
 
+    def _baseline_of(self, row: Row) -> Baseline:
+        """The eager that was timed beside `row`. Machines drift, so no other run's eager may stand in for it."""
+        eager = row if row.kind == "eager" else self.eager
+        return row.baseline or Baseline(eager.wall, eager.kernel)
+
+    def _has_other_eager(self, row: Row) -> bool:
+        """Whether `row` was merged in from a run whose eager is not the first row."""
+        return row.kind != "eager" and self._baseline_of(row) != self._baseline_of(self.eager)
+
     def speedup(self, row: Row | None = None, clock: str = "wall") -> float | None:
-        """Eager's median time over that of `row`, by default the fused one."""
-        eager, other = self.eager.time(clock), (row or self.fused).time(clock)
+        """The median time of its own run's eager over that of `row`, by default the fused one."""
+        row = row or self.fused
+        eager, other = self._baseline_of(row).time(clock), row.time(clock)
         return ratio(eager.median, other.median) if eager and other else None
 
     def predicted_speedup(self, row: Row | None = None) -> float | None:
@@ -236,7 +260,7 @@ class Timings:
         return places
 
     def merged(self, other: Timings) -> Timings:
-        """The rows of both. Where both have a setting, `other`'s row is kept."""
+        """The rows of both. Where both have a setting, `other`'s row is kept. Each keeps its speed-up."""
         if not isinstance(other, Timings):
             raise ExplorerError(f"merged takes timings, such as plan.benchmark(), not {type(other).__name__}.")
         if (self.fingerprint, self.backward) != (other.fingerprint, other.backward):

@@ -18,6 +18,7 @@ from explorer.view.figures import PIXELS_PER_INCH, png_of, results_of
 from explorer.view.folding import LEVELS, Folding
 from explorer.view.frame import Json, change_part, picture_of, plan_part
 from explorer.view.rule_help import RULE_CHOICES
+from explorer.view.sequence import sequence_of
 from explorer.view.survey import Survey
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ def archive_of(plan: Plan, timings: Timings | None) -> Json:
             for name, (title, choices) in RULE_CHOICES.items()
         ],
         "start": _key(getattr(plan.rules, name) for name in RULE_CHOICES),
+        "sequence": sequence_of(surveys[0]),
         "graphs": {
             survey.name: {
                 "index": cards.index(survey),
@@ -57,7 +59,7 @@ def archive_of(plan: Plan, timings: Timings | None) -> Json:
             }
             for values, each in plans.items()
         },
-        "changes": _changes(plans, pool),
+        "changes": _changes(plans, surveys, pool),
         "results": _results(timings) if timings else {},
         "pool": pool.values,
     }
@@ -115,14 +117,14 @@ def _pair_answers(survey: Survey) -> dict[tuple[str, str], Json]:
     return answers
 
 
-def _changes(plans: dict[tuple[Any, ...], Plan], pool: _Pool) -> Json:
+def _changes(plans: dict[tuple[Any, ...], Plan], surveys: list[Survey], pool: _Pool) -> Json:
     """For each pair of settings that one toggle joins."""
     changes = {}
     for before, after in itertools.permutations(plans, 2):
         if sum(old != new for old, new in zip(before, after, strict=True)) == 1:
             diff = plans[before].diff(plans[after])
             changes[f"{_key(before)} > {_key(after)}"] = {
-                graph: pool.add(change_part(diff, graph)) for graph in diff.moved
+                survey.name: pool.add(change_part(diff, survey)) for survey in surveys
             }
     return changes
 

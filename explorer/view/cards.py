@@ -50,7 +50,7 @@ def op_card(survey: Survey, name: str) -> Json:
         "module": origin and origin.module,
         "source": origin and _source(graph, origin),
         "forward": _forward_op(survey, name),
-        "isSaved": graph.name == "forward" and any(producer(value) is op for value in graph.saved),
+        "isSaved": not graph.is_backward and any(producer(value) is op for value in graph.saved),
         "neighbours": list(dict.fromkeys(other.name for other in neighbours(op) if other.name in survey.ops))[
             :MAX_LISTED
         ],
@@ -143,7 +143,7 @@ def _forward_op(survey: Survey, name: str) -> Json | None:
     source = survey.graph.forward_ops.get(name)
     if source is None:
         return None
-    exists = source in survey.plan._partitionings["forward"].graph.origins
+    exists = source in survey.forward.graph.origins
     return {"role": "Recomputes" if source == name else "Gradient of", "name": source, "exists": exists}
 
 

@@ -10,7 +10,6 @@ from torch import fx
 
 from explorer.capture.graph import is_view, kind_name, specs_of, target_name
 from explorer.partition.partitioner import counts_as_view
-from explorer.partition.traffic import regions_of
 from explorer.partition.wording import counted, format_bytes, format_seconds, listed
 from explorer.primitives.table import PRIMITIVES
 from explorer.view.flow import End, Link, Piece
@@ -75,7 +74,7 @@ class _Composer:
             if shows_state or not any(isinstance(side, End) and side.is_state for side in link[:2])
         ]
         sources, sinks = self._ends([end for end in flow.ends if shows_state or not end.is_state], links)
-        root.children = [*sources, *root.children, *sinks]
+        root.children = [*sources, *root.children, *sinks] or [Node("empty", "end", "no ops", hint="An empty graph")]
         bundles: dict[tuple[Node, Node], list[Link]] = {}
         for link in links:
             source, target = self.nodes[link.source], self.nodes[link.target]
@@ -209,16 +208,15 @@ class _Composer:
         return sources, sinks
 
     def _edge(self, source: Node, target: Node, links: list[Link]) -> Edge:
-        nodes, regions = self.partitioning.primitives.nodes, regions_of(self.partitioning)
+        nodes = self.partitioning.primitives.nodes
         values = list(dict.fromkeys(link.value for link in links))
         dense = [value for value in values[:7] if nodes[value].step or specs_of(nodes[value].op)]
         specs = [str(nodes[value].spec) for value in dense] + [""] * (len(values) - 7)
         edge = Edge(source, target, hint=listed(specs))
         cut: dict[int, tuple[int, str, str]] = {}
-        for a, b, value in links:
-            if isinstance(a, Piece) and isinstance(b, Piece) and a.partition != b.partition and a.op is not b.op:
-                is_free = nodes[regions[value].base].op.op != "call_function"  # a view of an input
-                cut.setdefault(value, (0 if is_free else regions[value].nbytes, a.op.name, b.op.name))
+        for _, reader, value in links:
+            if isinstance(reader, Piece) and (found := self.survey.crossings.get((value, reader.op, reader.partition))):
+                cut.setdefault(value, (found[0].nbytes, found[0].producer, found[0].consumer))
         if cut:
             nbytes = sum(size for size, _, _ in cut.values())
             edge.classes, edge.cut = ("cut",), max(cut.values())[1:]

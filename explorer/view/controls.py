@@ -13,6 +13,7 @@ from explorer.partition.rules import Rules
 from explorer.view.rule_help import RULE_CHOICES
 
 W = TypeVar("W", bound=widgets.DOMWidget)
+_TOOLTIP = "tooltip" if hasattr(widgets.Checkbox, "tooltip") else "description_tooltip"  # Colab has ipywidgets 7
 
 RUN_FLAGS = {
     "fast_math": ("fast_math", "Allow approximate division and transcendentals. The error is shown beside the speed"),
@@ -53,7 +54,7 @@ class RuleControls:
     def show(self, rules: Rules, graph: str) -> None:
         self._is_syncing = True
         try:
-            self._graph.value = graph
+            self._graph.value = graph if self._graph.options else None
             for name, control in self._inputs.items():
                 control.value = getattr(rules, name)
                 self._help[name].value = RULE_CHOICES[name][1][control.value][1]
@@ -67,9 +68,9 @@ class RuleControls:
 class RunOptions:
     def __init__(self) -> None:
         tooltip = "What runs each partition. auto takes the first of nvfuser, inductor and aten that can run here"
-        self._inputs = {"executor": widgets.Dropdown(description="Executor", options=EXECUTORS, tooltip=tooltip)}
+        self._inputs = {"executor": widgets.Dropdown(description="Executor", options=EXECUTORS, **{_TOOLTIP: tooltip})}
         for name, (description, tooltip) in RUN_FLAGS.items():
-            self._inputs[name] = widgets.Checkbox(description=description, tooltip=tooltip, indent=False)
+            self._inputs[name] = widgets.Checkbox(description=description, indent=False, **{_TOOLTIP: tooltip})
         self.controls = list(self._inputs.values())
 
     def values(self) -> dict[str, Any]:

@@ -80,7 +80,7 @@ class Flow:
             role = "constant"
         elif node.name in graph.state_inputs:
             role = "parameter"
-        elif graph.name == "backward" and not node.name.startswith("tangents_"):
+        elif graph.is_backward and not node.name.startswith("tangents_"):
             role = "saved"
         else:
             role = "input"
@@ -91,7 +91,7 @@ class Flow:
 
     def _sinks(self, forward: Partitioning) -> list[End]:
         graph = self.partitioning.graph
-        if graph.name == "backward":
+        if graph.is_backward:
             labels, state = forward.graph.input_labels, forward.graph.state_inputs
             return [
                 End(f"out:{given.name}", f"grad {labels[given.name]}", "gradient", value, given.name in state)

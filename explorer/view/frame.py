@@ -8,6 +8,7 @@ from typing import Any
 from explorer.capture.graph import producer
 from explorer.partition.cuts import Cut
 from explorer.partition.diff import Diff
+from explorer.partition.export import saved_tensors
 from explorer.partition.rules import SELECTORS, Rules, settings_of
 from explorer.partition.wording import counted, format_bytes, format_seconds
 from explorer.view.compose import compose, kinds_of
@@ -32,6 +33,7 @@ def plan_part(survey: Survey) -> Json:
     return {
         "name": plan.program.name,
         "graph": survey.name,
+        "forward": survey.graph.forward_name,
         "settings": editable(plan.rules),
         "expression": repr(plan.rules),
         "summary": summary_of(survey),
@@ -49,11 +51,11 @@ def plan_part(survey: Survey) -> Json:
     }
 
 
-def change_part(diff: Diff | None, graph: str) -> Json:
+def change_part(diff: Diff | None, survey: Survey) -> Json:
     if diff is None:
         return {"change": None, "moved": []}
-    scope = ", forward + backward" if len(diff.moved) > 1 else ""
-    return {"change": f"Since the last change{scope}: {diff}", "moved": list(diff.moved[graph])}
+    scope = f", {survey.scope}" if survey.scope else ""
+    return {"change": f"Since the last change{scope}: {diff}", "moved": list(diff.moved[survey.name])}
 
 
 def picture_of(survey: Survey, folding: Folding, shows_state: bool) -> Json:
@@ -120,13 +122,17 @@ def _partition_row(survey: Survey, id_: int) -> Json:
 
 
 def _saved(survey: Survey) -> Json | None:
-    if "backward" not in survey.plan._partitionings:
+    forward = survey.forward.graph
+    if not any(
+        p.graph.is_backward and p.graph.forward_name == forward.name for p in survey.plan._partitionings.values()
+    ):
         return None
-    pairs = zip(survey.plan.saved(), survey.plan._partitionings["forward"].graph.saved, strict=True)
+    pairs = zip(saved_tensors(forward), forward.saved, strict=True)
     saved = sorted(pairs, key=lambda pair: (pair[0].is_input, -pair[0].bytes))
     extra = sum(tensor.bytes for tensor, _ in saved if not tensor.is_input)
     recompute = survey.plan.program._subject.recompute
-    kept = f"Forward keeps {counted(len(saved), 'tensor')} for backward, {format_bytes(extra)} beyond its inputs."
+    keeper, tensors = forward.name.capitalize(), counted(len(saved), "tensor")
+    kept = f"{keeper} keeps {tensors} for backward, {format_bytes(extra)} beyond its inputs."
     rest = "Backward recomputes what is cheap; recompute=False saves that too." if recompute else "None is recomputed."
     return {
         "summary": f"{kept} {rest}",

@@ -21,6 +21,7 @@ __all__ = ["plot_partitions", "plot_ranking", "plot_sweep", "plot_timeline", "pl
 MAX_PARTITIONS = 15
 _CAPTIONS = {"wall": "Wall time per call", "kernel": "Kernel time, cold L2"}
 _WHISKERS = "Bars are medians and whiskers are quartiles; × is the speed-up over eager."
+_OTHER_EAGER = 'A row from another run is compared with the eager of that run, whose time follows "vs".'
 
 
 def plot_timings(timings: Timings, *, dark: bool = False) -> Figure:
@@ -40,6 +41,8 @@ def plot_ranking(timings: Timings, *, dark: bool = False) -> Figure:
 def _bars(timings: Timings, title: str, rows: Sequence[Row], labels: list[str], method: str, dark: bool) -> Figure:
     clocks = ["wall", "kernel"] if any(row.kernel for row in rows) else ["wall"]
     notes = [*tables.warnings_for(rows)[:4], *timings.notes, method]
+    has_other_eager = any(map(timings._has_other_eager, rows))
+    notes += [_OTHER_EAGER] * has_other_eager
     sheet = Sheet(title, timings.origin, 0.75 + 0.48 * len(rows), notes, dark=dark)
     theme, panels = sheet.theme, sheet.panels(1, len(clocks), sharey=True)
     for axes, clock in zip(panels, clocks, strict=True):
@@ -49,14 +52,17 @@ def _bars(timings: Timings, title: str, rows: Sequence[Row], labels: list[str], 
             marked = {"hatch": "///", "edgecolor": theme.paper, "linewidth": 0} if tables.marks(row) else {}
             axes.barh(at, time.median, 0.62, color=theme.alert if row.is_wrong else theme.kinds[row.kind], **marked)  # type: ignore[arg-type]
             axes.plot([time.low, time.high], [at, at], color=theme.ink, linewidth=1, marker="|", markersize=5)
-            speedup = "" if row is timings.eager else times(timings.speedup(row, clock))
+            speedup = "" if row.kind == "eager" else times(timings.speedup(row, clock))
+            if timings._has_other_eager(row) and (own := timings._baseline_of(row).time(clock)):
+                speedup += f" vs {duration(own.median)}"
             small = _kernel_remark(timings, row) if clock == "kernel" else _wall_remark(timings, row)
             colour = theme.alert if clock == "wall" and tables.marks(row) else theme.muted
             _label(sheet, axes, max(time.high, floor or 0), at, f"{duration(time.median)}   {speedup}", small, colour)
         if floor:
             axes.axvline(floor, color=theme.ink, linestyle=":", linewidth=1.2, label=f"memory floor {duration(floor)}")
             sheet.legend(axes, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0.1, handlelength=1.4)
-        time_axis(axes, max(floor or 0, *(time.high for _, _, time in timed)) * (1.42 if len(clocks) > 1 else 1.3))
+        room = (1.42 if len(clocks) > 1 else 1.3) + 0.15 * len(clocks) * has_other_eager  # for the labels
+        time_axis(axes, max(floor or 0, *(time.high for _, _, time in timed)) * room)
         sheet.categories(axes, map(wrapped, labels))
         sheet.caption(axes, _CAPTIONS[clock])
     return sheet.finished()
@@ -76,7 +82,7 @@ def _kernel_remark(timings: Timings, row: Row) -> str:
 
 
 def _prediction(timings: Timings, row: Row) -> str:
-    factor = timings.predicted_speedup(row) if row.kind == "fused" else None
+    factor = timings.predicted_speedup(row) if row.kind == "fused" and tables.fits_prediction(row) else None
     return f"predicted {times(factor)}" if factor else ""
 
 

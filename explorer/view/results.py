@@ -30,7 +30,9 @@ class Results:
         self._images = {name: widgets.Image(format="png", layout={"display": "none"}) for name in PLACEHOLDERS}
         self._texts = {name: styled(widgets.HTML(text), "result-text") for name, text in PLACEHOLDERS.items()}
         pages = [widgets.VBox([*extras.get(name, ()), self._images[name], self._texts[name]]) for name in PLACEHOLDERS]
-        self.tabs = styled(widgets.Tab(pages, titles=list(PLACEHOLDERS)), "results")
+        self.tabs = styled(widgets.Tab(pages), "results")
+        for position, name in enumerate(PLACEHOLDERS):
+            self.tabs.set_title(position, name)  # ipywidgets 7 has no titles=
         self.tabs.observe(lambda _change: self._draw(), "selected_index")
 
     def show(self, measured: Timings | Sweep) -> None:
@@ -39,7 +41,7 @@ class Results:
             self._results |= results
             self._drawn -= results.keys()
             if self._open not in results:
-                self.tabs.selected_index = self.tabs.titles.index(next(iter(results)))
+                self.tabs.selected_index = list(PLACEHOLDERS).index(next(iter(results)))
             self._draw()
 
     def set_dark(self, dark: bool) -> None:
@@ -49,7 +51,7 @@ class Results:
 
     @property
     def _open(self) -> str:
-        return self.tabs.titles[self.tabs.selected_index or 0]  # type: ignore[no-any-return]
+        return list(PLACEHOLDERS)[self.tabs.selected_index or 0]
 
     def _draw(self) -> None:
         with self._lock:

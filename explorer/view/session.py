@@ -13,6 +13,7 @@ from explorer.view.code import code_views
 from explorer.view.compose import compose, shows_state_at_first
 from explorer.view.folding import LEVELS, Folding
 from explorer.view.frame import Json, change_part, picture_of, plan_part
+from explorer.view.sequence import sequence_of
 from explorer.view.still import still
 from explorer.view.survey import Survey
 
@@ -34,7 +35,7 @@ class Session:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.timings: Timings | None = None
-        self.graph = "forward"
+        self.graph = next(iter(plan._partitionings))
         self._previous: Plan | None = None
         self._surveys: dict[str, Survey] = {}
         self._foldings: dict[str, Folding] = {}
@@ -62,7 +63,7 @@ class Session:
         survey = self.survey(self.graph)
         if self.graph not in self._parts:
             diff = self._previous.diff(self.plan) if self._previous else None
-            self._parts[self.graph] = plan_part(survey) | change_part(diff, self.graph)
+            self._parts[self.graph] = plan_part(survey) | change_part(diff, survey) | {"sequence": sequence_of(survey)}
         return self._parts[self.graph] | {
             "picture": picture_of(survey, self.folding, self.shows_state),
             "showsState": self.shows_state,

@@ -13,16 +13,17 @@ from explorer.view.svg import GLYPHS
 def summary_of(survey: Survey) -> dict[str, str]:
     p, predicted = survey.partitioning, traffic(survey.partitioning)
     eager = len(p.graph.ops) - len({op for ops in p.partition_ops for op in ops})
-    has_backward = len(survey.plan._partitionings) > 1
     counts = f"{counted(len(p.graph.ops), 'op')} → {counted(len(p.partitions), 'partition')} + {eager:,} eager"
     summary = {
-        "counts": f"{survey.name}: {counts}" if has_backward else counts,
+        "counts": f"{survey.name}: {counts}" if survey.scope else counts,
         "traffic": f"predicted traffic {format_bytes(predicted.eager)} → {format_bytes(predicted.fused)}",
     }
+    if breaks := survey.plan.program.breaks:
+        summary["breaks"] = counted(len(breaks), "graph break")
     if survey.timings and (row := survey.row):
         timings = survey.timings
-        before, after = tables.duration(timings.eager.wall.median), tables.duration(row.wall.median)
-        what = "wall time, forward + backward," if has_backward else "wall time"
+        before, after = tables.duration(timings._baseline_of(row).wall.median), tables.duration(row.wall.median)
+        what = f"wall time, {survey.scope}," if survey.scope else "wall time"
         summary["time"] = f"{timings.provenance} {what} {before} → {after} ({row.executor}, {timings.hardware})"
         fallbacks = f"⚠ {counted(len(row.fallbacks), 'partition')} fell back to eager" if row.fallbacks else ""
         summary["warning"] = "; ".join(filter(None, ["⚠ wrong result" if row.is_wrong else "", fallbacks]))

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 from torch import fx
 
+from explorer.capture.breaks import Break
 from explorer.measure.timings import PartitionTiming, Row, Timings
-from explorer.partition.cuts import Cut, cuts
+from explorer.partition.cuts import Crossing, Cut, crossings, cuts
 from explorer.partition.replay import ReplayStep, replay
 from explorer.partition.rules import settings_of
+from explorer.partition.sequence import Pair, running_order
 from explorer.view.flow import Flow
 from explorer.view.outline import Outline
 
@@ -23,6 +25,7 @@ class Survey:
         self.plan, self.name = plan, graph
         self.partitioning = plan._partitionings[graph]
         self.graph = self.partitioning.graph
+        self.forward = plan._partitionings[self.graph.forward_name]
         self.attach(timings)
 
     def attach(self, timings: Timings | None) -> None:
@@ -35,7 +38,7 @@ class Survey:
 
     @cached_property
     def outline(self) -> Outline:
-        return Outline(Flow(self.partitioning, self.plan._partitionings["forward"]))
+        return Outline(Flow(self.partitioning, self.forward))
 
     @cached_property
     def ops(self) -> dict[str, fx.Node]:
@@ -44,6 +47,27 @@ class Survey:
     @cached_property
     def cuts(self) -> list[Cut]:
         return cuts(self.partitioning)
+
+    @cached_property
+    def crossings(self) -> dict[tuple[int, fx.Node, int | None], list[Crossing]]:
+        """By the value, and the op and partition that read it."""
+        p = self.partitioning
+        found: dict[tuple[int, fx.Node, int | None], list[Crossing]] = {}
+        for crossing in crossings(p):
+            value, user = crossing.edge
+            found.setdefault((value, p.primitives.nodes[user].op, p.partition_of.get(user)), []).append(crossing)
+        return found
+
+    @cached_property
+    def order(self) -> list[Pair | Break]:
+        return running_order((p.graph for p in self.plan._partitionings.values()), self.plan.program.breaks)
+
+    @property
+    def scope(self) -> str:
+        """What a figure for the whole plan covers, where that is more than this graph."""
+        count = len(self.plan._partitionings)
+        is_one_pair = sum(not isinstance(item, Break) for item in self.order) == 1
+        return "" if count == 1 else "forward + backward" if is_one_pair else f"all {count} graphs"
 
     @cached_property
     def steps(self) -> list[ReplayStep]:

@@ -24,15 +24,21 @@ from explorer.view.session import QUESTIONS, Session
 if TYPE_CHECKING:
     from explorer.plan import Plan
 
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
 
 class Explorer(widgets.VBox):
     """Made by `explorer.explore`."""
+
+    _ipython_display_ = None  # ipywidgets 7 has one, which IPython would call in place of _repr_mimebundle_
 
     def __init__(self, plan: Plan) -> None:
         self._session = Session(plan)
         self._lock = threading.RLock()  # the browser, a cell and a finished job each have their own thread
         self._canvas = Canvas(self._session.frame(), self._respond)
-        self._rule_controls = RuleControls(list(plan._partitionings), self._on_rule, self._on_graph)
+        # A program in several pieces has its graphs on the canvas, among its breaks.
+        graphs = [] if self._canvas.frame["sequence"] else list(plan._partitionings)
+        self._rule_controls = RuleControls(graphs, self._on_rule, self._on_graph)
         self._options = RunOptions()
         self._runner = runner = Runner()
         run = runner.button("Run", self._benchmark, self._record, button_style="primary", icon="play")
@@ -41,7 +47,7 @@ class Explorer(widgets.VBox):
         status = [runner.progress, runner.message]
         self._results = Results({"Size sweep": [sweep, *status], "Ranking": [rank, *status]})
         self._canvas.observe(lambda change: self._results.set_dark(change.new), "dark")
-        self._rule_controls.show(plan.rules, "forward")
+        self._rule_controls.show(plan.rules, self._session.graph)
         rules_bar = styled(widgets.HBox(self._rule_controls.columns), "rules")
         run_bar = styled(widgets.HBox([*self._options.controls, run]), "run")
         super().__init__([rules_bar, run_bar, *status, self._canvas, self._results.tabs])
@@ -89,14 +95,15 @@ class Explorer(widgets.VBox):
     def __repr__(self) -> str:
         return repr(self.plan)
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
-        """With a picture, for viewers that have no kernel."""
+    def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """With a picture, for viewers that have no kernel. Colab draws the canvas only with anywidget's metadata."""
+        data, metadata = self._canvas._repr_mimebundle_(**kwargs)  # type: ignore[misc]
         with self._lock:
             return {
-                **super()._repr_mimebundle_(**kwargs),
+                _WIDGET_VIEW: data[_WIDGET_VIEW] | {"model_id": self.model_id},
                 "text/plain": repr(self),
                 "image/svg+xml": self._session.still(),
-            }
+            }, metadata
 
     def _benchmark(self, **options: Any) -> Job[Timings]:
         return benchmark_job(self.plan, **self._options.values() | options)

@@ -51,3 +51,13 @@ def test_a_sweep_is_on_log_axes_and_names_the_regimes():
     assert (figure.axes[0].get_xscale(), figure.axes[0].get_yscale()) == ("log", "log")
     assert all(words in texts(figure) for words in ("launch-bound", "bandwidth-bound", "about 400"))
     assert "do not show both" in texts(samples.sweep([8]).plot())
+
+
+def test_a_merged_row_is_labelled_against_its_own_eager():
+    both = timings(row("a", 100)).merged(timings(row("b", 200), eager=row("eager", 1200, "eager")))
+    shown = texts(both.plot())
+    assert "5.17× vs 620 µs" in shown and "6.00× vs 600 µs" in shown and "5.55×\n" in shown
+
+
+def test_a_row_that_fused_nothing_has_no_prediction():
+    assert "predicted" not in texts(timings(row("a", 100, executor="aten")).plot())

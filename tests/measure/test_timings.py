@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from measure import samples
@@ -134,3 +135,49 @@ def test_a_sweep_finds_where_the_regimes_cross(tmp_path):
 @pytest.mark.parametrize("sizes", [(1, 4, 16), (1024, 4096, 16384), (64,)])
 def test_one_regime_has_no_crossing(sizes):
     assert samples.sweep(sizes).regimes() is None
+
+
+def test_a_row_keeps_its_own_eager_through_merges_and_files(tmp_path):
+    first = timings(row("a", 100))
+    second = timings(row("b", 200), eager=row("eager", 1200, "eager"))
+    both = first.merged(second)
+    for found in (both, both.merged(second), second.merged(both), Timings.load(both.save(tmp_path / "t.json"))):
+        for each in (found["a"], first.fused):
+            assert found.speedup(each) == pytest.approx(620 / 120)
+            assert found.speedup(each, "kernel") == pytest.approx(6)
+        assert found.speedup(found["b"]) == pytest.approx(1220 / 220)
+    (line,) = (line for line in repr(both).splitlines() if line.startswith("a "))
+    assert "5.17×" in line and "620 µs" in line and "600 µs" in line
+    assert "its eager" not in repr(first)
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Timings, "timings.json"), (Sweep, "sweep.json")])
+def test_the_first_releases_files_open_whole(kind, name):
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(key == "provenance" or holds(new[key], value) for key, value in old.items())
+        return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+    path = Path(__file__).parent / "format_1" / name
+    found = kind.load(path)
+    assert holds(found.to_dict(), json.loads(path.read_text()))
+    assert found.points[0].timings.speedup() == 2 if kind is Sweep else found.speedup(found[1], "kernel") == 4.8
+
+
+@pytest.mark.parametrize("value", ["NaN", "-Infinity", "1e999", '[{"a": NaN}]', "[" * 200 + "]" * 200], ids=len)
+@pytest.mark.parametrize("field", ["rules", "options"])
+def test_what_could_not_be_saved_again_is_refused_on_loading(tmp_path, field, value):
+    text = json.dumps(timings(row("a", 1, **{field: {"ops": "HERE"}})).to_dict())
+    (tmp_path / "t.json").write_text(text.replace('"HERE"', value))
+    with pytest.raises(ExplorerError, match=rf"damaged: timings.rows\[1\].{field}.ops"):
+        Timings.load(tmp_path / "t.json")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"), [({"compile_seconds": float("nan")}, "compile_seconds"), ({"rules": {"a": {1}}}, "set")]
+)
+def test_what_json_cannot_hold_is_named_and_the_old_file_stays(tmp_path, fields, cause):
+    path = timings().save(tmp_path / "t.json")
+    with pytest.raises(ExplorerError, match=cause):
+        timings(row("a", 1, **fields)).save(path)
+    assert Timings.load(path) == timings(provenance="recorded")

@@ -27,3 +27,31 @@ def test_a_view_of_an_input_costs_nothing():
 
 def test_inputs_and_outputs_are_not_cuts():
     assert case("pointwise_chain").partition().cuts() == []
+
+
+def ends_of_cuts(fn, *args, **rules):
+    return [(cut.producer, cut.consumer, cut.bytes) for cut in plan_of(fn, *args, **rules).cuts()]
+
+
+def test_a_trimmed_view_inside_an_op_hides_no_cut():
+    def leaving(x):
+        return (x * 2).sum(0, keepdim=True).cumsum(1)
+
+    def entering(x, bias):
+        return (x + bias.digamma()).sin()
+
+    for views in ("free", "trim"):
+        assert ends_of_cuts(leaving, torch.ones(4, 4), views=views) == [("sum_1", "cumsum", 16)]
+        assert ends_of_cuts(entering, torch.ones(4, 4), torch.ones(4), views=views) == [("digamma", "add", 16)]
+        assert ends_of_cuts(lambda x, bias: (x + bias).sin(), torch.ones(4, 4), torch.ones(4), views=views) == []
+
+
+def test_a_cut_through_one_op_is_listed():
+    def fn(x):
+        var, mean = torch.var_mean(x.sin(), 1, keepdim=True)
+        near = var.exp()
+        return near, (near.digamma() * mean).cos()
+
+    (cut,) = (cut for cut in plan_of(fn, torch.rand(4, 8)).cuts() if cut.producer == cut.consumer)
+    assert (cut.producer, cut.bytes) == ("var_mean", 16)
+    assert "split over P0 and P1" in cut.reason

@@ -114,6 +114,19 @@ def test_a_recorded_cycle_is_a_path_of_the_graph(seed):
             assert ends == {p.group_of[merge.into], p.group_of[merge.other]}
 
 
+def changes_place(p, a, b):
+    """Whether data changes place on its way from a primitive of op `a` to one of op `b`."""
+    nodes = p.primitives.nodes
+    for start, node in enumerate(nodes):
+        reached = [start] if node.op.name == a else []
+        for number in reached:
+            reached += [user for user in nodes[number].users if nodes[user].op.name in (a, b)]
+        ends = [number for number in reached if nodes[number].op.name == b]
+        if any(p.partition_of.get(end) != p.partition_of.get(start) for end in ends):
+            return True
+    return False
+
+
 def check_reasons(plan):
     graph = plan.to_dict()["graphs"]["forward"]
     for op in graph["ops"]:
@@ -129,7 +142,10 @@ def check_reasons(plan):
     }
     p = forward(plan)
     whole = {op.name for op in p.graph.ops if len({p.partition_of.get(n) for n in p.primitives.members[op]}) == 1}
-    assert {pair for pair in crossing if whole.issuperset(pair)} <= {(c.producer, c.consumer) for c in plan.cuts()}
+    listed = {(c.producer, c.consumer) for c in plan.cuts()}
+    assert {pair for pair in crossing if whole.issuperset(pair)} <= listed
+    for a, b in crossing - listed:  # or else the cut runs through one of the two
+        assert (a, a) in listed or (b, b) in listed or not changes_place(p, a, b), (a, b)
     for cut in plan.cuts():
         assert any(words in cut.reason for words in ("stays eager: ", "not merge: ", "stays outside: ")), cut
 
@@ -171,8 +187,10 @@ def test_why_agrees_with_trying_every_setting(seed):
 
         fusing = [other for other in SETTINGS if places[other][a] & places[other][b]]
         assert answer.together == (rules in fusing)
-        if answer.together or not fusing:
+        if answer.together:
             assert answer.rules is None
+        elif not fusing:
+            assert answer.rules is None or (answer.rules.eager and program.partition(answer.rules).why(a, b).together)
         else:
             assert answer.rules in fusing, answer
             assert distance(answer.rules) == min(map(distance, fusing))

@@ -117,3 +117,26 @@ def test_ops_are_found_in_the_graph_that_has_them_both():
     assert plan.why("sin", graph=" Backward").graph == plan.why("sin", "cos").graph == "backward"
     with pytest.raises(ExplorerError, match="'sin_1' is in forward and 'cos' is in backward"):
         plan.why("sin_1", "cos")
+
+
+def test_keeping_a_neighbour_eager_is_suggested_where_it_makes_the_cycle():
+    def fn(x, y):
+        centred = x - x.sum(0, keepdim=True)
+        return (y @ centred) - x.sum(0, keepdim=True)
+
+    plan = plan_of(fn, torch.ones(4, 4), torch.ones(4, 4))
+    answer = plan.why("sub", "sum_2")
+    assert (answer.change, answer.rules) == ('add "sub_1" to eager', Rules(eager=["sub_1"]))
+    assert plan.program.partition(answer.rules).why("sub", "sum_2").together
+
+
+@pytest.mark.parametrize(
+    ("name", "ops", "claim"),
+    [
+        ("lone_unsupported", ["digamma"], "No change of rules fuses it."),
+        ("matmul_between_groups", ["sin", "tanh"], "No change of rules puts the whole of both in one partition."),
+        ("independent_branches", ["sin", "cos"], "Nothing that was tried fuses them: the other settings of ops,"),
+    ],
+)
+def test_only_a_proof_says_that_no_rules_would_do(name, ops, claim):
+    assert claim in case(name).partition().why(*ops).text

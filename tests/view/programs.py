@@ -41,3 +41,22 @@ class Stack(nn.Module):
         for layer in self.layers:
             x = layer(x)
         return self.head(x).softmax(-1)
+
+
+def branching(x, w):
+    h = (x @ w).sin() * 2
+    if h.sum() > 0:
+        h = h.tanh() + 1
+    print("<b>&amp; \\N", end="")
+    return h.detach().exp().cos()
+
+
+def branching_inputs():
+    return torch.full((4, 8), 0.1), torch.full((8, 8), 0.1, requires_grad=True)
+
+
+def in_pieces(count):
+    """A function of `count` graphs."""
+    scope = {"torch": torch}
+    exec("def pieces(x):\n" + "    x = x.sin() + 1\n    torch._dynamo.graph_break()\n" * count + "    return x", scope)
+    return scope["pieces"]

@@ -227,3 +227,13 @@ def test_the_dark_theme_reaches_the_canvas_and_the_kernel(notebook, show):
         assert notebook.value("widget._results._dark")
     finally:
         notebook.set_theme("JupyterLab Light")
+
+
+def test_a_recorded_program_steps_from_graph_to_graph(show):
+    screen = show("explorer.explore(explorer.record(branching, *branching_inputs()))")
+    expect(screen.summary).to_contain_text("2 graph breaks")
+    screen.root.locator(".fx-ending").get_by_role("button", name="forward_1").click()
+    expect(screen.node("tanh")).to_be_visible()
+    screen.root.locator(".fx-marker").first.click()
+    expect(screen.panel.locator("[aria-current]")).to_contain_text("if h.sum() > 0:")
+    expect(show(HALVES).root.locator(".fx-sequence")).to_be_hidden()

@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("playwright.sync_api", reason="needs Playwright, from the extra [test]")
 
 from playwright.sync_api import expect
-from view.programs import Stack, halves
+from view.programs import Stack, branching, branching_inputs, halves
 from view.screen import Screen
 
 import explorer
@@ -99,3 +99,23 @@ def test_it_survives_windows_line_endings(visit, small_page, tmp_path):
     path = tmp_path / "windows.html"
     path.write_bytes(small_page.read_bytes().replace(b"\n", b"\r\n"))
     expect(Screen(visit(path)).boxes).to_have_count(1)
+
+
+def test_a_recorded_program_is_walked_graph_by_graph(visit, tmp_path):
+    plan = explorer.record(branching, *branching_inputs()).partition()
+    screen = Screen(visit(plan.save_html(tmp_path / "branching.html")))
+    expect(screen.root.locator(".fx-ending")).to_contain_text("if h.sum() > 0:")
+    screen.press("2 graph breaks")
+    expect(screen.panel.locator("pre")).to_have_text(["if h.sum() > 0:", r'print("<b>&amp; \\N", end="")'])
+    screen.press("backward_1")
+    screen.node("tanh_backward").click()
+    screen.panel.locator(".fx-facts").get_by_role("button", name="tanh").click()
+    expect(screen.summary).to_contain_text("forward_1: 2 ops")
+    screen.press("Saved")
+    expect(screen.panel).to_contain_text("Forward_1 keeps 1 tensor")
+    screen.press("Next graph")
+    expect(screen.node("exp")).to_be_visible()
+    expect(screen.panel).to_contain_text("Ask the graph")
+    expect(screen.root.locator(".fx-ending")).to_be_hidden()
+    screen.press("nvprims")
+    expect(screen.summary).to_contain_text("all 5 graphs")

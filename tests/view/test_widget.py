@@ -115,7 +115,7 @@ def test_each_graph_of_torch_compile_opens_and_runs():
 
 
 def test_the_output_carries_a_small_picture_for_static_viewers(widget):
-    bundle = widget._repr_mimebundle_()
+    bundle, _ = widget._repr_mimebundle_()
     assert bundle["application/vnd.jupyter.widget-view+json"]["model_id"] == widget.model_id
     assert "5 ops → 1 partition + 0 eager" in bundle["image/svg+xml"]
     assert len(bundle["image/svg+xml"]) < 12_000

@@ -8,10 +8,12 @@ import { button, fill, h, refill } from "./dom.js";
 import { GraphView } from "./graph.js";
 import { Replay } from "./replay.js";
 import { Search } from "./search.js";
+import { Sequence } from "./sequence.js";
 import { cutsTab, partitionsTab, savedTab } from "./tables.js";
 import { whatIfTab } from "./whatif.js";
 
 const MIN_HEIGHT = 400;
+const MIN_SEQUENCE_HEIGHT = 520; // the first graph says little about the size of the others
 const MAX_HEIGHT = 680;
 const ROOM_ROUND_STAGE = 240; // the notebook's bars, the summary and the legend
 
@@ -23,19 +25,20 @@ export class App {
     this.replay = new Replay(this);
     this.code = new CodeDrawer(this);
     this.toolbar = new Toolbar(this);
+    this.sequence = new Sequence(this);
     this.summary = h(".summary", { role: "status" });
     this.problem = h("pre.error", { role: "alert", hidden: true });
     this.legend = h(".legend");
     this.tabs = h(".tabs");
     this.panel = h(".panel", { tabindex: -1 });
     this.stage = h(".stage", {},
-      h(".canvas", {}, this.toolbar.element, this.graph.element),
+      h(".canvas", {}, this.toolbar.element, this.graph.element, this.sequence.ending),
       h("aside.side", {}, this.tabs, this.panel),
     );
     // JupyterLab would take plain keys as commands, and move the focus to the cell.
     const onkeydown = (event) => event.ctrlKey || event.metaKey || event.stopPropagation();
     this.element = h(".app", { onkeydown },
-      this.summary, this.problem, this.stage, this.legend, this.code.element,
+      this.summary, this.problem, this.sequence.element, this.stage, this.legend, this.code.element,
     );
     this.resizes = new ResizeObserver(() => this.resized());
     this.resizes.observe(this.graph.element);
@@ -55,10 +58,12 @@ export class App {
     const isNewPlan = isNewGraph || before.expression !== frame.expression;
     if (!before) {
       const wanted = Math.min(MAX_HEIGHT, innerHeight - ROOM_ROUND_STAGE, frame.isSmall ? frame.picture.height + 80 : Infinity);
-      this.stage.style.height = `${Math.max(MIN_HEIGHT, wanted)}px`;
+      this.stage.style.height = `${Math.max(frame.sequence ? MIN_SEQUENCE_HEIGHT : MIN_HEIGHT, wanted)}px`;
     }
     this.tab ??= frame.isSmall ? "Details" : "Partitions";
-    fill(this.summary, summaryOf(frame));
+    if (this.tab === "Saved" && !frame.saved) this.tab = "Details";
+    fill(this.summary, summaryOf(frame, () => this.sequence.list(null)));
+    this.sequence.update(frame);
     refill(this.legend, legendOf(frame), this.backend.isLive && downloads(this));
     this.toolbar.update(frame, this.backend.isLive);
     this.graph.show(frame.picture);
@@ -146,11 +151,16 @@ export class App {
     return { type: "partition", id, ops: this.frame.partitions[id].ops };
   }
 
+  // A cut can run through one op.
+  cutSelection([producer, consumer]) {
+    return producer === consumer ? { type: "op", ops: [producer] } : { type: "pair", ops: [producer, consumer] };
+  }
+
   jumpToPartition(id, keepTab) {
     return this.jump(this.partitionSelection(id), undefined, keepTab);
   }
 
-  // Selects something that may be hidden, out of view or in the other graph.
+  // Selects something that may be hidden, out of view or in another graph.
   async jump(selection, graph = this.frame.graph, keepTab = false) {
     if (graph !== this.frame.graph) await this.act("graph", { name: graph });
     const isFew = selection.ops.length <= 12;
@@ -196,6 +206,7 @@ export class App {
       Replay: () => this.replay.tab(),
       "What if": () => whatIfTab(this),
       ...(this.frame.saved && { Saved: () => savedTab(this) }),
+      ...(this.frame.summary.breaks && { Breaks: () => this.sequence.tab() }),
     };
     const isSwitch = name !== this.shownTab;
     this.tab = this.shownTab = name;

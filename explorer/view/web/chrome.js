@@ -3,11 +3,12 @@
 import { button, checkbox, fill, h, saveAs } from "./dom.js";
 
 // Each line keeps its room, so that a toggle does not push the picture down.
-export function summaryOf({ name, summary, expression, change, hasTimings }) {
+export function summaryOf({ name, summary, expression, change, hasTimings }, listBreaks) {
   return [
     h(".summary-line", {},
       h("span.counts", {}, h("b", {}, name), " ", summary.counts),
       h("span", { title: "Bytes read and written, from shapes alone" }, summary.traffic),
+      summary.breaks && button(".link.warning", summary.breaks, listBreaks),
       h("code.current", { title: expression }, expression),
     ),
     change ? h(".change", {}, change) : h(".muted", {}, "Change a rule to see which ops move."),

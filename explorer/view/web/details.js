@@ -51,9 +51,10 @@ function introduction(app) {
 
 export function cutButton(app, cut) {
   const head = h(".row", {}, h("code", {}, `${cut.producer} → ${cut.consumer}`), h("b", {}, cut.size));
-  const select = () => app.jump({ type: "pair", ops: [cut.producer, cut.consumer] }, undefined, true);
+  const selection = app.cutSelection([cut.producer, cut.consumer]);
+  const select = () => app.jump(selection, undefined, true);
   return button(".entry", [head, h(".muted", {}, cut.tensor), h("div", {}, cut.reason)], select, {
-    "aria-current": app.selection?.ops.join() === [cut.producer, cut.consumer].join() && "true",
+    "aria-current": app.selection?.ops.join() === selection.ops.join() && "true",
   });
 }
 
@@ -80,7 +81,7 @@ async function opCard(app, { ops: [name] }) {
       ["Gives", op.gives.map((spec) => h("div", {}, h("code", {}, spec)))],
       ["Becomes", shares.length ? shares : op.primitives],
       ["Module", op.module],
-      [op.forward?.role, op.forward && (op.forward.exists ? opChip(app, op.forward.name, "forward") : op.forward.name)],
+      [op.forward?.role, op.forward && (op.forward.exists ? opChip(app, op.forward.name, app.frame.forward) : op.forward.name)],
       ["Saved", op.isSaved && "for backward"],
     ]),
     op.source && source(app, op.source),

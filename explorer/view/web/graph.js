@@ -108,7 +108,7 @@ export class GraphView {
     const item = this.items[target?.dataset.item];
     const cut = this.edges.find((edge) => edge.element === target)?.cut;
     this.moveCursor(item, false);
-    if (cut) this.app.select({ type: "pair", ops: cut });
+    if (cut) this.app.select(this.app.cutSelection(cut));
     else if (!item) this.app.select(null);
     else if (item.isBox && event.target.closest(".fx-close")) this.app.close(item);
     else this.app.activate(item, event.shiftKey || event.ctrlKey || event.metaKey);

@@ -5,7 +5,8 @@ const NO_REPLAY = "This graph has too many steps for a saved page. Replay it in 
 
 export class Offline {
   constructor(archive, show) {
-    Object.assign(this, { archive, show, isLive: false, key: archive.start, graphName: "forward", levels: {} });
+    Object.assign(this, { archive, show, isLive: false, key: archive.start, levels: {} });
+    [this.graphName] = Object.keys(archive.graphs);
   }
 
   get plan() {
@@ -23,7 +24,8 @@ export class Offline {
   repaint() {
     const change = this.archive.changes[`${this.previous} > ${this.key}`]?.[this.graphName];
     const picture = this.pictures[this.depth];
-    this.show({ ...this.plan.frame, moved: [], ...this.archive.pool[change], picture, nextLevel: this.depth + 1 });
+    const { sequence, pool } = this.archive;
+    this.show({ ...this.plan.frame, sequence, moved: [], ...pool[change], picture, nextLevel: this.depth + 1 });
   }
 
   async ask(question, details) {

@@ -33,7 +33,8 @@ function controlsOf(app, archive) {
     return h("div", {}, segments(title, choices, settings[name], choose), h("p.muted", {}, help));
   });
   const graphs = Object.keys(archive.graphs).map((name) => [name, name[0].toUpperCase() + name.slice(1)]);
-  return [rules, graphs.length > 1 && h("div", {}, segments("", graphs, graph, (name) => app.act("graph", { name })))];
+  const hasChoice = graphs.length > 1 && !archive.sequence;
+  return [rules, hasChoice && h("div", {}, segments("", graphs, graph, (name) => app.act("graph", { name })))];
 }
 
 function showResult(element, results, chosen) {

@@ -46,7 +46,7 @@ export function cutsTab(app) {
 export function savedTab(app) {
   const { summary, tensors, count } = app.frame.saved;
   const rows = tensors.map(({ name, op, spec, size }) =>
-    h("tr", {}, h("td", {}, op ? opChip(app, op, "forward") : name), h("td", {}, spec), h("td", {}, size)),
+    h("tr", {}, h("td", {}, op ? opChip(app, op, app.frame.forward) : name), h("td", {}, spec), h("td", {}, size)),
   );
   return [h("p", {}, summary), h("table.table.saved-table", {}, h("tbody", {}, rows)), rest(rows.length, count)];
 }

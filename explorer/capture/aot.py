@@ -3,19 +3,74 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 from torch.fx import traceback as fx_traceback
 
 from explorer.capture.graph import Graph, Origin, is_op, producer
+from explorer.capture.overlaps import Merger, overlapping_groups
 from explorer.capture.plain import Plain
-from explorer.capture.relu_masks import save_less_for_relu
-from explorer.capture.runtime import Runtime, Switch
+from explorer.capture.relu_masks import is_saved_anyway, save_less_for_relu
+from explorer.capture.runtime import Finish, Runtime, Switch, WriteBack
+from explorer.capture.writes import mark_copied_when_saved, mark_in_place
 from explorer.torch_internals import Boxed
-from explorer.torch_internals.autograd import aot_trace, input_position, meta_gradients
+from explorer.torch_internals.autograd import (
+    aot_trace,
+    input_position,
+    is_restrided,
+    is_written,
+    meta_gradients,
+    written_inputs,
+)
+
+FlatFn = Callable[..., list[torch.Tensor]]
+
+
+class _Overlap(Exception):
+    def __init__(self, groups: list[list[int]]) -> None:
+        self.groups = groups
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """What a program does to its inputs and to the grad mode, which its graphs do not show."""
+
+    need_grad: set[int]  # the inputs that do when it ends
+    restrides: bool
+    returns_written: bool  # an output shares the memory of an input that is written
+    inputs_returned: dict[int, int]
+    views_returned: dict[int, int]
+    leaves_grad: bool | None
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        written: set[int],
+        merged: dict[int, int],
+        leaves_grad: bool | None,
+    ) -> _Seen:
+        """`merged` gives the position of each merged tensor, by its id."""
+        storages = {tensor.untyped_storage(): at for at, tensor in enumerate(inputs)}
+        under = {n: storages[t.untyped_storage()] for n, t in enumerate(outputs) if t.untyped_storage() in storages}
+        return cls(
+            {at for at, tensor in enumerate(inputs) if tensor.requires_grad},
+            any(map(is_restrided, inputs)),
+            not written.isdisjoint(under.values()),
+            {n: merged[id(t)] for n, t in enumerate(outputs) if id(t) in merged},
+            {n: at for n, at in under.items() if outputs[n] is not inputs[at] and outputs[n].grad_fn is not None},
+            leaves_grad,
+        )
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride()
 
 
 class AotTrace:
@@ -35,38 +90,102 @@ class AotTrace:
         self.returned: int | None = None  # forward outputs that are not saved for backward
         self.forward_by_number: dict[int, str] = {}
         self._switch = Switch()
+        self._merger: Merger | None = None
+        self._read_by_gradients: set[str] = set()
 
-    def run(self, flat_fn: Callable[..., list[torch.Tensor]], backward: bool) -> None:
-        """`flat_fn` is called more than once."""
+    def run(self, flat_fn: FlatFn, backward: bool, grad_enabled: bool | None = None) -> None:
+        """`flat_fn` is called more than once. It starts with grad on if `backward`, unless `grad_enabled` is given."""
+        self._backward = backward
+        self._grad_enabled = backward if grad_enabled is None else grad_enabled
+        try:
+            self._trace(flat_fn)
+        except _Overlap as overlap:
+            self._merger = Merger(self.tensors, self.names, overlap.groups, backward)
+            self._trace(flat_fn)
 
+    def runtime(self, output_count: int) -> Runtime:
+        """`output_count` is how many tensors `flat_fn` returned."""
+        graphs = self._graphs()
+        forward, seen = graphs["forward"], self._seen
+        returned = len(forward.outputs) if self.returned is None else self.returned
+        has_tokens = len(forward.inputs) != len(self._positions)
+        has_effects = returned != output_count or has_tokens
+        plain = None if has_effects else Plain.of(graphs, returned)
+
+        written = written_inputs(forward.module.graph)
+        inputs = {input_position(node): node for node in forward.inputs}
+        in_place = set()
+        if not (has_tokens or seen.restrides):
+            for at, updated in zip(written, forward.outputs, strict=False):
+                is_tracked = "backward" in graphs and at in seen.need_grad
+                if not is_tracked and mark_in_place(inputs[at], updated, forward.saved):
+                    in_place.add(at)
+        write_back = None
+        if "backward" in graphs:
+            changing = {inputs[at] for at in written} | (self._buffers(forward) - self._saved_by_eager(forward))
+            mark_copied_when_saved(forward.module.graph, returned, changing)
+        elif written and not (has_tokens or seen.restrides or seen.returns_written):
+            write_back = WriteBack(forward, written, in_place)
+
+        views = seen.views_returned if self._backward and "backward" not in graphs else {}
+        finish = Finish(self._merger, seen.inputs_returned, views) if self._merger or views else None
+        return Runtime(graphs, has_effects, plain, write_back, finish, seen.leaves_grad, self._wrapped, self._switch)
+
+    @property
+    def _positions(self) -> Sequence[int]:
+        """For each input of the graph, its position among `tensors`."""
+        return self._merger.kept if self._merger else range(len(self.tensors))
+
+    def _trace(self, flat_fn: FlatFn) -> None:
         def keep(name: str, module: fx.GraphModule, run: Boxed) -> Boxed:
             self.modules[name] = module
             return lambda inputs: run(inputs)
 
         with (
             torch.inference_mode(False),
-            torch.set_grad_enabled(backward),
+            torch.set_grad_enabled(self._backward),
             torch.compiler.set_stance("force_eager"),
             fx_traceback.preserve_node_meta(),
             meta_gradients() if any(tensor.is_meta for tensor in self.tensors) else contextlib.nullcontext(),
         ):
             self._wrapped = aot_trace(
-                flat_fn,
-                self.tensors,
+                functools.partial(self._watch, flat_fn),
+                self._merger.merged(self.tensors) if self._merger else self.tensors,
                 on_forward=lambda module: keep("forward", module, self._switch.forward),
                 on_backward=lambda module: keep("backward", module, self._switch.backward),
                 on_joint=self._on_joint,
                 recompute=self.recompute,
             )
 
-    def runtime(self, output_count: int) -> Runtime:
-        """`output_count` is how many tensors `flat_fn` returned."""
-        graphs = self._graphs()
-        forward = graphs["forward"]
-        returned = len(forward.outputs) if self.returned is None else self.returned
-        has_effects = returned != output_count or len(forward.inputs) != len(self.tensors)
-        plain = None if has_effects else Plain.of(graphs, returned)
-        return Runtime(graphs, has_effects, plain, self._wrapped, self._switch)
+    def _watch(self, flat_fn: FlatFn, *given: torch.Tensor) -> list[torch.Tensor]:
+        """The first call sees the inputs as they are. Later ones may be given clones."""
+        traced = self._merger.split(given) if self._merger else given
+        before = list(map(_geometry, traced))
+        with torch.set_grad_enabled(self._grad_enabled):
+            outputs = flat_fn(*traced)
+            leaves_grad = None if torch.is_grad_enabled() == self._grad_enabled else not self._grad_enabled
+        if not hasattr(self, "_seen"):
+            written = {at for at, tensor in enumerate(given) if is_written(tensor)}
+            if not self._merger and (groups := overlapping_groups(self.tensors, written)):
+                raise _Overlap(groups)
+            merged = {id(t): at for at, t in enumerate(traced) if self._merger and self._merger.is_merged(at)}
+            for at in merged.values():
+                if self._merger and _geometry(traced[at]) != before[at]:
+                    raise self._merger.refusal(at, "it changes the shape or strides of one in place")
+            self._seen = _Seen.of(given, outputs, written, merged, leaves_grad)
+        return outputs
+
+    def _buffers(self, forward: Graph) -> set[fx.Node]:
+        """Running statistics are often updated between forward and backward, and through `.data` autograd misses it."""
+        tensors = {
+            node: self.tensors[self._positions[input_position(node) or 0]]
+            for node in forward.inputs
+            if node.name in forward.state_inputs
+        }
+        return {node for node, t in tensors.items() if not (t.requires_grad or isinstance(t, nn.Parameter))}
+
+    def _saved_by_eager(self, forward: Graph) -> set[fx.Node]:
+        return {node for node in forward.inputs if node.name in self._read_by_gradients}
 
     def _on_joint(self, joint: fx.GraphModule, returned: int) -> None:
         self.returned = returned
@@ -78,6 +197,8 @@ class AotTrace:
                 joint.graph.erase_node(node)
             elif is_op(node) and "seq_nr" in node.meta and node.meta.get("partitioner_tag") != "is_backward":
                 self.forward_by_number.setdefault(node.meta["seq_nr"], node.name)
+        inputs = joint.graph.find_nodes(op="placeholder")
+        self._read_by_gradients = {node.name for node in inputs if is_saved_anyway(node)}
         if self.recompute:
             save_less_for_relu(joint.graph)
         joint.recompile()
@@ -87,6 +208,7 @@ class AotTrace:
         labels, state_inputs = {}, set()
         for node in module.graph.find_nodes(op="placeholder"):
             position = input_position(node)
+            position = None if position is None else self._positions[position]
             labels[node.name] = node.name if position is None else self.names[position]
             if position is not None and id(self.tensors[position]) not in self.arguments:
                 state_inputs.add(node.name)

@@ -23,7 +23,7 @@ def save_less_for_relu(joint: fx.Graph) -> None:
             continue
         with joint.inserting_before(node):
             signed = _batch_norm_again(node, result.all_input_nodes[0])
-            if signed is None and not _is_saved_anyway(result, node):
+            if signed is None and not is_saved_anyway(result, node):
                 signed = _call(node, aten.ne.Scalar, result, 0)
             if signed is not None and signed.meta["val"].dtype != result.meta["val"].dtype:
                 signed = _call(node, aten._to_copy.default, signed, dtype=result.meta["val"].dtype)
@@ -31,9 +31,9 @@ def save_less_for_relu(joint: fx.Graph) -> None:
             node.update_arg(1, signed)
 
 
-def _is_saved_anyway(value: fx.Node, apart_from: fx.Node) -> bool:
+def is_saved_anyway(value: fx.Node, apart_from: fx.Node | None = None) -> bool:
     return any(
-        user.meta.get("partitioner_tag") == "is_backward" or (is_view(user) and _is_saved_anyway(user, apart_from))
+        user.meta.get("partitioner_tag") == "is_backward" or (is_view(user) and is_saved_anyway(user, apart_from))
         for user in value.users
         if user is not apart_from
     )

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from explorer.capture.graph import Graph
+from explorer.capture.graph import Graph, specs_of
+from explorer.capture.overlaps import Merger
 from explorer.capture.plain import Plain, apply_plain
 from explorer.torch_internals import Boxed, any_autocast, set_grad_enabled
-from explorer.torch_internals.autograd import next_autograd_number, running_autograd_number
+from explorer.torch_internals.autograd import copy_each, next_autograd_number, running_autograd_number, view_again
 
 
 class Switch:
@@ -39,26 +40,81 @@ class Switch:
         return next(earlier, self._backwards[0][1])(inputs)
 
 
+class WriteBack:
+    """Stores the new values that a graph with no backward returns first, in one call for each kind of tensor."""
+
+    def __init__(self, forward: Graph, written: Sequence[int], in_place: Container[int]) -> None:
+        self._count = len(written)
+        self._in_place = [(at, output) for output, at in enumerate(written) if at in in_place]
+        kinds: dict[Hashable, list[tuple[int, int]]] = {}
+        for output, (at, value) in enumerate(zip(written, forward.outputs, strict=False)):
+            if at not in in_place:
+                [old], [new] = specs_of(forward.inputs[at]), specs_of(value)
+                # One pair with gaps or unlike strides would make its whole batch take a kernel each.
+                kinds.setdefault((old.device, old.dtype, old == new == new.packed()), []).append((at, output))
+        self._batches = list(kinds.values())
+
+    def run(self, tensors: list[torch.Tensor], forward: Boxed) -> Sequence[torch.Tensor]:
+        outputs = forward(list(tensors))
+        for at, output in self._in_place:
+            tensors[at].copy_(outputs[output])  # onto itself, this moves nothing and counts as a write
+        for batch in self._batches:
+            copy_each([tensors[at] for at, _ in batch], [outputs[output] for _, output in batch])
+        return outputs[self._count :]
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What few programs need around their graphs."""
+
+    merger: Merger | None
+    inputs_returned: Mapping[int, int]  # output to merged input. The graph gives only a view that equals it
+    views_returned: Mapping[int, int]  # output to the graph's input, if only that view needs a gradient
+
+    def run(self, tensors: list[torch.Tensor], run: Callable[..., Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+        given = self.merger.merged(tensors) if self.merger else tensors
+        outputs = list(run(list(given)))
+        set_grad_enabled(True)
+        for output, at in self.views_returned.items():
+            outputs[output] = view_again(outputs[output], given[at])
+        for output, at in self.inputs_returned.items():
+            outputs[output] = tensors[at]
+        return outputs
+
+
 @dataclass(frozen=True, eq=False)
 class Runtime:
     graphs: Mapping[str, Graph]
     has_effects: bool  # it may write to its inputs
     plain: Plain | None  # set if it is differentiable, and needs nothing of AOT Autograd's runtime
+    write_back: WriteBack | None  # set if it writes to inputs, and needs nothing else of that runtime
+    finish: Finish | None
+    leaves_grad: bool | None  # the grad mode that the program leaves behind, if it changes it
     _runtime: Callable[..., Sequence[torch.Tensor]]
     _switch: Switch
 
     def run(self, tensors: list[torch.Tensor], runners: Mapping[str, Boxed]) -> Sequence[torch.Tensor]:
-        differentiable = len(runners) > 1
-        grad_was_on = torch.is_grad_enabled()
-        set_grad_enabled(differentiable)
+        """With a backward among `runners` the results are differentiable, whatever the caller's grad mode."""
+        grad_after = torch.is_grad_enabled()
+        set_grad_enabled(len(runners) > 1)
         try:
-            if self.plain and not any_autocast():
+            if self.finish:
+                outputs: Sequence[torch.Tensor] = self.finish.run(tensors, lambda given: self._run(given, runners))
+            elif self.plain and not any_autocast():
                 outputs = apply_plain((self.plain, runners), *tensors)
-            elif differentiable or self.has_effects or any_autocast():
-                self._switch.select(runners)
-                outputs = self._runtime(*tensors)
             else:
-                outputs = runners["forward"](tensors)
+                outputs = self._run(tensors, runners)
+            if self.leaves_grad is not None:
+                grad_after = self.leaves_grad
         finally:
-            set_grad_enabled(grad_was_on)
+            set_grad_enabled(grad_after)
         return outputs
+
+    def _run(self, tensors: list[torch.Tensor], runners: Mapping[str, Boxed]) -> Sequence[torch.Tensor]:
+        if len(runners) == 1 and not any_autocast():
+            if not self.has_effects:
+                return runners["forward"](tensors)
+            if self.write_back:
+                return self.write_back.run(tensors, runners["forward"])
+        self._switch.select(runners)
+        return self._runtime(*tensors)

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import functools
 import heapq
+import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
+from explorer.capture.graph import is_view, producer
+from explorer.capture.writes import InPlace, copied_when_saved
 from explorer.execute.extract import Piece
-from explorer.execute.layout import conform
+from explorer.execute.layout import conform, snapshot
+from explorer.partition.traffic import writes_in_place
 from explorer.primitives.definition import Code
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.recipe import Ref
@@ -27,11 +32,13 @@ class _Line:
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     rank: int  # its place in the original order
+    overwrites: fx.Node | None = None  # the input whose memory it writes to
+    is_view: bool = False  # its results share the memory of the first value that it reads
 
 
 def graph_function(primitives: PrimitiveGraph, pieces: Sequence[Piece], runs: Sequence[Callable[..., Any]]) -> Boxed:
     """`runs[i](*inputs)` computes the outputs of `pieces[i]`."""
-    writer, graph = _Writer(primitives), primitives.graph
+    writer, graph = _Writer(primitives, writes_in_place(primitives)), primitives.graph
     for piece, run in zip(pieces, runs, strict=True):
         if piece.outputs:
             writer.call_partition(piece, run)
@@ -40,7 +47,10 @@ def graph_function(primitives: PrimitiveGraph, pieces: Sequence[Piece], runs: Se
     writer.run_eagerly(set(range(len(primitives.nodes))).difference(fused, inputs), inputs)
     returned = [primitives.value[node] for node in graph.nodes[-1].all_input_nodes]
     head = ["def run(inputs):", f"    {_names(inputs)} = inputs", "    inputs.clear()"]
-    return writer.function(head, writer.expression(graph.outputs), inputs, returned)
+    outputs = list(map(writer.expression, graph.outputs))
+    for at in copied_when_saved(graph.module.graph):
+        outputs[at] = writer.keep_copy(primitives.value[graph.outputs[at]], returned)
+    return writer.function(head, f"[{', '.join(outputs)}]", inputs, returned)
 
 
 def eager_function(primitives: PrimitiveGraph, piece: Piece) -> Callable[..., Sequence[torch.Tensor]]:
@@ -60,8 +70,9 @@ def _names(numbers: Iterable[int]) -> str:
 
 
 class _Writer:
-    def __init__(self, primitives: PrimitiveGraph) -> None:
-        self._primitives = primitives
+    def __init__(self, primitives: PrimitiveGraph, in_place: Mapping[fx.Node, InPlace] | None = None) -> None:
+        self._primitives, self._in_place = primitives, in_place or {}
+        self._spare_numbers = itertools.count(len(primitives.nodes))
         self._lines: list[_Line] = []
         self._namespace: dict[str, Any] = {}
 
@@ -92,8 +103,16 @@ class _Writer:
             return self._constant(value)
         return f"[{', '.join(map(self.expression, value))}]"
 
+    def keep_copy(self, number: int, kept: list[int]) -> str:
+        """The name of a copy of a value, which is added to `kept`."""
+        self._lines.append(self._copy(number))
+        kept.extend(self._lines[-1].writes)
+        return _name(kept[-1])
+
     def function(self, head: list[str], result: str, given: Iterable[int], kept: Iterable[int]) -> Callable[..., Any]:
         lines = _in_order(self._lines, set(given))
+        if self._in_place:
+            lines = self._with_old_values_kept(lines)
         last_use = {number: at for at, line in enumerate(lines) for number in (*line.writes, *line.reads)}
         for number in kept:
             last_use.pop(number, None)
@@ -106,20 +125,53 @@ class _Writer:
         exec(compile("\n".join(source), f"<{self._primitives.graph.name} graph>", "exec"), self._namespace)
         return self._namespace.pop("run")  # type: ignore[no-any-return]
 
+    def _copy(self, number: int) -> _Line:
+        copy = next(self._spare_numbers)
+        return _Line(f"{_name(copy)} = {self._constant(snapshot)}({_name(number)})", (number,), (copy,), number)
+
+    def _with_old_values_kept(self, lines: list[_Line]) -> list[_Line]:
+        """A partition may need an input both as it was and as it is after a write. It gets a copy of the old value."""
+        nodes, value = self._primitives.nodes, self._primitives.value
+        # The input under each value, and how many writes to it that value has seen.
+        ages = {value[write.input]: (write.input, 0) for write in self._in_place.values()}
+        writes: dict[fx.Node, list[int]] = {given: [] for given, _ in ages.values()}  # where each is among the lines
+        copies: dict[int, list[_Line]] = {}
+        for at, line in enumerate(lines):
+            op = nodes[line.writes[0]].op if line.writes and line.writes[0] < len(nodes) else None
+            write = self._in_place.get(op) if op else None
+            for number in filter(ages.__contains__, line.reads):
+                given, age = ages[number]
+                if write and (number == line.reads[0] or write.is_done):
+                    continue
+                if age < len(writes[given]) or given is line.overwrites:
+                    copy = self._copy(number)
+                    copies.setdefault([*writes[given], at][age], []).append(copy)
+                    text = re.sub(rf"\b{_name(number)}\b", _name(copy.writes[0]), line.text)
+                    reads = tuple(copy.writes[0] if read == number else read for read in line.reads)
+                    lines[at] = line = replace(line, text=text, reads=reads)
+            if write:
+                writes[write.input] += [] if write.is_done else [at]
+                ages[line.writes[0]] = write.input, len(writes[write.input])
+            elif line.is_view and line.reads[0] in ages:
+                ages.update(dict.fromkeys(line.writes, ages[line.reads[0]]))
+        return [line for at, last in enumerate(lines) for line in (*copies.get(at, ()), last)]
+
     def _call_op(self, op: fx.Node, operands: tuple[int, ...]) -> None:
         primitives, first = self._primitives, self._primitives.members[op][0]
+        write = self._in_place.get(op)
         if op.op == "get_attr":
             value: str = self._constant(operator.attrgetter(str(op.target))(primitives.graph.module))
         else:
             arguments = [*map(self.expression, op.args), *(f"{k}={self.expression(v)}" for k, v in op.kwargs.items())]
-            value = f"{self._constant(fastest_entry(op.target))}({', '.join(arguments)})"
+            value = f"{self._constant(fastest_entry(write.run if write else op.target))}({', '.join(arguments)})"
         results = primitives.results.get(op, {None: first})
         if None in results:
             text = f"{_name(results[None])} = {value}"
         else:
             picked = self._constant(lambda values, positions=tuple(results): [values[at] for at in positions])
             text = f"{_names(results.values())} = {picked}({value})"
-        self._lines.append(_Line(text, operands, tuple(results.values()), first))
+        overwrites = write.input if write and not write.is_done else None
+        self._lines.append(_Line(text, operands, tuple(results.values()), first, overwrites, is_view(producer(op))))
 
     def _call_primitive(self, number: int) -> None:
         node = self._primitives.nodes[number]
@@ -129,7 +181,8 @@ class _Writer:
         value = f"{self._constant(functools.partial(row.in_torch, step.spec))}({', '.join(arguments)})"
         if node.is_result and not (row.is_view and getattr(node.op.target, "is_view", False)):
             value = f"{self._constant(conform)}({value}, {self._constant(step.spec)})"
-        self._lines.append(_Line(f"{_name(number)} = {value}", tuple(map(int, step.refs)), (number,), number))
+        text, reads = f"{_name(number)} = {value}", tuple(map(int, step.refs))
+        self._lines.append(_Line(text, reads, (number,), number, is_view=row.is_view))
 
     def _operand(self, number: int) -> str:
         device = self._primitives.graph.device
@@ -143,13 +196,17 @@ class _Writer:
 
 
 def _in_order(lines: list[_Line], given: set[int]) -> list[_Line]:
-    """Each line after those it reads from, and otherwise as early as in the original graph."""
+    """Each line after those it reads from, and otherwise as early as in the original graph.
+
+    A write to an input waits until nothing else can run, so that whatever can read the old values has.
+    """
+    ranks = [(line.overwrites is not None, line.rank) for line in lines]
     waiting = [set(line.reads) - given for line in lines]
     readers: dict[int, list[int]] = {}
     for at, numbers in enumerate(waiting):
         for number in numbers:
             readers.setdefault(number, []).append(at)
-    ready = sorted((line.rank, at) for at, line in enumerate(lines) if not waiting[at])
+    ready = sorted((rank, at) for at, rank in enumerate(ranks) if not waiting[at])
     ordered = []
     while ready:
         line = lines[heapq.heappop(ready)[1]]
@@ -158,6 +215,6 @@ def _in_order(lines: list[_Line], given: set[int]) -> list[_Line]:
             for at in readers.get(number, ()):
                 waiting[at].remove(number)
                 if not waiting[at]:
-                    heapq.heappush(ready, (lines[at].rank, at))
+                    heapq.heappush(ready, (ranks[at], at))
     assert len(ordered) == len(lines), "the partitions form a cycle"
     return ordered

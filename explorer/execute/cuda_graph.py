@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from explorer.capture.graph import TensorSpec
-from explorer.torch_internals import Boxed, storage_users
+from explorer.torch_internals import Boxed, storage_users, version_of
 
 MAX_RECORDINGS = 3  # each holds the memory of one whole run
 
@@ -76,6 +76,7 @@ class _Recording:
         with torch.inference_mode(False), torch.no_grad():
             self._buffers = {at: TensorSpec.of(inputs[at]).empty() for at, place in enumerate(places) if place is None}
             given = [self._buffers.get(at, tensor) for at, tensor in enumerate(inputs)]
+            versions = {at: version_of(buffer) for at, buffer in self._buffers.items()}
             self._graph = torch.cuda.CUDAGraph()
             stream = torch.cuda.Stream(device)
             with (
@@ -83,6 +84,7 @@ class _Recording:
                 torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"),
             ):
                 outputs = list(run(list(given)))
+        self._written = [(at, given[at]) for at, version in versions.items() if version_of(given[at]) != version]
         distinct = {id(output): output for output in outputs}
         self._order = list(map(list(distinct).index, map(id, outputs))) if len(distinct) < len(outputs) else None
         self._sources = [_source_of(output, given) for output in distinct.values()]
@@ -99,6 +101,8 @@ class _Recording:
         for at, buffer in self._buffers.items():
             buffer.copy_(inputs[at] if buffer.shape == inputs[at].shape else _stored_part(inputs[at]))
         self._graph.replay()
+        for at, buffer in self._written:
+            inputs[at].copy_(buffer)
         outputs = [source(inputs) for source in self._sources]
         inputs.clear()
         return [outputs[at] for at in self._order] if self._order else outputs

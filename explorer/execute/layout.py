@@ -24,6 +24,12 @@ def conform(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     return tensor if tensor.stride() == spec.stride else _copied(tensor, spec)
 
 
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, even if they repeat elements."""
+    span = TensorSpec.of(tensor).span if tensor.numel() else 0
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
 def dimension_order(spec: TensorSpec) -> list[int]:
     """Outermost first. Broadcast and expanded dimensions keep their places."""
     real = [dim for dim, (size, step) in enumerate(zip(spec.shape, spec.stride, strict=True)) if size > 1 and step]

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import fx
 
 from explorer.capture.graph import Graph, TensorSpec, is_view, producer, specs_of
+from explorer.capture.writes import InPlace, in_place, is_part_write
 from explorer.partition.partitioner import Partitioning
 from explorer.partition.rules import names_for
 from explorer.partition.wording import format_bytes
@@ -61,7 +62,8 @@ def traffic(p: Partitioning) -> Traffic:
     eager, regions = _eager(p), regions_of(p)
     fused = [_kernel_bytes(p.primitives, regions, members) for members in p.partitions]
     replaced = [0] * len(fused)
-    outside = 0
+    # Eager's op writes straight to a view. Ours makes a new tensor, which is then copied there.
+    outside = sum(2 * write.nbytes for op, write in writes_in_place(p.primitives).items() if is_part_write(op))
     for op, nbytes in eager.op_bytes.items():
         members = p.primitives.members[op]
         places = Counter(p.partition_of.get(number) for number in members if regions[number].base == number)
@@ -76,6 +78,13 @@ def traffic(p: Partitioning) -> Traffic:
             outside += sum(_kernel_bytes(p.primitives, regions, [number]) for number in strays)
     by_partition: dict[int | tuple[str, int], tuple[int, int]] = dict(enumerate(zip(replaced, fused, strict=True)))
     return Traffic(sum(eager.op_bytes.values()), outside + sum(fused), eager.floor, by_partition)
+
+
+def writes_in_place(primitives: PrimitiveGraph) -> dict[fx.Node, InPlace]:
+    """The ops that run on an input's own memory. One that is lowered makes a new tensor, so then none of them does."""
+    marked = {op: write for op in primitives.graph.ops if (write := in_place(op))}
+    copied = {write.input for op, write in marked.items() if op in primitives.results}
+    return {op: write for op, write in marked.items() if write.input not in copied}
 
 
 def total(by_graph: Mapping[str, Traffic]) -> Traffic:
@@ -148,10 +157,15 @@ def _eager(p: Partitioning) -> _Eager:
             op: _touched(regions, read) + (0 if "empty" in names_for(op)[1] else value_bytes[op])
             for op, read in reads.items()
         }
+        writes = {op: write for op in graph.ops if (write := in_place(op))}
+        for op, write in writes.items():
+            op_bytes[op] = 0 if is_part_write(op) else _touched(regions, reads[op]) + write.nbytes
         given = {number for number, node in enumerate(aten.nodes) if node.op.op != "call_function"}
+        given |= {aten.value[op] for op in writes}  # these are the input still
         ends = [region for read in reads.values() for region in read if region.base in given]
         ends += [r for r, node in zip(regions, aten.nodes, strict=True) if node.is_returned and r.base not in given]
-        _EAGER[graph] = _Eager(value_bytes, op_bytes, _touched(regions, ends))
+        floor = _touched(regions, ends) + sum(write.nbytes for write in writes.values())
+        _EAGER[graph] = _Eager(value_bytes, op_bytes, floor)
     return _EAGER[graph]
 
 
@@ -159,6 +173,10 @@ def _reads(p: Partitioning, op: fx.Node, aten: PrimitiveGraph, regions: list[Reg
     """What eager reads of each operand: nothing if it gives only a shape, and only the chosen rows in a lookup."""
     operands = [regions[aten.value[node]] for node in op.all_input_nodes]
     kind, recipe = names_for(op)[1], p.verdicts[op].recipe
+    if write := in_place(op):  # it reads what it replaces only to add to it
+        adds = kind.endswith(("_add", "_reduce")) or "reduce" in op.kwargs or op.args[3:] == (True,)
+        replaced = [Region(operands[0].base, aten.value[op], write.nbytes)] if adds else []
+        return [] if write.is_done else replaced + operands[1:]
     if recipe:
         read = {ref for step in recipe.steps for ref in step.refs}
         return [region for ref, region in enumerate(operands) if ref in read]

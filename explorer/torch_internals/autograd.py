@@ -12,6 +12,9 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 from torch import fx, nn
+from torch._C._dynamo.guards import compute_overlapping_tensors
+from torch._functorch._aot_autograd import functional_utils, graph_compile
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import (
@@ -21,6 +24,7 @@ from torch._subclasses.fake_tensor import (
 from explorer.torch_internals import Boxed
 
 next_autograd_number = torch.autograd._get_sequence_nr
+copy_each = torch._foreach_copy_
 
 
 def running_autograd_number() -> int:
@@ -83,10 +87,12 @@ def aot_trace(
         on_joint(joint, settings["num_fwd_outputs"])
         return (min_cut_rematerialization_partition if recompute else default_partition)(joint, inputs, **settings)
 
-    settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": False, "backward_pass_autocast": "off"}
+    settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": True, "backward_pass_autocast": "off"}
     with (
         torch._functorch.config.patch(settings),  # type: ignore[attr-defined]
         torch._dynamo.config.patch(error_on_nested_fx_trace=False),  # compiled parts are traced through
+        # With the setting off, torch leaves the list unset, and backward then refuses retain_graph=True.
+        mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
         # torch logs a shape error in full before it raises it.
         mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True),
     ):
@@ -94,10 +100,36 @@ def aot_trace(
 
 
 def input_position(placeholder: fx.Node) -> int | None:
-    """Which of the traced tensors a placeholder stands for. Aliased inputs may be merged into one that has none."""
+    """Which of the traced tensors a placeholder stands for. An effect's token stands for none."""
     return getattr(placeholder.meta.get("desc"), "idx", None)
 
 
 def output_position(tangent: fx.Node) -> int | None:
     """Which output a placeholder of the backward graph is the gradient of."""
     return getattr(getattr(tangent.meta.get("desc"), "output", None), "idx", None)
+
+
+def written_inputs(forward: fx.Graph) -> list[int]:
+    """The traced tensors whose new values a forward graph returns, in the order of its outputs."""
+    outputs = forward.output_node().meta["desc"]
+    return [output.mutated_input.idx for output in outputs if isinstance(output, InputMutationAOTOutput)]  # type: ignore[attr-defined]
+
+
+def is_written(traced: torch.Tensor) -> bool:
+    """While tracing: whether the program has written to this input's memory."""
+    return functional_utils.has_data_mutation(traced)
+
+
+def is_restrided(traced: torch.Tensor) -> bool:
+    """While tracing: whether the program has changed this input's shape or strides, as `t_()` does."""
+    return torch._functionalize_has_metadata_mutation(traced.elem)  # type: ignore[attr-defined, no-any-return]
+
+
+def overlapping(tensors: list[torch.Tensor]) -> bool:
+    """For tensors of one storage: whether AOT Autograd takes any two to share an element."""
+    return len(compute_overlapping_tensors(tensors, symbolic=False)) > 1
+
+
+def view_again(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+    """The same view of `base`, which autograd knows to be one."""
+    return functional_utils.gen_alias_from_base(base, view, True, replay_views=False)

@@ -39,3 +39,23 @@ def test_each_partition_against_its_ops_in_eager():
     traffic = plan_of(lambda x: x.sin().cos().digamma().exp().tan().neg(), X).traffic()
     assert traffic.partitions == {("forward", 0): (4 * N, 2 * N), ("forward", 1): (6 * N, 2 * N)}
     assert str(traffic) == "predicted traffic 48 kB → 24 kB (floor 8 kB)"
+
+
+def put_rows(x, rows):
+    x[rows] = x.new_ones(2, 100)
+
+
+def scale_rows(x, _rows):
+    x[:2].mul_(2)
+
+
+@pytest.mark.parametrize(
+    ("fn", "eager", "fused"),
+    [
+        pytest.param(put_rows, 800 + 16 + 1600, 800 + 16 + 1600, id="by index"),
+        pytest.param(scale_rows, 1600, 3200, id="through a slice, where we make the rows and then copy them"),
+    ],
+)
+def test_a_write_moves_only_its_rows(fn, eager, fused):
+    traffic = plan_of(fn, X, torch.tensor([1, 4])).traffic()
+    assert (traffic.eager, traffic.fused) == (eager, fused)

@@ -6,7 +6,7 @@ import functools
 import importlib
 import importlib.util
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
@@ -15,6 +15,7 @@ from explorer.errors import ExplorerError
 from explorer.execute.algebra import simplified
 from explorer.execute.kernel import Executor, Kernel, ParallelExecutor
 from explorer.execute.nvfuser import executor as nvfuser
+from explorer.execute.nvfuser import targets
 from explorer.execute.nvfuser.together import build_together
 from explorer.execute.options import Options
 from explorer.primitives.recipe import Recipe
@@ -22,9 +23,10 @@ from explorer.primitives.table import run_in_torch
 from explorer.torch_internals.inductor import inductor_compile, inductor_cpp_compilers
 
 INSTALL_NVFUSER = (
-    "nvFuser's wheel is built for torch 2.10 on Linux with Python 3.12. In such an environment, run "
+    "nvFuser's wheel is built for torch 2.10 on x86-64 Linux with Python 3.12. In such an environment, run "
     '`pip install "torch==2.10.*" nvfuser-cu128-torch210==0.2.36.dev20260301`, which is the extra [nvfuser].'
 )
+_OLDEST_FOR_TRITON = 70
 
 
 def _build_aten(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options) -> Kernel:
@@ -51,22 +53,44 @@ def nvfuser_problem() -> str | None:
     return None
 
 
-def _why_not_nvfuser(device: torch.device) -> tuple[str, str] | None:
+def _why_not_this_gpu(device: torch.device, dtypes: Collection[torch.dtype]) -> tuple[str, str] | None:
+    own = targets.architecture(device)
+    if own < targets.OLDEST:
+        return f"this GPU is sm_{own}, and nvFuser needs sm_{targets.OLDEST}", 'executor="aten" runs on any GPU.'
+    if own not in targets.nvrtc_architectures():
+        return (
+            f"this GPU is sm_{own}, which the NVRTC that came with nvFuser cannot compile for",
+            'Use executor="inductor", or a build of nvFuser for a newer CUDA.',
+        )
+    if own < targets.OLDEST_WITH_BFLOAT16 and torch.bfloat16 in dtypes:
+        return (
+            f"this GPU is sm_{own}, and bfloat16 needs sm_{targets.OLDEST_WITH_BFLOAT16} (Inductor also leaves a "
+            "partition that reads or writes it to eager; float16 fuses with both)",
+            "Use float16 or float32.",
+        )
+    return None
+
+
+def _why_not_nvfuser(device: torch.device, dtypes: Collection[torch.dtype]) -> tuple[str, str] | None:
     problem = nvfuser_problem()
     install = f" {INSTALL_NVFUSER}" if problem else ""
     if device.type == "cuda":
-        return (problem, INSTALL_NVFUSER) if problem else None
+        return (problem, INSTALL_NVFUSER) if problem else _why_not_this_gpu(device, dtypes)
     if torch.cuda.is_available():
         return f"the tensors are on {device}", f'Move the module and its inputs with .to("cuda").{install}'
     also = f", and {problem}" if problem else ""
     return f"there is no CUDA GPU{also}", f'It needs an NVIDIA GPU; executor="inductor" fuses on a CPU.{install}'
 
 
-def _why_not_inductor(device: torch.device) -> tuple[str, str] | None:
+def _why_not_inductor(device: torch.device, dtypes: Collection[torch.dtype]) -> tuple[str, str] | None:
     if device.type == "cuda":
-        return None if importlib.util.find_spec("triton") else ("Triton is not installed", "Run `pip install triton`.")
+        if not importlib.util.find_spec("triton"):
+            return "Triton is not installed", "Run `pip install triton`."
+        if (own := targets.architecture(device)) < _OLDEST_FOR_TRITON:
+            return f"this GPU is sm_{own}, and Triton needs sm_{_OLDEST_FOR_TRITON}", 'executor="aten" runs on any GPU.'
     if device.type == "cpu" and not any(map(shutil.which, inductor_cpp_compilers())):
-        return "there is no C++ compiler", "Install one, such as g++, or name it in the CXX environment variable."
+        name = inductor_cpp_compilers()[0]
+        return "there is no C++ compiler", f"Install {name}, or name another in the CXX environment variable."
     return None
 
 
@@ -74,24 +98,24 @@ _NVFUSER = ParallelExecutor("nvfuser", nvfuser.build, nvfuser.search, build_toge
 _EXECUTORS = {
     "nvfuser": (_NVFUSER, _why_not_nvfuser),
     "inductor": (Executor("inductor", _build_inductor), _why_not_inductor),
-    "aten": (Executor("aten", _build_aten), lambda device: None),
+    "aten": (Executor("aten", _build_aten), lambda device, dtypes: None),
 }
 
 
-def choose(wanted: str | Executor, device: torch.device) -> Executor:
-    """Only "auto" ever gives another executor than the one named."""
+def choose(wanted: str | Executor, device: torch.device, dtypes: Collection[torch.dtype] = ()) -> Executor:
+    """Only "auto" ever gives another executor than the one named, and only it looks at the program's `dtypes`."""
     if device.type == "meta":
         raise ExplorerError("Meta tensors hold no data, so this plan cannot run. Capture it with real tensors.")
     if isinstance(wanted, Executor):
         return wanted
     if wanted != "auto":
         executor, why_not = _EXECUTORS[wanted]
-        if problem := why_not(device):
+        if problem := why_not(device, ()):
             raise ExplorerError(f"The {wanted} executor cannot run here: {problem[0]}. {problem[1]}")
         return executor
     skipped = []
     for executor, why_not in _EXECUTORS.values():
-        if not (problem := why_not(device)):
+        if not (problem := why_not(device, dtypes)):
             break
         skipped.append(f"{executor.name} cannot run: {problem[0]}")
     return replace(executor, reason="; ".join(skipped) or "it is the first choice, and it can run here")

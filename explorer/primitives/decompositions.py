@@ -1,9 +1,10 @@
-"""Decompositions used in place of torch's, where torch's leave the op sets or make slow kernels."""
+"""Decompositions used in place of torch's, where those leave the op sets, make slow kernels or differ from eager."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from explorer.primitives.definition import HALVES
+from explorer.primitives.numbers import held_as
+from explorer.torch_internals import decomposition_table
 
 aten, prims = torch.ops.aten, torch.ops.prims
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
@@ -167,6 +170,25 @@ def _batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *settings:
     return _batch_norm(x, weight, bias, None, None, *settings)
 
 
+@_decomposes(aten._native_batch_norm_legit_no_training.default)
+def _batch_norm_in_eval(
+    x: Tensor, weight: Any, bias: Any, running_mean: Tensor, running_var: Tensor, momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    mean, rstd = _widened(running_mean), (_widened(running_var) + eps).rsqrt()
+    saved = (x.new_zeros(0), x.new_zeros(0)) if x.is_cpu else (mean, rstd)
+    return _normalized(x, _widened(x), mean, rstd, weight, bias), *saved
+
+
+@_decomposes(aten.native_group_norm.default)
+def _group_norm(x: Tensor, weight: Any, bias: Any, *settings: Any) -> Any:
+    """On a CPU, torch's applies the weight through as_strided."""
+    if not x.is_cpu or weight is None:
+        return NotImplemented
+    normal, mean, rstd = decomposition_table[aten.native_group_norm.default](_widened(x), None, None, *settings)
+    result = normal * _per_channel(_widened(weight), x)
+    return (result if bias is None else result + _per_channel(_widened(bias), x)).to(x.dtype), mean, rstd
+
+
 @_decomposes(aten.native_batch_norm_backward.default)
 def _batch_norm_backward(
     grad: Tensor,
@@ -191,7 +213,39 @@ def _batch_norm_backward(
     return (inner * _per_channel(scale, x)).to(x.dtype), grad_weight, grad_bias
 
 
+# Ops that jump. Eager rounds both operands to their common dtype, where torch's decompositions widen them at once.
+
+
+def _on_rounded_operands(op: Any, a: Any, b: Any) -> Any:
+    dtype = torch.result_type(a, b)
+    if dtype not in HALVES:
+        return NotImplemented
+    return decomposition_table[op](*(x.to(dtype) if isinstance(x, Tensor) else held_as(x, dtype) for x in (a, b)))
+
+
+DECOMPOSITIONS |= {
+    op: partial(_on_rounded_operands, op)
+    for packet in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.fmod, aten.remainder)
+    for op in (packet.Tensor, packet.Scalar)
+}
+
+
+@_decomposes(aten.threshold.default)
+def _threshold(x: Tensor, threshold: Any, value: Any) -> Any:
+    if x.dtype in HALVES and x.is_cpu:  # the one kernel that compares in float32
+        return NotImplemented
+    return decomposition_table[aten.threshold.default](x, held_as(threshold, x.dtype), held_as(value, x.dtype))
+
+
 # Pointwise
+
+
+@_decomposes(aten.exponential.default)
+def _exponential(x: Tensor, rate: float = 1, **_: Any) -> Tensor:
+    """torch's takes the logarithm of a draw that can be 0. Eager's result is neither infinite nor 0."""
+    draw = torch.rand_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+    least = torch.finfo(draw.dtype).eps / 2
+    return (torch.where(draw < least, -least, -draw).log1p() * (-1 / rate)).to(x.dtype)
 
 
 @_decomposes(aten.native_dropout.default)

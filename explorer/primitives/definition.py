@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from explorer.primitives.numbers import PYTHON_DTYPES, held_as
+
 NVFUSER_DTYPES = {
     torch.bool: "Bool",
     torch.int32: "Int32",
@@ -22,7 +24,6 @@ NVFUSER_DTYPES = {
 # nvFuser's Python API has no types for these. They are computed in int32 and wrapped around after each step.
 NARROW_INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16})
 HALVES = frozenset({torch.float16, torch.bfloat16})
-_SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 class Code(str):
@@ -53,15 +54,14 @@ def data_type(dtype: torch.dtype) -> Code:
 
 def operand(value: Any) -> Any:
     """A tensor as it is, or a Python number at full width."""
-    return _scalar(value, _SCALAR_DTYPES[type(value)]) if type(value) in _SCALAR_DTYPES else value
+    return _scalar(value, PYTHON_DTYPES[type(value)]) if type(value) in PYTHON_DTYPES else value
 
 
 def operand_as(value: Any, dtype: torch.dtype) -> Any:
     """Like `operand`, where no tensor beside it would keep a number from making the result double."""
-    if type(value) not in _SCALAR_DTYPES:
+    if type(value) not in PYTHON_DTYPES:
         return value
-    rounded = torch.tensor(value, dtype=_SCALAR_DTYPES[type(value)], device="cpu").to(dtype).item()
-    return _scalar(rounded, torch.float32 if dtype in HALVES else dtype)
+    return _scalar(held_as(value, dtype), torch.float32 if dtype in HALVES else dtype)
 
 
 def cast(value: Code, dtype: torch.dtype) -> Code:

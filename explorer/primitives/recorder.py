@@ -9,8 +9,11 @@ import torch
 
 from explorer.capture.graph import TensorSpec
 from explorer.primitives.decompositions import DECOMPOSITIONS
+from explorer.primitives.definition import HALVES
 from explorer.primitives.leaves import LEAVES
+from explorer.primitives.numbers import in_range_of
 from explorer.primitives.recipe import Cast, Ref, Step
+from explorer.primitives.table import PRIMITIVES
 from explorer.torch_internals import TorchDispatchMode, decomposition_table, pytree, schema_of
 
 
@@ -68,6 +71,8 @@ class Recorder(TorchDispatchMode):
             primitive, args = "squeeze", (args[0], tuple(range(args[0].ndim)))
         elif primitive == "where":
             args = args[0], *map(self._number_or_tensor, args[1:])
+        if dtype := _dtype_of_numbers(primitive, args, result):
+            args = tuple(in_range_of(dtype, arg) for arg in args)
         args = tuple(
             self.ref(a) if isinstance(a, torch.Tensor) else tuple(a) if isinstance(a, list) else a for a in args
         )
@@ -92,3 +97,13 @@ class Recorder(TorchDispatchMode):
                 break
             ref = step.args[0]
         return value
+
+
+def _dtype_of_numbers(primitive: str, args: tuple[Any, ...], result: Any) -> torch.dtype | None:
+    """The dtype that a primitive's Python numbers take, if they are values and not settings."""
+    if primitive in ("full", "pad", "where"):
+        return result.dtype  # type: ignore[no-any-return]
+    if primitive == "pow" or not (primitive in PRIMITIVES and PRIMITIVES[primitive].is_pointwise):
+        return None
+    dtype = next((arg.dtype for arg in args if isinstance(arg, torch.Tensor)), None)
+    return torch.float32 if dtype in HALVES else dtype

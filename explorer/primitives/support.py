@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import fx
 
 from explorer.capture.graph import Graph, TensorSpec, is_getitem, is_view, kind_name, specs_of
+from explorer.primitives.advice import REWRITE, clause_about, complex_clause
 from explorer.primitives.definition import HALVES
 from explorer.primitives.recipe import Cast, Recipe, Ref
 from explorer.primitives.recorder import NotFunctionalError, Recorder
@@ -35,12 +37,14 @@ _NOT_LOWERED_BY_NVPRIMS = _kinds(
     "round detach full full_like ones_like zeros_like fill scalar_tensor lift_fresh_copy rand max min copy floor_divide"
 )
 # Their results jump, so a rounding error upstream can change them by a whole step.
-_DISCONTINUOUS = _kinds("floor ceil round trunc frac sign sgn fmod remainder floor_divide amax amin max min heaviside")
+_DISCONTINUOUS = _kinds(
+    "floor ceil round trunc frac sign sgn fmod remainder floor_divide amax amin max min heaviside threshold"
+)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`reason` is a clause about the op, such as "it needs the primitive digamma, which neither op set has"."""
+    """`reason` is a clause about the op, such as "it needs the primitive digamma, which neither op set has; ..."."""
 
     support: str
     reason: str
@@ -87,23 +91,25 @@ def _plain_objection(op: fx.Node, device: torch.device) -> str | None:
     if "scaled_dot_product" in kind or "attention" in kind:
         return "it is attention, which keeps its library kernel in both op sets"
     if kind in _UNINITIALIZED:
-        return "it only allocates memory"
+        return "it only allocates memory, so there is no work to fuse"
     if not kind.startswith(("aten.", "prims.")):
-        return "it is not an aten op, and has no decomposition into primitives"
+        return "it is not an aten op, so its inside is hidden; the same work written in torch's own ops could fuse"
     if not specs_of(op) or not _used_positions(op):
-        return "it gives no dense tensor"
+        return "it gives no dense tensor, and only those fuse"
     if op.kwargs.get("generator") is not None:
-        return "it draws from a generator of its own"
+        return "it draws from a generator of its own; without generator= it could fuse"
     if any(map(_is_lazy, (op, *op.all_input_nodes))):
-        return "it has a lazily conjugated or negated tensor"
+        return (
+            "it has a lazily conjugated or negated view of complex numbers; real arithmetic on their parts would fuse"
+        )
     for node in op.all_input_nodes:
         if not (isinstance(node.meta.get("val"), torch.Tensor) and specs_of(node)):
-            return "one of its operands is not a dense tensor"
+            return "one of its operands is not a dense tensor, and only those fuse"
     if (own := specs_of(op)[0].device) != device:
-        return f"its result is on {own}, and the partitions run on {device}"
+        return f"its result is on {own}, and the partitions run on {device}; keep the work on one device"
     for spec in (spec for node in op.all_input_nodes for spec in specs_of(node)):
         if spec.device != device and (spec.shape or spec.device.type != "cpu"):
-            return f"it reads from {spec.device}, and the partitions run on {device}"
+            return f"it reads from {spec.device}, and the partitions run on {device}; move that tensor beforehand"
     return None
 
 
@@ -112,21 +118,30 @@ def _try_decomposing(op: fx.Node, arguments: Any, fake_mode: FakeTensorMode) -> 
         with fake_mode, warnings.catch_warnings(action="ignore"), torch.no_grad():
             recipe = _decompose(op, arguments)
     except NotFunctionalError:
-        return Verdict(NONE, "its decomposition writes in place or holds a constant tensor")
+        return _refused(op, "its decomposition writes in place or holds a constant tensor")
     except Exception as error:
-        return Verdict(NONE, f"its decomposition fails for these operands ({type(error).__name__})")
+        return _refused(op, f"its decomposition fails for these operands ({type(error).__name__})")
 
-    largest = max(spec.numel for spec in (*recipe.inputs, *specs_of(op)))
+    if missing := [step.primitive for step in recipe.steps if step.primitive not in PRIMITIVES]:
+        if missing[0] == kind_name(op):
+            return _refused(op, "it has no decomposition into primitives")
+        what = "" if "." in missing[0] else "the primitive "
+        return _refused(op, f"it needs {what}{missing[0]}, which neither op set has", missing)
     for step in recipe.steps:
-        if step.primitive == kind_name(op):
-            return Verdict(NONE, "it has no decomposition into primitives")
         if reason := objection(step, recipe.specs):
-            return Verdict(NONE, reason)
+            # An empty tensor that only the decomposition has would mean nothing to the user.
+            is_internal = not step.spec.numel and all(spec.numel for spec in recipe.boundary_specs)
+            return Verdict(NONE, (clause_about(op) if is_internal else complex_clause(op)) or reason)
+    largest = max(spec.numel for spec in (*recipe.inputs, *specs_of(op)))
     if any(step.spec.numel > largest for step in recipe.steps) and not _only_broadcasts(op):
-        return Verdict(NONE, "its decomposition works on a larger tensor than the op reads or writes")
+        return _refused(op, "its decomposition works on a larger tensor than the op reads or writes")
     names = ", ".join(step.primitive for step in recipe.steps if step.primitive != "getitem")
     newer = _why_not_nvprims(op, recipe)
     return Verdict(NVFUSER if newer else NVPRIMS, newer or f"it becomes {names}", recipe, _used_positions(op))
+
+
+def _refused(op: fx.Node, cause: str, missing: Iterable[str] = ()) -> Verdict:
+    return Verdict(NONE, clause_about(op, missing) or f"{cause}; {REWRITE}")
 
 
 def _only_broadcasts(op: fx.Node) -> bool:

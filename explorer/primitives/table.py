@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,11 +78,13 @@ def _rounding(name: str) -> Primitive:
 
 def _reduction(name: str, op_set: str, nvfuser_name: str, dtypes: frozenset[torch.dtype]) -> Primitive:
     def run(out: TensorSpec, x: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
+        if x.dtype in NARROW_INTEGERS:  # Inductor on a CPU would reduce a vector's unused lanes too
+            x = x.int()
         if name != "prod" and dims:
             return getattr(torch, name)(x, dims).to(out.dtype)  # type: ignore[no-any-return]
         for dim in sorted(dims, reverse=True):
             x = x.prod(dim, dtype=out.dtype)
-        return x.clone()
+        return x.to(out.dtype, copy=True)
 
     def lower(out: TensorSpec, x: Any, dims: tuple[int, ...]) -> Any:
         return getattr(ops, nvfuser_name)(x, list(dims)) if dims else ops.set(x)
@@ -92,9 +95,9 @@ def _reduction(name: str, op_set: str, nvfuser_name: str, dtypes: frozenset[torc
 def _variance(name: str) -> Primitive:
     def check(out: TensorSpec, x: TensorSpec, dims: tuple[int, ...], correction: float) -> str | None:
         if correction != int(correction) or correction < 0:
-            return f"nvFuser's variance takes a whole, non-negative correction, not {correction}"
+            return f"nvFuser's variance takes a whole, non-negative correction, not {correction}; rescale it instead"
         if math.prod(x.shape[dim] for dim in dims) <= max(correction, 1):
-            return "nvFuser cannot take a variance over so few elements"
+            return "nvFuser cannot take a variance over so few elements; check the dimensions that it reduces"
         return None
 
     return Primitive(
@@ -126,15 +129,16 @@ def _random(name: str, op_set: str, draw: Callable[..., torch.Tensor], nvfuser_n
 def _check_cast(out: TensorSpec, x: TensorSpec, why: object) -> str | None:
     for dtype in (x.dtype, out.dtype):
         if dtype in (torch.int8, torch.int16):
-            return f"nvFuser has no cast to or from the dtype {dtype_name(dtype)}"
+            return f"nvFuser has no cast to or from the dtype {dtype_name(dtype)}; int32 and uint8 fuse"
     if x.dtype.is_complex and not out.dtype.is_complex:
         return "nvFuser's cast from a complex dtype to a real one is not torch's"
     return None
 
 
 def _check_cat(out: TensorSpec, dim: int, *parts: TensorSpec) -> str | None:
-    too_many = len(parts) > MAX_CAT_OPERANDS
-    return f"it joins {len(parts)} tensors, and one kernel joins at most {MAX_CAT_OPERANDS}" if too_many else None
+    if len(parts) <= MAX_CAT_OPERANDS:
+        return None
+    return f"it joins {len(parts)} tensors, and one kernel joins at most {MAX_CAT_OPERANDS}; join fewer at a time"
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -142,9 +146,46 @@ def _divide(a: Any, b: Any) -> Any:
     return torch.div(a, b, rounding_mode=None if exact else "trunc")
 
 
+def _remainder(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if not a.is_floating_point():
+        return a.remainder(b)
+    # Spelled out because Inductor's own rounds the quotient, which loses the result when that is large.
+    rest = a.fmod(b)
+    return torch.where((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+
+def _compare(name: str, *operands: Any) -> Any:
+    # Inductor fails on a comparison of two booleans when it can work out one of them.
+    as_numbers = (x.int() if torch.is_tensor(x) and x.dtype == torch.bool else x for x in operands)
+    return getattr(operator, name)(*as_numbers)
+
+
+def _signbit(x: torch.Tensor) -> torch.Tensor:
+    # Spelled out because Inductor's own signbit on CUDA misses negative zero.
+    return (torch.ones_like(x).copysign(x) if x.is_floating_point() else x) < 0
+
+
+def _uniform(shape: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    draw = torch.rand(shape, dtype=dtype, device=device)
+    # Inductor draws in float32, and rounding that can give 1.
+    return draw.clamp(max=1 - torch.finfo(dtype).eps / 2) if dtype in HALVES else draw
+
+
 def _broadcast(out: TensorSpec, x: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
     sizes = dict(zip(dims, x.shape, strict=True))
     return x.view([sizes.get(dim, 1) for dim in range(len(out.shape))]).expand(out.shape)
+
+
+def _nv_abs(out: TensorSpec, x: Any) -> Any:
+    # nvFuser's abs negates a zero. Adding one takes the sign off again.
+    return ops.add(ops.abs(x), operand(0.0)) if out.dtype.is_floating_point else ops.abs(x)
+
+
+def _nv_convert(out: TensorSpec, x: Any, why: object) -> Any:
+    if out.dtype == torch.bool:  # nvFuser would drop the casts before this one, though they can round to zero
+        return ops.ne(x, operand(0))
+    # torch takes a float to uint8 through int64, so that it wraps round.
+    return cast(ops.cast(x, data_type(torch.int64)) if out.dtype == torch.uint8 else x, out.dtype)
 
 
 def _nv_sign(out: TensorSpec, x: Any) -> Any:
@@ -169,14 +210,15 @@ _NVPRIMS_MATH += " sin sinh sqrt tan tanh"
 _ROWS = [
     *(_pointwise(name, dtypes=FLOATS) for name in _NVPRIMS_MATH.split()),
     *(_pointwise(name, NVFUSER, FLOATS) for name in ("acosh", "asinh", "exp2", "erfinv")),
-    *(_pointwise(name, dtypes=ANY) for name in ("abs", "add", "mul", "neg", "sub")),
-    *(_pointwise(name, dtypes=NUMBERS) for name in ("fmod", "remainder", "pow")),
+    *(_pointwise(name, dtypes=ANY) for name in ("add", "mul", "neg", "sub")),
+    _pointwise("abs", dtypes=ANY, in_nvfuser=_nv_abs),
+    *(_pointwise(name, dtypes=NUMBERS) for name in ("fmod", "pow")),
+    _pointwise("remainder", dtypes=NUMBERS, in_torch=_remainder),
     *(_rounding(name) for name in ("ceil", "floor", "round", "trunc")),
     *(_pointwise(name) for name in ("bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "isfinite")),
-    *(_pointwise(name, in_torch=getattr(operator, name)) for name in _COMPARISONS),
+    *(_pointwise(name, in_torch=partial(_compare, name)) for name in _COMPARISONS),
     *(_pointwise(name, NVFUSER, NUMBERS) for name in ("maximum", "minimum")),
-    # Spelled out because Inductor's own signbit on CUDA misses negative zero.
-    _pointwise("signbit", NVFUSER, NUMBERS, in_torch=lambda x: torch.ones_like(x).copysign(x) < 0),
+    _pointwise("signbit", NVFUSER, NUMBERS, in_torch=_signbit),
     _pointwise("div", dtypes=NUMBERS | COMPLEX, in_torch=_divide),
     _pointwise("sign", dtypes=NUMBERS, in_nvfuser=_nv_sign),
     _reduction("sum", NVPRIMS, "sum", NUMBERS),
@@ -185,7 +227,7 @@ _ROWS = [
     _reduction("prod", NVFUSER, "prod", NUMBERS),
     _variance("var"),
     _variance("var_mean"),
-    _random("rand_like", NVPRIMS, torch.rand, "uniform"),
+    _random("rand_like", NVPRIMS, _uniform, "uniform"),
     _random("normal", NVFUSER, torch.randn, "normal"),
     _view("view", NVPRIMS, lambda out, x: x.reshape(out.shape), lambda out, x: ops.reshape(x, list(out.shape))),
     _view("view_of", NVPRIMS, lambda out, x: x.view(out.shape), lambda out, x: x),
@@ -217,7 +259,7 @@ _ROWS = [
         "convert_element_type",
         NVPRIMS,
         lambda out, x, why: x.to(out.dtype),
-        lambda out, x, why: cast(x, out.dtype),
+        _nv_convert,
         ANY,
         _check_cast,
         is_pointwise=True,
@@ -257,20 +299,24 @@ _KEEP_DTYPE = {"convert_element_type", "getitem", "var_mean", "clone", "cat", "p
 
 def objection(step: Step, specs: Sequence[TensorSpec]) -> str | None:
     """Why nvFuser cannot run `step`, as a clause, or None if it can."""
-    row = PRIMITIVES.get(step.primitive)
-    if row is None:
-        what = "" if "." in step.primitive else "the primitive "
-        return f"it needs {what}{step.primitive}, which neither op set has"
+    row = PRIMITIVES[step.primitive]
     operands = [specs[ref] for ref in step.refs]
     for spec in (*operands, step.spec):
         if len(spec.shape) > MAX_RANK:
-            return f"it has a tensor of rank {len(spec.shape)}, and nvFuser stops at rank {MAX_RANK}"
-        if spec.numel == 0:
-            return "it has a tensor with no elements, which nvFuser does not handle safely"
+            return f"it has a tensor of rank {len(spec.shape)}, and nvFuser stops at rank {MAX_RANK}; merge dimensions"
+        # Batch norm in eval mode saves two empty tensors on a CPU, where nvFuser never runs.
+        if spec.numel == 0 and not (row.name == "full" and spec.device.type == "cpu"):
+            return "it has a tensor with no elements, which nvFuser does not handle safely; leave that tensor out"
         is_test_result = spec is step.spec and spec.dtype == torch.bool and operands
         if spec.dtype not in row.dtypes and not is_test_result:
-            return f"the primitive {row.name} is not lowered for the dtype {dtype_name(spec.dtype)}"
+            name = dtype_name(spec.dtype)
+            return f"the primitive {row.name} is not lowered for the dtype {name}; {_nearest(row, spec.dtype)} fuses"
     return row.check(step.spec, *step.bind(specs))
+
+
+def _nearest(row: Primitive, dtype: torch.dtype) -> str:
+    is_whole = torch.int32 in row.dtypes and not dtype.is_floating_point
+    return "int32" if is_whole or torch.float32 not in row.dtypes else "float32"
 
 
 def in_nvfuser(step: Step, args: Sequence[Any]) -> Code:

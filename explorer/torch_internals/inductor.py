@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -30,4 +32,6 @@ def inductor_compile(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], opt
 def inductor_cpp_compilers() -> list[str]:
     import torch._inductor.config
 
+    if sys.platform == "win32":  # there Inductor ignores its own setting
+        return [os.environ.get("CXX", "cl")]
     return [name for name in torch._inductor.config.cpp.cxx if name]

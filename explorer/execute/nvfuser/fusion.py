@@ -58,7 +58,7 @@ class Fusion:
             return self._cache.execute(inputs, device=self._device.index, _enable_options=self._flags)  # type: ignore
 
     def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:
-        return self._cache.get_cuda_kernel(inputs)  # type: ignore[no-any-return]
+        return self._cache.get_cuda_kernel(inputs, device=self._device.index)  # type: ignore[no-any-return]
 
 
 class Scheduled:

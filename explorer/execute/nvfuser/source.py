@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from explorer.capture.graph import TensorSpec
 from explorer.execute.layout import dimension_order
+from explorer.execute.nvfuser.guards import could_lose_nan, rounds_twice, through_float32
 from explorer.execute.nvfuser.stage import Stage, Window
-from explorer.primitives.definition import NARROW_INTEGERS, Code, call, data_type, ops
+from explorer.primitives.definition import NARROW_INTEGERS, Code, call, cast, data_type, operand_as, ops
 from explorer.primitives.recipe import Recipe, Step
 from explorer.primitives.table import PRIMITIVES, in_nvfuser
 
@@ -69,7 +70,15 @@ def definition_source(stage: Stage, name: str) -> str:
         depth.append(max((depth[source] for source in step.refs), default=0) + is_resize)
         if PRIMITIVES[step.primitive].is_reduction and len(reducers[step.args[0]]) > 1:
             args[0] = ops.set(args[0])  # nvFuser pads an operand with one reduction's identity, so each needs a copy
+        elif could_lose_nan(recipe, ref):
+            args[0] = ops.set(args[0])
+        elif rounds_twice(recipe, step):
+            args[0] = through_float32(args[0])
         value = in_nvfuser(step, args)
+        if step.primitive == "normal":  # nvFuser takes the logarithm of 0 where torch takes that of 1, and draws 0
+            lines.append(f"{names[ref]} = {value}")
+            zero = operand_as(0, step.spec.dtype)
+            value = cast(ops.where(ops.isfinite(names[ref]), names[ref], zero), step.spec.dtype)
         if PRIMITIVES[step.primitive].is_random and _is_repeated(recipe, ref):
             value = ops.segment_set(value)  # or each copy of the value would be drawn anew
         if depth[ref] >= MAX_NESTED_RESIZES and PRIMITIVES[step.primitive].is_pointwise and ref in resized:

@@ -1,0 +1,51 @@
+"""Keeps nvFuser's own simplifications from changing a value. Each guard is written only where it could matter."""
+
+from __future__ import annotations
+
+import torch
+
+from explorer.execute.casts import CONVERT
+from explorer.primitives.definition import HALVES, Code, data_type, operand, ops
+from explorer.primitives.recipe import Recipe, Ref, Step
+from explorer.primitives.table import PRIMITIVES
+
+_FINER_THAN_FLOAT32 = (torch.float64, torch.int32, torch.int64)
+
+
+def could_lose_nan(recipe: Recipe, extreme: Ref) -> bool:
+    """Whether this step is an amax or amin that must be given a copy of its operand.
+
+    nvFuser lets one skip NaN if it later meets another reduction of the same operand, as in softmax, trusting that
+    to bring the NaN back. It does not after a step that can turn NaN into a number.
+    """
+    step = recipe.steps[extreme - len(recipe.inputs)]
+    if step.primitive not in ("amax", "amin") or not step.spec.dtype.is_floating_point:
+        return False
+    from_operand, from_extreme, without_nan = set(step.refs), {extreme}, set[Ref]()
+    for ref, later in recipe.numbered():
+        if later.primitive == "where" or from_operand.isdisjoint(later.refs):  # nvFuser trusts nothing past a where
+            continue
+        from_operand.add(ref)
+        if not from_extreme.isdisjoint(later.refs):
+            from_extreme.add(ref)
+        if later.primitive in ("pow", "sign") or not later.spec.dtype.is_floating_point or without_nan & {*later.refs}:
+            without_nan.add(ref)
+    return bool(from_extreme & without_nan)
+
+
+def rounds_twice(recipe: Recipe, step: Step) -> bool:
+    """Whether this is a cast that torch makes through float32, and that nvFuser would make in one step."""
+    if step.primitive != CONVERT or step.spec.dtype not in HALVES:
+        return False
+    source = step.args[0]
+    while recipe.specs[source].dtype not in _FINER_THAN_FLOAT32:
+        maker = recipe.steps[source - len(recipe.inputs)] if source >= len(recipe.inputs) else None
+        if not (maker and (maker.primitive in (CONVERT, "clone") or PRIMITIVES[maker.primitive].is_view)):
+            return False
+        source = maker.args[0]
+    return True
+
+
+def through_float32(value: Code) -> Code:
+    """The product keeps two casts from being folded into one."""
+    return ops.mul(ops.cast(value, data_type(torch.float32)), operand(1.0))

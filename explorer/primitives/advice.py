@@ -1,0 +1,82 @@
+"""For an op that is not lowered: what kind of op it is, and what would fuse in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from torch import fx
+
+from explorer.capture.graph import dtype_name, kind_name, specs_of
+
+_LIBRARY = "which keeps its library kernel in both op sets"
+_GATHER = "it reads at positions that a tensor holds, which neither op set can; slices and torch.where on a mask fuse"
+_SCATTER = "it writes at positions that a tensor holds, which neither op set can; torch.where on a mask fuses"
+_COMPLEX = "complex numbers do not fuse beyond + - * / and abs; real arithmetic on their two parts would"
+REWRITE = "a formula in plainer ops, such as arithmetic, exp, erf and sums, would fuse"
+
+# Each clause, and the ops that it is about. A * stands for any text. The first that fits is taken.
+_CLAUSES = {
+    f"it is a Fourier transform, {_LIBRARY}": "*fft*",
+    f"it is a recurrent layer, {_LIBRARY}; a cell written with linear layers and gates fuses": "*rnn* *lstm* *gru*",
+    "it takes a cross product by indexing; products of the three components, from unbind, fuse": "linalg_cross",
+    f"it is linear algebra, {_LIBRARY}": "*linalg_* cholesky* geqrf ormqr lu_unpack triangular_solve _trilinear",
+    f"it takes distances between all pairs, {_LIBRARY}; a broadcast difference and a norm fuse": "_?dist_*",
+    "it also finds the position of the extreme, which neither op set can; amax and amin fuse": "max.dim min.dim",
+    "it finds the position of an extreme, which neither op set can; the mask x == x.amax() fuses": "argmax argmin",
+    f"it sorts or ranks, {_LIBRARY}; amax and amin fuse": "sort argsort topk kthvalue *median mode",
+    "it searches a tensor; comparisons with a few fixed values fuse": "searchsorted bucketize isin",
+    f"it counts into bins, {_LIBRARY}": "*hist* bincount",
+    f"it pools, {_LIBRARY}; where windows do not overlap, a view and then mean or amax fuse": "*_pool?d*",
+    f"it resamples, {_LIBRARY}; for whole factors, nearest is an expand and a reshape, which fuse": (
+        "*upsample* grid_sampler*"
+    ),
+    f"it copies sliding windows, {_LIBRARY}; windows that do not overlap are a view, which fuses": (
+        "im2col col2im unfold*"
+    ),
+    'it pads by indexing; padding with mode="constant" fuses': "reflection_pad* replication_pad*",
+    "it looks up rows by index, which neither op set can; what follows the lookup can fuse": (
+        "embedding _embedding_bag*"
+    ),
+    "it picks each row's class by index, which neither op set can; a sum under the mask arange == target fuses": (
+        "nll_loss*"
+    ),
+    "it repeats by counts that a tensor holds; one count for all, given as an int, fuses": "repeat_interleave",
+    "it works on a diagonal through strides; torch.where on a mask of two aranges fuses": (
+        "diagonal* trace eye block_diag"
+    ),
+    "it writes a slice with a step, which neither op set can; torch.stack and then flatten interleave, and fuse": (
+        "slice_backward slice_scatter"
+    ),
+    "it slices with a step, which neither op set can; for a step of 2, unflatten(-1, (-1, 2)).unbind(-1) fuses": (
+        "slice?with?a?step"
+    ),
+    _SCATTER: "*scatter* *index_put* index_add index_copy index_fill index_reduce put max_unpool* embedding_*",
+    _GATHER: "gather take index index_select _unsafe_index _unsafe_masked_index",
+    "it sets strides by hand, which neither op set can; view, permute, expand and slices fuse": "as_strided*",
+    "it reverses a dimension, which neither op set can; reverse an input once, before the ops that should fuse": "flip",
+    "it rotates a dimension by indexing; torch.cat of the two slices fuses": "roll",
+    "it shifts bits, which neither op set can; * and // by a power of two fuse": "*shift*",
+    "it reads the same bytes as another dtype, which neither op set can; .to(dtype) converts, and fuses": "view.dtype",
+    "neither op set has an extreme that skips NaN; maximum and minimum fuse": "fmax fmin",
+    "neither op set has hypot; (x * x + y * y).sqrt() fuses": "hypot",
+    "neither op set has this random draw; arithmetic on rand_like and randn_like fuses": (
+        "uniform normal* randint* random* randperm multinomial poisson binomial rrelu* _standard_gamma _sample_*"
+    ),
+}
+
+
+def complex_clause(op: fx.Node) -> str | None:
+    dtypes = [spec.dtype for node in (op, *op.all_input_nodes) for spec in specs_of(node) if spec.dtype.is_complex]
+    return f"it works on {dtype_name(dtypes[0])}, and {_COMPLEX}" if dtypes else None
+
+
+def clause_about(op: fx.Node, needed: Iterable[str] = ()) -> str | None:
+    """By the op's own name, or else by those of the ops that its decomposition stopped at."""
+    if "fft" not in kind_name(op) and (clause := complex_clause(op)):
+        return clause
+    for name in (str(op.target), kind_name(op), *needed):
+        for clause, patterns in _CLAUSES.items():
+            if any(fnmatchcase(name.removeprefix("aten."), pattern) for pattern in patterns.split()):
+                return clause
+    return None

@@ -19,16 +19,17 @@ from explorer.measure.resize import Inputs
 from explorer.measure.sweep import Sweep
 from explorer.measure.timings import Timings
 from explorer.measure.worker import benchmark_job, sweep_job
+from explorer.partition.across import why_in_program
 from explorer.partition.cuts import Cut, cuts
 from explorer.partition.diff import Diff, moved_ops
-from explorer.partition.export import Saved, graph_dict, saved_tensors
-from explorer.partition.lookup import find_ops, graph_named
+from explorer.partition.export import Saved, break_dict, graph_dict, saved_tensors
+from explorer.partition.lookup import graph_named
 from explorer.partition.partitioner import Partitioning
 from explorer.partition.replay import ReplayStep, replay
 from explorer.partition.rules import Rules, settings_of
-from explorer.partition.summary import outline
-from explorer.partition.traffic import Traffic, total, traffic
-from explorer.partition.why import Answer, why
+from explorer.partition.summary import program_outline
+from explorer.partition.traffic import Traffic, total
+from explorer.partition.why import Answer
 
 if TYPE_CHECKING:
     import graphviz
@@ -76,11 +77,9 @@ class Plan:
         """Why `op` runs where it does, or why it does not share a partition with `other`, and what would change that.
 
         An op is given by its name, or by a kind ("aten.silu") or a line ("model.py:12") that only one op has.
-        graph: "forward" or "backward". By default, the first that has the ops.
+        graph: such as "forward" or "backward". By default, the first that has the ops.
         """
-        graphs = {name: p.graph for name, p in self._partitionings.items()}
-        name, ops = find_ops(graphs, [op] if other is None else [op, other], graph)
-        return why(self._partitionings[name], *ops)
+        return why_in_program(self._partitionings, self.program.breaks, [op] if other is None else [op, other], graph)
 
     def cuts(self) -> list[Cut]:
         """Every edge that enters or leaves a partition from or to another op, costliest first."""
@@ -135,7 +134,7 @@ class Plan:
             "name": self.program.name,
             "rules": settings_of(self.rules),
             "graphs": {name: graph_dict(p) for name, p in self._partitionings.items()},
-            "breaks": [{"source": b.source, "reason": b.reason, "after": b.after} for b in self.program.breaks],
+            "breaks": list(map(break_dict, self.program.breaks)),
             "saved": [asdict(tensor) for tensor in self.saved()],
         }
 
@@ -166,14 +165,12 @@ class Plan:
         return write_text(path, page.page(self, page.timings_of(self)))
 
     def __repr__(self) -> str:
-        lines = [f"Plan for {self.program.name} under {self.rules!r}"]
-        lines += (line for p in self._partitionings.values() for line in outline(p))
-        lines += (f"break at {found}" for found in self.program.breaks)
-        return "\n".join([*lines, str(self._traffic)])
+        title = f"Plan for {self.program.name} under {self.rules!r}"
+        return "\n".join([title, *program_outline(self._partitionings, self.program.breaks), str(self._traffic)])
 
     @cached_property
     def _traffic(self) -> Traffic:
-        return total({name: traffic(p) for name, p in self._partitionings.items()})
+        return total(self._partitionings)
 
     def _op_names(self) -> dict[str, list[str]]:
         return {name: [op.name for op in p.graph.ops] for name, p in self._partitionings.items()}

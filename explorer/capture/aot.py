@@ -93,10 +93,9 @@ class AotTrace:
         self._merger: Merger | None = None
         self._read_by_gradients: set[str] = set()
 
-    def run(self, flat_fn: FlatFn, backward: bool, grad_enabled: bool | None = None) -> None:
-        """`flat_fn` is called more than once. It starts with grad on if `backward`, unless `grad_enabled` is given."""
-        self._backward = backward
-        self._grad_enabled = backward if grad_enabled is None else grad_enabled
+    def run(self, flat_fn: FlatFn, backward: bool, *, grad_enabled: bool) -> None:
+        """`flat_fn` is called more than once. Each time, it starts in the grad mode `grad_enabled`."""
+        self._backward, self._grad_enabled = backward, grad_enabled
         try:
             self._trace(flat_fn)
         except _Overlap as overlap:

@@ -20,6 +20,10 @@ _TORCH = f"{PurePath(torch.__file__).parent}{os.sep}"
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
 
 
+def dtypes_of(graphs: Iterable[Graph]) -> set[torch.dtype]:
+    return {spec.dtype for graph in graphs for node in graph.nodes for spec in specs_of(node)}
+
+
 def digest(lines: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
 

@@ -12,7 +12,7 @@ from explorer.capture.state import PythonState
 
 
 class Rewind:
-    """Make it after the call, from the state taken before. Tensors keep their new values, and optimizers their state."""
+    """Made after the call, from the state taken before. Tensors keep their new values, and optimizers their state."""
 
     def __init__(self, state: PythonState) -> None:
         optimizers = [item for item in state.objects if isinstance(item, torch.optim.Optimizer)]

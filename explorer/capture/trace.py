@@ -103,7 +103,7 @@ class _Attempt:
     def run(self) -> None:
         try:
             with self._random_state_kept():
-                self.aot.run(self.flat_fn, self.backward)
+                self.aot.run(self.flat_fn, self.backward, grad_enabled=self.backward or self.tracer.needs_grad)
             late = self.state.changes(self.stand_ins)  # hooks and custom backwards have run since
             self.frozen |= {holder.name(key): None for holder, key in late.assigned.keys() - self.assigned.keys()}
             self.frozen |= dict.fromkeys(late.others) | self.watcher.outside
@@ -138,11 +138,7 @@ class _Attempt:
         passed = pytree.tree_leaves((args, kwargs))
         self.tracer.begin(self.stand_ins)
         try:
-            with (
-                self.tracer,
-                torch.set_grad_enabled(self.backward or self.tracer.needs_grad),
-                self.watcher.watching() if self.passes == 1 else contextlib.nullcontext(),
-            ):
+            with self.tracer, self.watcher.watching() if self.passes == 1 else contextlib.nullcontext():
                 result = contextvars.copy_context().run(self.call.fn, *args, **kwargs)
             self._take_apart(result)
             tensors = [self.tracer.traced(tensor) for tensor in (*self.result.tensors, *self.assigned.values())]

@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from explorer.capture.call import Call, callable_name, checked_callable
-from explorer.capture.graph import Graph, specs_of
+from explorer.capture.graph import Graph, dtypes_of, specs_of
 from explorer.errors import ExplorerError, warn
 from explorer.execute.ahead import build_ahead
 from explorer.execute.codegen import graph_function
@@ -137,7 +137,12 @@ class Fused:
                 done = sum(other.status != "waiting" for other in sites)
                 self._progress(done, len(sites), f"Compiling {site.graph} P{site.id} with {setting.executor.name}")
 
-        setting = Setting(choose(self._options.executor, device), self._options, announce, self._warned)
+        setting = Setting(
+            choose(self._options.executor, device, dtypes_of(lowered.graphs.values())),
+            self._options,
+            announce,
+            self._warned,
+        )
         runners: dict[str, Boxed] = {}
         replayer = None
         for partitioning in partition_all(lowered, self._rules).values():

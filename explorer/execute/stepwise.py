@@ -10,6 +10,7 @@ import torch
 from explorer.capture.breaks import Break
 from explorer.capture.call import Call
 from explorer.capture.dynamo_graph import DynamoGraph
+from explorer.capture.graph import dtypes_of
 from explorer.errors import ExplorerError
 from explorer.execute.executors import choose
 from explorer.execute.fused import Fused, Wrap, check_on_cuda, summary
@@ -36,7 +37,7 @@ class Stepwise:
     ) -> None:
         self._explorer_original, self._recorded = subject.fn, recorded
         self._rules, self._options, self._wrap, self._progress = rules, options, wrap, progress
-        executor = choose(options.executor, recorded.device)
+        executor = choose(options.executor, recorded.device, dtypes_of(recorded.graphs.values()))
         self.executor, self.executor_reason = executor.name, executor.reason
         if options.cuda_graph:
             check_on_cuda(recorded.device)

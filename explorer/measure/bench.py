@@ -6,7 +6,7 @@ import contextlib
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from explorer.measure.trial import Step, Trial, trial_of
 from explorer.measure.wall import noise_notes, repeats_for, wall_times
 from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import Rules, settings_of
-from explorer.partition.traffic import Traffic, traffic
+from explorer.partition.traffic import Traffic, total
 from explorer.primitives.lowered import Lowered, Subject
 from explorer.primitives.recorded import Recorded
 from explorer.progress import Progress
@@ -48,7 +48,7 @@ class _Runner:
     described: dict[str, Any]  # the fields of its Row that are known before it is timed
     first_call_seconds: float | None = None
     probed: tuple[Probe, Compiled, Compiled] | None = None  # the watched callable, then the timed one
-    traffic: list[Traffic] = field(default_factory=list)
+    traffic: Traffic | None = None
 
 
 @contextlib.contextmanager
@@ -131,7 +131,7 @@ class Bench:
         with warnings.catch_warnings(action="ignore", category=ExplorerWarning):
             for _ in range(_CALLS_TO_RECORD if options.cuda_graph else 1):
                 self._call_once(fused)
-        predicted = [traffic(partitioning) for partitioning in partition_all(self.lowered, rules).values()]
+        predicted = total(partition_all(self.lowered, rules))
         described = {
             "label": label_for(fused.executor, rules, options),
             "kind": "fused",
@@ -139,10 +139,10 @@ class Bench:
             "executor_reason": fused.executor_reason,
             "rules": settings_of(rules),
             "options": {**vars(options), "executor": getattr(options.executor, "name", options.executor)},
-            "predicted_bytes": sum(graph.fused for graph in predicted),
+            "predicted_bytes": predicted.fused,
             "same_plan": tuple(map(rules_label, same_plan)),
         }
-        self._runners[0].described["predicted_bytes"] = sum(graph.eager for graph in predicted)
+        self._runners[0].described["predicted_bytes"] = predicted.eager
         self._runners.append(_Runner(fused, described, seconds, (probe, watched, fused), predicted))
 
     def add_torch_compile(self) -> None:
@@ -213,7 +213,7 @@ class Bench:
             fingerprint=self.lowered.fingerprint,
             date=today(),
             notes=(*self._notes, *([] if on_gpu else busy_cpu_notes()), *noise_notes([row.wall for row in rows])),
-            floor_bytes=next((sum(graph.floor for graph in r.traffic) for r in runners if r.traffic), None),
+            floor_bytes=next((r.traffic.floor for r in runners if r.traffic), None),
         )
 
     def _call_once(self, fn: Callable[..., Any]) -> None:

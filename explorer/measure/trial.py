@@ -25,7 +25,7 @@ Results = dict[tuple[str, str], torch.Tensor]  # by group ("outputs", "gradients
 
 @contextlib.contextmanager
 def trial_of(subject: Subject, identity: Identity, known: Lowered | None = None) -> Iterator[Trial]:
-    """On exit, tensors, attributes and random state are as they were. A `known` capture shows where more of them are."""
+    """On exit, tensors, attributes and random state are as they were. A `known` capture points to more of them."""
     call, state, named = _holdings(subject, identity, known)
     tensors = list(named.values())
     cards = sorted(

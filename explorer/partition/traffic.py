@@ -87,13 +87,14 @@ def writes_in_place(primitives: PrimitiveGraph) -> dict[fx.Node, InPlace]:
     return {op: write for op, write in marked.items() if write.input not in copied}
 
 
-def total(by_graph: Mapping[str, Traffic]) -> Traffic:
-    parts = by_graph.values()
+def total(partitionings: Mapping[str, Partitioning]) -> Traffic:
+    """For one call of the program, which may run a graph several times."""
+    parts = {name: (traffic(p), p.graph.calls) for name, p in partitionings.items()}
     return Traffic(
-        sum(part.eager for part in parts),
-        sum(part.fused for part in parts),
-        sum(part.floor for part in parts),
-        {(name, id_): pair for name, part in by_graph.items() for id_, pair in enumerate(part.partitions.values())},
+        sum(part.eager * calls for part, calls in parts.values()),
+        sum(part.fused * calls for part, calls in parts.values()),
+        sum(part.floor * calls for part, calls in parts.values()),
+        {(name, id_): pair for name, (part, _) in parts.items() for id_, pair in enumerate(part.partitions.values())},
     )
 
 

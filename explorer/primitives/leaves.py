@@ -61,7 +61,7 @@ LEAVES: dict[Any, Callable[..., Leaf]] = {
     prims.cat.default: lambda parts, dim: ("cat", dim % parts[0].ndim, *parts) if len(parts) > 1 else ("clone", *parts),
     prims.erf_inv.default: lambda x: ("erfinv", x),
     prims.iota.default: lambda length, *, start, step, **_: ("iota", start, step),
-    prims.var.default: lambda x, dims, correction=1, **_: ("var", x, tuple(dims), correction),
+    prims.var.default: lambda x, dims, correction=1, **_: ("var", x, tuple(dims) if x.ndim else (), correction),
     **dict.fromkeys((aten.rand.default, aten.rand_like.default), _draw("rand_like")),
     **dict.fromkeys((aten.randn.default, aten.randn_like.default), _draw("normal")),
     prims.normal.default: lambda shape, *, mean, std, **_: ("normal",) if (mean, std) == (0, 1) else ("scaled normal",),

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from explorer.capture.graph import Graph, TensorSpec, is_getitem, is_view, kind_name, specs_of
+from explorer.capture.writes import in_place
 from explorer.primitives.advice import REWRITE, clause_about, complex_clause
 from explorer.primitives.definition import HALVES
 from explorer.primitives.recipe import Cast, Recipe, Ref
@@ -63,7 +64,7 @@ def verdicts_of(graph: Graph) -> dict[fx.Node, Verdict]:
         inputs = op.all_input_nodes
         arguments = fx.node.map_arg((op.args, op.kwargs), lambda node, inputs=inputs: Ref(inputs.index(node)))  # type: ignore
         operands = [(specs_of(node), _is_lazy(node)) for node in inputs]
-        key = repr((op.target, arguments, operands, specs_of(op), _used_positions(op)))
+        key = repr((op.target, arguments, operands, specs_of(op), _used_positions(op), bool(in_place(op))))
         if key not in known:
             reason = _plain_objection(op, graph.device)
             known[key] = Verdict(NONE, reason) if reason else _try_decomposing(op, arguments, fake_mode)
@@ -90,6 +91,8 @@ def _plain_objection(op: fx.Node, device: torch.device) -> str | None:
             return f"it is {what}, which keeps its library kernel in both op sets"
     if "scaled_dot_product" in kind or "attention" in kind:
         return "it is attention, which keeps its library kernel in both op sets"
+    if in_place(op):
+        return "it writes part of an input in place, where a kernel would write all of it"
     if kind in _UNINITIALIZED:
         return "it only allocates memory, so there is no work to fuse"
     if not kind.startswith(("aten.", "prims.")):

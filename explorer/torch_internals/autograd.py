@@ -75,6 +75,8 @@ def aot_trace(
         def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
             return flat_fn(*inputs)
 
+        __call__ = forward  # or the hooks that a user has put on every module would run on this one
+
     def compiler(receive: Callable[[fx.GraphModule], Boxed]) -> Any:
         def compile_graph(module: fx.GraphModule, _inputs: Any) -> Boxed:
             run = receive(module)

@@ -16,6 +16,7 @@ import os
 import pickle
 import random
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -243,7 +244,7 @@ class Walk:
         found: list[Hashable] = []
         if slots := _slots_of(kind):
             found.append(self._follow_all(Fields(value, step.path, "{}.{}", step.owner, slots), step))
-        if kind.__dictoffset__ or kind.__module__ == "_thread":
+        if kind.__dictoffset__ or issubclass(kind, threading.local):
             attributes = Entries(_attributes_of(value), step.path, "{}.{}", step.owner)
             if _is_layer(kind):
                 self._visit_layer(attributes, step._replace(is_passed=False))
@@ -358,7 +359,7 @@ def _is_layer(kind: type) -> bool:
 
 
 def _attributes_of(value: Any) -> dict[str, Any]:
-    base = type(value).__mro__[-2] if type(value).__module__ == "_thread" else object
+    base: Any = threading.local if issubclass(type(value), threading.local) else object
     return base.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
 
 

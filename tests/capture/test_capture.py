@@ -43,7 +43,6 @@ def test_capture_changes_nothing(name):
         ("item_as_scalar", ".item()", "nvprims_nvfuser"),
         ("nonzero_shape", "shape depends on data", "nvprims_nvfuser"),
         ("numpy_round_trip", "NumPy", "nvprims_nvfuser"),
-        ("opaque_output", "returns a Box", "tuple, list or dict"),
         ("sparse_input", "`s` is a sparse_coo tensor", ".to_dense()"),
     ],
 )
@@ -55,6 +54,13 @@ def test_refusals_name_the_line_and_the_way_out(name, cause, way_out):
     assert way_out in str(raised.value)
     lines, first = inspect.getsourcelines(hazards.REFUSALS[name])
     assert any(f"hazards.py:{line}" in str(raised.value) for line in range(first, first + len(lines)))
+
+
+def test_an_object_of_the_users_own_can_be_returned():
+    fn, args = hazards.REFUSALS["opaque_output"]("cpu")
+    got, expected = explorer.capture(fn, *args).partition().compile("aten")(*args), fn(*args)
+    assert type(got) is type(expected)
+    torch.testing.assert_close(vars(got), vars(expected))
 
 
 def test_frozen_python_state_warns_and_stays():

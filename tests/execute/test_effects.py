@@ -117,7 +117,9 @@ def test_many_written_parameters_are_stored_in_one_call(executor, device):
     torch.testing.assert_close(weights, expected)
     assert [call for call in calls if "_foreach_copy_" in str(call)] == [torch.ops.aten._foreach_copy_.default]
     assert calls.count(torch.ops.aten.copy_.default) < len(weights)
-    assert all(weight._version for weight in weights)
+    versions = [weight._version for weight in weights]
+    fused(weights, gradients)  # under a dispatch mode, torch itself counts no write
+    assert all(weight._version > old for weight, old in zip(weights, versions, strict=True))
 
 
 @pytest.mark.parametrize(("executor", "device"), BACKENDS)

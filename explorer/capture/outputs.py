@@ -61,7 +61,7 @@ class Outputs:
     blanks: list[Any]
     structure: Any
     pickled: bytes
-    shared: list[tuple[int | None, Any]]
+    shared: Sequence[tuple[int | None, Any]]
     assigned: list[tuple[int, Any]]
     is_one_tensor: bool
 

@@ -100,7 +100,7 @@ class Merger:
         )
 
     def _member(self, flat: torch.Tensor, at: int) -> torch.Tensor:
-        return _cut_out(flat if self._needs_grad[at] else flat.detach(), *self._views[at])
+        return _cut_out(flat if self._needs_grad[at] else flat.detach(), *self._views[at])  # type: ignore[arg-type]
 
     def _flat(self, tensors: Sequence[torch.Tensor], first: int) -> torch.Tensor:
         tracked = [tensors[at] for at in self._groups[first] if self._needs_grad[at]]

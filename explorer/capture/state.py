@@ -92,7 +92,8 @@ class PythonState(Walk):
         def is_boundary(value: object) -> bool:
             return self.knows(value) or issubclass(type(value), _NEVER_HOLD_RESULTS)
 
-        return [value for value in reachable(values, is_boundary) if issubclass(type(value), torch.Tensor)]
+        found: Iterable[Any] = reachable(values, is_boundary)
+        return [value for value in found if issubclass(type(value), torch.Tensor)]
 
 
 class Untouchable:

@@ -37,7 +37,7 @@ _VALUES = (
     *(types.NoneType, types.EllipsisType, numbers.Number, numpy.generic, str, bytes, range),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-_FIXED = (
+_FIXED: tuple[type, ...] = (
     *(tuple, frozenset, slice, types.MethodType, types.MappingProxyType),
     *(functools.partial, property, staticmethod, classmethod, operator.itemgetter, operator.attrgetter),
     *(type({}.keys()), type({}.values()), type({}.items())),
@@ -200,8 +200,9 @@ class Walk:
         self._follow_all(Fields(function, function.__name__, "{}.{}", step.owner, _FUNCTION_FIELDS), step)
         self._follow_words(self._namespace(vars(function), function.__name__, step.owner))
 
-    def _visit_object(self, step: _Step) -> Hashable:
+    def _visit_object(self, step: _Step) -> Any:
         value, kind = step.value, type(step.value)
+        shape = None
         if issubclass(kind, (dict, list, deque, set)):
             container = Entries if issubclass(kind, dict) else Items
             shape = self._follow_all(container(value, step.path, "{}[{!r}]", step.owner), step)
@@ -211,7 +212,7 @@ class Walk:
         elif kind is types.BuiltinMethodType and not issubclass(type(value.__self__), types.ModuleType):
             return value.__qualname__, self._follow_parts(step, [value.__self__])
         else:
-            shape = self._visit_opaque(step)
+            self._visit_opaque(step)
         owner = owner_of(kind.__module__)
         if owner is None or (owner is Owner.TORCH and not (holds_state(kind.__module__) or _is_layer(kind))):
             return _Identity(value) if shape is None else (kind, shape)
@@ -235,7 +236,8 @@ class Walk:
             self.iterators.append(value)
 
     def _visit_attributes(self, step: _Step, owner: Owner) -> Hashable:
-        value, kind = step.value, type(step.value)
+        value = step.value
+        kind: Any = type(value)
         self._pending.append(_Step("", kind, step.owner, False))
         if owner is Owner.LIBRARY and step.owner is not Owner.LIBRARY:
             step = step._replace(owner=Owner.LAYER if _is_layer(kind) else Owner.OBJECT)

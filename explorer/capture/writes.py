@@ -18,7 +18,7 @@ from explorer.capture.graph import is_getitem, is_op, is_view, producer, specs_o
 
 aten = torch.ops.aten
 
-_VIEW_WRITTEN = {
+_VIEW_WRITTEN: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
     aten.diagonal_scatter.default: aten.diagonal.default,
@@ -157,7 +157,7 @@ class _Search:
         if (
             start is values
             or op.args[0] is values
-            or memory_of(start) is not memory_of(whole)
+            or memory_of(start) is not memory_of(whole)  # type: ignore[arg-type]
             or not self._lies_at(start, part)
         ):  # type: ignore[arg-type]
             return False

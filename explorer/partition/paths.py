@@ -41,8 +41,12 @@ def consumers(node: fx.Node) -> Iterator[fx.Node]:
             yield user
 
 
+def _producers(node: fx.Node) -> Iterator[fx.Node]:
+    return map(producer, node.all_input_nodes)
+
+
 def neighbours(node: fx.Node) -> list[fx.Node]:
-    return [*map(producer, node.all_input_nodes), *consumers(node)]
+    return [*_producers(node), *consumers(node)]
 
 
 def path_through(first: fx.Node, last: fx.Node, blocks: Callable[[fx.Node], bool]) -> list[fx.Node]:
@@ -64,7 +68,7 @@ def fence_round(first: fx.Node, last: fx.Node, is_unsupported: Callable[[fx.Node
         return [other for other in (*neighbours(op), *readers) if is_op(other) and not is_unsupported(other)]
 
     link = shortest([first], {last}, consumers) or shortest([first], {last}, partners)
-    needed = _reached(link, consumers) & _reached(link, lambda op: map(producer, op.all_input_nodes))
+    needed = _reached(link, consumers) & _reached(link, _producers)
     fence = {other for op in needed for other in partners(op)} - needed
     return [op for op in first.graph.nodes if op in fence]
 

@@ -113,7 +113,8 @@ class _Search:
         """Without each edit of one part that the ops fuse without."""
         for edit in getattr(change, part):
             rest: Any = [other for other in getattr(change, part) if other != edit]
-            fewer = change._replace(**{part: {n: change.settings[n] for n in rest} if part == "settings" else rest})
+            rest = {name: change.settings[name] for name in rest} if part == "settings" else rest
+            fewer = change._replace(**{part: rest})
             if self._attempt(fewer):
                 change = fewer
         return change

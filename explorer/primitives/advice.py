@@ -56,7 +56,7 @@ _CLAUSES = {
     "it sets strides by hand, which neither op set can; view, permute, expand and slices fuse": "as_strided*",
     "it reverses a dimension, which neither op set can; reverse an input once, before the ops that should fuse": "flip",
     "it rotates a dimension by indexing; torch.cat of the two slices fuses": "roll",
-    "it shifts bits, which neither op set can; * and // by a power of two fuse": "*shift*",
+    "it shifts bits, which neither op set can; * and // by a power of two fuse": "*[tlr]_shift __?shift__",
     "it reads the same bytes as another dtype, which neither op set can; .to(dtype) converts, and fuses": "view.dtype",
     "neither op set has an extreme that skips NaN; maximum and minimum fuse": "fmax fmin",
     "neither op set has hypot; (x * x + y * y).sqrt() fuses": "hypot",

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from explorer.primitives.definition import HALVES
 from explorer.primitives.numbers import held_as
-from explorer.torch_internals import decomposition_table
+from explorer.torch_internals import FMA, decomposition_table
 
 aten, prims = torch.ops.aten, torch.ops.prims
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
@@ -238,6 +238,12 @@ def _threshold(x: Tensor, threshold: Any, value: Any) -> Any:
 
 
 # Pointwise
+
+
+@_decomposes(FMA)
+def _fma(a: Tensor, b: Any, c: Tensor) -> Tensor:
+    """Dynamo writes an optimizer's `addcmul_` and `add_` with it."""
+    return a * b + c  # type: ignore[no-any-return]
 
 
 @_decomposes(aten.exponential.default)

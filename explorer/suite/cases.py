@@ -22,7 +22,7 @@ from explorer.measure.bench import Bench, bench_for
 from explorer.measure.identity import Identity
 from explorer.measure.timings import Timings
 from explorer.partition.rules import Rules
-from explorer.primitives.lowered import Subject, lower_subject
+from explorer.primitives.lowered import Lowered, Subject, lower_subject
 from explorer.progress import Progress
 from explorer.suite.report import Entry
 from explorer.suite.turns import Turns
@@ -126,7 +126,7 @@ class Case:
 
     def _add(self, bench: Bench, part: str, setup: Setup) -> str | None:
         """Why the part cannot run, if it cannot."""
-        every_op = [op.name for graph in bench.lowered.capture.graphs.values() for op in graph.ops]
+        every_op = [op.name for graph in bench.lowered.graphs.values() for op in graph.ops]
         rules = Rules(eager=every_op) if part == "unfused" else Rules()
         try:
             bench.add_plan(rules, Options.of(**{"executor": setup.executor, **_OPTIONS.get(part, {})}))
@@ -183,6 +183,7 @@ def _without_dropout(subject: Subject, progress: Progress, earlier: Bench | None
     model.eval()
     try:
         lowered = earlier.lowered if earlier else lower_subject(subject)
+        assert isinstance(lowered, Lowered)
         with bench_for(subject, Identity.of(lowered), lowered, progress) as bench:
             yield bench
     finally:

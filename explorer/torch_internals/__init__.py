@@ -13,6 +13,7 @@ import torch._refs.nn.functional
 import torch._refs.special
 from torch import nn
 from torch._decomp import decomposition_table
+from torch._inductor import inductor_prims
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -38,6 +39,7 @@ Boxed = Callable[[list[Any]], Sequence[Any]]  # takes a list, and empties it so 
 set_grad_enabled = torch._C._set_grad_enabled
 without_torch_function = torch._C.DisableTorchFunction
 any_autocast = torch._C._is_any_autocast_enabled
+FMA = inductor_prims.fma
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
 
 

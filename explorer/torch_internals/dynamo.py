@@ -74,7 +74,7 @@ def under_dynamo(
     `on_break` gets Dynamo's message, the stack, and the name of a function that Dynamo gave up on because of it.
     """
     _forget_earlier_runs()
-    context = torch._dynamo.optimize(backend)
+    context: Any = torch._dynamo.optimize(backend)
     convert, compile_frame = context.callback, convert_frame._compile
     sizes_seen: Any = defaultdict(pgo.CodeState)  # shared, they would make the user's torch.compile dynamic
 

@@ -24,7 +24,7 @@ def still(pictures: Sequence[Picture]) -> str:
     heading = textwrap.wrap(f"{name} under {first.plan.rules!r}", int(width / TITLE_WIDTH))
     heading += filter(None, [summary_of(first).get("breaks")])
     parts = [label(0, LINE * number, line, "title") for number, line in enumerate(heading, 1)]
-    top = LINE * len(heading) + 10
+    top: float = LINE * len(heading) + 10
     parts.append(_moved(legend, 0, top))
     top += LINE + 6
 

@@ -143,3 +143,12 @@ def test_a_recorded_program_runs_in_cuda_graphs():
 def test_a_backends_plan_shows_its_break():
     torch.compile(branchy, backend="nvprims_aten")(torch.ones(5))
     assert [found.source for found in explorer.compiled_plans()[-2].program.breaks] == [line_of(branchy, "if y")]
+
+
+def test_every_op_of_an_adam_step_can_fuse():
+    weight = torch.nn.Parameter(torch.randn(8))
+    weight.grad = torch.randn(8)
+    graphs = explorer.record(torch.optim.AdamW([weight]).step).partition().to_dict()["graphs"]
+    ops = [op for graph in graphs.values() for op in graph["ops"]]
+    assert ops
+    assert [op["target"] for op in ops if op["support"] == "none"] == []

@@ -19,8 +19,9 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
 import explorer
-from explorer.capture.graph import producer
-from explorer.partition.partitioner import Partitioning, partition
+from explorer.graph.ops import producer
+from explorer.partition.grouping import GroupedGraph
+from explorer.partition.partitioner import partition
 
 MIN_SPEED_UP = 50
 MAX_GROWTH = 20
@@ -33,7 +34,7 @@ def block(x: Tensor, mask: Tensor, qkv: Tensor, out: Tensor, up: Tensor, down: T
     return x + F.gelu(F.layer_norm(x, (64,)) @ up) @ down
 
 
-def transformer(layers: int) -> Partitioning:
+def transformer(layers: int) -> GroupedGraph:
     """Every layer reads one mask, as in real models. That tensor is what makes cycle checks costly."""
 
     def stack(x: Tensor, keep: Tensor, *weights: Tensor) -> Tensor:
@@ -43,7 +44,7 @@ def transformer(layers: int) -> Partitioning:
         return x
 
     shapes = (16, 64), (16, 16), (64, 192), (64, 64), (64, 256), (256, 64)
-    return explorer.capture(stack, *map(torch.empty, shapes)).partition()._partitionings["forward"]
+    return explorer.capture(stack, *map(torch.empty, shapes)).partition()._grouping.graphs["forward"]
 
 
 def cpu_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -54,17 +55,17 @@ def cpu_seconds(work: Callable[[], object], repeats: int) -> float:
     return (time.process_time() - start) / repeats
 
 
-def ours(p: Partitioning) -> float:
+def ours(p: GroupedGraph) -> float:
     seconds = cpu_seconds(lambda: partition(p.graph, p.verdicts, p.rules), repeats=10)
     print(f"ours, {len(p.graph.ops):,} ops ({len(p.primitives.nodes):,} nodes once lowered): {seconds:.3f} s")
     return seconds
 
 
-def torchs(p: Partitioning) -> float:
+def torchs(p: GroupedGraph) -> float:
     """It gets the same verdicts, and the aten graph, which is smaller than the one that we partition."""
 
     def is_supported(_: object, node: fx.Node) -> bool:
-        return producer(node) in p.verdicts and producer(node) not in p.barred
+        return producer(node) in p.verdicts and producer(node) not in p.log.barred
 
     partitioner = CapabilityBasedPartitioner(p.graph.module, create_op_support(is_supported))
     seconds = cpu_seconds(partitioner.propose_partitions, repeats=1)

@@ -4,10 +4,10 @@ from explorer.backends import compiled_plans
 from explorer.entry import explore
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.kernel import Executor, Kernel
-from explorer.measure.sweep import Sweep
-from explorer.measure.timings import Timings
 from explorer.partition.rules import Rules
 from explorer.program import capture, record
+from explorer.results.sweep import Sweep
+from explorer.results.timings import Timings
 
 __all__ = [
     "Executor",

@@ -14,6 +14,7 @@ from torch import fx
 from explorer.capture.dynamo_graph import DynamoGraph
 from explorer.errors import ExplorerError, flag, unknown_setting
 from explorer.execute.options import OPTION_NAMES, Options
+from explorer.partition.captured import Captured
 from explorer.partition.rules import RULE_NAMES, Rules, as_rules
 from explorer.plan import Plan
 from explorer.primitives.lowered import Subject, lower_subject
@@ -68,7 +69,7 @@ class _Compiled:
                 "after `import explorer`."
             )
         breaks = [replace(graph.ending, after="forward", ends=("forward",))] if graph.ending else []
-        self._plan = _plans[next(_runs)] = Program(subject, lowered, breaks)._plan(rules)
+        self._plan = _plans[next(_runs)] = Program(Captured(subject, lowered, breaks))._plan(rules)
         return self._plan.compile(self._executor, **options)
 
 

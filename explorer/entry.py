@@ -11,7 +11,7 @@ from explorer.plan import Plan
 from explorer.program import Program, capture
 
 if TYPE_CHECKING:
-    from explorer.view.widget import Explorer
+    from explorer.view.notebook.widget import Explorer
 
 
 def explore(
@@ -29,7 +29,7 @@ def explore(
     kwargs, backward, recompute: as in `capture`.
     rules: the rules to open with. By default those of the plan, or `Rules()`.
     """
-    from explorer.view.widget import Explorer
+    from explorer.view.notebook.widget import Explorer
 
     given = fn_or_module
     rules = None if rules is None else as_rules(rules)  # a slip here should not wait for the capture
@@ -40,8 +40,8 @@ def explore(
         return Explorer(program.partition(rules))
 
     program = given.program if isinstance(given, Plan) else given
-    subject = program._subject
-    has_backward = subject.backward or any(graph.is_backward for graph in program._lowered.graphs.values())
+    subject = program._captured.subject
+    has_backward = subject.backward or any(graph.is_backward for graph in program._captured.lowered.graphs.values())
     if args or kwargs or inputs or (backward and not has_backward) or (not recompute and subject.recompute):
         raise ExplorerError(
             f"{program.name} is already captured, so its inputs, backward and recompute are fixed. "

@@ -3,48 +3,45 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from explorer.cost.saved import Saved, all_saved
+from explorer.cost.traffic import Traffic, total
 from explorer.errors import ExplorerError
 from explorer.execute.code import PartitionCode, code_of
 from explorer.execute.kernel import Executor
 from explorer.execute.options import Options
 from explorer.execute.stepwise import Compiled, compiled
+from explorer.explain.across import why_in_program
+from explorer.explain.cuts import Cut, cuts
+from explorer.explain.diff import Diff, moved_ops
+from explorer.explain.outline import program_outline
+from explorer.explain.replay import ReplayStep, replay
+from explorer.explain.why import Answer
 from explorer.files import PathLike, write_text
 from explorer.measure.resize import Inputs
-from explorer.measure.sweep import Sweep
-from explorer.measure.timings import Timings
 from explorer.measure.worker import benchmark_job, sweep_job
-from explorer.partition.across import why_in_program
-from explorer.partition.cuts import Cut, cuts
-from explorer.partition.diff import Diff, moved_ops
-from explorer.partition.export import Saved, break_dict, graph_dict, saved_tensors
+from explorer.partition.captured import Captured
+from explorer.partition.grouping import Grouping
 from explorer.partition.lookup import graph_named
-from explorer.partition.partitioner import Partitioning
-from explorer.partition.replay import ReplayStep, replay
-from explorer.partition.rules import Rules, settings_of
-from explorer.partition.summary import program_outline
-from explorer.partition.traffic import Traffic, total
-from explorer.partition.why import Answer
+from explorer.results.sweep import Sweep
+from explorer.results.timings import Timings
+from explorer.view.export.plain import grouping_dict
 
 if TYPE_CHECKING:
     import graphviz
-
-    from explorer.program import Program
 
 
 class Plan:
     """Made by `Program.partition`."""
 
-    def __init__(self, program: Program, rules: Rules, partitionings: Mapping[str, Partitioning]) -> None:
-        self.program, self.rules = program, rules
-        self._partitionings = partitionings
-        self._seconds: float | None = None  # the latest measured wall time
-        self._timings: Timings | None = None
+    def __init__(self, program: Any, grouping: Grouping) -> None:
+        self.program, self.rules = program, grouping.rules  # the `Program` that made it
+        self._captured: Captured = program._captured
+        self._grouping = grouping
 
     def compile(
         self,
@@ -67,11 +64,11 @@ class Plan:
         options = Options.of(
             executor=executor, fast_math=fast_math, tune=tune, cuda_graph=cuda_graph, strict=strict, **unknown
         )
-        return compiled(self.program._subject, self.program._lowered, self.rules, options)
+        return compiled(self._captured.subject, self._captured.lowered, self._grouping, options)
 
     def inspect(self, partition: int | str, *, graph: str = "forward") -> PartitionCode:
         """One partition's ops, primitives, nvFuser definition and repro script. It needs no GPU."""
-        return code_of(self._partitionings[graph_named(self._partitionings, graph)], partition)
+        return code_of(self._grouping.graphs[graph_named(self._grouping.graphs, graph)], partition)
 
     def why(self, op: str, other: str | None = None, *, graph: str | None = None) -> Answer:
         """Why `op` runs where it does, or why it does not share a partition with `other`, and what would change that.
@@ -79,11 +76,11 @@ class Plan:
         An op is given by its name, or by a kind ("aten.silu") or a line ("model.py:12") that only one op has.
         graph: such as "forward" or "backward". By default, the first that has the ops.
         """
-        return why_in_program(self._partitionings, self.program.breaks, [op] if other is None else [op, other], graph)
+        return why_in_program(self._grouping.graphs, self.program.breaks, [op] if other is None else [op, other], graph)
 
     def cuts(self) -> list[Cut]:
         """Every edge that enters or leaves a partition from or to another op, costliest first."""
-        return sorted((cut for p in self._partitionings.values() for cut in cuts(p)), key=lambda cut: -cut.bytes)
+        return sorted((cut for p in self._grouping.graphs.values() for cut in cuts(p)), key=lambda cut: -cut.bytes)
 
     def traffic(self) -> Traffic:
         """Bytes to and from memory in eager and under this plan, predicted from shapes."""
@@ -99,20 +96,21 @@ class Plan:
                 "Compare their traffic() or benchmark() instead."
             )
         return Diff(
-            {name: moved_ops(p, other._partitionings[name]) for name, p in self._partitionings.items()},
+            {name: moved_ops(p, other._grouping.graphs[name]) for name, p in self._grouping.graphs.items()},
             (len(self._traffic.partitions), len(other._traffic.partitions)),
             (self._traffic.fused, other._traffic.fused),
-            None if self._seconds is None or other._seconds is None else (self._seconds, other._seconds),
+            (self._timings.fused.wall.median, other._timings.fused.wall.median)
+            if self._timings and other._timings
+            else None,
         )
 
     def replay(self, graph: str = "forward") -> list[ReplayStep]:
         """The partitioner's merges and refusals, in the order that it made them."""
-        return replay(self._partitionings[graph_named(self._partitionings, graph)])
+        return replay(self._grouping.graphs[graph_named(self._grouping.graphs, graph)])
 
     def saved(self) -> list[Saved]:
         """The tensors that forward keeps for backward."""
-        graphs = (p.graph for p in self._partitionings.values() if not p.graph.is_backward)
-        return [tensor for graph in graphs for tensor in saved_tensors(graph)]
+        return all_saved(self._grouping)
 
     def benchmark(self, **options: Any) -> Timings:
         """Check this plan against eager, then time both. It takes the options of `compile`, and these:
@@ -121,22 +119,15 @@ class Plan:
         in_process: run here instead of in the worker process, for a program that cannot be pickled.
         progress: a function of (done, total, text).
         """
-        return benchmark_job(self, **options).run()
+        return self._remember(benchmark_job(self._captured, self._grouping, **options).run())
 
     def sweep(self, inputs: Inputs | None = None, sizes: Iterable[int] | None = None, **options: Any) -> Sweep:
         """`benchmark` at several sizes. `inputs(size)` makes the inputs; by default their leading dimension changes."""
-        return sweep_job(self, inputs, sizes, **options).run()
+        return sweep_job(self._captured, self.rules, inputs, sizes, **options).run()
 
     def to_dict(self) -> dict[str, Any]:
         """The ops, partitions, reasons, cuts and predicted bytes, ready for JSON."""
-        return {
-            "format": 1,
-            "name": self.program.name,
-            "rules": settings_of(self.rules),
-            "graphs": {name: graph_dict(p) for name, p in self._partitionings.items()},
-            "breaks": list(map(break_dict, self.program.breaks)),
-            "saved": [asdict(tensor) for tensor in self.saved()],
-        }
+        return grouping_dict(self._grouping)
 
     def save_json(self, path: PathLike) -> Path:
         """Write `to_dict()` to a file."""
@@ -144,7 +135,7 @@ class Plan:
 
     def to_graphviz(self, *, graph: str | None = None, expand: bool = True) -> graphviz.Digraph:
         """The picture of `to_svg` as DOT. Its `.source` is the text."""
-        from explorer.view import dot, pictures
+        from explorer.view.export import dot, pictures
 
         return dot.to_dot(pictures.pictures_of(self, graph, expand))
 
@@ -154,23 +145,31 @@ class Plan:
         graph: "forward" or "backward". By default, all that were captured.
         expand: draw every op, as far as the bound on a picture's size allows. If False, fold as the widget opens.
         """
-        from explorer.view import pictures, still
+        from explorer.view.export import pictures, still
 
         return still.still(pictures.pictures_of(self, graph, expand))
 
     def save_html(self, path: PathLike) -> Path:
         """Write one page that works offline, with the timings of this program's plans that were benchmarked."""
-        from explorer.view import page
+        from explorer.view.export import page
 
         return write_text(path, page.page(self, page.timings_of(self)))
 
     def __repr__(self) -> str:
         title = f"Plan for {self.program.name} under {self.rules!r}"
-        return "\n".join([title, *program_outline(self._partitionings, self.program.breaks), str(self._traffic)])
+        return "\n".join([title, *program_outline(self._grouping.graphs, self.program.breaks), str(self._traffic)])
+
+    @property
+    def _timings(self) -> Timings | None:
+        return self.program._timings.get((self.rules, self._grouping.digest))  # type: ignore[no-any-return]
+
+    def _remember(self, timings: Timings) -> Timings:
+        self.program._timings[self.rules, self._grouping.digest] = timings
+        return timings
 
     @cached_property
     def _traffic(self) -> Traffic:
-        return total(self._partitionings)
+        return total(self._grouping)
 
     def _op_names(self) -> dict[str, list[str]]:
-        return {name: [op.name for op in p.graph.ops] for name, p in self._partitionings.items()}
+        return {name: [op.name for op in p.graph.ops] for name, p in self._grouping.graphs.items()}

@@ -3,60 +3,48 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from explorer.capture.breaks import Break
 from explorer.capture.call import callable_name, checked_callable, keyword_names
 from explorer.errors import ExplorerError, did_you_mean, flag
 from explorer.execute.options import OPTION_NAMES
-from explorer.measure.timings import Timings
 from explorer.measure.worker import rank_job
-from explorer.partition.lookup import check_selectors
-from explorer.partition.partitioner import partition_all
-from explorer.partition.rules import RULE_NAMES, SELECTORS, Rules, as_rules
-from explorer.partition.wording import counted
+from explorer.partition.captured import GROUPINGS_KEPT, Captured
+from explorer.partition.rules import RULE_NAMES, Rules, as_rules
 from explorer.plan import Plan
-from explorer.primitives.lowered import Lowered, Subject, lower_subject
+from explorer.primitives.lowered import Subject, lower_subject
 from explorer.primitives.recorded import Recorded
+from explorer.results.timings import Timings
+from explorer.wording import counted
 
-_PLANS_KEPT = 32  # every setting of the three main rules, and as many what-ifs
 _SETTINGS = ("kwargs", "backward", "recompute", "rules")
 
 
 class Program:
     """Made by `explorer.capture` or `explorer.record`."""
 
-    def __init__(self, subject: Subject, lowered: Lowered | Recorded, breaks: Sequence[Break] = ()) -> None:
-        self.name = callable_name(subject.fn)
-        self.breaks = list(breaks)
-        self._subject, self._lowered = subject, lowered
-        self._plans: dict[Rules, Plan] = {}
+    def __init__(self, captured: Captured) -> None:
+        self.name, self.breaks = captured.name, list(captured.breaks)
+        self._captured = captured
+        self._timings: dict[tuple[Rules, str], Timings] = {}  # the latest of each plan, by its rules and digest
+        self._plan_of = functools.lru_cache(GROUPINGS_KEPT)(functools.partial(Plan, self))
 
     def partition(self, rules: Rules | None = None) -> Plan:
         """The partitions that `rules` give. Nothing is captured or compiled."""
-        rules = as_rules(rules)
-        accepted = {word for known in self._plans for setting in SELECTORS for word in getattr(known, setting)}
-        check_selectors(self._lowered.graphs, rules, accepted)
-        return self._plan(rules)
+        return self._plan(self._captured.check(as_rules(rules)))
 
     def rank(self, **options: Any) -> Timings:
         """Time every distinct plan that `ops`, `single_op` and `views` can give. The options are `Plan.benchmark`'s."""
-        return rank_job(self, **options).run()
+        return rank_job(self._captured, **options).run()
 
     def _plan(self, rules: Rules) -> Plan:
         """With no check on selectors, for rules that were meant for several graphs."""
-        earlier = [p for plan in self._plans.values() for p in plan._partitionings.values()]
-        if rules.supported_by is not None:  # its answers may have changed since it was last asked
-            return Plan(self, rules, partition_all(self._lowered, rules, earlier))
-        plan = self._plans.pop(rules, None) or Plan(self, rules, partition_all(self._lowered, rules, earlier))
-        self._plans[rules] = plan
-        if len(self._plans) > _PLANS_KEPT:
-            del self._plans[next(iter(self._plans))]
-        return plan
+        return self._plan_of(self._captured.grouping(rules))
 
     def __repr__(self) -> str:
-        sizes = [f"{counted(len(graph.ops), 'op')} {name}" for name, graph in self._lowered.graphs.items()]
+        sizes = [f"{counted(len(graph.ops), 'op')} {name}" for name, graph in self._captured.lowered.graphs.items()]
         sizes += [counted(len(self.breaks), "graph break")] * bool(self.breaks)
         return f"<Program {self.name}: {', '.join(sizes)}>"
 
@@ -103,7 +91,7 @@ def capture(
     inputs = _keyword_inputs(fn_or_module, inputs, kwargs)
     fn = checked_callable(fn_or_module, args, inputs)
     subject = Subject(fn, args, dict(inputs), flag("backward", backward), flag("recompute", recompute))
-    return Program(subject, lower_subject(subject))
+    return Program(Captured(subject, lower_subject(subject)))
 
 
 def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
@@ -113,4 +101,4 @@ def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
     """
     subject = Subject(checked_callable(fn, args, kwargs), args, kwargs)
     recorded = Recorded(subject)
-    return Program(subject, recorded, recorded.breaks)
+    return Program(Captured(subject, recorded, recorded.breaks))

@@ -55,9 +55,9 @@ def check(name, sample, executor, device):
             expected = fn(*(tensor.clone() for tensor in tensors))
         except (explorer.ExplorerError, RuntimeError):
             return set()  # refused with a message, or not valid in eager
-    ops = plan._partitionings["forward"].graph.ops
+    ops = plan._grouping.graphs["forward"].graph.ops
     fused = {entry["target"] for entry in plan.to_dict()["graphs"]["forward"]["ops"] if entry["partitions"]}
-    if plan._partitionings["forward"].graph.device.type != device:
+    if plan._grouping.graphs["forward"].graph.device.type != device:
         return set()  # some factories' samples name no device
     if not fused or (fused == {"aten.clone.default"} and name != "clone"):
         return set()

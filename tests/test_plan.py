@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -68,8 +69,7 @@ def test_diff():
     diff = before.diff(after)
     assert diff.moved == {"forward": ("cos", "mul_1", "cat", "exp", "add")}
     assert (diff.partitions, diff.bytes, diff.seconds) == ((3, 1), (1536, 512), None)
-    before._seconds, after._seconds = 2e-3, 5e-5
-    assert str(before.diff(after)) == (
+    assert str(dataclasses.replace(diff, seconds=(2e-3, 5e-5))) == (
         "5 ops moved, partitions 3 → 1, predicted traffic 1.54 kB → 512 B (−1.02 kB), measured time 2 ms → 50 µs"
     )
     assert str(after.diff(case("cat_between_groups").partition())) == "no op moved"

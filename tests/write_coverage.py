@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import explorer
-from explorer.capture.graph import dtype_name
+from explorer.graph.spec import dtype_name
 from explorer.primitives.table import ANY, FLOATS, MAX_RANK, NUMBERS, PRIMITIVES, REALS
 
 PAGE = Path(__file__).parents[1] / "docs" / "coverage.md"
@@ -50,7 +50,7 @@ def verdicts():
             for sample in samples(name, dtype, "cpu", 3):
                 fn, tensors = as_program(name, sample)
                 with contextlib.suppress(explorer.ExplorerError), warnings.catch_warnings(action="ignore"):
-                    for op, verdict in explorer.capture(fn, *tensors)._lowered.verdicts["forward"].items():
+                    for op, verdict in explorer.capture(fn, *tensors)._captured.lowered.verdicts["forward"].items():
                         kind = str(getattr(op.target, "overloadpacket", ""))
                         if kind.startswith("aten."):
                             seen[kind][dtype_name(dtype)].add(verdict.support)

@@ -12,12 +12,13 @@ import torch
 from torch import fx, nn
 from torch.fx import traceback as fx_traceback
 
-from explorer.capture.graph import Graph, Origin, is_op, producer
 from explorer.capture.overlaps import Merger, overlapping_groups
 from explorer.capture.plain import Plain
 from explorer.capture.relu_masks import is_saved_anyway, save_less_for_relu
 from explorer.capture.runtime import Finish, Runtime, Switch, WriteBack
 from explorer.capture.writes import mark_copied_when_saved, mark_in_place
+from explorer.graph.ops import Graph, is_op, producer
+from explorer.graph.origin import Origin
 from explorer.torch_internals import Boxed
 from explorer.torch_internals.autograd import (
     aot_trace,

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from explorer.capture.graph import Origin, is_torchs
+from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals.dynamo import Stack
 
 # What a break means for the program, by a pattern in Dynamo's message. Dynamo's own words follow.

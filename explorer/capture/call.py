@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from explorer.capture.dynamo_graph import DynamoGraph
-from explorer.capture.graph import Origin
 from explorer.capture.state import PythonState
 from explorer.capture.walk import Seen, is_plain_value, is_traceable, value_key
 from explorer.errors import ExplorerError
+from explorer.graph.origin import Origin
 from explorer.torch_internals import any_autocast, pytree, switches
 from explorer.torch_internals.dynamo import uncompiled
 

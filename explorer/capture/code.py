@@ -11,8 +11,8 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
-from explorer.capture.graph import is_torchs
 from explorer.capture.holders import Owner
+from explorer.graph.origin import is_torchs
 
 _PACKAGES = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *site.getsitepackages())
 _PYTHON = sysconfig.get_path("stdlib")

@@ -11,11 +11,11 @@ from torch import fx
 from torch.fx import traceback as fx_traceback
 
 from explorer.capture.breaks import Break
-from explorer.capture.graph import Origin, is_torchs
 from explorer.capture.plain import PlainFunction
 from explorer.capture.refusals import NotOneGraph
 from explorer.capture.runtime import Switch
 from explorer.errors import ExplorerError, warn
+from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals import set_grad_enabled
 from explorer.torch_internals.dynamo import (
     break_that_ends,

@@ -10,8 +10,8 @@ from collections.abc import Container, Sequence
 
 import torch
 
-from explorer.capture.graph import TensorSpec
 from explorer.errors import ExplorerError
+from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import view_base
 from explorer.torch_internals.autograd import overlapping
 

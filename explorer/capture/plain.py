@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from explorer.capture.graph import Graph, TensorSpec, producer, specs_of
 from explorer.errors import ExplorerError
+from explorer.graph.ops import Graph, producer, specs_of
+from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import Boxed
 from explorer.torch_internals.autograd import fastest_apply, output_position
 

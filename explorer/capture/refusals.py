@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from explorer.capture.graph import Origin, is_torchs
 from explorer.errors import ExplorerError
+from explorer.graph.origin import Origin, is_torchs
 
 _USE_RECORD = (
     "use explorer.record(fn, *inputs), which runs the program once and splits the graph there, "

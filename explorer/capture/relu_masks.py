@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from explorer.capture.graph import is_getitem, is_view, specs_of
+from explorer.graph.ops import is_getitem, is_view, specs_of
 
 aten = torch.ops.aten
 _TRAINING_BATCH_NORMS = {  # where each has its `training` flag

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from explorer.capture.graph import Graph, specs_of
 from explorer.capture.overlaps import Merger
 from explorer.capture.plain import Plain, apply_plain
+from explorer.graph.ops import Graph, specs_of
 from explorer.torch_internals import Boxed, any_autocast, set_grad_enabled
 from explorer.torch_internals.autograd import copy_each, next_autograd_number, running_autograd_number, view_again
 

@@ -16,7 +16,6 @@ from torch import nn
 
 from explorer.capture.aot import AotTrace
 from explorer.capture.call import Call, callable_name, name_and_place, start_of
-from explorer.capture.graph import Graph
 from explorer.capture.holders import Owner
 from explorer.capture.outputs import Outputs, Result
 from explorer.capture.refusals import NotOneGraph, Refusal, failure
@@ -25,6 +24,7 @@ from explorer.capture.state import Place, PythonState, Untouchable
 from explorer.capture.tracer import MAX_OPS, Retrace, Tracer, too_many_ops
 from explorer.capture.watcher import Interrupts, Watcher
 from explorer.errors import ExplorerError, warn
+from explorer.graph.ops import Graph
 from explorer.torch_internals import Boxed, mark_as_parameter, pytree
 from explorer.torch_internals.dynamo import pretend_compiling
 

@@ -16,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 from explorer.capture.call import untraceable
 from explorer.capture.constants import Constants
 from explorer.capture.dynamo_graph import dynamo_origin
-from explorer.capture.graph import Origin, is_torchs
 from explorer.capture.refusals import NotOneGraph, Refusal
 from explorer.capture.walk import is_traceable
 from explorer.capture.watcher import Interrupts, unwatched
 from explorer.errors import ExplorerError
+from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals import (
     MODULE_CALL_CODE,
     DataDependentOutputException,

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from explorer.capture.graph import is_getitem, is_op, is_view, producer, specs_of
+from explorer.graph.ops import is_getitem, is_op, is_view, producer, specs_of
 
 aten = torch.ops.aten
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import torch
 
-from explorer.capture.graph import TensorSpec
 from explorer.execute.builder import Builder, rewritten
 from explorer.execute.casts import CONVERT, without_round_trips
-from explorer.primitives.recipe import Recipe, Ref, Step
+from explorer.graph.recipe import Recipe, Ref, Step
+from explorer.graph.spec import TensorSpec
 
 
 def simplified(recipe: Recipe) -> Recipe:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from explorer.capture.graph import TensorSpec
-from explorer.primitives.recipe import Recipe, Ref, Step
+from explorer.graph.recipe import Recipe, Ref, Step
+from explorer.graph.spec import TensorSpec
 from explorer.primitives.table import PRIMITIVES
 
 

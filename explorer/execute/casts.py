@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 
 from explorer.execute.builder import Builder, rewritten
+from explorer.graph.recipe import Cast, Recipe, Ref, Step
 from explorer.primitives.definition import HALVES
-from explorer.primitives.recipe import Cast, Recipe, Ref, Step
 from explorer.primitives.table import PRIMITIVES
 
 CONVERT = "convert_element_type"

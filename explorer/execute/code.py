@@ -8,10 +8,10 @@ from explorer.errors import ExplorerError
 from explorer.execute.algebra import simplified
 from explorer.execute.executors import choose
 from explorer.execute.extract import extract
-from explorer.execute.nvfuser.arranging import arrangements
+from explorer.execute.nvfuser.rewrites.arrangements import arrangements
 from explorer.execute.repro import repro_script
-from explorer.partition.partitioner import Partitioning
-from explorer.primitives.recipe import Recipe
+from explorer.graph.recipe import Recipe
+from explorer.partition.grouping import GroupedGraph
 
 _ONLY_VIEWS = "# This partition holds only views. They move no data, so nothing is compiled.\n"
 
@@ -43,7 +43,7 @@ class PartitionCode:
         return self.primitives
 
 
-def code_of(partitioning: Partitioning, number: object) -> PartitionCode:
+def code_of(partitioning: GroupedGraph, number: object) -> PartitionCode:
     """`number` is 0 or "P0"."""
     count = len(partitioning.partitions)
     text = str(number).strip().upper().removeprefix("P")

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from explorer.capture.graph import is_view, producer
 from explorer.capture.writes import InPlace, copied_when_saved
 from explorer.execute.extract import Piece
 from explorer.execute.layout import conform, snapshot
-from explorer.partition.traffic import writes_in_place
+from explorer.graph.ops import is_view, producer
+from explorer.graph.recipe import Ref
 from explorer.primitives.definition import Code
 from explorer.primitives.graph import PrimitiveGraph
-from explorer.primitives.recipe import Ref
+from explorer.primitives.memory import writes_in_place
 from explorer.primitives.table import PRIMITIVES
 from explorer.torch_internals import Boxed, fastest_entry
 

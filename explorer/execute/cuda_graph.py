@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from explorer.capture.graph import TensorSpec
+from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import Boxed, storage_users, version_of
 
 MAX_RECORDINGS = 3  # each holds the memory of one whole run

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from explorer.capture.graph import is_view
 from explorer.execute.layout import is_packed
+from explorer.graph.ops import is_view
+from explorer.graph.recipe import Recipe, Ref
 from explorer.primitives.graph import Node, PrimitiveGraph
-from explorer.primitives.recipe import Recipe, Ref
 from explorer.primitives.table import PRIMITIVES
 
 

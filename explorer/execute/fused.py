@@ -10,16 +10,16 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from explorer.capture.call import Call, callable_name, checked_callable
-from explorer.capture.graph import Graph, dtypes_of, specs_of
 from explorer.errors import ExplorerError, warn
-from explorer.execute.ahead import build_ahead
 from explorer.execute.codegen import graph_function
+from explorer.execute.compiled_partition import Setting, Site
 from explorer.execute.cuda_graph import Replayer
 from explorer.execute.executors import choose
 from explorer.execute.options import Options
-from explorer.execute.site import Setting, Site
-from explorer.partition.partitioner import partition_all
-from explorer.partition.rules import Rules
+from explorer.execute.precompile import build_ahead
+from explorer.graph.ops import Graph, dtypes_of, specs_of
+from explorer.partition.grouping import Grouping
+from explorer.partition.partitioner import carried_to
 from explorer.primitives.lowered import Lowered, Subject, lower
 from explorer.progress import Progress
 from explorer.torch_internals import Boxed
@@ -53,7 +53,7 @@ class Fused:
         self,
         subject: Subject,
         lowered: Lowered,
-        rules: Rules,
+        grouping: Grouping,
         options: Options,
         *,
         wrap: Wrap | None = None,
@@ -61,7 +61,7 @@ class Fused:
         lower: Callable[..., Lowered] = lower,
     ) -> None:
         self._fn, self._backward, self._recompute = subject.fn, subject.backward, subject.recompute
-        self._rules, self._options, self._wrap, self._progress = rules, options, wrap, progress
+        self._grouping, self._options, self._wrap, self._progress = grouping, options, wrap, progress
         self._lower, self._seen = lower, lowered.seen
         self._warned: set[Hashable] = set()
         self._captures = 1
@@ -145,7 +145,7 @@ class Fused:
         )
         runners: dict[str, Boxed] = {}
         replayer = None
-        for partitioning in partition_all(lowered, self._rules).values():
+        for partitioning in carried_to(lowered, self._grouping).values():
             name = "backward" if partitioning.graph.is_backward else "forward"
             own = [Site(partitioning, number, setting) for number in range(len(partitioning.partitions))]
             runs = [self._wrap(site, site) if self._wrap else site for site in own]

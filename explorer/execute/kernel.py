@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from explorer.execute.layout import Run
-from explorer.primitives.recipe import Recipe
+from explorer.graph.recipe import Recipe
 
 if TYPE_CHECKING:
     from explorer.execute.options import Options

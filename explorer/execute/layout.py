@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from explorer.capture.graph import TensorSpec
+from explorer.graph.spec import TensorSpec
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import torch
 
-from explorer.capture.graph import TensorSpec
 from explorer.execute.algebra import simplified
-from explorer.execute.nvfuser.arranging import arrangements
-from explorer.primitives.recipe import Recipe
+from explorer.execute.nvfuser.rewrites.arrangements import arrangements
+from explorer.graph.recipe import Recipe
+from explorer.graph.spec import TensorSpec
 from explorer.primitives.table import PRIMITIVES, run_in_torch
 from explorer.torch_internals import aten_source
 

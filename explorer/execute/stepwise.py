@@ -10,13 +10,13 @@ import torch
 from explorer.capture.breaks import Break
 from explorer.capture.call import Call
 from explorer.capture.dynamo_graph import DynamoGraph
-from explorer.capture.graph import dtypes_of
 from explorer.errors import ExplorerError
+from explorer.execute.compiled_partition import Site
 from explorer.execute.executors import choose
 from explorer.execute.fused import Fused, Wrap, check_on_cuda, summary
 from explorer.execute.options import Options
-from explorer.execute.site import Site
-from explorer.partition.rules import Rules
+from explorer.graph.ops import dtypes_of
+from explorer.partition.grouping import Grouping
 from explorer.primitives.lowered import Lowered, Subject
 from explorer.primitives.recorded import Recorded
 from explorer.progress import Progress
@@ -29,14 +29,14 @@ class Stepwise:
         self,
         subject: Subject,
         recorded: Recorded,
-        rules: Rules,
+        grouping: Grouping,
         options: Options,
         *,
         wrap: Wrap | None = None,
         progress: Progress | None = None,
     ) -> None:
         self._explorer_original, self._recorded = subject.fn, recorded
-        self._rules, self._options, self._wrap, self._progress = rules, options, wrap, progress
+        self._grouping, self._options, self._wrap, self._progress = grouping, options, wrap, progress
         executor = choose(options.executor, recorded.device, dtypes_of(recorded.graphs.values()))
         self.executor, self.executor_reason = executor.name, executor.reason
         if options.cuda_graph:
@@ -75,15 +75,15 @@ class Stepwise:
             return graph
         subject = Subject(graph, (), {}, graph.needs_backward)
         watching: dict[str, Any] = {"wrap": self._wrap, "progress": self._progress}
-        return Fused(subject, part, self._rules, self._options, lower=self._recorded.lower, **watching)
+        return Fused(subject, part, self._grouping, self._options, lower=self._recorded.lower, **watching)
 
 
 Compiled = Fused | Stepwise
 
 
 def compiled(
-    subject: Subject, lowered: Lowered | Recorded, rules: Rules, options: Options, **watching: Any
+    subject: Subject, lowered: Lowered | Recorded, grouping: Grouping, options: Options, **watching: Any
 ) -> Compiled:
     if isinstance(lowered, Recorded):
-        return Stepwise(subject, lowered, rules, options, **watching)
-    return Fused(subject, lowered, rules, options, **watching)
+        return Stepwise(subject, lowered, grouping, options, **watching)
+    return Fused(subject, lowered, grouping, options, **watching)

@@ -13,7 +13,7 @@ import torch
 
 from explorer.execute.kernel import Kernel
 from explorer.execute.layout import Run, conforming
-from explorer.primitives.recipe import Recipe
+from explorer.graph.recipe import Recipe
 from explorer.torch_internals import spin
 
 REPEATS = 9

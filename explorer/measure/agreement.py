@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from explorer.capture.graph import TensorSpec
-from explorer.measure.timings import Agreement
+from explorer.graph.spec import TensorSpec
 from explorer.measure.trial import Results, Trial
+from explorer.results.timings import Agreement
 
 # A few roundings' worth, by the coarsest dtype that the program computes in.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-4, torch.float64: 1e-9}

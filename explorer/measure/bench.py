@@ -12,25 +12,25 @@ from typing import Any
 import torch
 
 from explorer.capture.call import callable_name
-from explorer.capture.graph import TensorSpec
+from explorer.cost.traffic import Traffic, total
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.options import Options
 from explorer.execute.stepwise import Compiled, compiled
+from explorer.graph.spec import TensorSpec
 from explorer.measure import kernels
 from explorer.measure.agreement import Judge
 from explorer.measure.hardware import busy_cpu_notes, hardware_of, today
 from explorer.measure.identity import Identity, current_capture
 from explorer.measure.probe import Probe
 from explorer.measure.process import during, is_worker
-from explorer.measure.timings import Agreement, Row, Stat, Timings
 from explorer.measure.trial import Step, Trial, trial_of
 from explorer.measure.wall import noise_notes, repeats_for, wall_times
-from explorer.partition.partitioner import partition_all
+from explorer.partition.grouping import Grouping
 from explorer.partition.rules import Rules, settings_of
-from explorer.partition.traffic import Traffic, total
 from explorer.primitives.lowered import Lowered, Subject
 from explorer.primitives.recorded import Recorded
 from explorer.progress import Progress
+from explorer.results.timings import Agreement, Row, Stat, Timings
 from explorer.torch_internals import pytree
 from explorer.torch_internals.dynamo import with_own_cache
 
@@ -114,30 +114,32 @@ class Bench:
         self._progress(0, 1, "Running in eager")
         self._call_once(self.trial.subject.fn)
 
-    def add_plan(self, rules: Rules, options: Options, same_plan: Sequence[Rules] = ()) -> None:
+    def add_plan(self, grouping: Grouping, options: Options, same_plan: Sequence[Rules] = ()) -> None:
+        rules = grouping.rules
         trial, probe = self.trial, Probe(self.trial)
         self._progress(0, 1, "Generating code for the partitions")
         start = time.perf_counter()
         watched_options = replace(options, cuda_graph=False)  # a replay runs no Python
         watched = compiled(
-            trial.subject, self.lowered, rules, watched_options, wrap=probe.wrap, progress=self._progress
+            trial.subject, self.lowered, grouping, watched_options, wrap=probe.wrap, progress=self._progress
         )
         with probe.announcing(watched.partitions, self._progress):
             self._call_once(watched)
         seconds = time.perf_counter() - start
         # What is timed is what `Plan.compile` gives, unwatched. Its kernels are compiled by now.
         self._progress(0, 1, "Recording the CUDA graph" if options.cuda_graph else "Running the compiled program")
-        fused = compiled(trial.subject, self.lowered, rules, options)
+        fused = compiled(trial.subject, self.lowered, grouping, options)
         with warnings.catch_warnings(action="ignore", category=ExplorerWarning):
             for _ in range(_CALLS_TO_RECORD if options.cuda_graph else 1):
                 self._call_once(fused)
-        predicted = total(partition_all(self.lowered, rules))
+        predicted = total(grouping)
         described = {
             "label": label_for(fused.executor, rules, options),
             "kind": "fused",
             "executor": fused.executor,
             "executor_reason": fused.executor_reason,
             "rules": settings_of(rules),
+            "grouping": grouping.digest,
             "options": {**vars(options), "executor": getattr(options.executor, "name", options.executor)},
             "predicted_bytes": predicted.fused,
             "same_plan": tuple(map(rules_label, same_plan)),

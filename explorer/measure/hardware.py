@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from explorer.measure.timings import Hardware
+from explorer.results.timings import Hardware
 
 _COPY_BYTES = 1 << 30
 _COPIES = 9

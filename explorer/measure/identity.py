@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from explorer.capture.call import Call, autocast_state
-from explorer.capture.graph import specs_of
 from explorer.capture.walk import Seen
 from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.graph.ops import specs_of
 from explorer.primitives.lowered import Lowered, Subject, lower
 from explorer.primitives.recorded import Recorded
 

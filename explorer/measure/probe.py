@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from explorer.execute.site import Site
+from explorer.execute.compiled_partition import Site
 from explorer.measure import kernels
-from explorer.measure.tables import op_list
-from explorer.measure.timings import Kernel, PartitionTiming, ratio
 from explorer.measure.trial import Step, Trial
 from explorer.progress import Progress
+from explorer.results.tables import op_list
+from explorer.results.timings import Kernel, PartitionTiming, ratio
 
 Run = Callable[..., Sequence[torch.Tensor]]
 Observer = Callable[[Site, Run, tuple[torch.Tensor, ...]], Sequence[torch.Tensor]]

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from explorer.capture.call import Call, checked_callable
-from explorer.capture.graph import is_view, specs_of
 from explorer.errors import ExplorerError
+from explorer.graph.ops import is_view, specs_of
 from explorer.measure.identity import Autocast, capture_again, check_runnable
 from explorer.primitives.lowered import Subject
 

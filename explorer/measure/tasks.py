@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from explorer.errors import ExplorerError, ExplorerWarning
@@ -13,23 +13,29 @@ from explorer.measure.bench import Bench, bench_for
 from explorer.measure.identity import Identity, capture_again
 from explorer.measure.process import Cancelled
 from explorer.measure.resize import Inputs, default_sizes, leading_dimension, with_inputs
-from explorer.measure.sweep import Sweep, SweepPoint
-from explorer.measure.timings import Timings
-from explorer.partition.partitioner import Partitioning, partition_all
+from explorer.partition.grouping import Content, Grouping
+from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
 from explorer.primitives.lowered import Lowered
 from explorer.primitives.recorded import Recorded
 from explorer.progress import Progress
+from explorer.results.sweep import Sweep, SweepPoint
+from explorer.results.timings import Timings
 
 
 @dataclass(frozen=True)
 class Benchmark:
     rules: Rules
+    fingerprint: str
+    content: Content
     options: Options
     torch_compile: bool
 
     def __call__(self, bench: Bench, progress: Progress) -> Timings:
-        bench.add_plan(self.rules, self.options)
+        if bench.lowered.fingerprint == self.fingerprint:
+            bench.add_plan(Grouping.restored(self.content, self.rules, bench.lowered), self.options)
+        else:  # a recorded program took another branch, which the timings note
+            bench.add_plan(partition_all(bench.lowered, self.rules), self.options)
         if self.torch_compile:
             bench.add_torch_compile()
         return bench.measure()
@@ -42,8 +48,8 @@ class Rank:
 
     def __call__(self, bench: Bench, progress: Progress) -> Timings:
         progress(0, 1, "Finding the distinct plans")
-        for rules, *others in distinct_plans(bench.lowered):
-            bench.add_plan(rules, self.options, others)
+        for grouping, *others in distinct_plans(bench.lowered):
+            bench.add_plan(grouping, self.options, [other.rules for other in others])
         if self.torch_compile:
             bench.add_torch_compile()
         return replace(bench.measure(), is_ranking=True)
@@ -73,7 +79,7 @@ class SizeSweep:
                 sized = resized(size)
                 lowered = capture_again(sized, autocast)
                 with bench_for(sized, Identity.of(lowered), lowered, at_size) as at_this_size:
-                    at_this_size.add_plan(self.rules, self.options)
+                    at_this_size.add_plan(partition_all(at_this_size.lowered, self.rules), self.options)
                     if self.torch_compile:
                         at_this_size.add_torch_compile()
                     points.append(SweepPoint(size, at_this_size.measure(partition_time=False)))
@@ -92,25 +98,13 @@ class SizeSweep:
 Task = Callable[[Bench, Progress], Timings | Sweep]
 
 
-def distinct_plans(lowered: Lowered | Recorded) -> list[list[Rules]]:
+def distinct_plans(lowered: Lowered | Recorded) -> list[list[Grouping]]:
     """Every setting of the three rules, grouped by the partitions it gives. The plainest setting leads its group."""
     settings = [Rules(*setting) for setting in itertools.product(OP_SETS, (False, True), VIEW_RULES)]
     default = Rules()
     settings.sort(key=lambda rules: (rules.ops != default.ops) + rules.single_op + (rules.views != default.views))
-    groups: dict[Hashable, list[Rules]] = {}
+    by_digest: dict[str, list[Grouping]] = {}
     for rules in settings:
-        groups.setdefault(tuple(map(_contents, partition_all(lowered, rules).values())), []).append(rules)
-    return list(groups.values())
-
-
-def _contents(partitioning: Partitioning) -> Hashable:
-    """The partitions, in terms that do not depend on which other ops were lowered."""
-    primitives = partitioning.primitives
-
-    def members(numbers: Sequence[int]) -> Hashable:
-        ops = [primitives.nodes[number].op for number in numbers]
-        return frozenset(
-            (op.name, number - primitives.members[op].start) for op, number in zip(ops, numbers, strict=True)
-        )
-
-    return frozenset(map(members, partitioning.partitions))
+        grouping = partition_all(lowered, rules)
+        by_digest.setdefault(grouping.digest, []).append(grouping)
+    return list(by_digest.values())

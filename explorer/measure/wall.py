@@ -6,8 +6,8 @@ import math
 import time
 from collections.abc import Sequence
 
-from explorer.measure.timings import Stat
 from explorer.measure.trial import Step, Trial
+from explorer.results.timings import Stat
 
 SAMPLE_SECONDS = 0.003  # long enough to hide the clock and the final synchronisation
 BUDGET_SECONDS = 0.1  # for each runner

@@ -14,28 +14,26 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from explorer.capture.call import whole_state
 from explorer.errors import ExplorerError, ExplorerWarning, flag
 from explorer.execute.options import Options
-from explorer.measure import parcel, tables
+from explorer.measure import parcel
 from explorer.measure.bench import bench_for
 from explorer.measure.identity import Changed, Identity, call_of, check_runnable, current_capture
 from explorer.measure.process import Cancelled, Notice, Worker
 from explorer.measure.resize import Inputs, checked_sizes
 from explorer.measure.status import StatusLine
-from explorer.measure.sweep import Sweep
 from explorer.measure.tasks import Benchmark, Rank, SizeSweep, Task
-from explorer.measure.timings import Timings
+from explorer.partition.captured import Captured
+from explorer.partition.grouping import Grouping
+from explorer.partition.rules import Rules
 from explorer.primitives.lowered import Lowered
 from explorer.progress import Progress
-
-if TYPE_CHECKING:
-    from explorer.plan import Plan
-    from explorer.program import Program
-
-__all__ = ["Cancelled", "Job", "benchmark_job", "rank_job", "start_benchmark", "start_rank", "start_sweep", "sweep_job"]
+from explorer.results import tables
+from explorer.results.sweep import Sweep
+from explorer.results.timings import Timings
 
 Result = TypeVar("Result", Timings, Sweep)
 _CANCEL_SECONDS = 10
@@ -51,16 +49,15 @@ class Job(Generic[Result]):
 
     def __init__(
         self,
-        program: Program,
+        captured: Captured,
         task: Task,
         in_process: bool,
         progress: Progress | None,
-        on_result: Callable[[Result], None] | None = None,
     ) -> None:
-        check_runnable(program._lowered)
+        check_runnable(captured.lowered)
         if progress is not None and not callable(progress):
             raise ExplorerError(f"progress must be a function of (done, total, text), not {progress!r}.")
-        self._program, self._task, self._progress = program, task, progress
+        self._captured, self._task, self._progress = captured, task, progress
         self._in_process = flag("in_process", in_process)
         self._settings = parcel.Settings.current()
         self._future: Future[Result] = Future()
@@ -68,7 +65,6 @@ class Job(Generic[Result]):
         self._claim = threading.Lock()  # taken by whoever settles the future
         self._notices: list[Notice] = []
         self._step = 0, 1, "Waiting for an earlier run"
-        self._on_result: Callable[[Result], None] | None = on_result
 
     def start(self) -> Job[Result]:
         _waiting_jobs().put(self)
@@ -93,7 +89,7 @@ class Job(Generic[Result]):
     def done(self) -> bool:
         return self._future.done()
 
-    def add_done_callback(self, callback: Callable[[Job[Result]], None]) -> None:
+    def add_done_callback(self, callback: Callable[[Job[Result]], object]) -> None:
         self._future.add_done_callback(lambda _future: callback(self))
 
     @property
@@ -132,8 +128,6 @@ class Job(Generic[Result]):
             measured = [point.timings for point in result.points] if isinstance(result, Sweep) else [result]
             wrong = [row for timings in measured for row in timings.rows if row.is_wrong]
             self._notices += [(ExplorerWarning, tables.warnings_for([row])[0]) for row in wrong]
-            if self._on_result:
-                self._on_result(result)
         except BaseException as error:
             self._future.set_exception(error)
         else:
@@ -147,7 +141,7 @@ class Job(Generic[Result]):
             self._progress(done, total, text)
 
     def _measure(self) -> Any:
-        subject, lowered = self._program._subject, self._program._lowered
+        subject, lowered = self._captured.subject, self._captured.lowered
         identity = Identity.of(lowered)
         known = lowered if isinstance(lowered, Lowered) else None
         if self._in_process:
@@ -169,13 +163,13 @@ class Job(Generic[Result]):
             ) from None
 
     def _as_recorded(self) -> contextlib.AbstractContextManager[None]:
-        lowered = self._program._lowered
+        lowered = self._captured.lowered
         return contextlib.nullcontext() if isinstance(lowered, Lowered) else lowered.rewind.applied()
 
     def _send(self, order: _Order, *, with_source: bool) -> Any:
         with tempfile.TemporaryDirectory(prefix="explorer-") as directory:
             path = Path(directory, "program.pt")
-            subject, is_recorded = self._program._subject, order.identity.names is not None
+            subject, is_recorded = self._captured.subject, order.identity.names is not None
             with self._as_recorded():
                 tensors = whole_state(subject.fn, subject.args, subject.kwargs).tensors if is_recorded else []
                 gradients = [(t, t.grad) for t in tensors if t.is_leaf and t.grad is not None]  # pickling drops them
@@ -223,23 +217,23 @@ def _waiting_jobs() -> queue.SimpleQueue[Job[Any]]:
 
 
 def benchmark_job(
-    plan: Plan,
+    captured: Captured,
+    grouping: Grouping,
     *,
     torch_compile: bool = False,
     in_process: bool = False,
     progress: Progress | None = None,
     **options: Any,
 ) -> Job[Timings]:
-    task = Benchmark(plan.rules, Options.of(**options), flag("torch_compile", torch_compile))
-
-    def remember(timings: Timings) -> None:
-        plan._timings, plan._seconds = timings, timings.fused.wall.median
-
-    return Job(plan.program, task, in_process, progress, remember)
+    how = Options.of(**options), flag("torch_compile", torch_compile)
+    return Job(
+        captured, Benchmark(grouping.rules, grouping.fingerprint, grouping.content(), *how), in_process, progress
+    )
 
 
 def sweep_job(
-    plan: Plan,
+    captured: Captured,
+    rules: Rules,
     inputs: Inputs | None = None,
     sizes: Iterable[int] | None = None,
     *,
@@ -250,32 +244,19 @@ def sweep_job(
 ) -> Job[Sweep]:
     if inputs is not None and not callable(inputs):
         raise ExplorerError("inputs must be a function from a size to the inputs. For sizes alone: sweep(sizes=[...]).")
-    if not isinstance(plan.program._lowered, Lowered):
+    if not isinstance(captured.lowered, Lowered):
         raise ExplorerError("A recorded program has no size sweep. Record it at each size, and benchmark each plan.")
     checked = None if sizes is None else checked_sizes(sizes)
-    task = SizeSweep(plan.rules, Options.of(**options), flag("torch_compile", torch_compile), inputs, checked)
-    return Job(plan.program, task, in_process, progress)
+    task = SizeSweep(rules, Options.of(**options), flag("torch_compile", torch_compile), inputs, checked)
+    return Job(captured, task, in_process, progress)
 
 
 def rank_job(
-    program: Program,
+    captured: Captured,
     *,
     torch_compile: bool = False,
     in_process: bool = False,
     progress: Progress | None = None,
     **options: Any,
 ) -> Job[Timings]:
-    return Job(program, Rank(Options.of(**options), flag("torch_compile", torch_compile)), in_process, progress)
-
-
-def start_benchmark(plan: Plan, **settings: Any) -> Job[Timings]:
-    """`Plan.benchmark` without the wait."""
-    return benchmark_job(plan, **settings).start()
-
-
-def start_sweep(plan: Plan, *args: Any, **settings: Any) -> Job[Sweep]:
-    return sweep_job(plan, *args, **settings).start()
-
-
-def start_rank(program: Program, **settings: Any) -> Job[Timings]:
-    return rank_job(program, **settings).start()
+    return Job(captured, Rank(Options.of(**options), flag("torch_compile", torch_compile)), in_process, progress)

@@ -1,1 +1,1 @@
-"""From a primitive graph and rules to partitions, with a record of every decision."""
+"""From graphs to a grouping."""

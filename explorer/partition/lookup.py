@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from torch import fx
 
-from explorer.capture.graph import Graph, is_getitem, producer
 from explorer.errors import ExplorerError, did_you_mean
+from explorer.graph.ops import Graph, is_getitem, label, producer
 from explorer.partition.rules import SELECTORS, Rules, as_selector, names_for
-from explorer.partition.wording import label, listed
+from explorer.wording import listed
 
 
 class Found(NamedTuple):

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
 
 from torch import fx
 
-from explorer.capture.graph import Graph, is_view
-from explorer.partition.groups import Groups, Reached, Trail
+from explorer.graph.ops import Graph, is_view
+from explorer.partition.decisions import Decision, Drop, Log, Merge, Trim
+from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.partition.merging import Groups, Reached
 from explorer.partition.rules import Rules, selects
 from explorer.primitives.graph import Node, PrimitiveGraph
 from explorer.primitives.lowered import Lowered
@@ -23,76 +22,6 @@ from explorer.primitives.table import PRIMITIVES
 MIN_SCORE = 2
 MAX_PRIMITIVES = 512  # nvFuser's compile time grows faster than a fusion does
 MAX_ARGUMENTS = 48  # what fits a kernel's 4 KB of parameters, at rank 4 with 64-bit indices
-
-
-class Merge(NamedTuple):
-    """While visiting node `at`, the group of node `into` was to absorb the group of node `other`."""
-
-    at: int
-    into: int
-    other: int
-    refused: str | None = None  # "cycle", "primitives" or "arguments"
-    trail: Trail | None = None
-
-
-class Drop(NamedTuple):
-    """The single-op rule sent a group back to eager."""
-
-    nodes: tuple[int, ...]
-    score: int
-
-
-class Trim(NamedTuple):
-    """The trim rule sent the views at a group's edge back to eager."""
-
-    nodes: tuple[int, ...]
-
-
-Decision = Merge | Drop | Trim
-
-
-@dataclass(frozen=True, eq=False)
-class Partitioning:
-    """The outcome for one graph."""
-
-    primitives: PrimitiveGraph
-    verdicts: Mapping[fx.Node, Verdict]
-    rules: Rules
-    barred: Mapping[fx.Node, str]  # ops never offered: "support", "ops", "eager", "supported_by" or "views"
-    partitions: tuple[tuple[int, ...], ...]  # node numbers
-    decisions: tuple[Decision, ...]
-    group_of: tuple[int, ...]  # for each node, its group when merging ended
-    scores: tuple[int, ...]  # what each node adds to its group's score
-
-    @property
-    def graph(self) -> Graph:
-        return self.primitives.graph
-
-    @cached_property
-    def partition_of(self) -> dict[int, int]:
-        return {number: partition for partition, members in enumerate(self.partitions) for number in members}
-
-    @cached_property
-    def partition_ops(self) -> tuple[list[fx.Node], ...]:
-        return tuple(self.ops_in(members) for members in self.partitions)
-
-    @cached_property
-    def refusals(self) -> dict[tuple[int, int], Merge]:
-        """By the node being visited, and the final group of the node that it could not absorb."""
-        merges = (decision for decision in self.decisions if isinstance(decision, Merge))
-        return {(merge.at, self.group_of[merge.other]): merge for merge in merges if merge.refused}
-
-    @cached_property
-    def removals(self) -> dict[int, Drop | Trim]:
-        """For each node that a rule sent back to eager, the decision that did."""
-        removals = (decision for decision in self.decisions if not isinstance(decision, Merge))
-        return {number: removal for removal in removals for number in removal.nodes}
-
-    def partitions_with(self, op: fx.Node) -> list[int]:
-        return sorted({self.partition_of[n] for n in self.primitives.members[op] if n in self.partition_of})
-
-    def ops_in(self, numbers: Iterable[int]) -> list[fx.Node]:
-        return list(dict.fromkeys(self.primitives.nodes[number].op for number in sorted(numbers)))
 
 
 @contextlib.contextmanager
@@ -109,14 +38,14 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def partition(
-    graph: Graph, verdicts: Mapping[fx.Node, Verdict], rules: Rules, earlier: Iterable[Partitioning] = ()
-) -> Partitioning:
+    graph: Graph, verdicts: Mapping[fx.Node, Verdict], rules: Rules, earlier: Iterable[GroupedGraph] = ()
+) -> GroupedGraph:
     """Merging depends only on which ops are barred, so it is reused from any `earlier` outcome that bars the same."""
     barred = {op: cause for op in graph.ops if (cause := _bar(op, verdicts[op], rules))}
     decisions: list[Decision] = []
-    if same := next((p for p in earlier if p.graph is graph and p.barred.keys() == barred.keys()), None):
-        primitives, group_of = same.primitives, same.group_of
-        decisions += (decision for decision in same.decisions if isinstance(decision, Merge))
+    if same := next((p for p in earlier if p.graph is graph and p.log.barred.keys() == barred.keys()), None):
+        primitives, group_of = same.primitives, same.log.group_of
+        decisions += (decision for decision in same.log.decisions if isinstance(decision, Merge))
     else:
         primitives = PrimitiveGraph(graph, {op: verdict for op, verdict in verdicts.items() if op not in barred})
         group_of = tuple(group.members[0] for group in _merge(primitives, decisions).of)
@@ -139,16 +68,22 @@ def partition(
                 group = rest
         if group:
             partitions.append(tuple(group))
-    return Partitioning(
-        primitives, verdicts, rules, barred, tuple(sorted(partitions)), tuple(decisions), group_of, tuple(scores)
-    )
+    log = Log(barred, tuple(decisions), group_of, tuple(scores))
+    return GroupedGraph(primitives, verdicts, rules, tuple(sorted(partitions)), log)
 
 
-def partition_all(
-    lowered: Lowered | Recorded, rules: Rules, earlier: Sequence[Partitioning] = ()
-) -> dict[str, Partitioning]:
-    graphs = lowered.graphs
-    return {name: partition(graph, lowered.verdicts[name], rules, earlier) for name, graph in graphs.items()}
+def partition_all(lowered: Lowered | Recorded, rules: Rules, earlier: Sequence[GroupedGraph] = ()) -> Grouping:
+    graphs = {name: partition(graph, lowered.verdicts[name], rules, earlier) for name, graph in lowered.graphs.items()}
+    return Grouping("", lowered.fingerprint, rules, graphs)
+
+
+def carried_to(lowered: Lowered, grouping: Grouping) -> Mapping[str, GroupedGraph]:
+    """The grouping's own graphs where it has them. Only a graph that it has never seen is partitioned."""
+    own = {p.graph.module: p for p in grouping.graphs.values()}
+    return {
+        name: own.get(graph.module) or partition(graph, lowered.verdicts[name], grouping.rules)
+        for name, graph in lowered.graphs.items()
+    }
 
 
 def argument_count(primitives: PrimitiveGraph, members: Iterable[int]) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 from torch import fx
 from torch.fx.passes.operator_support import OperatorSupportBase
 
-from explorer.capture.graph import kind_name, target_name
 from explorer.errors import ExplorerError, choice, flag, unknown_setting
+from explorer.graph.ops import kind_name, target_name
 
 OP_SETS = ("nvfuser", "nvprims")
 VIEW_RULES = ("free", "trim", "compute", "eager")

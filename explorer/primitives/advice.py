@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 
 from torch import fx
 
-from explorer.capture.graph import dtype_name, kind_name, specs_of
+from explorer.graph.ops import kind_name, specs_of
+from explorer.graph.spec import dtype_name
 
 _LIBRARY = "which keeps its library kernel in both op sets"
 _GATHER = "it reads at positions that a tensor holds, which neither op set can; slices and torch.where on a mask fuse"

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from explorer.capture.graph import Graph, TensorSpec, is_getitem, specs_of
-from explorer.primitives.recipe import Step
+from explorer.graph.ops import Graph, is_getitem, specs_of
+from explorer.graph.recipe import Step
+from explorer.graph.spec import TensorSpec
 from explorer.primitives.support import Verdict
 
 

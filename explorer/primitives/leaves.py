@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explorer.primitives.recipe import Cast
+from explorer.graph.recipe import Cast
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Leaf = tuple[Any, ...] | None

@@ -11,9 +11,9 @@ import torch
 from torch import fx
 
 from explorer.capture.call import Call, autocast_state
-from explorer.capture.graph import Graph, digest, specs_of, target_name
 from explorer.capture.trace import Capture, trace
 from explorer.capture.walk import Seen
+from explorer.graph.ops import Graph, digest, specs_of, target_name
 from explorer.primitives.support import Verdict, verdicts_of
 
 

@@ -13,11 +13,11 @@ from torch import fx
 from explorer.capture.breaks import Break, Breaks
 from explorer.capture.call import Call, autocast_state, callable_name, whole_state
 from explorer.capture.dynamo_graph import DynamoGraph
-from explorer.capture.graph import Graph, digest
 from explorer.capture.rewind import Rewind
 from explorer.capture.splitter import Splitter
 from explorer.capture.tracer import MAX_OPS, too_many_ops
 from explorer.errors import ExplorerError
+from explorer.graph.ops import Graph, digest
 from explorer.primitives.lowered import Lowered, Subject, lower
 from explorer.primitives.support import Verdict
 from explorer.torch_internals import pytree

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from explorer.capture.graph import TensorSpec
+from explorer.graph.recipe import Cast, Ref, Step
+from explorer.graph.spec import TensorSpec
 from explorer.primitives.decompositions import DECOMPOSITIONS
 from explorer.primitives.definition import HALVES
 from explorer.primitives.leaves import LEAVES
 from explorer.primitives.numbers import in_range_of
-from explorer.primitives.recipe import Cast, Ref, Step
 from explorer.primitives.table import PRIMITIVES
 from explorer.torch_internals import TorchDispatchMode, decomposition_table, pytree, schema_of
 

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from explorer.capture.graph import Graph, TensorSpec, is_getitem, is_view, kind_name, specs_of
 from explorer.capture.writes import in_place
+from explorer.graph.ops import Graph, is_getitem, is_view, kind_name, specs_of
+from explorer.graph.recipe import Cast, Recipe, Ref
+from explorer.graph.spec import TensorSpec
 from explorer.primitives.advice import REWRITE, clause_about, complex_clause
 from explorer.primitives.definition import HALVES
-from explorer.primitives.recipe import Cast, Recipe, Ref
 from explorer.primitives.recorder import NotFunctionalError, Recorder
 from explorer.primitives.table import NVFUSER, NVPRIMS, PRIMITIVES, objection
 from explorer.torch_internals import FakeTensorMode, pytree

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from explorer.capture.graph import TensorSpec, dtype_name
+from explorer.graph.recipe import Recipe, Step
+from explorer.graph.spec import TensorSpec, dtype_name
 from explorer.primitives.definition import HALVES, NARROW_INTEGERS, Code, cast, data_type, operand, operand_as, ops
-from explorer.primitives.recipe import Recipe, Step
 
 NVPRIMS, NVFUSER = "nvprims", "nvfuser"
 MAX_RANK = 8

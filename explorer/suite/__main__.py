@@ -89,7 +89,7 @@ def _write(report: Report, folder: Path) -> None:
 
 
 def _run(given: argparse.Namespace, locks: Path) -> Report:
-    from explorer.view.plots_suite import plot_suite
+    from explorer.suite.plot import plot_suite
 
     folder = as_path(given.out)
     report = Report.load(folder / "suite.json") if (folder / "suite.json").exists() else Report()

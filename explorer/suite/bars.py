@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from explorer.gallery.models import MODELS
 from explorer.gallery.workloads import WORKLOADS
-from explorer.measure.timings import ratio
+from explorer.results.timings import ratio
 from explorer.suite.report import Entry, Report
 
 Figure = Callable[[Entry], float | None]

@@ -20,10 +20,11 @@ from explorer.gallery.models import MODELS
 from explorer.gallery.workloads import MAX_SCALE, WORKLOADS
 from explorer.measure.bench import Bench, bench_for
 from explorer.measure.identity import Identity
-from explorer.measure.timings import Timings
+from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import Rules
 from explorer.primitives.lowered import Lowered, Subject, lower_subject
 from explorer.progress import Progress
+from explorer.results.timings import Timings
 from explorer.suite.report import Entry
 from explorer.suite.turns import Turns
 
@@ -88,7 +89,7 @@ class Case:
                     bench.add_torch_compile()
                 if bench.trial.is_random:
                     with _without_dropout(subject, progress) as steady:
-                        steady.add_plan(Rules(), Options.of(executor=setup.executor))
+                        steady.add_plan(partition_all(steady.lowered, Rules()), Options.of(executor=setup.executor))
             progress(0, 1, "Waiting for the GPU")
             with _tidily(setup.turns.alone()):
                 profiled = self.parts[0] in _BY_KERNEL_TIME or (self.is_model and setup.details)
@@ -96,7 +97,7 @@ class Case:
                 deterministic = None
                 if bench.trial.is_random:
                     with _without_dropout(subject, progress, steady) as again:
-                        again.add_plan(Rules(), Options.of(executor=setup.executor))
+                        again.add_plan(partition_all(again.lowered, Rules()), Options.of(executor=setup.executor))
                         (deterministic,) = again.check()
         measured = [part for part in self.parts if part not in failures]
         found = {"capture_seconds": capture_seconds, "without_dropout": deterministic}
@@ -129,7 +130,10 @@ class Case:
         every_op = [op.name for graph in bench.lowered.graphs.values() for op in graph.ops]
         rules = Rules(eager=every_op) if part == "unfused" else Rules()
         try:
-            bench.add_plan(rules, Options.of(**{"executor": setup.executor, **_OPTIONS.get(part, {})}))
+            bench.add_plan(
+                partition_all(bench.lowered, rules),
+                Options.of(**{"executor": setup.executor, **_OPTIONS.get(part, {})}),
+            )
         except (ExplorerError, RuntimeError) as error:
             if len(self.parts) == 1:
                 raise

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from explorer.files import PathLike
-from explorer.measure import storage
-from explorer.measure.timings import Agreement, Row, Timings, ratio
+from explorer.results import storage
+from explorer.results.timings import Agreement, Row, Timings, ratio
 
 PARTS = {
     "workloads": "Workloads, default options",

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from explorer.measure.tables import Table, duration, times, warnings_for
-from explorer.measure.timings import ratio
 from explorer.measure.wall import NOISY_NOTE
+from explorer.results.tables import Table, duration, times, warnings_for
+from explorer.results.timings import ratio
 from explorer.suite.bars import outcomes
 from explorer.suite.report import PARTS, Entry, Report, heading, origins
 

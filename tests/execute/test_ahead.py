@@ -9,8 +9,9 @@ from comparing import compiled
 
 import explorer
 from explorer.execute.kernel import Built, ParallelExecutor
-from explorer.execute.nvfuser import bridge, together
+from explorer.execute.nvfuser import parallel as together
 from explorer.execute.nvfuser.fusion import definition
+from explorer.execute.nvfuser.native import bridge
 from explorer.execute.nvfuser.stage import Stage
 from explorer.primitives.table import run_in_torch
 

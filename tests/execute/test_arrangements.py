@@ -10,9 +10,10 @@ import explorer
 from explorer.execute.algebra import simplified
 from explorer.execute.kernel import Executor, Kernel
 from explorer.execute.layout import conform
-from explorer.execute.nvfuser import arranging, reductions
 from explorer.execute.nvfuser.executor import assembled
 from explorer.execute.nvfuser.fusion import Fusion, definition
+from explorer.execute.nvfuser.rewrites import arrangements as arranging
+from explorer.execute.nvfuser.rewrites import reductions
 from explorer.gallery.workloads import WORKLOADS
 from explorer.primitives.table import run_in_torch
 

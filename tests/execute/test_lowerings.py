@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from explorer.capture.graph import TensorSpec
 from explorer.execute.nvfuser.fusion import definition
 from explorer.execute.nvfuser.stage import Stage
+from explorer.graph.recipe import Cast, Recipe, Ref, Step
+from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS, NVFUSER_DTYPES
-from explorer.primitives.recipe import Cast, Recipe, Ref, Step
 from explorer.primitives.table import PRIMITIVES, objection
 
 X, Y, MASK = Ref(0), Ref(1), Ref(2)

@@ -6,8 +6,8 @@ from opinfo_sweep import DTYPES, OPS, check, samples
 from explorer.execute.algebra import simplified
 from explorer.execute.executors import nvfuser_problem
 from explorer.execute.kernel import Executor, Kernel
-from explorer.execute.nvfuser.arranging import arrangements
 from explorer.execute.nvfuser.fusion import definition
+from explorer.execute.nvfuser.rewrites.arrangements import arrangements
 from explorer.primitives.table import run_in_torch
 
 pytestmark = pytest.mark.slow

@@ -9,12 +9,14 @@ import torch.nn.functional as F
 
 import explorer
 from explorer.execute.algebra import simplified
-from explorer.execute.nvfuser import arranging, fusion, schedules
+from explorer.execute.nvfuser import fusion
 from explorer.execute.nvfuser.executor import assembled
-from explorer.execute.nvfuser.rows import by_rows, thread_counts
-from explorer.execute.nvfuser.schedules import variations
+from explorer.execute.nvfuser.rewrites import arrangements as arranging
+from explorer.execute.nvfuser.schedules import candidates as schedules
+from explorer.execute.nvfuser.schedules.candidates import variations
+from explorer.execute.nvfuser.schedules.rows import by_rows, thread_counts
+from explorer.execute.nvfuser.schedules.tiles import tile_widths, tiled
 from explorer.execute.nvfuser.stage import with_loads_cached
-from explorer.execute.nvfuser.tiles import tile_widths, tiled
 from explorer.primitives.table import run_in_torch
 
 

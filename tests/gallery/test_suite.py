@@ -7,15 +7,15 @@ from measure import samples
 from measure.samples import row, timings
 
 from explorer.gallery import MODELS, WORKLOADS
-from explorer.measure.timings import Hardware
 from explorer.measure.wall import NOISY_NOTE
+from explorer.results.timings import Hardware
 from explorer.suite import __main__ as suite
 from explorer.suite.bars import outcomes
 from explorer.suite.cases import Case, cases_for
+from explorer.suite.plot import plot_suite
 from explorer.suite.report import PARTS, Entry, Report
 from explorer.suite.tables import section_table
 from explorer.suite.turns import Turns
-from explorer.view.plots_suite import plot_suite
 
 
 def entry(part, name, backward, ours, **fields):

@@ -1,7 +1,7 @@
 """Made-up GPU results, for the code that shows and stores them."""
 
-from explorer.measure.sweep import Sweep, SweepPoint
-from explorer.measure.timings import Agreement, Hardware, Kernel, PartitionTiming, Row, Stat, Timings
+from explorer.results.sweep import Sweep, SweepPoint
+from explorer.results.timings import Agreement, Hardware, Kernel, PartitionTiming, Row, Stat, Timings
 
 US = 1e-6
 CARD = Hardware("cuda", "Made-up GPU", {"torch": "2.10.0"}, 2e12)

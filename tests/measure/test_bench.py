@@ -42,7 +42,7 @@ def test_cpu_timings_say_what_they_are():
     (partition,) = fused.partitions
     assert (partition.status, partition.ops, partition.bytes) == ("fused", ("mul", "sin", "add"), 4096)
     assert partition.seconds > 0 and partition.eager_seconds > 0
-    assert (plan._timings, plan._seconds) == (timings, fused.wall.median)
+    assert fused.grouping == plan.to_dict()["grouping"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from measure import samples
 from measure.samples import row, timings
 
 from explorer import ExplorerError
-from explorer.measure.timings import PLOTS, Hardware
+from explorer.results.timings import PLOTS, Hardware
 
 NAME = r"$\nosuch{$ <b>"
 

@@ -7,8 +7,8 @@ from measure import samples
 from measure.samples import row, stat, timings
 
 from explorer import ExplorerError, Sweep, Timings
-from explorer.measure.timings import Hardware, Stat
 from explorer.measure.wall import noise_notes
+from explorer.results.timings import Hardware, Stat
 
 
 def test_a_stat_is_the_median_and_quartiles():

@@ -15,7 +15,7 @@ import explorer
 from explorer import ExplorerError, ExplorerWarning, Rules
 from explorer.execute.kernel import Executor
 from explorer.measure import worker
-from explorer.measure.worker import Cancelled, start_benchmark
+from explorer.measure.worker import Cancelled, benchmark_job
 
 
 def chain(x):
@@ -25,6 +25,10 @@ def chain(x):
 @pytest.fixture
 def plan():
     return explorer.capture(chain, torch.randn(8)).partition()
+
+
+def start_benchmark(plan, **options):
+    return benchmark_job(plan._captured, plan._grouping, **options).start()
 
 
 def worker_id():

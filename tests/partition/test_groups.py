@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from explorer.partition.groups import Groups, edges_of
+from explorer.partition.merging import Groups, edges_of
 from explorer.partition.partitioner import argument_count
 
 

@@ -11,10 +11,11 @@ import torch
 from partition.programs import SETTINGS, forward, random_function, random_program, random_what_if
 
 import explorer
+from explorer.explain.replay import groups_after
 from explorer.partition import partitioner
-from explorer.partition.groups import edges_of
-from explorer.partition.partitioner import Merge, argument_count, partition
-from explorer.partition.replay import groups_after
+from explorer.partition.decisions import Merge
+from explorer.partition.merging import edges_of
+from explorer.partition.partitioner import argument_count, partition
 
 FACTS = json.loads((Path(__file__).parents[1] / "reference" / "ops.json").read_text())
 VIEWS = {op["name"] for op in FACTS["ops"] if op["is_view"]} | {"slice"}
@@ -99,19 +100,19 @@ def test_the_answer_is_the_same_whatever_was_asked_before(seed):
     again = explorer.capture(fn, *args)
     for plan in reversed(plans(seed)):
         p = forward(plan)
-        assert partition(p.graph, p.verdicts, plan.rules).decisions == p.decisions
+        assert partition(p.graph, p.verdicts, plan.rules).log.decisions == p.log.decisions
         assert again.partition(plan.rules).to_dict() == plan.to_dict()
 
 
 def test_a_recorded_cycle_is_a_path_of_the_graph(seed):
     for p in map(forward, plans(seed)):
-        for merge in (d for d in p.decisions if isinstance(d, Merge) and d.refused):
+        for merge in (d for d in p.log.decisions if isinstance(d, Merge) and d.refused):
             edges = edges_of(merge.trail)
             assert len(edges) >= 2
             assert all(source in p.primitives.nodes[user].inputs for source, user in edges)
-            assert all(p.group_of[left[1]] == p.group_of[right[0]] for left, right in pairwise(edges))
-            ends = {p.group_of[edges[0][0]], p.group_of[edges[-1][1]]}
-            assert ends == {p.group_of[merge.into], p.group_of[merge.other]}
+            assert all(p.log.group_of[left[1]] == p.log.group_of[right[0]] for left, right in pairwise(edges))
+            ends = {p.log.group_of[edges[0][0]], p.log.group_of[edges[-1][1]]}
+            assert ends == {p.log.group_of[merge.into], p.log.group_of[merge.other]}
 
 
 def changes_place(p, a, b):

@@ -1,7 +1,7 @@
 from partition.programs import case, forward
 
 from explorer import Rules
-from explorer.partition.replay import groups_after
+from explorer.explain.replay import groups_after
 
 
 def test_merges_and_a_refusal_in_order():

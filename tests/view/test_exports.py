@@ -14,8 +14,8 @@ from view.programs import Stack, gated, gated_inputs, halves
 import explorer
 from explorer import ExplorerError, Rules
 from explorer.view import assets
-from explorer.view.layout import run_graphviz
-from explorer.view.session import Session
+from explorer.view.data.session import Session
+from explorer.view.graph.layout import run_graphviz
 
 QUICK_HAZARDS = {"awkward_labels", "many_inputs", "no_ops"}  # test_folding.py draws long_chain
 NAMES = ["<b>&amp;", 'say "hi"', "a|{b}:c", "back\\l", "größe", "</script>", "digraph", "ends\\", "<x>", "$a_b$"]

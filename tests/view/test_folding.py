@@ -8,13 +8,13 @@ from view.programs import Stack, gated, gated_inputs
 
 import explorer
 from explorer import Rules
-from explorer.view.compose import MAX_ENDS, compose
-from explorer.view.folding import LEVELS, MAX_NODES, Folding
-from explorer.view.layout import lay_out
-from explorer.view.scene import Box, Edge, Node, Scene
-from explorer.view.session import Session
-from explorer.view.stubs import MAX_EDGES, shorten_edges
-from explorer.view.survey import Survey
+from explorer.view.data.session import Session
+from explorer.view.graph.compose import MAX_ENDS, compose
+from explorer.view.graph.folding import LEVELS, MAX_NODES, Folding
+from explorer.view.graph.layout import lay_out
+from explorer.view.graph.scene import Box, Edge, Node, Scene
+from explorer.view.graph.stubs import MAX_EDGES, shorten_edges
+from explorer.view.graph.survey import Survey
 
 
 @pytest.fixture(scope="module")

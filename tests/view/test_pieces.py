@@ -10,10 +10,10 @@ from view.programs import branching, branching_inputs, in_pieces
 
 import explorer
 from explorer import ExplorerError
-from explorer.partition.across import why_in_program
-from explorer.partition.export import saved_tensors
-from explorer.partition.summary import program_outline
-from explorer.view.session import Session
+from explorer.cost.saved import saved_tensors
+from explorer.explain.across import why_in_program
+from explorer.explain.outline import program_outline
+from explorer.view.data.session import Session
 
 LINE = branching.__code__.co_firstlineno
 BRANCH, PRINT = f"programs.py:{LINE + 2}", f"programs.py:{LINE + 4}"
@@ -25,7 +25,7 @@ def plan():
 
 
 def why(plan, *words, graph=None):
-    return why_in_program(plan._partitionings, plan.program.breaks, words, graph)
+    return why_in_program(plan._grouping.graphs, plan.program.breaks, words, graph)
 
 
 def texts_down(svg):
@@ -62,14 +62,14 @@ def test_a_slip_in_naming_a_graph_is_explained(plan, word, graph, message):
 
 
 def test_saved_tensors_say_which_graph_keeps_them(plan):
-    (tensor,) = saved_tensors(plan._partitionings["forward_1"].graph)
+    (tensor,) = saved_tensors(plan._grouping.graphs["forward_1"].graph)
     assert tensor.graph == "forward_1" and " in forward_1: " in str(tensor)
 
 
 def test_text_svg_and_dot_have_the_breaks_between_the_graphs(plan):
     svg = [text.text or "" for text in ElementTree.fromstring(plan.to_svg()).findall(".//{*}text")]
     dot = texts_down(plan.to_graphviz()._repr_image_svg_xml())
-    for lines in (program_outline(plan._partitionings, plan.program.breaks), svg, dot):
+    for lines in (program_outline(plan._grouping.graphs, plan.program.breaks), svg, dot):
         found = re.findall(r"^(forward\w*(?=:)|graph break at \S+\d)", "\n".join(lines), re.MULTILINE)
         assert found == ["forward", f"graph break at {BRANCH}", "forward_1", f"graph break at {PRINT}", "forward_2"]
     assert all(r'print("<b>&amp; \\N", end="")' in lines for lines in (svg, dot))
@@ -81,7 +81,7 @@ def test_each_graph_has_its_own_frame_and_cards(plan):
     session = Session(plan)
     assert session.frame()["summary"]["breaks"] == "2 graph breaks"
     session.set_rules(explorer.Rules(single_op=True))
-    for name, p in plan._partitionings.items():
+    for name, p in plan._grouping.graphs.items():
         session.act("graph", name=name)
         frame = json.loads(json.dumps(session.frame()))
         assert frame["summary"]["counts"].startswith(f"{name}: ") and "all 5 graphs" in frame["change"]
@@ -106,8 +106,8 @@ def test_a_graph_with_no_ops_is_drawn(tmp_path):
 @pytest.mark.slow
 def test_thirty_graphs_stack_downwards(tmp_path):
     plan = explorer.record(in_pieces(30), torch.ones(4)).partition()
-    assert len(plan._partitionings) == 30
+    assert len(plan._grouping.graphs) == 30
     assert float(ElementTree.fromstring(plan.to_svg()).get("width")) < 1000
     names = re.findall(r"forward\w*(?=:)", " ".join(texts_down(plan.to_graphviz()._repr_image_svg_xml())))
-    assert names == list(plan._partitionings)
+    assert names == list(plan._grouping.graphs)
     assert "29 graph breaks" in why(plan, "forward:sin", "forward_29:sin").text

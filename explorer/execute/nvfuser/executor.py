@@ -12,14 +12,14 @@ import torch
 
 from explorer.execute.algebra import simplified
 from explorer.execute.kernel import Kernel, Trial
-from explorer.execute.nvfuser.arranging import arrangements, is_large, last_resort
 from explorer.execute.nvfuser.fusion import Fusion, Scheduled
-from explorer.execute.nvfuser.schedules import Variation, known_to_win, variations
+from explorer.execute.nvfuser.rewrites.arrangements import arrangements, is_large, last_resort
+from explorer.execute.nvfuser.schedules.candidates import Variation, known_to_win, variations
 from explorer.execute.nvfuser.source import Arrangement
 from explorer.execute.nvfuser.stage import Stage
 from explorer.execute.options import Options
 from explorer.execute.tuning import MIN_GAIN
-from explorer.primitives.recipe import Recipe
+from explorer.graph.recipe import Recipe
 
 _Fusions = Sequence[Fusion | Scheduled]
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from explorer.capture.graph import TensorSpec
 from explorer.execute.layout import Run, dimension_order
-from explorer.execute.nvfuser.bridge import Bridge, bridge, options_lock
+from explorer.execute.nvfuser.native.bridge import Bridge, bridge, options_lock
 from explorer.execute.nvfuser.source import definition_source
 from explorer.execute.nvfuser.stage import Stage
+from explorer.graph.spec import TensorSpec
 
 VECTOR_BYTES = 16
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from explorer.execute.casts import CONVERT
+from explorer.graph.recipe import Recipe, Ref, Step
 from explorer.primitives.definition import HALVES, Code, data_type, operand, ops
-from explorer.primitives.recipe import Recipe, Ref, Step
 from explorer.primitives.table import PRIMITIVES
 
 _FINER_THAN_FLOAT32 = (torch.float64, torch.int32, torch.int64)

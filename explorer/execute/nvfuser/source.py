@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from explorer.capture.graph import TensorSpec
 from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.guards import could_lose_nan, rounds_twice, through_float32
 from explorer.execute.nvfuser.stage import Stage, Window
+from explorer.graph.recipe import Recipe, Step
+from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS, Code, call, cast, data_type, operand_as, ops
-from explorer.primitives.recipe import Recipe, Step
 from explorer.primitives.table import PRIMITIVES, in_nvfuser
 
 MAX_NESTED_RESIZES = 3  # nvFuser computes a value anew for each slice of it, so each level doubles its work

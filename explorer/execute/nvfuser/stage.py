@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from explorer.capture.graph import TensorSpec
 from explorer.execute.builder import Builder
+from explorer.graph.recipe import Recipe, Ref, Step
+from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS
-from explorer.primitives.recipe import Recipe, Ref, Step
 from explorer.primitives.table import PRIMITIVES
 
 

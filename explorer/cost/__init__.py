@@ -1,0 +1,1 @@
+"""From a grouping to bytes and memory."""

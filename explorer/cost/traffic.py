@@ -1,0 +1,145 @@
+"""Bytes to and from memory, predicted from shapes. Each kernel reads an operand once and writes a result once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import fx
+
+from explorer.capture.writes import in_place, is_part_write
+from explorer.graph.ops import Graph, is_view, specs_of
+from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.partition.rules import names_for
+from explorer.primitives.graph import PrimitiveGraph
+from explorer.primitives.memory import Region, regions_of, value_bytes, writes_in_place
+from explorer.wording import format_bytes
+
+_GATHERS = frozenset(f"aten.{name}" for name in ("embedding", "gather", "index", "index_select", "take"))
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Predicted bytes. `floor` is the inputs and outputs alone: what one kernel for everything would move.
+
+    `partitions` holds (eager, fused) by partition id, or by (graph, id) in the sum that a plan gives.
+    """
+
+    eager: int
+    fused: int
+    floor: int
+    partitions: Mapping[int | tuple[str, int], tuple[int, int]] = field(repr=False)
+
+    def __str__(self) -> str:
+        eager, fused, floor = map(format_bytes, (self.eager, self.fused, self.floor))
+        return f"predicted traffic {eager} → {fused} (floor {floor})"
+
+
+class _Eager(NamedTuple):
+    """What no rule changes."""
+
+    op_bytes: dict[fx.Node, int]
+    floor: int
+
+
+_EAGER: WeakKeyDictionary[Graph, _Eager] = WeakKeyDictionary()
+
+
+def traffic(p: GroupedGraph) -> Traffic:
+    eager, regions = _eager(p), regions_of(p.primitives)
+    fused = [_kernel_bytes(p.primitives, regions, members) for members in p.partitions]
+    replaced = [0] * len(fused)
+    # Eager's op writes straight to a view. Ours makes a new tensor, which is then copied there.
+    outside = sum(2 * write.nbytes for op, write in writes_in_place(p.primitives).items() if is_part_write(op))
+    for op, nbytes in eager.op_bytes.items():
+        members = p.primitives.members[op]
+        places = Counter(p.partition_of.get(number) for number in members if regions[number].base == number)
+        if not any(number in p.partition_of for number in members):
+            outside += nbytes
+            continue
+        for id_, count in places.items():  # a split op is shared out by its primitives
+            if id_ is not None:
+                replaced[id_] += nbytes * count // places.total()
+        if None in places:
+            strays = (number for number in members if number not in p.partition_of)
+            outside += sum(_kernel_bytes(p.primitives, regions, [number]) for number in strays)
+    by_partition: dict[int | tuple[str, int], tuple[int, int]] = dict(enumerate(zip(replaced, fused, strict=True)))
+    return Traffic(sum(eager.op_bytes.values()), outside + sum(fused), eager.floor, by_partition)
+
+
+def total(grouping: Grouping) -> Traffic:
+    """For one call of the program, which may run a graph several times."""
+    parts = {name: (traffic(p), p.graph.calls) for name, p in grouping.graphs.items()}
+    return Traffic(
+        sum(part.eager * calls for part, calls in parts.values()),
+        sum(part.fused * calls for part, calls in parts.values()),
+        sum(part.floor * calls for part, calls in parts.values()),
+        {(name, id_): pair for name, (part, _) in parts.items() for id_, pair in enumerate(part.partitions.values())},
+    )
+
+
+def _touched(regions: list[Region], touched: Iterable[Region]) -> int:
+    """Parts of one tensor add up, but to no more than the whole."""
+    by_base: dict[int, int] = {}
+    for region in set(touched):
+        by_base[region.base] = by_base.get(region.base, 0) + region.nbytes
+    return sum(min(nbytes, regions[base].nbytes) for base, nbytes in by_base.items())
+
+
+def _kernel_bytes(primitives: PrimitiveGraph, regions: list[Region], members: Iterable[int]) -> int:
+    inside = set(members)
+    touched = []
+    for number in inside:
+        node, base = primitives.nodes[number], regions[number].base
+        if node.step and base == number and not node.is_getitem:
+            touched += [regions[ref] for ref in node.step.refs if regions[ref].base not in inside]
+        # Views at the end run outside the kernel, which writes the tensor behind them.
+        if base in inside and (node.is_returned or not inside.issuperset(node.users)):
+            touched.append(regions[base])
+    return _touched(regions, touched)
+
+
+def _eager(p: GroupedGraph) -> _Eager:
+    graph = p.graph
+    if graph not in _EAGER:
+        aten = PrimitiveGraph(graph, {})
+        regions = regions_of(aten)
+        reads = {op: _reads(p, op, aten, regions) for op in graph.ops if not is_view(op)}
+        op_bytes = {
+            op: _touched(regions, read) + (0 if "empty" in names_for(op)[1] else value_bytes(op))
+            for op, read in reads.items()
+        }
+        writes = {op: write for op in graph.ops if (write := in_place(op))}
+        for op, write in writes.items():
+            op_bytes[op] = 0 if is_part_write(op) else _touched(regions, reads[op]) + write.nbytes
+        given = {number for number, node in enumerate(aten.nodes) if node.op.op != "call_function"}
+        given |= {aten.value[op] for op in writes}  # these are the input still
+        ends = [region for read in reads.values() for region in read if region.base in given]
+        ends += [r for r, node in zip(regions, aten.nodes, strict=True) if node.is_returned and r.base not in given]
+        floor = _touched(regions, ends) + sum(write.nbytes for write in writes.values())
+        _EAGER[graph] = _Eager(op_bytes, floor)
+    return _EAGER[graph]
+
+
+def _reads(p: GroupedGraph, op: fx.Node, aten: PrimitiveGraph, regions: list[Region]) -> list[Region]:
+    """What eager reads of each operand: nothing if it gives only a shape, and only the chosen rows in a lookup."""
+    operands = [regions[aten.value[node]] for node in op.all_input_nodes]
+    kind, recipe = names_for(op)[1], p.verdicts[op].recipe
+    if write := in_place(op):  # it reads what it replaces only to add to it
+        adds = kind.endswith(("_add", "_reduce")) or "reduce" in op.kwargs or op.args[3:] == (True,)
+        replaced = [Region(operands[0].base, aten.value[op], write.nbytes)] if adds else []
+        return [] if write.is_done else replaced + operands[1:]
+    if recipe:
+        read = {ref for step in recipe.steps for ref in step.refs}
+        return [region for ref, region in enumerate(operands) if ref in read]
+    if kind.endswith("_like") or kind.startswith("aten.new_"):
+        return operands[1:]
+    if kind in _GATHERS or kind == "aten.nll_loss_forward":
+        table, chosen = op.all_input_nodes[0], op if kind in _GATHERS else op.all_input_nodes[1]
+        if specs_of(table) and specs_of(chosen):
+            nbytes = specs_of(chosen)[0].numel * specs_of(table)[0].dtype.itemsize
+            operands[0] = Region(operands[0].base, aten.value[op], min(nbytes, operands[0].nbytes))
+    return operands

@@ -1,0 +1,1 @@
+"""What reaches under nvFuser's Python bindings."""

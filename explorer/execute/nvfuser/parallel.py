@@ -1,0 +1,77 @@
+"""Compiles many partitions at once, a thread for each, before their inputs exist."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+
+import torch
+
+from explorer.execute.kernel import Built, Kernel
+from explorer.execute.nvfuser.executor import first_that_compiles
+from explorer.execute.nvfuser.fusion import Fusion, Scheduled
+from explorer.execute.nvfuser.native.bridge import Bridge, bridge
+from explorer.execute.options import Options
+from explorer.execute.tuning import random_state_kept
+from explorer.graph.recipe import Recipe
+from explorer.graph.spec import TensorSpec
+
+MAX_THREADS = 16
+
+
+def build_together(recipes: Sequence[Recipe], options: Options, done: Callable[[Recipe, Built | None], None]) -> None:
+    """A recipe that fails here is left to `build`, which has its real inputs."""
+    device = torch.device("cuda", max((recipe.device.index or 0 for recipe in recipes), default=0))
+    recipes = [recipe for recipe in recipes if recipe.device == device]
+    threads = min(len(recipes), len(os.sched_getaffinity(0)), MAX_THREADS)
+    if threads < 2 or not (built := bridge()):
+        return
+    build = functools.partial(_build, options, built, _Scratch(device), torch.cuda.current_stream(device))
+    futures: dict[Future[Built], Recipe] = {}
+
+    def start_and_wait() -> None:
+        with built.opened(options.fast_math), ThreadPoolExecutor(threads) as pool:
+            for recipe in sorted(recipes, key=lambda recipe: -len(recipe.steps)):
+                futures[pool.submit(build, recipe)] = recipe
+            started.set()
+
+    # Another thread holds nvFuser's lock, so that `done` may run a kernel.
+    started = threading.Event()
+    with random_state_kept(device), ThreadPoolExecutor(1) as holder:
+        holder.submit(start_and_wait).add_done_callback(lambda _: started.set())
+        try:
+            started.wait()
+            for future in as_completed(futures):
+                done(futures[future], None if future.exception() else future.result())
+        finally:
+            for future in list(futures):
+                future.cancel()
+
+
+def _build(options: Options, opened: Bridge, scratch: _Scratch, stream: torch.cuda.Stream, recipe: Recipe) -> Built:
+    def attempt(kernel: Kernel, fusions: Sequence[Fusion | Scheduled]) -> None:
+        for fusion in fusions:
+            fusion.compile_through(opened, scratch.view)
+
+    start = time.perf_counter()
+    torch.cuda.set_device(recipe.device)
+    with torch.cuda.stream(stream):
+        return Built(first_that_compiles(recipe, options, attempt), time.perf_counter() - start)
+
+
+class _Scratch:
+    """nvFuser compiles only in order to run. All operands share one block of memory, whose values do not matter."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._storage = torch.UntypedStorage(0, device=device)
+
+    def view(self, spec: TensorSpec, offset: int) -> torch.Tensor:
+        storage, needed = self._storage, (offset + spec.span) * spec.dtype.itemsize
+        if storage.nbytes() < needed:
+            storage = self._storage = torch.UntypedStorage(needed, device=self._device)
+        return torch.empty(0, dtype=spec.dtype, device=self._device).set_(storage, offset, spec.shape, spec.stride)

@@ -1,0 +1,1 @@
+"""From a recipe to the fusions that nvFuser compiles well."""

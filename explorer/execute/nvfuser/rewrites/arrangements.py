@@ -1,0 +1,83 @@
+"""Decides which fusions a partition becomes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from explorer.execute.nvfuser.rewrites.cat import written_in_parts
+from explorer.execute.nvfuser.rewrites.passes import in_passes
+from explorer.execute.nvfuser.rewrites.reductions import (
+    in_two_steps,
+    long_sides,
+    reduces_wide_rows_and_columns,
+    with_safe_variances,
+)
+from explorer.execute.nvfuser.rewrites.views import with_views_at_inputs, without_last_reshapes, without_reshapes
+from explorer.execute.nvfuser.source import Arrangement
+from explorer.execute.nvfuser.stage import Stage, with_outputs_copied, with_views_as_strides
+from explorer.graph.recipe import Recipe
+from explorer.primitives.table import PRIMITIVES
+
+LARGE_BYTES = 8 << 20  # below this, an extra launch or view costs more than better kernels gain
+LONG_ROW = 2048  # elements that keep a block of threads busy
+
+
+def is_large(recipe: Recipe) -> bool:
+    return recipe.moved_bytes >= LARGE_BYTES
+
+
+def arrangements(recipe: Recipe) -> Iterator[Arrangement]:
+    """Distinct ways to run a simplified recipe. The first is the default; the rest are for tuning, or if it fails."""
+    seen = set()
+    for arrangement in _candidates(with_safe_variances(recipe)):
+        if (source := arrangement.source()) not in seen:
+            seen.add(source)
+            yield arrangement
+
+
+def last_resort(recipe: Recipe) -> Arrangement:
+    """Copying the outputs makes nvFuser cut elsewhere, which can spare it an expanded value between two kernels."""
+    recipe = with_safe_variances(recipe)
+    return Arrangement(recipe, [with_outputs_copied(Stage.whole(recipe), recipe.outputs)], "outputs copied")
+
+
+def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
+    large = is_large(recipe)
+    if large and (sides := long_sides(recipe)):
+        has_short_rows = sides[1] < LONG_ROW
+        for outer_first in (has_short_rows, not has_short_rows):
+            label = f"passes, {'outer' if outer_first else 'inner'} dimensions first"
+            yield _in_passes(in_two_steps(recipe, outer_first=outer_first), label)
+    if large and reduces_wide_rows_and_columns(recipe):
+        yield _in_passes(recipe, "a pass for each reduction")
+    whole = Stage.whole(recipe)
+    if large and (parts := written_in_parts(with_views_as_strides(whole))):
+        yield Arrangement(recipe, [parts], "the parts of a cat written in place")
+    yield Arrangement(recipe, [_plain(whole)], "one fusion")
+    yield Arrangement(recipe, [whole], "one fusion, with its views inside")
+    # nvFuser cannot join slices of an expanded dimension.
+    sliced = replace(whole, recipe=with_views_at_inputs(recipe, "slice"))
+    yield Arrangement(recipe, [_plain(sliced)], "one fusion, sliced first")
+    # nvFuser's normalization schedulers have gaps, such as long rows of odd length, that plain reductions do not.
+    yield _in_passes(recipe, "a pass for each reduction")
+
+
+def _in_passes(recipe: Recipe, label: str) -> Arrangement:
+    *stages, last = map(_plain, in_passes(recipe))
+    # With many operands nvFuser's cost model overflows, and it loads each factor for every element.
+    # As strides, two broadcasts of one tensor are one operand.
+    pushed = replace(last, recipe=with_views_at_inputs(last.recipe, "broadcast_in_dim"))
+    expanded = with_views_as_strides(pushed, broadcasts=True)
+    has_fewer = len(expanded.reads) < len(last.reads) and not any(
+        PRIMITIVES[step.primitive].is_reduction for step in last.recipe.steps
+    )
+    return Arrangement(recipe, [*stages, expanded if has_fewer else last], label)
+
+
+def _plain(stage: Stage) -> Stage:
+    stage = with_views_as_strides(stage)
+    recipe = without_last_reshapes(without_reshapes(stage.recipe))
+    if all(PRIMITIVES[step.primitive].is_pointwise or step.primitive == "transpose" for step in recipe.steps):
+        recipe = with_views_at_inputs(recipe, "transpose")
+    return with_views_as_strides(replace(stage, recipe=recipe))

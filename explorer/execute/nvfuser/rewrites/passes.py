@@ -1,0 +1,62 @@
+"""Cuts a partition after its reductions, for when they are too long to hold on chip, as in batch norm.
+
+nvFuser would cut there too, but often stores large intermediates between its kernels.
+"""
+
+from __future__ import annotations
+
+from explorer.execute.builder import Builder
+from explorer.execute.nvfuser.stage import Stage, Window
+from explorer.graph.recipe import Recipe, Ref
+from explorer.graph.spec import TensorSpec
+from explorer.primitives.table import PRIMITIVES
+
+
+def in_passes(recipe: Recipe) -> list[Stage]:
+    """Each pass reads the inputs again, rather than store a large intermediate."""
+    if any(PRIMITIVES[step.primitive].is_random for step in recipe.steps):
+        return [Stage.whole(recipe)]
+    level = [0] * len(recipe.inputs)
+    reduced: set[int] = set()  # results of reductions over large tensors, and what follows from those alone
+    small: set[int] = set()  # what follows from them and other values, up to the broadcast that makes it large again
+    handed_on: set[int] = set(recipe.outputs)
+    for ref, step in recipe.numbered():
+        derived = [source for source in step.refs if source in reduced or source in small]
+        largest = max((recipe.specs[source].numel for source in derived), default=0)
+        if derived and reduced.issuperset(step.refs) and step.spec.numel == largest:
+            kind, ends = reduced, set()
+        elif derived and step.spec.numel <= largest:
+            kind, ends = small, reduced
+        else:
+            kind, ends = reduced if PRIMITIVES[step.primitive].is_reduction else set(), set(derived)
+        level.append(max((level[source] + (source in ends) for source in step.refs), default=0))
+        handed_on.update(source for source in derived if level[source] < level[ref])
+        kind.add(ref)
+
+    stages = []
+    available = set(range(len(recipe.inputs)))
+    for number in sorted({level[ref] for ref in handed_on}):
+        targets = sorted(ref for ref in handed_on if level[ref] == number)
+        stages.append(_stage(recipe, available, targets))
+        available.update(targets)
+    return stages
+
+
+def _stage(recipe: Recipe, available: set[int], targets: list[int]) -> Stage:
+    needed = set(targets)
+    for ref, step in reversed(list(recipe.numbered())):
+        if ref in needed and ref not in available:
+            needed.update(step.refs)
+    given = sorted(needed & available)
+
+    def stored(ref: int) -> TensorSpec:
+        spec = recipe.specs[ref]
+        return spec if ref < len(recipe.inputs) or ref in recipe.outputs else spec.changed(shape=spec.shape)
+
+    builder = Builder([stored(ref) for ref in given])
+    new = {ref: Ref(number) for number, ref in enumerate(given)}
+    for ref, step in recipe.numbered():
+        if ref in needed and ref not in available:
+            new[ref] = builder.add(step.renumbered(new.__getitem__))
+    part = builder.finish([new[ref] for ref in targets], [stored(ref) for ref in targets])
+    return Stage(part, tuple(map(Window, given)), tuple(map(Window, targets)))

@@ -1,0 +1,1 @@
+"""Schedules of our own, for where nvFuser's are slow."""

@@ -1,0 +1,1 @@
+"""From a grouping to sentences: why, cuts, remedies, replay."""

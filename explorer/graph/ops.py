@@ -1,0 +1,115 @@
+"""A captured aten graph, and what is known about its nodes."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+
+from explorer.graph.origin import Origin
+from explorer.graph.spec import TensorSpec
+
+
+def dtypes_of(graphs: Iterable[Graph]) -> set[torch.dtype]:
+    return {spec.dtype for graph in graphs for node in graph.nodes for spec in specs_of(node)}
+
+
+def digest(lines: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """One functional aten graph. The mappings are keyed by node name."""
+
+    name: str
+    module: fx.GraphModule
+    input_labels: Mapping[str, str]
+    state_inputs: frozenset[str]  # parameters, buffers and closed-over tensors
+    origins: Mapping[str, Origin]
+    forward_ops: Mapping[str, str] = field(default_factory=dict)  # the forward op that a backward op came from
+    saved: tuple[fx.Node, ...] = ()  # what forward keeps for backward
+    calls: int = 1  # how often a recorded program ran it
+
+    @property
+    def is_backward(self) -> bool:
+        return self.name.startswith("backward")
+
+    @property
+    def forward_name(self) -> str:
+        """Its own name, or for `backward_1` that of the graph that it differentiates: `forward_1`."""
+        return self.name.replace("backward", "forward")
+
+    @cached_property
+    def nodes(self) -> tuple[fx.Node, ...]:
+        return tuple(self.module.graph.nodes)
+
+    @cached_property
+    def ops(self) -> tuple[fx.Node, ...]:
+        return tuple(node for node in self.nodes if is_op(node))
+
+    @cached_property
+    def inputs(self) -> tuple[fx.Node, ...]:
+        return tuple(node for node in self.nodes if node.op == "placeholder")
+
+    @property
+    def outputs(self) -> tuple[Any, ...]:
+        return tuple(self.nodes[-1].args[0])  # type: ignore[arg-type]
+
+    @cached_property
+    def device(self) -> torch.device:
+        """The accelerator that the graph uses, or else the CPU."""
+        devices = (spec.device for node in self.nodes for spec in specs_of(node))
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def is_getitem(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_op(node: fx.Node) -> bool:
+    return node.op == "call_function" and not is_getitem(node)
+
+
+def producer(node: fx.Node) -> fx.Node:
+    """The op or input behind a value, looking through `getitem`."""
+    while is_getitem(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def target_name(node: fx.Node) -> str:
+    """`aten.silu.default`"""
+    return str(node.target) if hasattr(node.target, "overloadpacket") else getattr(node.target, "__name__", node.name)
+
+
+def kind_name(node: fx.Node) -> str:
+    """`aten.silu`"""
+    return str(getattr(node.target, "overloadpacket", None) or target_name(node))
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether eager runs the op without touching the data."""
+    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+
+
+def specs_of(node: fx.Node) -> list[TensorSpec]:
+    """The specs of the strided tensors that a node yields."""
+    value = node.meta.get("val")
+    values = value if isinstance(value, (tuple, list)) else [value]
+    return [TensorSpec.of(item) for item in values if isinstance(item, torch.Tensor) and item.layout == torch.strided]
+
+
+def label(graph: Graph, node: fx.Node) -> str:
+    """`silu (model.py:12)`, or the user's name for an input."""
+    node = producer(node)
+    if node.name in graph.input_labels:
+        return f"the input {graph.input_labels[node.name]}"
+    origin = graph.origins.get(node.name)
+    return f"{node.name} ({origin})" if origin else node.name

@@ -1,0 +1,56 @@
+"""The line of the user's code that an op came from."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from dataclasses import dataclass
+from pathlib import PurePath
+
+import torch
+
+_TORCH = f"{PurePath(torch.__file__).parent}{os.sep}"
+
+
+def is_torchs(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where an op was called. `title` is the file's base name, or the notebook cell."""
+
+    file: str
+    line: int
+    title: str
+    module: str = ""
+
+    @classmethod
+    def at(cls, file: str, line: int, module: str = "") -> Origin:
+        path = PurePath(file)
+        in_cell = path.parent.name.startswith("ipykernel_") or file.startswith("<ipython-input")
+        return cls(file, line, _cell_title(file) if in_cell else path.name, module)
+
+    def file_lines(self) -> list[str]:
+        # All code from eval and exec has this one name, under which Python 3.13.0 keeps the command of `python -c`.
+        return [] if self.file == "<string>" else linecache.getlines(self.file)
+
+    def text(self) -> str:
+        lines = self.file_lines()
+        return lines[self.line - 1].strip() if 0 < self.line <= len(lines) else ""
+
+    def quoted(self) -> str:
+        """The place and, if it can be read, the line itself."""
+        text = self.text()
+        return f"{self} (`{text}`)" if text else str(self)
+
+    def __str__(self) -> str:
+        return f"{self.title}:{self.line}"
+
+
+def _cell_title(file: str) -> str:
+    from IPython import get_ipython
+
+    shell = get_ipython()
+    label = hasattr(getattr(shell, "compile", None), "format_code_name") and shell.compile.format_code_name(file)
+    return label[1] if label else "cell"

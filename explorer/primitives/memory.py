@@ -1,0 +1,63 @@
+"""Which memory each node of a primitive graph stands for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import fx
+
+from explorer.capture.writes import InPlace, in_place
+from explorer.graph.ops import is_view, producer, specs_of
+from explorer.graph.spec import TensorSpec
+from explorer.primitives.graph import PrimitiveGraph
+from explorer.primitives.table import PRIMITIVES
+
+
+class Region(NamedTuple):
+    """The memory behind a value: `nbytes` of node `base`. `part` is the node that last narrowed it."""
+
+    base: int
+    part: int
+    nbytes: int
+
+
+_REGIONS: WeakKeyDictionary[PrimitiveGraph, list[Region]] = WeakKeyDictionary()
+
+
+def regions_of(primitives: PrimitiveGraph) -> list[Region]:
+    """For each node, the memory that reading it touches."""
+    if primitives not in _REGIONS:
+        _REGIONS[primitives] = _regions(primitives)
+    return _REGIONS[primitives]
+
+
+def value_bytes(node: fx.Node) -> int:
+    return sum(map(_stored, specs_of(node)))
+
+
+def _regions(primitives: PrimitiveGraph) -> list[Region]:
+    regions: list[Region] = []
+    for number, node in enumerate(primitives.nodes):
+        if node.step:
+            nbytes, aliases = _stored(node.step.spec), PRIMITIVES[node.step.primitive].is_view
+        else:
+            nbytes, aliases = value_bytes(node.op), is_view(producer(node.op))
+        if not aliases:
+            regions.append(Region(number, number, nbytes))
+        else:
+            whole = regions[node.inputs[0]]
+            regions.append(Region(whole.base, number, nbytes) if nbytes < whole.nbytes else whole)
+    return regions
+
+
+def _stored(spec: TensorSpec) -> int:
+    """Windows that overlap, as those of unfold do, hold no more than the memory that they span."""
+    return min(spec.nbytes, max(spec.span, 0) * spec.dtype.itemsize)
+
+
+def writes_in_place(primitives: PrimitiveGraph) -> dict[fx.Node, InPlace]:
+    """The ops that run on an input's own memory. One that is lowered makes a new tensor, so then none of them does."""
+    marked = {op: write for op in primitives.graph.ops if (write := in_place(op))}
+    copied = {write.input for op, write in marked.items() if op in primitives.results}
+    return {op: write for op, write in marked.items() if write.input not in copied}

@@ -1,0 +1,1 @@
+"""What was measured, as plain values with their files, tables and plots."""

@@ -1,0 +1,154 @@
+"""Answers to what the canvas asks about a selection, ready for JSON."""
+
+from __future__ import annotations
+
+import textwrap
+from functools import lru_cache
+
+from explorer.explain.paths import consumers, neighbours
+from explorer.explain.reasons import primitive_names, reason_for
+from explorer.explain.replay import groups_after
+from explorer.explain.why import why
+from explorer.graph.ops import Graph, is_view, kind_name, producer, specs_of, target_name
+from explorer.graph.origin import Origin
+from explorer.results import tables
+from explorer.view.data.frame import Json, cut_entry, editable, modules_of
+from explorer.view.graph.compose import SUPPORT_NAMES
+from explorer.view.graph.survey import Survey
+from explorer.wording import counted, format_bytes, listed
+
+CONTEXT_LINES = 3
+MAX_LISTED = 8
+
+
+def index(survey: Survey) -> Json:
+    """What search looks through. An op's place is a position in `places`."""
+    graph, places = survey.graph, _places(survey.graph)
+    origins = {(origin.file, origin.line): origin for origin in graph.origins.values()}
+    ops = []
+    for op in graph.ops:
+        origin = graph.origins.get(op.name)
+        ops.append(
+            [op.name, target_name(op), origin.module if origin else "", origin and places[origin.file, origin.line]]
+        )
+    return {"ops": ops, "places": [[str(origins[place]), origins[place].text()] for place in places]}
+
+
+def op_card(survey: Survey, name: str) -> Json:
+    """What no rule changes."""
+    op, graph, p = survey.ops[name], survey.graph, survey.partitioning
+    origin, support = graph.origins.get(name), p.verdicts[op].support
+    takes = [str(spec) for operand in op.all_input_nodes for spec in specs_of(operand)]
+    return {
+        "target": target_name(op),
+        "kind": kind_name(op).lower(),
+        "support": support,
+        "supportName": SUPPORT_NAMES[support],
+        "isView": is_view(op),
+        "takes": _first_few(takes),
+        "gives": _first_few([str(spec) for spec in specs_of(op)]),
+        "primitives": ", ".join(primitive_names(p, op)),
+        "module": origin and origin.module,
+        "source": origin and _source(graph, origin),
+        "forward": _forward_op(survey, name),
+        "isSaved": not graph.is_backward and any(producer(value) is op for value in graph.saved),
+        "neighbours": list(dict.fromkeys(other.name for other in neighbours(op) if other.name in survey.ops))[
+            :MAX_LISTED
+        ],
+        "users": [other.name for other in consumers(op) if other.name in survey.ops],
+    }
+
+
+def placement(survey: Survey, name: str) -> Json:
+    """Where these rules put an op. A partition of None is eager."""
+    op, pieces = survey.ops[name], survey.outline.pieces_named(name)
+    return {
+        "text": reason_for(survey.partitioning, op),
+        "partitions": [piece.partition for piece in pieces],
+        "shares": [[piece.partition, ", ".join(piece.primitives)] for piece in pieces if piece.primitives],
+        "isBarred": op in survey.partitioning.log.barred,
+    }
+
+
+def answer(survey: Survey, ops: list[str], suggest: bool = True) -> Json:
+    found = why(survey.partitioning, *(survey.ops[name] for name in ops), suggest=suggest)
+    card: Json = {"text": found.text, "together": found.together, "path": list(found.path)}
+    if found.rules:
+        card |= {"rules": editable(found.rules), "change": found.change}
+    return card
+
+
+def partition_card(survey: Survey, id: int) -> Json:
+    p = survey.partitioning
+    ops = [op.name for op in p.partition_ops[id]]
+    primitives = sum(not p.primitives.nodes[number].is_getitem for number in p.partitions[id])
+    eager, fused = survey.plan.traffic().partitions[survey.name, id]
+    facts = [
+        ["Modules", listed(modules_of(survey, id))],
+        ["Traffic", f"{format_bytes(eager)} in eager → {format_bytes(fused)}, predicted"],
+    ]
+    if (timing := survey.measured.get(id)) and survey.timings and survey.row:
+        against = f", against {tables.duration(timing.eager_seconds)} in eager" if timing.eager_seconds else ""
+        facts += [
+            ["Ran", f"{timing.status}, {survey.row.executor} executor, {survey.timings.hardware}"],
+            [
+                "Time",
+                f"{tables.duration(timing.seconds)}{against}, {survey.timings.provenance}" if timing.seconds else "",
+            ],
+            ["Kernels", tables.kernel_list(timing)],
+            ["Bandwidth", f"{timing.bandwidth_share:.0%} of this card's" if timing.bandwidth_share else ""],
+            ["Tuning", timing.tuning or ""],
+        ]
+    inside = set(ops)
+    return {
+        "size": f"{counted(len(ops), 'op')}, {counted(primitives, 'primitive')}",
+        "ops": ops,
+        "facts": facts,
+        "error": timing.error if timing and survey.fell_back(id) else None,
+        "cuts": [cut_entry(c) for c in survey.cuts if c.producer in inside or c.consumer in inside][:MAX_LISTED],
+    }
+
+
+def replay_step(survey: Survey, count: int) -> Json:
+    """The state after `count` steps."""
+    total = len(survey.steps)
+    count = min(count, total)
+    card = {"count": count, "total": total, "groups": groups_after(survey.partitioning, count)}
+    if not count:
+        opening = "The partitioner walks from the last op to the first, and merges each with its users if it can."
+        return card | {"kind": None, "text": opening, "ops": [], "path": []}
+    step = survey.steps[count - 1]
+    return card | {"kind": step.kind, "text": step.sentence, "ops": list(step.ops), "path": list(step.path)}
+
+
+@lru_cache(maxsize=2)
+def _places(graph: Graph) -> dict[tuple[str, int], int]:
+    origins = (graph.origins.get(op.name) for op in graph.ops)
+    lines = dict.fromkeys((origin.file, origin.line) for origin in origins if origin)
+    return {line: number for number, line in enumerate(lines)}
+
+
+def _source(graph: Graph, origin: Origin) -> Json:
+    places = _places(graph)
+    known = origin.file_lines()
+    numbers = range(max(origin.line - CONTEXT_LINES, 1), min(origin.line + CONTEXT_LINES, len(known)) + 1)
+    if origin.line not in numbers:  # the file cannot be read, or has changed
+        numbers, texts = range(origin.line, origin.line + 1), [""]
+    else:
+        texts = textwrap.dedent("\n".join(known[n - 1].rstrip().expandtabs(4)[:400] for n in numbers)).split("\n")
+    lines = [[number, text, places.get((origin.file, number))] for number, text in zip(numbers, texts, strict=True)]
+    return {"place": places[origin.file, origin.line], "title": origin.title, "lines": lines}
+
+
+def _forward_op(survey: Survey, name: str) -> Json | None:
+    source = survey.graph.forward_ops.get(name)
+    if source is None:
+        return None
+    exists = source in survey.forward.graph.origins
+    return {"role": "Recomputes" if source == name else "Gradient of", "name": source, "exists": exists}
+
+
+def _first_few(items: list[str]) -> list[str]:
+    return (
+        items if len(items) <= MAX_LISTED else [*items[: MAX_LISTED - 1], f"and {len(items) - MAX_LISTED + 1:,} more"]
+    )

@@ -1,0 +1,20 @@
+"""The graphs and breaks of a program that is in several pieces, ready for JSON. No rule changes them."""
+
+from __future__ import annotations
+
+from explorer.capture.breaks import Break
+from explorer.view.data.frame import Json
+from explorer.view.graph.survey import Survey
+
+
+def sequence_of(survey: Survey) -> list[Json] | None:
+    """None for one forward graph with no break, which needs no map."""
+    if len(survey.order) == 1:
+        return None
+    partitionings = survey.plan._grouping.graphs
+    return [
+        {"source": item.source, "text": item.origin.text(), "reason": item.reason}
+        if isinstance(item, Break)
+        else {"graphs": [{"name": name, "ops": len(partitionings[name].graph.ops)} for name in item]}
+        for item in survey.order
+    ]

@@ -1,0 +1,1 @@
+"""Plans as files: JSON, DOT, SVG and the saved page."""

@@ -1,0 +1,1 @@
+"""Folds a grouped graph, lays it out and draws it."""

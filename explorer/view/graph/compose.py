@@ -1,0 +1,261 @@
+"""Turns a folded outline into a scene."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from torch import fx
+
+from explorer.graph.ops import is_view, kind_name, specs_of, target_name
+from explorer.partition.partitioner import counts_as_view
+from explorer.primitives.table import PRIMITIVES
+from explorer.view.graph.flow import End, Link, Piece
+from explorer.view.graph.folding import Folding
+from explorer.view.graph.outline import Group, main_ops
+from explorer.view.graph.scene import Box, Edge, Node, Scene, shortened
+from explorer.view.graph.stubs import shorten_edges
+from explorer.view.graph.survey import Survey
+from explorer.wording import counted, format_bytes, format_seconds, listed
+
+SUPPORT_NAMES = {"nvprims": "nvprims", "nvfuser": "nvFuser only", "none": "unsupported"}
+ROLE_NAMES = {
+    "input": "An input",
+    "parameter": "A parameter or buffer",
+    "constant": "A constant",
+    "saved": "Saved by forward",
+    "output": "An output",
+    "gradient": "A gradient",
+    "kept": "Saved for backward",
+}
+MAX_SEPARATE_ENDS = 3  # more than this at one node are drawn as one
+MAX_ENDS = 32  # nodes of one role
+MAX_STATE_SHOWN = 8
+MAX_DETAIL, MAX_ONE_LINE = 26, 20  # characters
+NEGLIGIBLE = 0.002  # of the largest cut in the picture
+
+
+def shows_state_at_first(survey: Survey) -> bool:
+    return survey.outline.is_small and sum(end.is_state for end in survey.outline.flow.ends) <= MAX_STATE_SHOWN
+
+
+def compose(survey: Survey, folding: Folding, shows_state: bool) -> Scene:
+    return _Composer(survey, folding).scene(shows_state)
+
+
+def kinds_of(ops: Iterable[fx.Node]) -> str:
+    """`layer_norm, add ×2`: what a group is about, so views come last."""
+    names = (kind_name(op).removeprefix("aten.").lstrip("_").removeprefix("native_") for op in sorted(ops, key=is_view))
+    return _tally(names)
+
+
+def _tally(names: Iterable[str]) -> str:
+    return ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in Counter(names).items())
+
+
+def spec_text(node: fx.Node) -> str:
+    specs = specs_of(node)
+    return f"{specs[0]}{f' +{len(specs) - 1}' if len(specs) > 1 else ''}" if specs else ""
+
+
+class _Composer:
+    def __init__(self, survey: Survey, folding: Folding) -> None:
+        self.survey, self.folding = survey, folding
+        self.partitioning = survey.partitioning
+        self.nodes: dict[Piece | End, Node] = {}
+
+    def scene(self, shows_state: bool) -> Scene:
+        flow = self.survey.outline.flow
+        root = Box("root", "root", children=self._children(self.survey.outline.root, ""))
+        links = [
+            link
+            for link in flow.links
+            if shows_state or not any(isinstance(side, End) and side.is_state for side in link[:2])
+        ]
+        sources, sinks = self._ends([end for end in flow.ends if shows_state or not end.is_state], links)
+        root.children = [*sources, *root.children, *sinks] or [Node("empty", "end", "no ops", hint="An empty graph")]
+        bundles: dict[tuple[Node, Node], list[Link]] = {}
+        for link in links:
+            source, target = self.nodes[link.source], self.nodes[link.target]
+            if source is not target:
+                bundles.setdefault((source, target), []).append(link)
+        scene = Scene(root, [self._edge(*ends, bundle) for ends, bundle in bundles.items()])
+        if not self.survey.outline.is_small:
+            _slim(scene)
+        shorten_edges(scene)
+        return scene
+
+    def _children(self, group: Group, module: str) -> list[Node | Box]:
+        children: list[Node | Box] = []
+        for child in self.folding.shown(group):
+            if isinstance(child, Piece):
+                children.append(self._op(child, module))
+            elif self.folding.is_open(child):
+                children.append(self._box(child, module))
+            elif child.kind == "eager":
+                children.append(self._op_with_views(child, module))
+            else:
+                children.append(self._closed(child, module))
+        return children
+
+    def _op(self, piece: Piece, module: str) -> Node:
+        op, support = piece.op, self.partitioning.verdicts[piece.op].support
+        place = "eager" if piece.partition is None else f"in P{piece.partition}"
+        origin = self.survey.graph.origins.get(op.name)
+        has_only_views = piece.primitives and all(PRIMITIVES[name].is_view for name in piece.primitives)
+        node = self.nodes[piece] = Node(
+            piece.key,
+            "op",
+            shortened(op.name, 30),
+            note="(part)" if piece.primitives else shortened(spec_text(op)),
+            detail=shortened(_tally(piece.primitives)),
+            hint=f"{op.name}: {target_name(op)}\n{SUPPORT_NAMES[support]}, {place}" + (f"\n{origin}" if origin else ""),
+            classes=("view",) if has_only_views or counts_as_view(op, self.partitioning.rules) else (),
+            support=support,
+            ops=[op.name],
+            partition=piece.partition,
+        )
+        is_folded = not self.survey.outline.is_small and piece.partition is None and not piece.primitives
+        if is_folded and origin and origin.module != module and not is_view(op):  # its module has no box to name it
+            node.note, node.detail = "", shortened(_relative(origin.module, module), MAX_DETAIL)
+        return node
+
+    def _op_with_views(self, group: Group, module: str) -> Node:
+        node = self._op(next(piece for piece in group.pieces if piece.op.name == group.label), module)
+        views = [piece.op.name for piece in group.pieces if piece.op.name != group.label]
+        node.key, node.kind, node.note = group.key, "eager", f"+ {counted(len(views), 'view')}"
+        node.ops += views
+        node.hint += f"\nClick to open, with the eager views {listed(views)}"
+        self.nodes.update(dict.fromkeys(group.pieces, node))
+        return node
+
+    def _box(self, group: Group, module: str) -> Box:
+        inner = group.label if group.kind == "module" else module
+        box = Box(group.key, group.kind, self._title(group, module), children=self._children(group, inner))
+        if group.kind == "partition":
+            box.title = f"{box.title} · {self._size(group)}"
+            box.classes = ("fallback",) if self.survey.fell_back(group.partition) else ()
+            box.partition, box.seconds = group.partition, self.survey.seconds(group.partition)
+        return box
+
+    def _closed(self, group: Group, module: str) -> Node:
+        ops = list(dict.fromkeys(piece.op for piece in group.pieces))
+        ids = sorted({piece.partition for piece in group.pieces if piece.partition is not None})
+        fallbacks = sum(map(self.survey.fell_back, ids))
+        detail = kinds_of(main_ops(ops))
+        if ids and group.partition is None:
+            eager = sum(piece.partition is None and not piece.primitives for piece in group.pieces)
+            detail = f"{counted(len(ids), 'partition')} + {eager:,} eager" + (f", ⚠ {fallbacks}" if fallbacks else "")
+        elif not ids:
+            detail = f"eager: {detail}"
+        title = self._title(group, module)
+        node = Node(
+            group.key,
+            group.kind,
+            f"{title} ×{len(group.children)}" if group.kind == "series" else title,
+            note=self._size(group),
+            detail=detail
+            if len(detail) <= MAX_DETAIL
+            else f"{detail[:MAX_DETAIL].rpartition(',')[0] or detail[:MAX_DETAIL]} …",
+            hint=f"{group.label}: {counted(len(ops), 'op')}\n{detail[:300]}\nClick to open",
+            classes=("fallback",) if fallbacks else (),
+            mix=Counter(self.partitioning.verdicts[op].support for op in ops),
+            ops=[op.name for op in ops],
+            partition=group.partition,
+            partitions=ids,
+            seconds=self._seconds(group),
+        )
+        self.nodes.update(dict.fromkeys(group.pieces, node))
+        return node
+
+    def _title(self, group: Group, module: str) -> str:
+        if group.kind == "partition":
+            return group.label + (" ⚠ fell back" if self.survey.fell_back(group.partition) else "")
+        if group.kind == "eager":
+            return "eager"
+        return shortened(_relative(group.label, module))
+
+    def _size(self, group: Group) -> str:
+        seconds = self._seconds(group)
+        ops = counted(len({piece.op for piece in group.pieces}), "op")
+        if not seconds:
+            return ops
+        return f"{ops} · {format_seconds(seconds)}{'' if group.kind == 'partition' else ' fused'}"
+
+    def _seconds(self, group: Group) -> float | None:
+        if group.kind == "range" and group.partition is not None:  # only a whole partition is timed
+            return None
+        return sum(self.survey.seconds(id_) or 0 for id_ in {piece.partition for piece in group.pieces}) or None
+
+    def _ends(self, ends: list[End], links: list[Link]) -> tuple[list[Node], list[Node]]:
+        """Sources and sinks. Where there are many, those that first touch the same node are drawn as one."""
+        first: dict[End, Node] = {}
+        for link in links:
+            for end, other in (link[:2], link[1::-1]):
+                if isinstance(end, End) and isinstance(other, Piece):
+                    first.setdefault(end, self.nodes[other])
+        by_role: dict[str, dict[Node | None, list[End]]] = {}
+        for end in ends:
+            by_role.setdefault(end.role, {}).setdefault(first.get(end), []).append(end)
+        sources: list[Node] = []
+        sinks: list[Node] = []
+        for role, by_node in by_role.items():
+            for bundle in _bundled(list(by_node.values())):
+                node = _end_node(bundle)
+                self.nodes.update(dict.fromkeys(bundle, node))
+                (sinks if role in ("output", "gradient", "kept") else sources).append(node)
+        return sources, sinks
+
+    def _edge(self, source: Node, target: Node, links: list[Link]) -> Edge:
+        nodes = self.partitioning.primitives.nodes
+        values = list(dict.fromkeys(link.value for link in links))
+        dense = [value for value in values[:7] if nodes[value].step or specs_of(nodes[value].op)]
+        specs = [str(nodes[value].spec) for value in dense] + [""] * (len(values) - 7)
+        edge = Edge(source, target, hint=listed(specs))
+        cut: dict[int, tuple[int, str, str]] = {}
+        for _, reader, value in links:
+            if isinstance(reader, Piece) and (found := self.survey.crossings.get((value, reader.op, reader.partition))):
+                cut.setdefault(value, (found[0].nbytes, found[0].producer, found[0].consumer))
+        if cut:
+            nbytes = sum(size for size, _, _ in cut.values())
+            edge.classes, edge.cut = ("cut",), max(cut.values())[1:]
+            edge.label, edge.nbytes = format_bytes(nbytes) if nbytes else "", nbytes
+            edge.hint += f"\nA cut: {format_bytes(nbytes)} through memory"
+        return edge
+
+
+def _relative(path: str, module: str) -> str:
+    """`path` as seen from inside `module`. A bare number keeps the name of its list."""
+    inner = path.removeprefix(f"{module}.") if module else path
+    return f"{module.rpartition('.')[2]}.{inner}" if inner != path and inner[:1].isdecimal() else inner
+
+
+def _slim(scene: Scene) -> None:
+    """A folded model is wide and short, so long labels take two lines and negligible cuts lose theirs."""
+    for node in scene.nodes:
+        if node.partition is None and not node.detail and len(node.title) + len(node.note) > MAX_ONE_LINE:
+            node.note, node.detail = "", node.note
+    largest = max((edge.nbytes for edge in scene.edges), default=0)
+    for edge in scene.edges:
+        if edge.nbytes < largest * NEGLIGIBLE:
+            edge.label = ""
+
+
+def _bundled(by_node: list[list[End]]) -> list[list[End]]:
+    apart = [
+        bundle for ends in by_node for bundle in ([ends] if len(ends) > MAX_SEPARATE_ENDS else [[end] for end in ends])
+    ]
+    if len(apart) <= MAX_ENDS:
+        return apart
+    step = math.ceil(len(by_node) / MAX_ENDS)
+    return [[end for ends in by_node[start : start + step] for end in ends] for start in range(0, len(by_node), step)]
+
+
+def _end_node(ends: list[End]) -> Node:
+    end, *others = ends
+    lines = [f"{each.label}: {spec_text(each.value)}".removesuffix(": ") for each in ends[:12]]
+    hint = "\n".join([ROLE_NAMES[end.role], *lines, *["…"] * (len(ends) > 12)])
+    title = f"saved {end.label}" if end.role == "saved" else end.label
+    note = f"+{len(others):,} more" if others else spec_text(end.value)
+    return Node(end.key, "end", shortened(title, 32), note=shortened(note), hint=hint)

@@ -1,0 +1,193 @@
+"""The tree that a graph folds along: modules, runs of repeated layers, partitions and ranges."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from explorer.graph.ops import is_view, kind_name, producer
+from explorer.view.graph.flow import Flow, Piece
+
+SMALL_GRAPH = 40  # ops; up to here, modules would only add boxes
+MAX_CHILDREN = 64  # so that opening one group never adds more nodes than this
+RANGE_LENGTH = 32
+
+Path = tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Group:
+    """`kind` is "root", "module", "series", "partition", "eager" or "range".
+
+    A series holds repeated layers. An eager group is one eager op with the eager views round it.
+    """
+
+    key: str
+    kind: str
+    label: str
+    children: list[Group | Piece]
+    partition: int | None = None  # the one that all of it lies in
+    pieces: list[Piece] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.pieces = [piece for child in self.children for piece in pieces_of(child)]
+
+
+def pieces_of(item: Group | Piece) -> list[Piece]:
+    return item.pieces if isinstance(item, Group) else [item]
+
+
+class Outline:
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
+        graph = flow.partitioning.graph
+        self.is_small = len(graph.ops) <= SMALL_GRAPH
+        self._modules: dict[str, Path] = {
+            name: tuple(origin.module.split("."))
+            for name, origin in graph.origins.items()
+            if origin.module and not self.is_small
+        }
+        self._shapes = self._module_shapes()
+        units = [(self._home(unit), unit) for unit in self._units()]
+        self.root = Group("root", "root", "", _in_ranges("root", self._children((), units)))
+        self.groups = {group.key: group for group in _walk(self.root)}
+        self._parents = {child: group for group in self.groups.values() for child in group.children}
+        self._pieces: dict[str, list[Piece]] = {}
+        for piece in flow.pieces:
+            self._pieces.setdefault(piece.op.name, []).append(piece)
+
+    def above(self, item: Group | Piece) -> list[Group]:
+        """The groups that hold `item`, innermost first."""
+        groups = []
+        while item in self._parents:
+            item = self._parents[item]
+            groups.append(item)
+        return groups
+
+    def pieces_named(self, op: str) -> list[Piece]:
+        return self._pieces.get(op, [])
+
+    def _units(self) -> list[Group | Piece]:
+        """Partitions, and eager ops with their views, in graph order."""
+        hosts = {} if self.is_small else _hosts_of_views(self.flow)
+        members: dict[int | Piece, list[Group | Piece]] = {}
+        for piece in self.flow.pieces:
+            members.setdefault(hosts.get(piece, piece) if piece.partition is None else piece.partition, []).append(
+                piece
+            )
+        units: list[Group | Piece] = []
+        for unit, pieces in members.items():
+            if isinstance(unit, int):
+                units.append(
+                    Group(f"partition:{unit}", "partition", f"P{unit}", _in_ranges(f"P{unit}", pieces, unit), unit)
+                )
+            elif len(pieces) > 1:
+                units.append(Group(f"eager:{unit.op.name}", "eager", unit.op.name, _in_ranges(unit.key, pieces)))
+            else:
+                units.append(unit)
+        return units
+
+    def _home(self, unit: Group | Piece) -> Path:
+        """Partitions cross modules. One is drawn in the innermost module that has more than half of its compute."""
+        paths = [self._modules.get(op.name, ()) for op in main_ops(piece.op for piece in pieces_of(unit))]
+        if len(paths) == 1:
+            return paths[0]
+        home: Path = ()
+        while inner := Counter(p[: len(home) + 1] for p in paths if len(p) > len(home) and p[: len(home)] == home):
+            path, count = inner.most_common(1)[0]
+            if path[-1].isdecimal():  # one that straddles two layers still belongs among the layers
+                count = inner.total()
+            if 2 * count <= len(paths):
+                break
+            home = path
+        return home
+
+    def _children(self, path: Path, units: list[tuple[Path, Group | Piece]]) -> list[Group | Piece]:
+        slots: dict[str | Group | Piece, list[tuple[Path, Group | Piece]]] = {}
+        for home, unit in units:
+            slots.setdefault(home[len(path)] if len(home) > len(path) else unit, []).append((home, unit))
+        runs = self._runs(path, [name for name in slots if isinstance(name, str)])
+        children: list[Group | Piece] = []
+        for name, inside in slots.items():
+            if not isinstance(name, str):
+                children.append(name)
+            elif name not in runs:
+                module = self._module((*path, name), inside)
+                children.append(module.children[0] if len(module.children) == 1 else module)
+            elif name == runs[name][0]:
+                layers: list[Group | Piece] = [self._module((*path, layer), slots[layer]) for layer in runs[name]]
+                children.append(Group(f"series:{'.'.join((*path, name))}", "series", "", layers))
+        return children
+
+    def _module(self, path: Path, units: list[tuple[Path, Group | Piece]]) -> Group:
+        label = ".".join(path)
+        return Group(f"module:{label}", "module", label, _in_ranges(label, self._children(path, units)))
+
+    def _runs(self, path: Path, names: list[str]) -> dict[str, list[str]]:
+        """For each numbered module that repeats its neighbour, the whole run in graph order."""
+        runs: dict[str, list[str]] = {}
+        order = {name: position for position, name in enumerate(names)}
+        numbered = enumerate(sorted(filter(str.isdecimal, names), key=int))
+        for _, alike in itertools.groupby(numbered, lambda at: (int(at[1]) - at[0], self._shapes[(*path, at[1])])):
+            if len(run := sorted((name for _, name in alike), key=order.__getitem__)) > 1:
+                runs |= dict.fromkeys(run, run)
+        return runs
+
+    def _module_shapes(self) -> dict[Path, frozenset[Path]]:
+        """What makes layers alike: their submodules, or else their kinds of op. Rules do not change it."""
+        kinds: dict[Path, set[Path]] = {}
+        for op in self.flow.partitioning.graph.ops:
+            kinds.setdefault(self._modules.get(op.name, ()), set()).add((kind_name(op),))
+        inner: dict[Path, set[Path]] = {}
+        for path in kinds:
+            for depth in range(len(path)):
+                inner.setdefault(path[:depth], set()).add(path[depth:])
+        return {path: frozenset(shape) for path, shape in (kinds | inner).items()}
+
+
+def main_ops(ops: Iterable[fx.Node]) -> list[fx.Node]:
+    """Without the views, unless there is nothing else."""
+    ops = list(ops)
+    return [op for op in ops if not is_view(op)] or ops
+
+
+def _hosts_of_views(flow: Flow) -> dict[Piece, Piece]:
+    """An eager view goes with the eager op that it reads, or else with the only one that reads it."""
+    eager = {piece.op: piece for piece in flow.pieces if piece.partition is None and not piece.primitives}
+    hosts: dict[Piece, Piece] = {}
+    for op, piece in eager.items():
+        viewed = eager.get(producer(op.all_input_nodes[0])) if is_view(op) else None
+        hosts[piece] = hosts[viewed] if viewed else piece
+    readers: dict[Piece, set[Piece]] = {}
+    for source, target, _ in flow.links:
+        if isinstance(source, Piece) and isinstance(target, Piece) and source in hosts and is_view(hosts[source].op):
+            readers.setdefault(hosts[source], set()).add(hosts.get(target, target))
+    moves = {}
+    for chain, reading in readers.items():
+        reader, *others = reading - {chain} or {chain}
+        if not others and reader in hosts and not is_view(reader.op):
+            moves[chain] = reader
+    return {piece: moves.get(host, host) for piece, host in hosts.items()}
+
+
+def _in_ranges(owner: str, children: list[Group | Piece], partition: int | None = None) -> list[Group | Piece]:
+    while len(children) > MAX_CHILDREN:
+        ranges: list[Group | Piece] = []
+        for start in range(0, len(children), RANGE_LENGTH):
+            part = children[start : start + RANGE_LENGTH]
+            first, last = pieces_of(part[0])[0].op.name, pieces_of(part[-1])[-1].op.name
+            group = Group(f"range:{owner}:{len(children)}:{start}", "range", f"{first} … {last}", part, partition)
+            ranges.append(group if len(part) > 1 else part[0])
+        children = ranges
+    return children
+
+
+def _walk(group: Group) -> Iterator[Group]:
+    yield group
+    for child in group.children:
+        if isinstance(child, Group):
+            yield from _walk(child)

@@ -1,0 +1,80 @@
+"""One graph of one plan, with what the picture and the panels both need computed once."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from torch import fx
+
+from explorer.capture.breaks import Break
+from explorer.explain.cuts import Crossing, Cut, crossings, cuts
+from explorer.explain.replay import ReplayStep, replay
+from explorer.explain.sequence import Pair, running_order
+from explorer.partition.rules import settings_of
+from explorer.results.timings import PartitionTiming, Row, Timings
+from explorer.view.graph.flow import Flow
+from explorer.view.graph.outline import Outline
+
+if TYPE_CHECKING:
+    from explorer.plan import Plan
+
+
+class Survey:
+    def __init__(self, plan: Plan, graph: str, timings: Timings | None = None) -> None:
+        self.plan, self.name = plan, graph
+        self.partitioning = plan._grouping.graphs[graph]
+        self.graph = self.partitioning.graph
+        self.forward = plan._grouping.graphs[self.graph.forward_name]
+        self.attach(timings)
+
+    def attach(self, timings: Timings | None) -> None:
+        """Take the latest row that ran these rules, if there is one."""
+        settings = settings_of(self.plan.rules)
+        self.timings = timings
+        self.row: Row | None = next((r for r in reversed(timings.rows if timings else ()) if r.rules == settings), None)
+        ran = self.row.partitions if self.row else ()
+        self.measured: dict[int, PartitionTiming] = {part.id: part for part in ran if part.graph == self.name}
+
+    @cached_property
+    def outline(self) -> Outline:
+        return Outline(Flow(self.partitioning, self.forward))
+
+    @cached_property
+    def ops(self) -> dict[str, fx.Node]:
+        return {op.name: op for op in self.graph.ops}
+
+    @cached_property
+    def cuts(self) -> list[Cut]:
+        return cuts(self.partitioning)
+
+    @cached_property
+    def crossings(self) -> dict[tuple[int, fx.Node, int | None], list[Crossing]]:
+        """By the value, and the op and partition that read it."""
+        p = self.partitioning
+        found: dict[tuple[int, fx.Node, int | None], list[Crossing]] = {}
+        for crossing in crossings(p):
+            value, user = crossing.edge
+            found.setdefault((value, p.primitives.nodes[user].op, p.partition_of.get(user)), []).append(crossing)
+        return found
+
+    @cached_property
+    def order(self) -> list[Pair | Break]:
+        return running_order((p.graph for p in self.plan._grouping.graphs.values()), self.plan.program.breaks)
+
+    @property
+    def scope(self) -> str:
+        """What a figure for the whole plan covers, where that is more than this graph."""
+        count = len(self.plan._grouping.graphs)
+        is_one_pair = sum(not isinstance(item, Break) for item in self.order) == 1
+        return "" if count == 1 else "forward + backward" if is_one_pair else f"all {count} graphs"
+
+    @cached_property
+    def steps(self) -> list[ReplayStep]:
+        return replay(self.partitioning)
+
+    def seconds(self, partition: int | None) -> float | None:
+        return self.measured[partition].seconds if partition in self.measured else None
+
+    def fell_back(self, partition: int | None) -> bool:
+        return partition in self.measured and self.measured[partition].status == "fallback"

@@ -1,0 +1,81 @@
+"""The ipywidgets above the canvas: rules, the choice of graph, and the options of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import ipywidgets as widgets
+
+from explorer.execute.options import EXECUTORS
+from explorer.partition.rules import Rules
+from explorer.view.data.rule_help import RULE_CHOICES
+
+W = TypeVar("W", bound=widgets.DOMWidget)
+_TOOLTIP = "tooltip" if hasattr(widgets.Checkbox, "tooltip") else "description_tooltip"  # Colab has ipywidgets 7
+
+RUN_FLAGS = {
+    "fast_math": ("fast_math", "Allow approximate division and transcendentals. The error is shown beside the speed"),
+    "tune": ("tune", "Time several schedules and eager for each partition, and keep the fastest correct one"),
+    "cuda_graph": ("cuda_graph", "Replay all kernels with one launch"),
+    "torch_compile": ("time torch.compile too", "Add torch.compile to the plot. It can take a minute to compile"),
+    "in_process": ("in this process", "For a program that cannot be pickled. A crash then ends the notebook's kernel"),
+}
+
+
+def styled(widget: W, *names: str) -> W:
+    for name in names:
+        widget.add_class(f"fx-{name}")
+    return widget
+
+
+class RuleControls:
+    def __init__(
+        self, graphs: Sequence[str], on_rule: Callable[[str, Any], None], on_graph: Callable[[str], None]
+    ) -> None:
+        self._is_syncing = False
+        self._inputs = {
+            "ops": widgets.ToggleButtons(description="Ops", options=_options("ops")),
+            "views": widgets.Dropdown(description="Views", options=_options("views")),
+            "single_op": widgets.Checkbox(description=RULE_CHOICES["single_op"][0], indent=False),
+        }
+        self._help = {name: styled(widgets.HTML(), "help") for name in self._inputs}
+        self._graph = widgets.ToggleButtons(options=[(name.capitalize(), name) for name in graphs])
+        for name, control in self._inputs.items():
+            self._on_user_change(control, partial(on_rule, name))
+        self._on_user_change(self._graph, on_graph)
+        self.columns = [
+            styled(widgets.VBox([control, self._help[name]]), f"rule-{name}") for name, control in self._inputs.items()
+        ]
+        display = None if len(graphs) > 1 else "none"
+        self.columns.append(styled(widgets.VBox([self._graph], layout={"display": display}), "graphs"))
+
+    def show(self, rules: Rules, graph: str) -> None:
+        self._is_syncing = True
+        try:
+            self._graph.value = graph if self._graph.options else None
+            for name, control in self._inputs.items():
+                control.value = getattr(rules, name)
+                self._help[name].value = RULE_CHOICES[name][1][control.value][1]
+        finally:
+            self._is_syncing = False
+
+    def _on_user_change(self, control: widgets.Widget, callback: Callable[[Any], None]) -> None:
+        control.observe(lambda change: None if self._is_syncing else callback(change.new), "value")
+
+
+class RunOptions:
+    def __init__(self) -> None:
+        tooltip = "What runs each partition. auto takes the first of nvfuser, inductor and aten that can run here"
+        self._inputs = {"executor": widgets.Dropdown(description="Executor", options=EXECUTORS, **{_TOOLTIP: tooltip})}
+        for name, (description, tooltip) in RUN_FLAGS.items():
+            self._inputs[name] = widgets.Checkbox(description=description, indent=False, **{_TOOLTIP: tooltip})
+        self.controls = list(self._inputs.values())
+
+    def values(self) -> dict[str, Any]:
+        return {name: control.value for name, control in self._inputs.items()}
+
+
+def _options(rule: str) -> list[tuple[str, Any]]:
+    return [(label, value) for value, (label, _) in RULE_CHOICES[rule][1].items()]

@@ -1,0 +1,65 @@
+"""The tabs under the canvas. Only the open one is plotted."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+
+import ipywidgets as widgets
+
+from explorer.results.sweep import Sweep
+from explorer.results.timings import Timings
+from explorer.view.data.figures import PIXELS_PER_INCH, Result, png_of, results_of
+from explorer.view.notebook.controls import styled
+
+PLACEHOLDERS = {
+    "Timings": "Press Run to time these rules against eager. Each setting that you run is added to the plot.",
+    "Per partition": "Press Run to time each partition against the same ops in eager.",
+    "Kernel timeline": "Press Run on a GPU to see each kernel launch, with eager above fused.",
+    "Size sweep": "Times these rules over a range of input sizes, from launch-bound to bandwidth-bound.",
+    "Ranking": "Times every distinct plan that the three rules can give. Differences within the noise are ties.",
+}
+
+
+class Results:
+    def __init__(self, extras: Mapping[str, Sequence[widgets.Widget]]) -> None:
+        self._results: dict[str, Result] = {}
+        self._drawn: set[str] = set()
+        self._dark = False
+        self._lock = threading.RLock()  # results arrive on the job's thread
+        self._images = {name: widgets.Image(format="png", layout={"display": "none"}) for name in PLACEHOLDERS}
+        self._texts = {name: styled(widgets.HTML(text), "result-text") for name, text in PLACEHOLDERS.items()}
+        pages = [widgets.VBox([*extras.get(name, ()), self._images[name], self._texts[name]]) for name in PLACEHOLDERS]
+        self.tabs = styled(widgets.Tab(pages), "results")
+        for position, name in enumerate(PLACEHOLDERS):
+            self.tabs.set_title(position, name)  # ipywidgets 7 has no titles=
+        self.tabs.observe(lambda _change: self._draw(), "selected_index")
+
+    def show(self, measured: Timings | Sweep) -> None:
+        results = {"Size sweep": Result(measured.plot)} if isinstance(measured, Sweep) else results_of(measured)
+        with self._lock:
+            self._results |= results
+            self._drawn -= results.keys()
+            if self._open not in results:
+                self.tabs.selected_index = list(PLACEHOLDERS).index(next(iter(results)))
+            self._draw()
+
+    def set_dark(self, dark: bool) -> None:
+        with self._lock:
+            self._dark, self._drawn = dark, set()
+            self._draw()
+
+    @property
+    def _open(self) -> str:
+        return list(PLACEHOLDERS)[self.tabs.selected_index or 0]
+
+    def _draw(self) -> None:
+        with self._lock:
+            name = self._open
+            if name in self._drawn or name not in self._results:
+                return
+            figure, image = self._results[name].plot(dark=self._dark), self._images[name]
+            image.value = png_of(figure)
+            image.layout.width, image.layout.display = f"{figure.get_figwidth() * PIXELS_PER_INCH:.0f}px", None
+            self._texts[name].value = self._results[name].table()
+            self._drawn.add(name)

@@ -145,7 +145,10 @@ class Fused:
         )
         runners: dict[str, Boxed] = {}
         replayer = None
-        for partitioning in carried_to(lowered, self._grouping).values():
+        grouping = self._grouping
+        if not {p.graph for p in grouping.graphs.values()}.issuperset(lowered.graphs.values()):
+            grouping = carried_to(lowered, grouping.rules, grouping.content)
+        for partitioning in map(grouping.graphs.__getitem__, lowered.graphs):
             name = "backward" if partitioning.graph.is_backward else "forward"
             own = [Site(partitioning, number, setting) for number in range(len(partitioning.partitions))]
             runs = [self._wrap(site, site) if self._wrap else site for site in own]

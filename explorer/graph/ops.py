@@ -62,6 +62,14 @@ class Graph:
     def outputs(self) -> tuple[Any, ...]:
         return tuple(self.nodes[-1].args[0])  # type: ignore[arg-type]
 
+    def described(self) -> Iterable[str]:
+        return (_described(node) for node in self.nodes if node.op == "call_function")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for graphs with the same ops, in any process."""
+        return digest(self.described())
+
     @cached_property
     def device(self) -> torch.device:
         """The accelerator that the graph uses, or else the CPU."""
@@ -113,3 +121,11 @@ def label(graph: Graph, node: fx.Node) -> str:
         return f"the input {graph.input_labels[node.name]}"
     origin = graph.origins.get(node.name)
     return f"{node.name} ({origin})" if origin else node.name
+
+
+def _described(op: fx.Node) -> str:
+    def operand(node: fx.Node) -> str:
+        return node.name if node.op == "call_function" else str([(str(s), s.stride) for s in specs_of(node)])
+
+    arguments = fx.map_arg((op.args, dict(op.kwargs)), operand)
+    return f"{op.name} {target_name(op)} {arguments} {[str(spec) for spec in specs_of(op)]}"

@@ -14,7 +14,7 @@ from explorer.measure.identity import Identity, capture_again
 from explorer.measure.process import Cancelled
 from explorer.measure.resize import Inputs, default_sizes, leading_dimension, with_inputs
 from explorer.partition.grouping import Content, Grouping
-from explorer.partition.partitioner import partition_all
+from explorer.partition.partitioner import carried_to, partition_all
 from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
 from explorer.primitives.lowered import Lowered
 from explorer.primitives.recorded import Recorded
@@ -26,16 +26,12 @@ from explorer.results.timings import Timings
 @dataclass(frozen=True)
 class Benchmark:
     rules: Rules
-    fingerprint: str
     content: Content
     options: Options
     torch_compile: bool
 
     def __call__(self, bench: Bench, progress: Progress) -> Timings:
-        if bench.lowered.fingerprint == self.fingerprint:
-            bench.add_plan(Grouping.restored(self.content, self.rules, bench.lowered), self.options)
-        else:  # a recorded program took another branch, which the timings note
-            bench.add_plan(partition_all(bench.lowered, self.rules), self.options)
+        bench.add_plan(carried_to(bench.lowered, self.rules, self.content), self.options)
         if self.torch_compile:
             bench.add_torch_compile()
         return bench.measure()

@@ -226,9 +226,7 @@ def benchmark_job(
     **options: Any,
 ) -> Job[Timings]:
     how = Options.of(**options), flag("torch_compile", torch_compile)
-    return Job(
-        captured, Benchmark(grouping.rules, grouping.fingerprint, grouping.content(), *how), in_process, progress
-    )
+    return Job(captured, Benchmark(grouping.rules, grouping.content, *how), in_process, progress)
 
 
 def sweep_job(

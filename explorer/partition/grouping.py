@@ -13,12 +13,10 @@ from explorer.graph.ops import Graph, digest
 from explorer.partition.decisions import Log
 from explorer.partition.rules import Rules
 from explorer.primitives.graph import PrimitiveGraph
-from explorer.primitives.lowered import Lowered
-from explorer.primitives.recorded import Recorded
 from explorer.primitives.support import Verdict
 
 Partitions = tuple[tuple[int, ...], ...]  # node numbers
-Content = Mapping[str, tuple[frozenset[str], Partitions]]  # by graph: the ops that are lowered, and the partitions
+Content = Mapping[str, tuple[frozenset[str], Partitions]]  # by a graph's fingerprint: its lowered ops and partitions
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,17 +70,8 @@ class Grouping:
         lines = (" ".join([name, *map(p.part_name, members)]) for name, p in graphs for members in p.partitions)
         return digest([self.fingerprint, *lines])
 
+    @cached_property
     def content(self) -> Content:
-        """What `restored` needs, in a form that can be pickled."""
-        graphs = self.graphs.items()
-        return {name: (frozenset(op.name for op in p.primitives.results), p.partitions) for name, p in graphs}
-
-    @classmethod
-    def restored(cls, content: Content, rules: Rules, lowered: Lowered | Recorded) -> Grouping:
-        """On another capture with the same fingerprint. It can run, but has no log to explain itself from."""
-        graphs = {}
-        for name, (ops, partitions) in content.items():
-            verdicts = lowered.verdicts[name]
-            primitives = PrimitiveGraph(lowered.graphs[name], {op: v for op, v in verdicts.items() if op.name in ops})
-            graphs[name] = GroupedGraph(primitives, verdicts, rules, partitions)
-        return cls("", lowered.fingerprint, rules, graphs)
+        """What another capture of the same graphs needs to run this grouping. It can be pickled."""
+        graphs = self.graphs.values()
+        return {p.graph.fingerprint: (frozenset(op.name for op in p.primitives.results), p.partitions) for p in graphs}

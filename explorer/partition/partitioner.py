@@ -10,7 +10,7 @@ from torch import fx
 
 from explorer.graph.ops import Graph, is_view
 from explorer.partition.decisions import Decision, Drop, Log, Merge, Trim
-from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.partition.grouping import Content, GroupedGraph, Grouping
 from explorer.partition.merging import Groups, Reached
 from explorer.partition.rules import Rules, selects
 from explorer.primitives.graph import Node, PrimitiveGraph
@@ -77,13 +77,18 @@ def partition_all(lowered: Lowered | Recorded, rules: Rules, earlier: Sequence[G
     return Grouping("", lowered.fingerprint, rules, graphs)
 
 
-def carried_to(lowered: Lowered, grouping: Grouping) -> Mapping[str, GroupedGraph]:
-    """The grouping's own graphs where it has them. Only a graph that it has never seen is partitioned."""
-    own = {p.graph.module: p for p in grouping.graphs.values()}
-    return {
-        name: own.get(graph.module) or partition(graph, lowered.verdicts[name], grouping.rules)
-        for name, graph in lowered.graphs.items()
-    }
+def carried_to(lowered: Lowered | Recorded, rules: Rules, content: Content) -> Grouping:
+    """A grouping's partitions on another capture, to be run. Only a graph that it has never seen is partitioned."""
+    graphs = {}
+    for name, graph in lowered.graphs.items():
+        verdicts = lowered.verdicts[name]
+        if graph.fingerprint in content:
+            ops, partitions = content[graph.fingerprint]
+            primitives = PrimitiveGraph(graph, {op: verdict for op, verdict in verdicts.items() if op.name in ops})
+            graphs[name] = GroupedGraph(primitives, verdicts, rules, partitions)
+        else:
+            graphs[name] = partition(graph, verdicts, rules)
+    return Grouping("", lowered.fingerprint, rules, graphs)
 
 
 def argument_count(primitives: PrimitiveGraph, members: Iterable[int]) -> int:

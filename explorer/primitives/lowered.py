@@ -13,7 +13,7 @@ from torch import fx
 from explorer.capture.call import Call, autocast_state
 from explorer.capture.trace import Capture, trace
 from explorer.capture.walk import Seen
-from explorer.graph.ops import Graph, digest, specs_of, target_name
+from explorer.graph.ops import Graph, digest
 from explorer.primitives.support import Verdict, verdicts_of
 
 
@@ -53,8 +53,7 @@ class Lowered:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for captures with the same ops, in any process."""
-        nodes = (node for graph in self.graphs.values() for node in graph.nodes)
-        return digest(_described(node) for node in nodes if node.op == "call_function")
+        return digest(line for graph in self.graphs.values() for line in graph.described())
 
     def fits(self, call: Call) -> bool:
         return call.key == self.key and not (self.capture.has_effects and call.overlaps() != self.overlaps)
@@ -75,11 +74,3 @@ def lower(call: Call, *, backward: bool, recompute: bool) -> Lowered:
 
 def lower_subject(subject: Subject) -> Lowered:
     return lower(Call(subject.fn, subject.args, subject.kwargs), backward=subject.backward, recompute=subject.recompute)
-
-
-def _described(op: fx.Node) -> str:
-    def operand(node: fx.Node) -> str:
-        return node.name if node.op == "call_function" else str([(str(s), s.stride) for s in specs_of(node)])
-
-    arguments = fx.map_arg((op.args, dict(op.kwargs)), operand)
-    return f"{op.name} {target_name(op)} {arguments} {[str(spec) for spec in specs_of(op)]}"

@@ -18,6 +18,7 @@ from explorer.capture.splitter import Splitter
 from explorer.capture.tracer import MAX_OPS, too_many_ops
 from explorer.errors import ExplorerError
 from explorer.graph.ops import Graph, digest
+from explorer.graph.origin import Origin
 from explorer.primitives.lowered import Lowered, Subject, lower
 from explorer.primitives.support import Verdict
 from explorer.torch_internals import pytree
@@ -32,7 +33,8 @@ class Recorded:
     def __init__(self, subject: Subject, names: Mapping[str, str] | None = None) -> None:
         self.splitter = Splitter(subject.fn)
         self.autocast, self.grad_enabled = autocast_state(), torch.is_grad_enabled()
-        self.names = dict(names or {})  # by a digest of the graph's ops and lines
+        self.names = dict(names or {})  # by the graph's fingerprint, and its place among those that share it
+        self._lines: dict[str, list[list[Origin]]] = defaultdict(list)  # what tells those apart
         self._captures: dict[Any, deque[Lowered]] = defaultdict(lambda: deque(maxlen=_SHAPES_KEPT))
         run, state = _Run(self), whole_state(subject.fn, subject.args, subject.kwargs)
         try:
@@ -66,10 +68,12 @@ class Recorded:
     def lower(self, call: Call, *, backward: bool, recompute: bool = True) -> Lowered:
         """The capture of one of Dynamo's graphs that fits `call`. A graph that was not recorded gets a new name."""
         known = self._captures[call.fn]
-        if part := next((part for part in known if part.fits(call)), None):
+        if part := next((part for part in known if part.fits(Call(call.fn, call.args, call.kwargs, part.seen))), None):
             return part
         part = lower(call, backward=backward, recompute=recompute)
-        identity = digest([part.fingerprint, *map(str, part.graphs["forward"].origins.values())])
+        lines, alike = list(part.graphs["forward"].origins.values()), self._lines[part.fingerprint]
+        alike += [lines] * (lines not in alike)
+        identity = f"{part.fingerprint} {alike.index(lines)}"  # another process may see other lines
         known.append(part.named(self.names.setdefault(identity, f"forward_{len(self.names)}".removesuffix("_0"))))
         return known[-1]
 

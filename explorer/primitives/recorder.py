@@ -50,7 +50,7 @@ class Recorder(TorchDispatchMode):
             self._refs[id(alias)] = alias, self.ref(args[0])
             return alias
         leaf = LEAVES[func](*args, **kwargs) if func in LEAVES else None
-        if leaf is None and func.namespace == "prims":
+        if leaf is None and func.namespace == "prims" and func not in DECOMPOSITIONS:
             leaf = (func.overloadpacket.__name__, *args)
         if leaf is None:
             for decompose in (DECOMPOSITIONS.get(func), decomposition_table.get(func), func.decompose):

@@ -115,6 +115,7 @@ def test_benchmarking_a_training_step_checks_it_and_trains_nothing(in_process, d
     timings = plan.benchmark(executor="aten" if device == "cpu" else "nvfuser", in_process=in_process)
     assert timings.fused.agreement.verdict == "match"
     assert timings.fused.partitions
+    assert timings.fused.grouping == plan.to_dict()["grouping"]
     assert_same(dict(model.state_dict()), before, exact=True)
 
 

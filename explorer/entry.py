@@ -29,15 +29,13 @@ def explore(
     kwargs, backward, recompute: as in `capture`.
     rules: the rules to open with. By default those of the plan, or `Rules()`.
     """
-    from explorer.view.notebook.widget import Explorer
-
     given = fn_or_module
     rules = None if rules is None else as_rules(rules)  # a slip here should not wait for the capture
     if isinstance(given, (list, tuple)) and all(isinstance(item, Plan) for item in given):
         raise ExplorerError(f"explore opens one plan, and this is a list of {len(given)}. Pick one: explore(plans[0]).")
     if not isinstance(given, (Program, Plan)):
         program = capture(given, *args, kwargs=kwargs, backward=backward, recompute=recompute, **inputs)
-        return Explorer(program.partition(rules))
+        return _widget(program.partition(rules))
 
     program = given.program if isinstance(given, Plan) else given
     subject = program._captured.subject
@@ -47,4 +45,13 @@ def explore(
             f"{program.name} is already captured, so its inputs, backward and recompute are fixed. "
             "To change them, pass the function itself: explore(fn, *inputs, backward=True)."
         )
-    return Explorer(given if isinstance(given, Plan) and rules is None else program.partition(rules))
+    return _widget(given if isinstance(given, Plan) and rules is None else program.partition(rules))
+
+
+def _widget(plan: Plan) -> Explorer:
+    from explorer.view.notebook.widget import Explorer
+
+    plan_of = plan.program._plan_of
+    return Explorer(
+        plan._captured, plan._grouping, plan_of, lambda grouping, run: plan_of(grouping)._remember(run), plan._timings
+    )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from functools import cached_property
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from explorer.cost.saved import Saved, all_saved
-from explorer.cost.traffic import Traffic, total
+from explorer.cost.traffic import Traffic, diff_of, total
 from explorer.errors import ExplorerError
 from explorer.execute.code import PartitionCode, code_of
 from explorer.execute.kernel import Executor
@@ -17,7 +17,7 @@ from explorer.execute.options import Options
 from explorer.execute.stepwise import Compiled, compiled
 from explorer.explain.across import why_in_program
 from explorer.explain.cuts import Cut, cuts
-from explorer.explain.diff import Diff, moved_ops
+from explorer.explain.diff import Diff
 from explorer.explain.outline import program_outline
 from explorer.explain.replay import ReplayStep, replay
 from explorer.explain.why import Answer
@@ -84,7 +84,7 @@ class Plan:
 
     def traffic(self) -> Traffic:
         """Bytes to and from memory in eager and under this plan, predicted from shapes."""
-        return self._traffic
+        return total(self._grouping)
 
     def diff(self, other: Plan) -> Diff:
         """What changes from this plan to `other`."""
@@ -95,14 +95,9 @@ class Plan:
                 "These plans are of programs with different ops, so no op can be said to have moved. "
                 "Compare their traffic() or benchmark() instead."
             )
-        return Diff(
-            {name: moved_ops(p, other._grouping.graphs[name]) for name, p in self._grouping.graphs.items()},
-            (len(self._traffic.partitions), len(other._traffic.partitions)),
-            (self._traffic.fused, other._traffic.fused),
-            (self._timings.fused.wall.median, other._timings.fused.wall.median)
-            if self._timings and other._timings
-            else None,
-        )
+        ours, theirs = self._timings, other._timings
+        seconds = (ours.fused.wall.median, theirs.fused.wall.median) if ours and theirs else None
+        return diff_of(self._grouping, other._grouping, seconds)
 
     def replay(self, graph: str = "forward") -> list[ReplayStep]:
         """The partitioner's merges and refusals, in the order that it made them."""
@@ -137,7 +132,7 @@ class Plan:
         """The picture of `to_svg` as DOT. Its `.source` is the text."""
         from explorer.view.export import dot, pictures
 
-        return dot.to_dot(pictures.pictures_of(self, graph, expand))
+        return dot.to_dot(pictures.pictures_of(self._grouping, graph, expand))
 
     def to_svg(self, *, graph: str | None = None, expand: bool = True) -> str:
         """A standalone picture with a legend.
@@ -145,19 +140,19 @@ class Plan:
         graph: "forward" or "backward". By default, all that were captured.
         expand: draw every op, as far as the bound on a picture's size allows. If False, fold as the widget opens.
         """
-        from explorer.view.export import pictures, still
+        from explorer.view.export import pictures, svg
 
-        return still.still(pictures.pictures_of(self, graph, expand))
+        return svg.to_svg(pictures.pictures_of(self._grouping, graph, expand))
 
     def save_html(self, path: PathLike) -> Path:
         """Write one page that works offline, with the timings of this program's plans that were benchmarked."""
         from explorer.view.export import page
 
-        return write_text(path, page.page(self, page.timings_of(self)))
+        return write_text(path, page.page(self._captured, self._grouping, self._all_timings()))
 
     def __repr__(self) -> str:
         title = f"Plan for {self.program.name} under {self.rules!r}"
-        return "\n".join([title, *program_outline(self._grouping.graphs, self.program.breaks), str(self._traffic)])
+        return "\n".join([title, *program_outline(self._grouping.graphs, self.program.breaks), str(self.traffic())])
 
     @property
     def _timings(self) -> Timings | None:
@@ -167,9 +162,11 @@ class Plan:
         self.program._timings[self.rules, self._grouping.digest] = timings
         return timings
 
-    @cached_property
-    def _traffic(self) -> Traffic:
-        return total(self._grouping)
+    def _all_timings(self) -> Timings | None:
+        """Those of every benchmarked plan of the program, unless the program changed between the runs."""
+        runs = sorted(self.program._timings.values(), key=lambda run: run is self._timings)
+        comparable = [run for run in runs if run.fingerprint == runs[-1].fingerprint]
+        return reduce(Timings.merged, comparable) if comparable else None
 
     def _op_names(self) -> dict[str, list[str]]:
         return {name: [op.name for op in p.graph.ops] for name, p in self._grouping.graphs.items()}

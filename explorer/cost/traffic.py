@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import fx
 
 from explorer.capture.writes import in_place, is_part_write
+from explorer.explain.diff import Diff, moved_ops
 from explorer.graph.ops import Graph, is_view, specs_of
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.rules import names_for
@@ -46,9 +47,16 @@ class _Eager(NamedTuple):
 
 
 _EAGER: WeakKeyDictionary[Graph, _Eager] = WeakKeyDictionary()
+_TRAFFIC: WeakKeyDictionary[GroupedGraph, Traffic] = WeakKeyDictionary()
 
 
 def traffic(p: GroupedGraph) -> Traffic:
+    if p not in _TRAFFIC:
+        _TRAFFIC[p] = _predicted(p)
+    return _TRAFFIC[p]
+
+
+def _predicted(p: GroupedGraph) -> Traffic:
     eager, regions = _eager(p), regions_of(p.primitives)
     fused = [_kernel_bytes(p.primitives, regions, members) for members in p.partitions]
     replaced = [0] * len(fused)
@@ -79,6 +87,13 @@ def total(grouping: Grouping) -> Traffic:
         sum(part.floor * calls for part, calls in parts.values()),
         {(name, id_): pair for name, (part, _) in parts.items() for id_, pair in enumerate(part.partitions.values())},
     )
+
+
+def diff_of(before: Grouping, after: Grouping, seconds: tuple[float, float] | None = None) -> Diff:
+    """What moved between two groupings of the same graphs, and what that costs."""
+    old, new = total(before), total(after)
+    moved = {name: moved_ops(p, after.graphs[name]) for name, p in before.graphs.items()}
+    return Diff(moved, (len(old.partitions), len(new.partitions)), (old.fused, new.fused), seconds)
 
 
 def _touched(regions: list[Region], touched: Iterable[Region]) -> int:

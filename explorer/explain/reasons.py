@@ -58,6 +58,11 @@ def refusal_on_edge(p: GroupedGraph, source: int, user: int) -> Merge | None:
     return next(filter(None, (p.log.refusals.get((at, p.log.group_of[user])) for at in visited)), None)
 
 
+def is_barred(p: GroupedGraph, op: fx.Node) -> bool:
+    """Whether `op` was never offered to the partitioner."""
+    return op in p.log.barred
+
+
 def bar_clause(p: GroupedGraph, op: fx.Node) -> str:
     """Why `op` was never offered to the partitioner."""
     match p.log.barred[op]:

@@ -31,7 +31,7 @@ def static_styles() -> str:
     sheet = read("graph.css")
     colours = dict(reversed(re.findall(r"(--[\w-]+): (#\w+);", sheet)))
     rules = "".join(line for line in sheet.splitlines() if line.startswith(".fx-picture"))
-    return re.sub(r"var\((.+?)\)", lambda match: colours[match[1]], rules).replace(".fx-picture", ".fx-still")
+    return re.sub(r"var\((.+?)\)", lambda match: colours[match[1]], rules).replace(".fx-picture", ".fx-static")
 
 
 @cache

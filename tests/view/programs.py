@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from explorer.view.data.state import ViewState
+
 
 def gated(x, w, bias):
     h = F.gelu(x + bias)
@@ -60,3 +62,7 @@ def in_pieces(count):
     scope = {"torch": torch}
     exec("def pieces(x):\n" + "    x = x.sin() + 1\n    torch._dynamo.graph_break()\n" * count + "    return x", scope)
     return scope["pieces"]
+
+
+def state_of(plan):
+    return ViewState(plan._captured, plan._grouping)

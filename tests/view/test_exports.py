@@ -9,12 +9,11 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from reference import hazards
-from view.programs import Stack, gated, gated_inputs, halves
+from view.programs import Stack, gated, gated_inputs, halves, state_of
 
 import explorer
 from explorer import ExplorerError, Rules
 from explorer.view import assets
-from explorer.view.data.session import Session
 from explorer.view.graph.layout import run_graphviz
 
 QUICK_HAZARDS = {"awkward_labels", "many_inputs", "no_ops"}  # test_folding.py draws long_chain
@@ -41,10 +40,10 @@ def plan():
 def test_every_hazard_draws(name, capfd):
     fn, args = hazards.CASES[name]("cpu")
     plan = explorer.capture(fn, *args, backward=name in hazards.BACKWARD).partition()
-    session = Session(plan)
+    state = state_of(plan)
     for graph, ops in ((graph, entry["ops"]) for graph, entry in plan.to_dict()["graphs"].items()):
-        session.act("graph", name=graph)
-        picture = json.loads(json.dumps(session.frame()))["picture"]
+        state.act("graph", name=graph)
+        picture = json.loads(json.dumps(state.overview()))["picture"]
         assert {op for item in picture["items"] for op in item["ops"]} == {op["name"] for op in ops}
         assert ElementTree.fromstring(f"<svg>{picture['svg']}</svg>") is not None
     assert "unsupported" in texts_of(plan.to_svg())
@@ -112,10 +111,10 @@ def test_a_saved_page_has_every_setting_and_keeps_the_what_ifs(tmp_path):
     assert archive["start"] == "nvfuser trim false"
     assert len(archive["plans"]) == 16
     for graphs in archive["plans"].values():
-        frame = graphs["forward"]["frame"]
-        assert frame["settings"]["eager"] == ["silu"]
-        expected = program.partition(Rules(**frame["settings"])).to_dict()["graphs"]["forward"]
-        assert [row["ops"] for row in frame["partitions"]] == [each["ops"] for each in expected["partitions"]]
+        overview = graphs["forward"]["overview"]
+        assert overview["settings"]["eager"] == ["silu"]
+        expected = program.partition(Rules(**overview["settings"])).to_dict()["graphs"]["forward"]
+        assert [row["ops"] for row in overview["partitions"]] == [each["ops"] for each in expected["partitions"]]
         reasons = [archive["pool"][position]["text"] for position in graphs["forward"]["placements"]]
         assert reasons == [op["reason"] for op in expected["ops"]]
     assert not re.search(r"(src|href)=[\"']?http", path.read_text(encoding="utf-8"))
@@ -126,7 +125,7 @@ def test_a_saved_page_has_the_timings_of_every_benchmarked_plan(tmp_path):
     for rules in (Rules(ops="nvprims"), Rules()):
         program.partition(rules).benchmark(executor="aten", in_process=True)
     archive = archive_in(program.partition().save_html(tmp_path / "page.html"))
-    timed = [key for key, graphs in archive["plans"].items() if "time" in graphs["forward"]["frame"]["summary"]]
+    timed = [key for key, graphs in archive["plans"].items() if "time" in graphs["forward"]["overview"]["summary"]]
     assert timed == ["nvfuser free false", "nvprims free false"]
     assert base64.b64decode(archive["results"]["Timings"]["dark"]).startswith(b"\x89PNG")
 

@@ -4,17 +4,16 @@ from itertools import pairwise
 import pytest
 import torch
 from reference import hazards
-from view.programs import Stack, gated, gated_inputs
+from view.programs import Stack, gated, gated_inputs, state_of
 
 import explorer
 from explorer import Rules
-from explorer.view.data.session import Session
 from explorer.view.graph.compose import MAX_ENDS, compose
+from explorer.view.graph.connectors import MAX_EDGES, shorten_edges
+from explorer.view.graph.diagram import Box, Diagram, Edge, Node
 from explorer.view.graph.folding import LEVELS, MAX_NODES, Folding
 from explorer.view.graph.layout import lay_out
-from explorer.view.graph.scene import Box, Edge, Node, Scene
-from explorer.view.graph.stubs import MAX_EDGES, shorten_edges
-from explorer.view.graph.survey import Survey
+from explorer.view.graph.shown import ShownGraph
 
 
 @pytest.fixture(scope="module")
@@ -22,110 +21,110 @@ def stack():
     return explorer.capture(Stack(12), torch.randn(2, 3, 8), backward=True)
 
 
-def scene_of(session):
-    return compose(session.survey(session.graph), session.folding, session.shows_state)
+def diagram_of(state):
+    return compose(state.shown(state.graph), state.folding, state.shows_state)
 
 
-def titles(session, kind):
-    return [node.title for node in scene_of(session).nodes if node.kind == kind]
+def titles(state, kind):
+    return [node.title for node in diagram_of(state).nodes if node.kind == kind]
 
 
 def test_a_small_graph_opens_with_every_op_in_its_partitions_box():
-    scene = scene_of(Session(explorer.capture(gated, *gated_inputs()).partition()))
-    boxes = {box.title: [node.title for node in box.children] for box in scene.boxes}
+    diagram = diagram_of(state_of(explorer.capture(gated, *gated_inputs()).partition()))
+    boxes = {box.title: [node.title for node in box.children] for box in diagram.boxes}
     assert boxes == {
         "P0 · 2 ops": ["add", "gelu"],
         "P1 · 5 ops": ["split", "silu", "mul", "abs_1", "add_1"],
         "P2 · 2 ops": ["mul_1", "add_2"],
     }
-    supports = {node.title: node.support for node in scene.nodes}
+    supports = {node.title: node.support for node in diagram.nodes}
     assert (supports["gelu"], supports["split"], supports["mm"]) == ("nvprims", "nvfuser", "none")
 
 
 @pytest.mark.parametrize("views", ["free", "trim", "eager"])
 def test_cut_edges_are_the_plans_cuts(views):
     plan = explorer.capture(gated, *gated_inputs()).partition(Rules(views=views))
-    drawn = {edge.cut: edge.nbytes for edge in scene_of(Session(plan)).edges if edge.cut}
+    drawn = {edge.cut: edge.nbytes for edge in diagram_of(state_of(plan)).edges if edge.cut}
     assert drawn == {(cut.producer, cut.consumer): cut.bytes for cut in plan.cuts()}
 
 
 def test_a_split_op_is_drawn_in_each_of_its_places():
     program = explorer.capture(lambda x, bias: (x + bias).relu(), torch.randn(4, 8), torch.randn(8))
-    scene = scene_of(Session(program.partition(Rules(views="trim"))))
-    parts = {node.partition: node for node in scene.nodes if node.ops == ["add"]}
+    diagram = diagram_of(state_of(program.partition(Rules(views="trim"))))
+    parts = {node.partition: node for node in diagram.nodes if node.ops == ["add"]}
     assert {place: node.detail for place, node in parts.items()} == {None: "broadcast_in_dim", 0: "add"}
-    assert any(edge.source is parts[None] and edge.target is parts[0] for edge in scene.edges)
+    assert any(edge.source is parts[None] and edge.target is parts[0] for edge in diagram.edges)
 
 
 @pytest.mark.parametrize("graph", ["forward", "backward"])
 def test_a_model_opens_with_layers_folded_and_parameters_hidden(stack, graph):
-    session = Session(stack.partition())
-    session.act("graph", name=graph)
-    assert titles(session, "series") == ["layers.0–11 ×12"]
-    assert not any("weight" in title for title in titles(session, "end"))
-    session.act("state", show=True)
-    assert any("weight" in title for title in titles(session, "end"))
+    state = state_of(stack.partition())
+    state.act("graph", name=graph)
+    assert titles(state, "series") == ["layers.0–11 ×12"]
+    assert not any("weight" in title for title in titles(state, "end"))
+    state.act("state", show=True)
+    assert any("weight" in title for title in titles(state, "end"))
 
 
 def test_only_neighbouring_layers_fold_together():
     blocks = [module for _ in range(12) for module in (torch.nn.Linear(8, 8), torch.nn.Hardtanh())]
     assert (
-        titles(Session(explorer.capture(torch.nn.Sequential(*blocks), torch.randn(2, 3, 8)).partition()), "series")
+        titles(state_of(explorer.capture(torch.nn.Sequential(*blocks), torch.randn(2, 3, 8)).partition()), "series")
         == []
     )
 
 
 def test_revealing_an_op_opens_only_its_layer(stack):
-    session = Session(stack.partition())
-    session.act("reveal", ops=["silu_5"], insidePartitions=True)
-    assert "silu_5" in titles(session, "op")
-    assert titles(session, "series") == ["layers.0–4 ×5", "layers.6–11 ×6"]
-    session.act("close", key="module:layers.5")
-    assert titles(session, "series") == ["layers.0–11 ×12"]
+    state = state_of(stack.partition())
+    state.act("reveal", ops=["silu_5"], insidePartitions=True)
+    assert "silu_5" in titles(state, "op")
+    assert titles(state, "series") == ["layers.0–4 ×5", "layers.6–11 ×6"]
+    state.act("close", key="module:layers.5")
+    assert titles(state, "series") == ["layers.0–11 ×12"]
 
 
 def test_what_is_open_survives_a_change_of_rules(stack):
-    session = Session(stack.partition())
-    session.act("reveal", ops=["silu_5"], insidePartitions=True)
-    session.set_rules(Rules(eager=["silu_1", "silu_2"], views="eager"))
-    assert "silu_5" in titles(session, "op")
-    assert "silu_4" not in titles(session, "op")
+    state = state_of(stack.partition())
+    state.act("reveal", ops=["silu_5"], insidePartitions=True)
+    state.set_rules(Rules(eager=["silu_1", "silu_2"], views="eager"))
+    assert "silu_5" in titles(state, "op")
+    assert "silu_4" not in titles(state, "op")
 
 
 @pytest.mark.parametrize("views", ["free", "trim", "eager"])
 @pytest.mark.parametrize("graph", ["forward", "backward"])
 def test_every_op_is_in_exactly_as_many_nodes_as_it_has_places(stack, graph, views):
-    survey = Survey(stack.partition(Rules(views=views)), graph)
+    shown = ShownGraph(stack.partition(Rules(views=views))._grouping, graph)
     for level in range(LEVELS):
-        held = [op for node in compose(survey, Folding.at_level(survey.outline, level), False).nodes for op in node.ops]
-        assert set(held) == set(survey.ops)
-        assert all(held.count(op) <= len(survey.outline.pieces_named(op)) for op in survey.ops)
+        held = [op for node in compose(shown, Folding.at_level(shown.outline, level), False).nodes for op in node.ops]
+        assert set(held) == set(shown.ops)
+        assert all(held.count(op) <= len(shown.outline.pieces_named(op)) for op in shown.ops)
 
 
 def test_opening_more_than_fits_closes_what_was_opened_first():
     fn, args = hazards.CASES["long_chain"]("cpu")
-    session = Session(explorer.capture(fn, *args).partition())
-    ops = list(session.survey("forward").ops)
+    state = state_of(explorer.capture(fn, *args).partition())
+    ops = list(state.shown("forward").ops)
     for op in ops[::40]:
-        session.act("reveal", ops=[op], insidePartitions=True)
-        assert op in titles(session, "op")
-        assert session.folding.size() <= MAX_NODES
-    assert ops[0] not in titles(session, "op")
-    session.act("reveal", ops=ops, insidePartitions=True)
-    assert ops[0] in titles(session, "op")
-    assert session.folding.size() <= MAX_NODES
+        state.act("reveal", ops=[op], insidePartitions=True)
+        assert op in titles(state, "op")
+        assert state.folding.size() <= MAX_NODES
+    assert ops[0] not in titles(state, "op")
+    state.act("reveal", ops=ops, insidePartitions=True)
+    assert ops[0] in titles(state, "op")
+    assert state.folding.size() <= MAX_NODES
 
 
 def test_many_inputs_of_one_node_are_drawn_as_one():
     fn, args = hazards.CASES["many_inputs"]("cpu")
-    nodes = scene_of(Session(explorer.capture(fn, *args).partition())).nodes
+    nodes = diagram_of(state_of(explorer.capture(fn, *args).partition())).nodes
     assert len(nodes) < 20
     assert any(node.title == "parts[0]" and "more" in node.note + node.detail for node in nodes)
 
 
 def test_inputs_and_outputs_of_many_nodes_are_bounded_too():
     program = explorer.capture(lambda xs: [x.digamma() for x in xs], [torch.randn(2) for _ in range(40)])
-    assert len(titles(Session(program.partition()), "end")) <= 2 * MAX_ENDS < 80
+    assert len(titles(state_of(program.partition()), "end")) <= 2 * MAX_ENDS < 80
 
 
 def test_a_long_edge_becomes_two_stubs_that_name_the_other_end():
@@ -135,8 +134,8 @@ def test_a_long_edge_becomes_two_stubs_that_name_the_other_end():
             y = y.sin()
         return y + first
 
-    scene = scene_of(Session(explorer.capture(skip, torch.randn(4)).partition()))
-    assert {node.title: node.far for node in scene.nodes if node.kind == "stub"} == {
+    diagram = diagram_of(state_of(explorer.capture(skip, torch.randn(4)).partition()))
+    assert {node.title: node.far for node in diagram.nodes if node.kind == "connector"} == {
         "to add": "op:add",
         "from exp": "op:exp",
     }
@@ -155,16 +154,16 @@ def tangle(seed, size):
         nodes.append(Node(f"node{number}", "op", "op"))
         home.children.append(nodes[-1])
     pairs = dict.fromkeys(tuple(rng.sample(nodes, 2)) for _ in range(size * size // 16))
-    scene = Scene(boxes[0], [Edge(*pair, label="1 MB") for pair in pairs])
-    shorten_edges(scene)
-    return scene
+    diagram = Diagram(boxes[0], [Edge(*pair, label="1 MB") for pair in pairs])
+    shorten_edges(diagram)
+    return diagram
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_tangled_scenes_are_laid_out_with_each_item_inside_its_box(seed, capfd):
-    scene = tangle(seed, 24)
-    rects = lay_out(scene).rects
-    for box in scene.boxes:
+    diagram = tangle(seed, 24)
+    rects = lay_out(diagram).rects
+    for box in diagram.boxes:
         outer = rects[box]
         for inner in map(rects.get, box.children):
             assert outer.x <= inner.x <= inner.x + inner.width <= outer.x + outer.width
@@ -175,12 +174,12 @@ def test_tangled_scenes_are_laid_out_with_each_item_inside_its_box(seed, capfd):
 def test_a_loose_node_does_not_stretch_its_box():
     *chain, last, loose = (Node(str(number), "op", "op") for number in range(10))
     box = Box("box", "module", children=[last, loose])
-    scene = Scene(Box("root", "root", children=[*chain, box]), [Edge(*pair) for pair in pairwise([*chain, last])])
-    layout = lay_out(scene)
+    diagram = Diagram(Box("root", "root", children=[*chain, box]), [Edge(*pair) for pair in pairwise([*chain, last])])
+    layout = lay_out(diagram)
     assert layout.rects[box].y > layout.height / 2
 
 
 def test_a_dense_scene_keeps_a_bounded_number_of_edges():
-    scene = tangle(0, MAX_NODES)
-    assert sum("stub" not in edge.classes for edge in scene.edges) <= MAX_EDGES
-    assert len(scene.nodes) <= 3 * MAX_NODES
+    diagram = tangle(0, MAX_NODES)
+    assert sum("connector" not in edge.classes for edge in diagram.edges) <= MAX_EDGES
+    assert len(diagram.nodes) <= 3 * MAX_NODES

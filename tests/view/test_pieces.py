@@ -6,14 +6,13 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from view.programs import branching, branching_inputs, in_pieces
+from view.programs import branching, branching_inputs, in_pieces, state_of
 
 import explorer
 from explorer import ExplorerError
 from explorer.cost.saved import saved_tensors
 from explorer.explain.across import why_in_program
 from explorer.explain.outline import program_outline
-from explorer.view.data.session import Session
 
 LINE = branching.__code__.co_firstlineno
 BRANCH, PRINT = f"programs.py:{LINE + 2}", f"programs.py:{LINE + 4}"
@@ -78,27 +77,29 @@ def test_text_svg_and_dot_have_the_breaks_between_the_graphs(plan):
 
 
 def test_each_graph_has_its_own_frame_and_cards(plan):
-    session = Session(plan)
-    assert session.frame()["summary"]["breaks"] == "2 graph breaks"
-    session.set_rules(explorer.Rules(single_op=True))
+    state = state_of(plan)
+    assert state.overview()["summary"]["breaks"] == "2 graph breaks"
+    state.set_rules(explorer.Rules(single_op=True))
     for name, p in plan._grouping.graphs.items():
-        session.act("graph", name=name)
-        frame = json.loads(json.dumps(session.frame()))
-        assert frame["summary"]["counts"].startswith(f"{name}: ") and "all 5 graphs" in frame["change"]
-        assert bool(frame["saved"]) == (name != "forward_2")
-        assert all(session.ask("op", name, name=op.name) for op in p.graph.ops)
-    assert session.ask("op", "backward_1", name="tanh_backward")["forward"]["exists"]
+        state.act("graph", name=name)
+        overview = json.loads(json.dumps(state.overview()))
+        assert overview["summary"]["counts"].startswith(f"{name}: ") and "all 5 graphs" in overview["change"]
+        assert bool(overview["saved"]) == (name != "forward_2")
+        assert all(state.ask("op", name, name=op.name) for op in p.graph.ops)
+    assert state.ask("op", "backward_1", name="tanh_backward")["forward"]["exists"]
 
 
 def test_one_graph_has_no_map():
-    frame = Session(explorer.capture(torch.sin, torch.ones(2, requires_grad=True), backward=True).partition()).frame()
-    assert frame["sequence"] is None and "breaks" not in frame["summary"]
+    overview = state_of(
+        explorer.capture(torch.sin, torch.ones(2, requires_grad=True), backward=True).partition()
+    ).overview()
+    assert overview["sequence"] is None and "breaks" not in overview["summary"]
 
 
 def test_a_graph_with_no_ops_is_drawn(tmp_path):
     for fn, args in [(lambda: None, ()), (lambda x: x, (torch.ones(2),))]:
         plan = explorer.capture(fn, *args).partition()
-        assert Session(plan).frame()["picture"]["items"]
+        assert state_of(plan).overview()["picture"]["items"]
         assert "0 ops" in plan.to_svg() and "0 ops" in plan.to_graphviz()._repr_image_svg_xml()
         assert plan.save_html(tmp_path / "empty.html").exists()
 

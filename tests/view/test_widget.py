@@ -61,11 +61,11 @@ def training():
 def test_controls_and_the_rules_property_follow_each_other(widget):
     control(widget, "Ops").value = "nvprims"
     assert widget.rules == widget.plan.rules == Rules(ops="nvprims")
-    assert widget._canvas.frame["summary"]["counts"] == "5 ops → 2 partitions + 1 eager"
-    assert "split" in widget._canvas.frame["moved"]
+    assert widget._canvas.overview["summary"]["counts"] == "5 ops → 2 partitions + 1 eager"
+    assert "split" in widget._canvas.overview["moved"]
     widget.rules = Rules(views="trim", single_op=True)
     assert [control(widget, name).value for name in ("Ops", "Views", "Single-op fusion")] == ["nvfuser", "trim", True]
-    assert widget._canvas.frame["serial"] == 2
+    assert widget._canvas.overview["serial"] == 2
 
 
 def test_bad_rules_change_nothing(widget):
@@ -85,7 +85,7 @@ def test_a_toggle_keeps_the_what_ifs_and_supported_by():
     widget = explorer.explore(halves, torch.randn(4, 8), rules=rules)
     control(widget, "Views").value = "trim"
     assert widget.rules == replace(rules, views="trim")
-    ask(widget, "rules", settings=widget._canvas.frame["settings"] | {"eager": []})
+    ask(widget, "rules", settings=widget._canvas.overview["settings"] | {"eager": []})
     assert widget.rules == replace(rules, views="trim", eager=())
     ask(widget, "rules", settings=ask(widget, "why", ops=["silu"])["rules"])
     assert widget.rules.supported_by is None
@@ -109,7 +109,7 @@ def test_each_graph_of_torch_compile_opens_and_runs():
 
     torch.compile(branching, backend="nvprims_aten")(torch.randn(8))
     widget = explorer.explore(explorer.compiled_plans()[-1])
-    assert widget._canvas.frame["partitions"][0]["ops"] == ["add", "cos"]
+    assert widget._canvas.overview["partitions"][0]["ops"] == ["add", "cos"]
     assert "y + 1" in str(ask(widget, "op", name="cos")["source"])
     assert widget.run(**QUICKLY).fused.agreement.verdict == "match"
 
@@ -154,7 +154,7 @@ def test_a_backward_op_names_its_forward_op(training):
     forward = {name: ask(widget, "op", "backward", name=name)["forward"] for name in ("silu_backward", "silu")}
     assert forward["silu_backward"] == {"role": "Gradient of", "name": "silu", "exists": True}
     assert forward["silu"]["role"] == "Recomputes"
-    saved = widget._canvas.frame["saved"]["tensors"]
+    saved = widget._canvas.overview["saved"]["tensors"]
     assert {tensor["name"] for tensor in saved} == {tensor.name for tensor in widget.plan.saved()}
 
 
@@ -168,13 +168,13 @@ def test_run_adds_each_setting_to_the_timings(widget):
     assert widget.timings is None
     widget.run(**QUICKLY)
     widget.rules = Rules(ops="nvprims")
-    assert "time" not in widget._canvas.frame["summary"]
+    assert "time" not in widget._canvas.overview["summary"]
     timings = widget.run(**QUICKLY)
     assert timings is widget.timings
     assert [row.rules and row.rules["ops"] for row in timings.rows] == [None, "nvfuser", "nvprims"]
-    frame = widget._canvas.frame
-    assert "measured time" in frame["change"] and "aten, CPU" in frame["summary"]["time"]
-    assert all(row["seconds"] > 0 for row in frame["partitions"])
+    overview = widget._canvas.overview
+    assert "measured time" in overview["change"] and "aten, CPU" in overview["summary"]["time"]
+    assert all(row["seconds"] > 0 for row in overview["partitions"])
     assert next(each for each in descendants(widget) if isinstance(each, ipywidgets.Image)).value[:4] == b"\x89PNG"
     assert explorer.explore(widget.plan).timings.fused == timings.fused
 
@@ -203,8 +203,8 @@ def test_a_fallback_is_marked_with_its_error_and_repro(widget):
 
     with pytest.warns(ExplorerWarning):
         widget.run(executor=Executor("broken", build), in_process=True)
-    frame = widget._canvas.frame
-    assert "fx-fallback" in frame["picture"]["svg"] and "fell back" in frame["summary"]["warning"]
+    overview = widget._canvas.overview
+    assert "fx-fallback" in overview["picture"]["svg"] and "fell back" in overview["summary"]["warning"]
     assert "no <kernel> today" in ask(widget, "partition", id=0)["error"]
     assert "import" in ask(widget, "code", id=0)["Repro"]["html"]
 

@@ -8,31 +8,32 @@ import pygments
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
+from explorer.execute.code import code_of
 from explorer.graph.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES
 from explorer.results import tables
-from explorer.view.data.frame import Json
+from explorer.view.data.overview import Json
+from explorer.view.graph.connectors import shorten_edges
+from explorer.view.graph.diagram import Box, Diagram, Edge, Node, shortened
 from explorer.view.graph.layout import lay_out
-from explorer.view.graph.scene import Box, Edge, Node, Scene, shortened
-from explorer.view.graph.stubs import shorten_edges
-from explorer.view.graph.survey import Survey
+from explorer.view.graph.shown import ShownGraph
 from explorer.view.graph.svg import draw
 
 MAX_PRIMITIVES_DRAWN = 150
 
 
-def code_views(survey: Survey, id: int, drawn: dict[str, str | None] | None = None) -> Json:
+def code_views(shown: ShownGraph, id: int, drawn: dict[str, str | None] | None = None) -> Json:
     """`drawn` keeps the pictures of recipes between calls, since layers repeat them."""
-    code, timing = survey.plan.inspect(id, graph=survey.name), survey.measured.get(id)
+    code, timing = code_of(shown.partitioning, id), shown.measured.get(id)
     drawn = {} if drawn is None else drawn
     if code.recipe.key not in drawn:
         drawn[code.recipe.key] = _primitives_svg(code.recipe)
-    stem = f"{survey.name}_p{id}"
+    stem = f"{shown.name}_p{id}"
     kernels = timing.kernels if timing else ()
     listing = "\n".join(f"{tables.duration(k.seconds):>9}  {k.scheduler or '':<18}{k.name}" for k in kernels)
     cuda = timing.cuda_source if timing else None
-    ran = f"This partition ran with the {survey.row.executor} executor on {survey.timings.hardware}. " if (
-        survey.row and survey.timings
+    ran = f"This partition ran with the {shown.row.executor} executor on {shown.timings.hardware}. " if (
+        shown.row and shown.timings
     ) else ""  # fmt: skip
     return {
         "Primitives": {"svg": drawn[code.recipe.key], "html": _highlighted(code.primitives, "python")},
@@ -70,11 +71,11 @@ def _primitives_svg(recipe: Recipe) -> str | None:
     for position, ref in enumerate(recipe.outputs):
         nodes.append(Node(f"out{position}", "end", f"output {position}"))
         edges.append(Edge(nodes[ref], nodes[-1]))
-    scene = Scene(Box("root", "root", children=[*nodes]), edges)
-    shorten_edges(scene)
-    layout = lay_out(scene)
+    diagram = Diagram(Box("root", "root", children=[*nodes]), edges)
+    shorten_edges(diagram)
+    layout = lay_out(diagram)
     width, height = layout.width + 4, layout.height + 4
     return (
         f'<svg class="fx-picture" role="img" aria-label="The primitives as a graph" width="{width * 0.9:.0f}" '
-        f'viewBox="-2 -2 {width:.0f} {height:.0f}">{draw(scene, layout, interactive=False)}</svg>'
+        f'viewBox="-2 -2 {width:.0f} {height:.0f}">{draw(diagram, layout, interactive=False)}</svg>'
     )

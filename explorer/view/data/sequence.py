@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from explorer.capture.breaks import Break
-from explorer.view.data.frame import Json
-from explorer.view.graph.survey import Survey
+from explorer.view.data.overview import Json
+from explorer.view.graph.shown import ShownGraph
 
 
-def sequence_of(survey: Survey) -> list[Json] | None:
+def sequence_of(shown: ShownGraph) -> list[Json] | None:
     """None for one forward graph with no break, which needs no map."""
-    if len(survey.order) == 1:
+    if len(shown.order) == 1:
         return None
-    partitionings = survey.plan._grouping.graphs
+    partitionings = shown.grouping.graphs
     return [
         {"source": item.source, "text": item.origin.text(), "reason": item.reason}
         if isinstance(item, Break)
         else {"graphs": [{"name": name, "ops": len(partitionings[name].graph.ops)} for name in item]}
-        for item in survey.order
+        for item in shown.order
     ]

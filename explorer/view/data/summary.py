@@ -5,35 +5,35 @@ from __future__ import annotations
 from explorer.cost.traffic import traffic
 from explorer.results import tables
 from explorer.view.graph.compose import SUPPORT_NAMES
-from explorer.view.graph.survey import Survey
+from explorer.view.graph.shown import ShownGraph
 from explorer.view.graph.svg import GLYPHS
 from explorer.wording import counted, format_bytes
 
 
-def summary_of(survey: Survey) -> dict[str, str]:
-    p, predicted = survey.partitioning, traffic(survey.partitioning)
+def summary_of(shown: ShownGraph) -> dict[str, str]:
+    p, predicted = shown.partitioning, traffic(shown.partitioning)
     eager = len(p.graph.ops) - len({op for ops in p.partition_ops for op in ops})
     counts = f"{counted(len(p.graph.ops), 'op')} → {counted(len(p.partitions), 'partition')} + {eager:,} eager"
     summary = {
-        "counts": f"{survey.name}: {counts}" if survey.scope else counts,
+        "counts": f"{shown.name}: {counts}" if shown.scope else counts,
         "traffic": f"predicted traffic {format_bytes(predicted.eager)} → {format_bytes(predicted.fused)}",
     }
-    if breaks := survey.plan.program.breaks:
+    if breaks := shown.grouping.breaks:
         summary["breaks"] = counted(len(breaks), "graph break")
-    if survey.timings and (row := survey.row):
-        timings = survey.timings
+    if shown.timings and (row := shown.row):
+        timings = shown.timings
         before, after = tables.duration(timings._baseline_of(row).wall.median), tables.duration(row.wall.median)
-        what = f"wall time, {survey.scope}," if survey.scope else "wall time"
+        what = f"wall time, {shown.scope}," if shown.scope else "wall time"
         summary["time"] = f"{timings.provenance} {what} {before} → {after} ({row.executor}, {timings.hardware})"
         fallbacks = f"⚠ {counted(len(row.fallbacks), 'partition')} fell back to eager" if row.fallbacks else ""
         summary["warning"] = "; ".join(filter(None, ["⚠ wrong result" if row.is_wrong else "", fallbacks]))
     return summary
 
 
-def legend_of(survey: Survey) -> list[tuple[str, str, str]]:
+def legend_of(shown: ShownGraph) -> list[tuple[str, str, str]]:
     """Each entry's style, glyph and words."""
     entries = [(support, GLYPHS[support], name) for support, name in SUPPORT_NAMES.items()]
     entries += [("view", "", "view"), ("partition", "", "partition"), ("cut", "", "cut, with its bytes")]
-    if any(map(survey.fell_back, survey.measured)):
+    if any(map(shown.fell_back, shown.measured)):
         entries.append(("fallback", "⚠", "fell back to eager"))
     return entries

@@ -1,4 +1,4 @@
-"""Scenes as labelled DOT, for people who want to restyle or lay out the graph themselves."""
+"""Diagrams as labelled DOT, for people who want to restyle or lay out the graph themselves."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from explorer.capture.breaks import Break
 from explorer.view.assets import colour
 from explorer.view.data.summary import legend_of, summary_of
 from explorer.view.export.pictures import Picture, break_lines, in_sequence
+from explorer.view.graph.diagram import Box, Diagram, Node, printable
 from explorer.view.graph.layout import SAFE_RANKING, run_graphviz
-from explorer.view.graph.scene import Box, Node, Scene, printable
-from explorer.view.graph.survey import Survey
+from explorer.view.graph.shown import ShownGraph
 from explorer.view.graph.svg import GLYPHS
 
 _BREAK_COLUMNS = 70
@@ -30,7 +30,7 @@ def to_dot(pictures: Sequence[Picture]) -> Digraph:
     first = pictures[0][0]
     font = {"fontname": "monospace", "fontsize": "11"}
     legend = "   ".join(f"{glyph} {words}" for _, glyph, words in legend_of(first) if glyph)
-    heading = _text(f"{first.plan.program.name} under {first.plan.rules!r}", f"{legend}   dashed: view")
+    heading = _text(f"{first.grouping.name} under {first.grouping.rules!r}", f"{legend}   dashed: view")
     dot = Digraph(
         "plan",
         comment="Fusion Explorer, format 1",
@@ -54,19 +54,19 @@ def to_dot(pictures: Sequence[Picture]) -> Digraph:
     return dot
 
 
-def _add_graph(dot: graphviz.Digraph, survey: Survey, scene: Scene) -> tuple[list[str], list[str]]:
+def _add_graph(dot: graphviz.Digraph, shown: ShownGraph, diagram: Diagram) -> tuple[list[str], list[str]]:
     """Returns the names of the nodes that nothing leads to, and of those that lead nowhere."""
-    names = {item: f"{survey.name}_n{number}" for number, item in enumerate(scene.root.walk())}
-    part = graphviz.Digraph(f"cluster_{survey.name}")
-    summary = (text for name, text in summary_of(survey).items() if text and name != "breaks")
+    names = {item: f"{shown.name}_n{number}" for number, item in enumerate(diagram.root.walk())}
+    part = graphviz.Digraph(f"cluster_{shown.name}")
+    summary = (text for name, text in summary_of(shown).items() if text and name != "breaks")
     part.attr(label=_text(*summary), peripheries="0")
-    _add_children(part, scene.root, names)
-    for edge in scene.edges:
+    _add_children(part, diagram.root, names)
+    for edge in diagram.edges:
         style = {"color": colour("ink"), "label": _text(f" {edge.label}")} if edge.cut else {}
         part.edge(names[edge.source], names[edge.target], **style)
     dot.subgraph(part)
-    fed, feeding = {edge.target for edge in scene.edges}, {edge.source for edge in scene.edges}
-    tops, bottoms = ([names[node] for node in scene.nodes if node not in inner] for inner in (fed, feeding))
+    fed, feeding = {edge.target for edge in diagram.edges}, {edge.source for edge in diagram.edges}
+    tops, bottoms = ([names[node] for node in diagram.nodes if node not in inner] for inner in (fed, feeding))
     return tops, bottoms
 
 
@@ -83,7 +83,7 @@ def _add_children(dot: graphviz.Digraph, box: Box, names: dict[Node | Box, str])
         title = child.title
         if child.support:
             title, line, fill = f"{GLYPHS[child.support]} {title}", f"{child.support}-line", child.support
-        dashes = ",dashed" if "view" in child.classes or child.kind == "stub" else ""
+        dashes = ",dashed" if "view" in child.classes or child.kind == "connector" else ""
         text = _text(*filter(None, [title, child.note, child.detail]))
         dot.node(names[child], text, color=colour(line), fillcolor=colour(fill), style=f"rounded,filled{dashes}")
 

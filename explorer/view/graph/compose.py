@@ -1,4 +1,4 @@
-"""Turns a folded outline into a scene."""
+"""Turns a folded outline into a diagram."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from torch import fx
 from explorer.graph.ops import is_view, kind_name, specs_of, target_name
 from explorer.partition.partitioner import counts_as_view
 from explorer.primitives.table import PRIMITIVES
+from explorer.view.graph.connectors import shorten_edges
+from explorer.view.graph.diagram import Box, Diagram, Edge, Node, shortened
 from explorer.view.graph.flow import End, Link, Piece
 from explorer.view.graph.folding import Folding
 from explorer.view.graph.outline import Group, main_ops
-from explorer.view.graph.scene import Box, Edge, Node, Scene, shortened
-from explorer.view.graph.stubs import shorten_edges
-from explorer.view.graph.survey import Survey
+from explorer.view.graph.shown import ShownGraph
 from explorer.wording import counted, format_bytes, format_seconds, listed
 
 SUPPORT_NAMES = {"nvprims": "nvprims", "nvfuser": "nvFuser only", "none": "unsupported"}
@@ -36,12 +36,12 @@ MAX_DETAIL, MAX_ONE_LINE = 26, 20  # characters
 NEGLIGIBLE = 0.002  # of the largest cut in the picture
 
 
-def shows_state_at_first(survey: Survey) -> bool:
-    return survey.outline.is_small and sum(end.is_state for end in survey.outline.flow.ends) <= MAX_STATE_SHOWN
+def shows_state_at_first(shown: ShownGraph) -> bool:
+    return shown.outline.is_small and sum(end.is_state for end in shown.outline.flow.ends) <= MAX_STATE_SHOWN
 
 
-def compose(survey: Survey, folding: Folding, shows_state: bool) -> Scene:
-    return _Composer(survey, folding).scene(shows_state)
+def compose(shown: ShownGraph, folding: Folding, shows_state: bool) -> Diagram:
+    return _Composer(shown, folding).diagram(shows_state)
 
 
 def kinds_of(ops: Iterable[fx.Node]) -> str:
@@ -60,14 +60,14 @@ def spec_text(node: fx.Node) -> str:
 
 
 class _Composer:
-    def __init__(self, survey: Survey, folding: Folding) -> None:
-        self.survey, self.folding = survey, folding
-        self.partitioning = survey.partitioning
+    def __init__(self, shown: ShownGraph, folding: Folding) -> None:
+        self.shown, self.folding = shown, folding
+        self.partitioning = shown.partitioning
         self.nodes: dict[Piece | End, Node] = {}
 
-    def scene(self, shows_state: bool) -> Scene:
-        flow = self.survey.outline.flow
-        root = Box("root", "root", children=self._children(self.survey.outline.root, ""))
+    def diagram(self, shows_state: bool) -> Diagram:
+        flow = self.shown.outline.flow
+        root = Box("root", "root", children=self._children(self.shown.outline.root, ""))
         links = [
             link
             for link in flow.links
@@ -80,11 +80,11 @@ class _Composer:
             source, target = self.nodes[link.source], self.nodes[link.target]
             if source is not target:
                 bundles.setdefault((source, target), []).append(link)
-        scene = Scene(root, [self._edge(*ends, bundle) for ends, bundle in bundles.items()])
-        if not self.survey.outline.is_small:
-            _slim(scene)
-        shorten_edges(scene)
-        return scene
+        diagram = Diagram(root, [self._edge(*ends, bundle) for ends, bundle in bundles.items()])
+        if not self.shown.outline.is_small:
+            _slim(diagram)
+        shorten_edges(diagram)
+        return diagram
 
     def _children(self, group: Group, module: str) -> list[Node | Box]:
         children: list[Node | Box] = []
@@ -102,7 +102,7 @@ class _Composer:
     def _op(self, piece: Piece, module: str) -> Node:
         op, support = piece.op, self.partitioning.verdicts[piece.op].support
         place = "eager" if piece.partition is None else f"in P{piece.partition}"
-        origin = self.survey.graph.origins.get(op.name)
+        origin = self.shown.graph.origins.get(op.name)
         has_only_views = piece.primitives and all(PRIMITIVES[name].is_view for name in piece.primitives)
         node = self.nodes[piece] = Node(
             piece.key,
@@ -116,7 +116,7 @@ class _Composer:
             ops=[op.name],
             partition=piece.partition,
         )
-        is_folded = not self.survey.outline.is_small and piece.partition is None and not piece.primitives
+        is_folded = not self.shown.outline.is_small and piece.partition is None and not piece.primitives
         if is_folded and origin and origin.module != module and not is_view(op):  # its module has no box to name it
             node.note, node.detail = "", shortened(_relative(origin.module, module), MAX_DETAIL)
         return node
@@ -135,14 +135,14 @@ class _Composer:
         box = Box(group.key, group.kind, self._title(group, module), children=self._children(group, inner))
         if group.kind == "partition":
             box.title = f"{box.title} · {self._size(group)}"
-            box.classes = ("fallback",) if self.survey.fell_back(group.partition) else ()
-            box.partition, box.seconds = group.partition, self.survey.seconds(group.partition)
+            box.classes = ("fallback",) if self.shown.fell_back(group.partition) else ()
+            box.partition, box.seconds = group.partition, self.shown.seconds(group.partition)
         return box
 
     def _closed(self, group: Group, module: str) -> Node:
         ops = list(dict.fromkeys(piece.op for piece in group.pieces))
         ids = sorted({piece.partition for piece in group.pieces if piece.partition is not None})
-        fallbacks = sum(map(self.survey.fell_back, ids))
+        fallbacks = sum(map(self.shown.fell_back, ids))
         detail = kinds_of(main_ops(ops))
         if ids and group.partition is None:
             eager = sum(piece.partition is None and not piece.primitives for piece in group.pieces)
@@ -171,7 +171,7 @@ class _Composer:
 
     def _title(self, group: Group, module: str) -> str:
         if group.kind == "partition":
-            return group.label + (" ⚠ fell back" if self.survey.fell_back(group.partition) else "")
+            return group.label + (" ⚠ fell back" if self.shown.fell_back(group.partition) else "")
         if group.kind == "eager":
             return "eager"
         return shortened(_relative(group.label, module))
@@ -186,7 +186,7 @@ class _Composer:
     def _seconds(self, group: Group) -> float | None:
         if group.kind == "range" and group.partition is not None:  # only a whole partition is timed
             return None
-        return sum(self.survey.seconds(id_) or 0 for id_ in {piece.partition for piece in group.pieces}) or None
+        return sum(self.shown.seconds(id_) or 0 for id_ in {piece.partition for piece in group.pieces}) or None
 
     def _ends(self, ends: list[End], links: list[Link]) -> tuple[list[Node], list[Node]]:
         """Sources and sinks. Where there are many, those that first touch the same node are drawn as one."""
@@ -215,7 +215,7 @@ class _Composer:
         edge = Edge(source, target, hint=listed(specs))
         cut: dict[int, tuple[int, str, str]] = {}
         for _, reader, value in links:
-            if isinstance(reader, Piece) and (found := self.survey.crossings.get((value, reader.op, reader.partition))):
+            if isinstance(reader, Piece) and (found := self.shown.crossings.get((value, reader.op, reader.partition))):
                 cut.setdefault(value, (found[0].nbytes, found[0].producer, found[0].consumer))
         if cut:
             nbytes = sum(size for size, _, _ in cut.values())
@@ -231,13 +231,13 @@ def _relative(path: str, module: str) -> str:
     return f"{module.rpartition('.')[2]}.{inner}" if inner != path and inner[:1].isdecimal() else inner
 
 
-def _slim(scene: Scene) -> None:
+def _slim(diagram: Diagram) -> None:
     """A folded model is wide and short, so long labels take two lines and negligible cuts lose theirs."""
-    for node in scene.nodes:
+    for node in diagram.nodes:
         if node.partition is None and not node.detail and len(node.title) + len(node.note) > MAX_ONE_LINE:
             node.note, node.detail = "", node.note
-    largest = max((edge.nbytes for edge in scene.edges), default=0)
-    for edge in scene.edges:
+    largest = max((edge.nbytes for edge in diagram.edges), default=0)
+    for edge in diagram.edges:
         if edge.nbytes < largest * NEGLIGIBLE:
             edge.label = ""
 

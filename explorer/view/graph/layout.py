@@ -1,4 +1,4 @@
-"""Positions for a scene. Graphviz sees only sizes, so no text of the user's reaches it and no font matters."""
+"""Positions for a diagram. Graphviz sees only sizes, so no text of the user's reaches it and no font matters."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from typing import NamedTuple
 import graphviz
 
 from explorer.errors import ExplorerError
-from explorer.view.graph.scene import Box, Edge, Node, Scene
+from explorer.view.graph.diagram import Box, Diagram, Edge, Node
 
 POINTS_PER_INCH = 72
 TITLE_WIDTH, BOX_TITLE_WIDTH, NOTE_WIDTH = 7.3, 6.7, 6.4  # of one monospace character at 12, 11 and 10.5 pixels
 PADDING, GLYPH = 9, 14
 # The default ranking can leave a labelled edge between two boxes flat, on which Graphviz aborts the process.
-# newrank is slow only on long edges, and those are stubs by now.
+# newrank is slow only on long edges, and those are connectors by now.
 SAFE_RANKING = {"newrank": "true", "nslimit": "8"}
 
 Point = tuple[float, float]
@@ -65,7 +65,7 @@ def columns(text: str) -> int:
 
 
 def size_of(node: Node) -> Point:
-    if node.kind == "stub":
+    if node.kind == "connector":
         return columns(node.title) * NOTE_WIDTH + 2 * PADDING, 18
     first = columns(node.title) * TITLE_WIDTH + (columns(node.note) + 1) * NOTE_WIDTH * bool(node.note)
     first += 0 if node.kind == "end" else GLYPH
@@ -73,24 +73,24 @@ def size_of(node: Node) -> Point:
     return max(first, columns(node.detail) * NOTE_WIDTH) + 2 * PADDING, height
 
 
-def lay_out(scene: Scene) -> Layout:
-    items = list(scene.root.walk())
+def lay_out(diagram: Diagram) -> Layout:
+    items = list(diagram.root.walk())
     names = {item: f"{'cluster_' if isinstance(item, Box) else 'n'}{number}" for number, item in enumerate(items)}
     dot = graphviz.Digraph(
         graph_attr={"nodesep": "0.2", "ranksep": "0.25", "labeljust": "l", **SAFE_RANKING},
         node_attr={"shape": "box", "fixedsize": "true", "label": ""},
         edge_attr={"arrowsize": "0.55"},
     )
-    _add_children(dot, scene.root, names)
-    for number, edge in enumerate(scene.edges):
-        attributes = {"id": str(number), "weight": "4" if "stub" in edge.classes else "1"}
+    _add_children(dot, diagram.root, names)
+    for number, edge in enumerate(diagram.edges):
+        attributes = {"id": str(number), "weight": "4" if "connector" in edge.classes else "1"}
         if edge.label:
             attributes["label"] = _blank(columns(edge.label) * NOTE_WIDTH + 8, 12)
         if edge.points_up:
             dot.edge(names[edge.target], names[edge.source], dir="back", **attributes)
         else:
             dot.edge(names[edge.source], names[edge.target], **attributes)
-    for upper, lower in _tethers(scene):
+    for upper, lower in _tethers(diagram):
         dot.edge(names[upper], names[lower], style="invis")
 
     result = json.loads(run_graphviz(dot.source, "json0"))
@@ -105,7 +105,7 @@ def lay_out(scene: Scene) -> Layout:
             (x, y), (across, down) = _point(placed[name]["pos"], height), size_of(item)
             rects[item] = Rect(x - across / 2, y - down / 2, across, down)
     routed = {int(edge["id"]): edge for edge in result.get("edges", ()) if "id" in edge}
-    routes = {edge: _route(edge, routed[number], rects, height) for number, edge in enumerate(scene.edges)}
+    routes = {edge: _route(edge, routed[number], rects, height) for number, edge in enumerate(diagram.edges)}
     return Layout(width, height, rects, routes)
 
 
@@ -121,9 +121,9 @@ def _add_children(dot: graphviz.Digraph, box: Box, names: dict[Node | Box, str])
             dot.node(names[child], width=width, height=height)
 
 
-def _tethers(scene: Scene) -> Iterator[tuple[Node, Node]]:
+def _tethers(diagram: Diagram) -> Iterator[tuple[Node, Node]]:
     """Joins the unconnected parts of each box. A loose one would float to the top, and stretch the box with it."""
-    parts = {node: [node] for node in scene.nodes}
+    parts = {node: [node] for node in diagram.nodes}
 
     def join(a: Node, b: Node) -> bool:
         small, large = sorted((parts[a], parts[b]), key=len)
@@ -133,9 +133,9 @@ def _tethers(scene: Scene) -> Iterator[tuple[Node, Node]]:
         parts.update(dict.fromkeys(small, large))
         return True
 
-    for edge in scene.edges:
+    for edge in diagram.edges:
         join(edge.source, edge.target)
-    for box in reversed(scene.boxes):
+    for box in reversed(diagram.boxes):
         inside = [item for item in box.walk() if isinstance(item, Node)]
         anchor = max(inside, key=lambda node: len(parts[node]))
         yield from ((node, anchor) for node in inside if join(node, anchor))

@@ -1,19 +1,19 @@
-"""A laid-out scene as SVG. It has no ids, which would collide between outputs; graph.css gives the colours."""
+"""A laid-out diagram as SVG. It has no ids, which would collide between outputs; graph.css gives the colours."""
 
 from __future__ import annotations
 
 import math
 from html import escape
 
+from explorer.view.graph.diagram import Box, Diagram, Edge, Node, printable
 from explorer.view.graph.layout import BOX_TITLE_WIDTH, GLYPH, PADDING, Layout, Rect, Route, columns
-from explorer.view.graph.scene import Box, Edge, Node, Scene, printable
 
 GLYPHS = {"nvprims": "●", "nvfuser": "◆", "none": "✕"}
 
 
-def draw(scene: Scene, layout: Layout, *, interactive: bool) -> str:
+def draw(diagram: Diagram, layout: Layout, *, interactive: bool) -> str:
     """The contents of an <svg>. An interactive one has what the canvas needs to tie elements to ops."""
-    numbers = {item: number for number, item in enumerate(scene.root.walk())}
+    numbers = {item: number for number, item in enumerate(diagram.root.walk())}
     longest = max((item.seconds or 0 for item in numbers), default=0)
 
     def group(classes: list[str], item: Node | Box | Edge, hint: str, body: str) -> str:
@@ -27,15 +27,15 @@ def draw(scene: Scene, layout: Layout, *, interactive: bool) -> str:
         title = f"<title>{text_of(hint)}</title>" if hint and interactive else ""
         return f'<g class="{" ".join(f"fx-{name}" for name in (*classes, *item.classes))}"{data}>{title}{body}</g>'
 
-    boxes = [group(["box", box.kind], box, "", rectangle(layout.rects[box], 8)) for box in scene.boxes]
-    edges = [group(["edge"], edge, edge.hint, _edge(edge, layout.routes[edge], interactive)) for edge in scene.edges]
+    boxes = [group(["box", box.kind], box, "", rectangle(layout.rects[box], 8)) for box in diagram.boxes]
+    edges = [group(["edge"], edge, edge.hint, _edge(edge, layout.routes[edge], interactive)) for edge in diagram.edges]
     nodes = [
         group(["node", node.kind, *filter(None, [node.support])], node, node.hint, _node(node, layout.rects[node]))
-        for node in scene.nodes
+        for node in diagram.nodes
     ]
     # Titles go last, so that edges pass behind them.
     titles = [
-        group(["box-title", box.kind], box, "", _title(box, layout.rects[box], interactive)) for box in scene.boxes
+        group(["box-title", box.kind], box, "", _title(box, layout.rects[box], interactive)) for box in diagram.boxes
     ]
     return "".join([*boxes, *edges, *titles, *nodes])
 
@@ -67,7 +67,7 @@ def _title(box: Box, rect: Rect, interactive: bool) -> str:
 
 def _node(node: Node, rect: Rect) -> str:
     x, y = rect.x + PADDING, rect.y
-    if node.kind == "stub":
+    if node.kind == "connector":
         return rectangle(rect, 9) + label(x, y + 12.5, node.title, "note")
     detail = label(x, y + (29 if node.kind == "end" else 31), node.detail, "note") if node.detail else ""
     if node.kind == "end":

@@ -1,4 +1,4 @@
-// Ties the parts together and holds the selection. A backend gives it frames and answers:
+// Ties the parts together and holds the selection. A backend gives it overviews and answers:
 // a kernel (live.js) or the data in a saved page (offline.js).
 
 import { Toolbar, downloads, legendOf, summaryOf } from "./chrome.js";
@@ -51,23 +51,23 @@ export class App {
     this.isPlaced = true;
   }
 
-  show(frame) {
-    const before = this.frame;
-    this.frame = frame;
-    const isNewGraph = before?.graph !== frame.graph;
-    const isNewPlan = isNewGraph || before.expression !== frame.expression;
+  show(overview) {
+    const before = this.overview;
+    this.overview = overview;
+    const isNewGraph = before?.graph !== overview.graph;
+    const isNewPlan = isNewGraph || before.expression !== overview.expression;
     if (!before) {
-      const wanted = Math.min(MAX_HEIGHT, innerHeight - ROOM_ROUND_STAGE, frame.isSmall ? frame.picture.height + 80 : Infinity);
-      this.stage.style.height = `${Math.max(frame.sequence ? MIN_SEQUENCE_HEIGHT : MIN_HEIGHT, wanted)}px`;
+      const wanted = Math.min(MAX_HEIGHT, innerHeight - ROOM_ROUND_STAGE, overview.isSmall ? overview.picture.height + 80 : Infinity);
+      this.stage.style.height = `${Math.max(overview.sequence ? MIN_SEQUENCE_HEIGHT : MIN_HEIGHT, wanted)}px`;
     }
-    this.tab ??= frame.isSmall ? "Details" : "Partitions";
-    if (this.tab === "Saved" && !frame.saved) this.tab = "Details";
-    fill(this.summary, summaryOf(frame, () => this.sequence.list(null)));
-    this.sequence.update(frame);
-    refill(this.legend, legendOf(frame), this.backend.isLive && downloads(this));
-    this.toolbar.update(frame, this.backend.isLive);
-    this.graph.show(frame.picture);
-    const moved = this.graph.holding(frame.moved);
+    this.tab ??= overview.isSmall ? "Details" : "Partitions";
+    if (this.tab === "Saved" && !overview.saved) this.tab = "Details";
+    fill(this.summary, summaryOf(overview, () => this.sequence.list(null)));
+    this.sequence.update(overview);
+    refill(this.legend, legendOf(overview), this.backend.isLive && downloads(this));
+    this.toolbar.update(overview, this.backend.isLive);
+    this.graph.show(overview.picture);
+    const moved = this.graph.holding(overview.moved);
     this.graph.mark("moved", moved);
     this.graph.tag("moved", moved.map((item) => [item, item.kind === "op" ? "moved" : "changed"]));
     if (isNewGraph) {
@@ -82,7 +82,7 @@ export class App {
       this.followPartition();
     }
     this.markSelection();
-    if (isNewPlan || before.summary.time !== frame.summary.time || this.tab === "Replay") this.showTab();
+    if (isNewPlan || before.summary.time !== overview.summary.time || this.tab === "Replay") this.showTab();
   }
 
   // Partitions are renumbered by a change of rules, so the selection follows their ops.
@@ -90,7 +90,7 @@ export class App {
     if (this.selection?.type !== "partition") return;
     const ops = new Set(this.selection.ops);
     const shared = (row) => row.ops.filter((op) => ops.has(op)).length;
-    const [best] = this.frame.partitions.filter(shared).sort((a, b) => shared(b) - shared(a));
+    const [best] = this.overview.partitions.filter(shared).sort((a, b) => shared(b) - shared(a));
     const former = { type: "ops", ops: [...ops], title: "Now eager" };
     this.selection = best ? { type: "partition", id: best.id, ops: best.ops } : former;
   }
@@ -98,7 +98,7 @@ export class App {
   async ask(question, details = {}) {
     this.element.setAttribute("aria-busy", ++this.pending > 0);
     try {
-      return await this.backend.ask(question, { graph: this.frame.graph, ...details });
+      return await this.backend.ask(question, { graph: this.overview.graph, ...details });
     } catch (error) {
       this.problem.textContent = error.message;
       this.problem.hidden = false;
@@ -108,14 +108,14 @@ export class App {
     }
   }
 
-  // Resolves once the new frame, or the reason for refusing, is shown.
+  // Resolves once the new overview, or the reason for refusing, is shown.
   act(action, details) {
     this.problem.hidden = true;
     return this.ask(action, details).catch(() => {});
   }
 
   async index() {
-    return (this.indexes[this.frame.graph] ??= await this.ask("index"));
+    return (this.indexes[this.overview.graph] ??= await this.ask("index"));
   }
 
   async reveal(ops, insidePartitions = true) {
@@ -126,7 +126,7 @@ export class App {
   async activate(item, isSecond) {
     const { graph } = this;
     const first = this.selection?.ops[0];
-    if (item.kind === "stub") return graph.moveCursor(graph.item(item.far), true);
+    if (item.kind === "connector") return graph.moveCursor(graph.item(item.far), true);
     if (item.kind === "end") return this.select({ type: "end", ops: [], key: item.key, title: item.title, hint: item.hint });
     const [op] = graph.within(item).flatMap((each) => each.ops);
     if (isSecond && first && first !== op) return this.select({ type: "pair", ops: [first, op] });
@@ -148,7 +148,7 @@ export class App {
   }
 
   partitionSelection(id) {
-    return { type: "partition", id, ops: this.frame.partitions[id].ops };
+    return { type: "partition", id, ops: this.overview.partitions[id].ops };
   }
 
   // A cut can run through one op.
@@ -161,8 +161,8 @@ export class App {
   }
 
   // Selects something that may be hidden, out of view or in another graph.
-  async jump(selection, graph = this.frame.graph, keepTab = false) {
-    if (graph !== this.frame.graph) await this.act("graph", { name: graph });
+  async jump(selection, graph = this.overview.graph, keepTab = false) {
+    if (graph !== this.overview.graph) await this.act("graph", { name: graph });
     const isFew = selection.ops.length <= 12;
     await this.reveal(isFew ? selection.ops : selection.ops.slice(0, 1), selection.type !== "partition");
     await this.select(selection, keepTab);
@@ -205,8 +205,8 @@ export class App {
       Cuts: () => cutsTab(this),
       Replay: () => this.replay.tab(),
       "What if": () => whatIfTab(this),
-      ...(this.frame.saved && { Saved: () => savedTab(this) }),
-      ...(this.frame.summary.breaks && { Breaks: () => this.sequence.tab() }),
+      ...(this.overview.saved && { Saved: () => savedTab(this) }),
+      ...(this.overview.summary.breaks && { Breaks: () => this.sequence.tab() }),
     };
     const isSwitch = name !== this.shownTab;
     this.tab = this.shownTab = name;
@@ -222,12 +222,12 @@ export class App {
     }
     this.replay.clear();
     const { selection } = this;
-    const card = await detailsOf(this, selection); // its path is drawn whichever tab is open
+    const details = await detailsOf(this, selection); // its path is drawn whichever tab is open
     if (turn !== this.turn) return;
-    this.path = card.path ?? [];
+    this.path = details.path ?? [];
     this.markSelection();
     if (name !== "Details") return;
-    refill(this.panel, card);
+    refill(this.panel, details);
     if (isSwitch || selection !== this.shownSelection) this.panel.scrollTop = 0;
     this.shownSelection = selection;
   }

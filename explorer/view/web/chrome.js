@@ -27,7 +27,7 @@ export function legendOf({ legend }) {
 export function downloads(app) {
   const link = (format) =>
     button(".link", format.toUpperCase(), async () => {
-      saveAs(`${app.frame.name.replace(/\W+/g, "") || "plan"}.${format}`, await app.ask("download", { format }));
+      saveAs(`${app.overview.name.replace(/\W+/g, "") || "plan"}.${format}`, await app.ask("download", { format }));
     });
   return h("span.downloads", {}, "Save as", ["html", "svg", "dot", "json"].map(link));
 }
@@ -41,7 +41,7 @@ export class Toolbar {
       viewport.open();
     };
     this.folding = h("span.tools", {},
-      tool("Expand", "Expand: open the modules, then the partitions", refold(() => app.frame.nextLevel)),
+      tool("Expand", "Expand: open the modules, then the partitions", refold(() => app.overview.nextLevel)),
       tool("Collapse", "Collapse: back to the opening picture", refold(() => 0)),
     );
     this.state = checkbox("Parameters", (show) => app.act("state", { show }));
@@ -59,13 +59,13 @@ export class Toolbar {
     );
   }
 
-  update(frame, isLive) {
-    this.folding.hidden = frame.isSmall;
-    this.state.hidden = !frame.hasState || !isLive;
-    this.state.lastChild.textContent = frame.saved ? "Parameters, saved" : "Parameters";
-    this.state.firstChild.checked = frame.showsState;
-    this.shade.hidden = !frame.measured;
-    this.shade.title = frame.measured ?? "";
+  update(overview, isLive) {
+    this.folding.hidden = overview.isSmall;
+    this.state.hidden = !overview.hasState || !isLive;
+    this.state.lastChild.textContent = overview.saved ? "Parameters, saved" : "Parameters";
+    this.state.firstChild.checked = overview.showsState;
+    this.shade.hidden = !overview.measured;
+    this.shade.title = overview.measured ?? "";
     this.applyShade();
   }
 }

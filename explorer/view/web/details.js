@@ -8,8 +8,8 @@ const MAX_CHIPS = 60;
 
 export async function detailsOf(app, selection) {
   if (!selection) return introduction(app);
-  const cards = { op: opCard, pair: pairCard, partition: partitionCard, ops: listCard, end: endCard };
-  return cards[selection.type](app, selection);
+  const kinds = { op: opDetails, pair: pairDetails, partition: partitionDetails, ops: listDetails, end: endDetails };
+  return kinds[selection.type](app, selection);
 }
 
 export function opChip(app, name, graph) {
@@ -36,7 +36,7 @@ function facts(rows) {
 }
 
 function introduction(app) {
-  const [cut] = app.frame.cuts;
+  const [cut] = app.overview.cuts;
   return [
     h("h4", {}, "Ask the graph"),
     h("ul.tips", {},
@@ -63,9 +63,9 @@ function remedy(app, answer) {
   return button(".button.primary.apply", `Apply: ${answer.change}`, () => app.act("rules", { settings: answer.rules }));
 }
 
-async function opCard(app, { ops: [name] }) {
+async function opDetails(app, { ops: [name] }) {
   const [op, answer] = await Promise.all([app.ask("op", { name }), app.ask("placement", { name })]);
-  // Looking for rules that would fuse it takes a while in a large graph, so the card does not wait.
+  // Looking for rules that would fuse it takes a while in a large graph, so the panel does not wait.
   const reason = h("div", {}, sentences(answer.text));
   if (answer.partitions.every((id) => id === null)) {
     app.ask("why", { ops: [name] }).then((full) => fill(reason, sentences(full.text), remedy(app, full)));
@@ -81,7 +81,7 @@ async function opCard(app, { ops: [name] }) {
       ["Gives", op.gives.map((spec) => h("div", {}, h("code", {}, spec)))],
       ["Becomes", shares.length ? shares : op.primitives],
       ["Module", op.module],
-      [op.forward?.role, op.forward && (op.forward.exists ? opChip(app, op.forward.name, app.frame.forward) : op.forward.name)],
+      [op.forward?.role, op.forward && (op.forward.exists ? opChip(app, op.forward.name, app.overview.forward) : op.forward.name)],
       ["Saved", op.isSaved && "for backward"],
     ]),
     op.source && source(app, op.source),
@@ -119,7 +119,7 @@ function source(app, { place, title, lines }) {
   return [h("h4", {}, `${title}:${current[0]}`), current[1] && h(".source", {}, h("div", {}, rows))];
 }
 
-async function pairCard(app, { ops }) {
+async function pairDetails(app, { ops }) {
   const answer = await app.ask("why", { ops });
   const verdict = h(answer.together ? "span.pill.fused" : "span.pill.apart", {}, answer.together ? "fused" : "apart");
   const element = [
@@ -131,22 +131,22 @@ async function pairCard(app, { ops }) {
   return Object.assign(element, { path: answer.path });
 }
 
-async function partitionCard(app, { id }) {
-  const card = await app.ask("partition", { id });
+async function partitionDetails(app, { id }) {
+  const details = await app.ask("partition", { id });
   const open = (view) => button(".button", view, () => app.code.show(id, view));
   return [
-    h(".heading", {}, h("h3", {}, `P${id}`), h("span.muted", {}, card.size),
-      card.error && h("span.pill.apart", {}, "⚠ fell back to eager")),
-    card.error && h("pre.error", {}, card.error),
+    h(".heading", {}, h("h3", {}, `P${id}`), h("span.muted", {}, details.size),
+      details.error && h("span.pill.apart", {}, "⚠ fell back to eager")),
+    details.error && h("pre.error", {}, details.error),
     h(".chips", {}, ["Primitives", "nvFuser", "Kernels", "CUDA", "Repro"].map(open)),
-    facts(card.facts),
+    facts(details.facts),
     h("h4", {}, "Ops"),
-    opChips(app, card.ops),
-    card.cuts.length > 0 && [h("h4", {}, "Where it is cut"), card.cuts.map((cut) => cutButton(app, cut))],
+    opChips(app, details.ops),
+    details.cuts.length > 0 && [h("h4", {}, "Where it is cut"), details.cuts.map((cut) => cutButton(app, cut))],
   ];
 }
 
-function listCard(app, { ops, title, partitions = [], source: lines }) {
+function listDetails(app, { ops, title, partitions = [], source: lines }) {
   return [
     h(".heading", {}, h("h3", {}, title), h("span.muted", {}, plural(ops.length, "op"))),
     lines && source(app, lines),
@@ -159,6 +159,6 @@ function listCard(app, { ops, title, partitions = [], source: lines }) {
   ];
 }
 
-function endCard(app, { title, hint }) {
+function endDetails(app, { title, hint }) {
   return [h(".heading", {}, h("h3", {}, title)), hint.split("\n").map((line) => h("p", {}, line))];
 }

@@ -1,4 +1,4 @@
-// The picture: shows a frame's SVG, marks ops in it, and turns clicks and keys into calls on the app.
+// The picture: shows an overview's SVG, marks ops in it, and turns clicks and keys into calls on the app.
 
 import { h } from "./dom.js";
 import { Viewport } from "./viewport.js";

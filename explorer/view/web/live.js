@@ -1,4 +1,4 @@
-// The anywidget entry: frames come as a synced trait, and questions go to the kernel as messages.
+// The anywidget entry: overviews come as a synced trait, and questions go to the kernel as messages.
 
 import { App } from "./app.js";
 
@@ -16,10 +16,10 @@ function render({ model, el }) {
       }),
   });
 
-  // A reply can overtake the frame that was sent before it.
+  // A reply can overtake the overview that was sent before it.
   const settle = () => {
     for (const [id, { reply, resolve, reject }] of waiting) {
-      if (!reply || reply.serial > app.frame.serial) continue;
+      if (!reply || reply.serial > app.overview.serial) continue;
       waiting.delete(id);
       if (reply.error) reject(new Error(reply.error));
       else resolve(reply.answer);
@@ -29,8 +29,8 @@ function render({ model, el }) {
     if (waiting.has(reply.id)) waiting.get(reply.id).reply = reply;
     settle();
   };
-  const onFrame = () => {
-    app.show(model.get("frame"));
+  const onOverview = () => {
+    app.show(model.get("overview"));
     settle();
   };
   const onTheme = () => {
@@ -43,15 +43,15 @@ function render({ model, el }) {
   const themes = new MutationObserver(onTheme);
   themes.observe(document.body, { attributeFilter: ["data-jp-theme-light"] });
   model.on("msg:custom", onReply);
-  model.on("change:frame", onFrame);
+  model.on("change:overview", onOverview);
   el.append(app.element);
   onTheme();
-  onFrame();
+  onOverview();
   return () => {
     themes.disconnect();
     app.resizes.disconnect();
     model.off("msg:custom", onReply);
-    model.off("change:frame", onFrame);
+    model.off("change:overview", onOverview);
   };
 }
 

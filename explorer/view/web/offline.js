@@ -25,7 +25,7 @@ export class Offline {
     const change = this.archive.changes[`${this.previous} > ${this.key}`]?.[this.graphName];
     const picture = this.pictures[this.depth];
     const { sequence, pool } = this.archive;
-    this.show({ ...this.plan.frame, sequence, moved: [], ...pool[change], picture, nextLevel: this.depth + 1 });
+    this.show({ ...this.plan.overview, sequence, moved: [], ...pool[change], picture, nextLevel: this.depth + 1 });
   }
 
   async ask(question, details) {
@@ -139,15 +139,15 @@ export class Offline {
 
   // The nearest stored plan in which the ops share a partition.
   remedy(ops) {
-    const { settings } = this.plan.frame;
+    const { settings } = this.plan.overview;
     const names = this.archive.controls.map(([name]) => name);
     const plans = Object.values(this.archive.plans).map((graphs) => graphs[this.graphName]);
-    const edits = (plan) => names.filter((name) => plan.frame.settings[name] !== settings[name]);
+    const edits = (plan) => names.filter((name) => plan.overview.settings[name] !== settings[name]);
     const fusing = plans.filter((plan) => this.shared(ops, plan) !== undefined);
     const [best] = fusing.sort((a, b) => edits(a).length - edits(b).length);
     if (!best) return {};
     const python = (value) => (typeof value === "string" ? `"${value}"` : value ? "True" : "False");
-    const change = edits(best).map((name) => `${name}=${python(best.frame.settings[name])}`);
-    return { rules: best.frame.settings, change: `set ${change.join(" and ")}` };
+    const change = edits(best).map((name) => `${name}=${python(best.overview.settings[name])}`);
+    return { rules: best.overview.settings, change: `set ${change.join(" and ")}` };
   }
 }

@@ -26,7 +26,7 @@ function segments(title, choices, current, choose) {
 }
 
 function controlsOf(app, archive) {
-  const { settings, graph } = app.frame;
+  const { settings, graph } = app.overview;
   const rules = archive.controls.map(([name, title, choices]) => {
     const choose = (value) => app.act("rules", { settings: { ...settings, [name]: value } });
     const [, , help] = choices.find(([value]) => value === settings[name]);
@@ -57,8 +57,8 @@ async function start(main) {
   const archive = await readArchive();
   const controls = h(".page-rules");
   const results = h(".page-results");
-  const backend = new Offline(archive, (frame) => {
-    app.show(frame);
+  const backend = new Offline(archive, (overview) => {
+    app.show(overview);
     refill(controls, controlsOf(app, archive));
   });
   const app = new App(backend);

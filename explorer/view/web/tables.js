@@ -6,14 +6,14 @@ import { button, h, plural } from "./dom.js";
 const MAX_ROWS = 300;
 
 export function partitionsTab(app) {
-  const { partitions } = app.frame;
+  const { partitions } = app.overview;
   if (!partitions.length) return h("p.muted", {}, "These rules form no partition. Click an op to see why.");
   const columns = [
     ["Id", "id", (row) => `P${row.id}${row.fellBack ? " ⚠" : ""}`],
     ["Holds", "kinds", (row) => [h("div", {}, row.kinds), h(".muted", {}, row.module)]],
     ["Ops", "count", (row) => String(row.count)],
     ["Saves", "saves", (row) => row.savesText, "Predicted memory traffic that fusing removes"],
-    app.frame.measured && ["Time", "seconds", (row) => row.secondsText, app.frame.measured],
+    app.overview.measured && ["Time", "seconds", (row) => row.secondsText, app.overview.measured],
   ].filter(Boolean);
   const { key, sign } = app.order;
   const sorted = partitions.toSorted((a, b) => sign * (a[key] > b[key] ? 1 : a[key] < b[key] ? -1 : 0));
@@ -34,7 +34,7 @@ export function partitionsTab(app) {
 }
 
 export function cutsTab(app) {
-  const { cuts, cutCount } = app.frame;
+  const { cuts, cutCount } = app.overview;
   if (!cuts.length) return h("p.muted", {}, "No tensor passes between a partition and another op.");
   return [
     h("p.muted", {}, `${plural(cutCount, "edge")} between a partition and another op, largest first.`),
@@ -44,9 +44,9 @@ export function cutsTab(app) {
 }
 
 export function savedTab(app) {
-  const { summary, tensors, count } = app.frame.saved;
+  const { summary, tensors, count } = app.overview.saved;
   const rows = tensors.map(({ name, op, spec, size }) =>
-    h("tr", {}, h("td", {}, op ? opChip(app, op, app.frame.forward) : name), h("td", {}, spec), h("td", {}, size)),
+    h("tr", {}, h("td", {}, op ? opChip(app, op, app.overview.forward) : name), h("td", {}, spec), h("td", {}, size)),
   );
   return [h("p", {}, summary), h("table.table.saved-table", {}, h("tbody", {}, rows)), rest(rows.length, count)];
 }

@@ -1,4 +1,4 @@
-// The What if tab, and the same edits offered on an op's card.
+// The What if tab, and the same edits offered on an op's details.
 
 import { button, checkbox, copyButton, h } from "./dom.js";
 
@@ -11,7 +11,7 @@ const LISTS = {
 const OPPOSITE = { as_view: "as_compute", as_compute: "as_view" };
 
 function edit(app, list, selectors, isListed) {
-  const settings = { ...app.frame.settings };
+  const settings = { ...app.overview.settings };
   const without = (name) => settings[name].filter((selector) => !selectors.includes(selector));
   settings[list] = [...without(list), ...(isListed ? selectors : [])];
   if (isListed && OPPOSITE[list]) settings[OPPOSITE[list]] = without(OPPOSITE[list]);
@@ -21,7 +21,7 @@ function edit(app, list, selectors, isListed) {
 export function whatIfFor(app, name, op) {
   if (op.support === "none") return null;
   const choice = (list, selector, text) =>
-    checkbox(text, (on) => edit(app, list, [selector], on), app.frame.settings[list].includes(selector));
+    checkbox(text, (on) => edit(app, list, [selector], on), app.overview.settings[list].includes(selector));
   const rows = ["eager", op.isView ? "as_compute" : "as_view", "alone"].map((list) => [
     h("span", {}, LISTS[list][0]),
     choice(list, name, "this op"),
@@ -31,7 +31,7 @@ export function whatIfFor(app, name, op) {
 }
 
 export function whatIfTab(app) {
-  const { expression, settings } = app.frame;
+  const { expression, settings } = app.overview;
   const code = h("pre.expression", {}, expression);
   const heading = h(".row", {}, h("h4", {}, "These rules in Python"), copyButton(() => expression, () => code));
   if (!app.backend.isLive) return [heading, code];

@@ -10,7 +10,7 @@ MAX_LABEL = 44  # characters
 
 @dataclass(eq=False)
 class Node:
-    """`kind` is "op", "end", "stub", or that of a closed group."""
+    """`kind` is "op", "end", "connector", or that of a closed group."""
 
     key: str
     kind: str
@@ -25,7 +25,7 @@ class Node:
     partition: int | None = None
     seconds: float | None = None
     partitions: list[int] = field(default_factory=list)  # those that a closed group hides
-    far: str | None = None  # the node at the other end of a stub
+    far: str | None = None  # the node at the other end of a connector
 
 
 @dataclass(eq=False)
@@ -58,7 +58,7 @@ class Edge:
 
 
 @dataclass(eq=False)
-class Scene:
+class Diagram:
     root: Box
     edges: list[Edge]
 

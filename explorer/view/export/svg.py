@@ -9,19 +9,19 @@ from explorer.capture.breaks import Break
 from explorer.view import assets
 from explorer.view.data.summary import legend_of, summary_of
 from explorer.view.export.pictures import Picture, break_lines, in_sequence
+from explorer.view.graph.diagram import shortened
 from explorer.view.graph.layout import NOTE_WIDTH, TITLE_WIDTH, Rect, columns, lay_out
-from explorer.view.graph.scene import shortened
-from explorer.view.graph.survey import Survey
+from explorer.view.graph.shown import ShownGraph
 from explorer.view.graph.svg import draw, label, rectangle, text_of
 
 MARGIN, LINE, GAP = 12, 17, 28
 
 
-def still(pictures: Sequence[Picture]) -> str:
+def to_svg(pictures: Sequence[Picture]) -> str:
     first = pictures[0][0]
     legend, width = _legend(first)
-    name = shortened(first.plan.program.name)
-    heading = textwrap.wrap(f"{name} under {first.plan.rules!r}", int(width / TITLE_WIDTH))
+    name = shortened(first.grouping.name)
+    heading = textwrap.wrap(f"{name} under {first.grouping.rules!r}", int(width / TITLE_WIDTH))
     heading += filter(None, [summary_of(first).get("breaks")])
     parts = [label(0, LINE * number, line, "title") for number, line in enumerate(heading, 1)]
     top: float = LINE * len(heading) + 10
@@ -36,7 +36,7 @@ def still(pictures: Sequence[Picture]) -> str:
     width, height = right + 2 * MARGIN, top - LINE + 2 * MARGIN
     description = f"The graph of {name}: {summary_of(first)['counts']}"
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" class="fx-still" role="img" data-format="1" width="{width:.0f}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" class="fx-static" role="img" data-format="1" width="{width:.0f}" '
         f'height="{height:.0f}" viewBox="0 0 {width:.0f} {height:.0f}"><title>{text_of(description)}</title>'
         f'<style>{assets.static_styles()}</style><rect width="100%" height="100%" fill="{assets.colour("paper")}"/>'
         f"{_moved(''.join(parts), MARGIN, MARGIN - 4)}</svg>"
@@ -45,14 +45,14 @@ def still(pictures: Sequence[Picture]) -> str:
 
 def _side_by_side(pictures: Sequence[Picture], width: float) -> tuple[str, float, float]:
     parts, left, bottom = [], 0.0, 0.0
-    for survey, scene in pictures:
-        layout = lay_out(scene)
+    for shown, diagram in pictures:
+        layout = lay_out(diagram)
         room = max(layout.width, 300, width if len(pictures) == 1 else 0)
-        summary = (text for name, text in summary_of(survey).items() if name != "breaks")
+        summary = (text for name, text in summary_of(shown).items() if name != "breaks")
         lines = [line for text in summary for line in textwrap.wrap(text, int(room / NOTE_WIDTH))]
         parts += [label(left, LINE * number, line, "note") for number, line in enumerate(lines, 1)]
         start = LINE * (len(lines) + 1)
-        parts.append(_moved(draw(scene, layout, interactive=False), left + (room - layout.width) / 2, start))
+        parts.append(_moved(draw(diagram, layout, interactive=False), left + (room - layout.width) / 2, start))
         left, bottom = left + room + GAP, max(bottom, start + layout.height)
     return "".join(parts), left - GAP, bottom
 
@@ -66,9 +66,9 @@ def _break(graph_break: Break, width: float) -> tuple[str, float, float]:
     return f'<g class="fx-break">{rectangle(Rect(0, 0, width, height), 5)}{"".join(texts)}</g>', width, height
 
 
-def _legend(survey: Survey) -> tuple[str, float]:
+def _legend(shown: ShownGraph) -> tuple[str, float]:
     parts, x = [], 0.0
-    for style, glyph, words in legend_of(survey):
+    for style, glyph, words in legend_of(shown):
         mark = f'<path class="fx-line" d="M{x:.0f},7h20"/>' if style == "cut" else rectangle(Rect(x, 0, 20, 14), 3)
         mark += label(x + 6.5, 11, glyph, "glyph") if glyph else ""
         parts.append(f'<g class="fx-{style}">{mark}{label(x + 25, 11, words, "note")}</g>')

@@ -1,22 +1,22 @@
-"""Replaces long edges with labelled stubs. They cost Graphviz more than nodes do, and are hard to follow."""
+"""Replaces long edges with labelled connectors. They cost Graphviz more than nodes do, and are hard to follow."""
 
 from __future__ import annotations
 
 import heapq
 
-from explorer.view.graph.scene import Box, Edge, Node, Scene, shortened
+from explorer.view.graph.diagram import Box, Diagram, Edge, Node, shortened
 
 MAX_SPAN = 12  # ranks
 MAX_EDGES = 400
 MAX_TOTAL_SPAN = 800
 
 
-def shorten_edges(scene: Scene) -> None:
-    ranks = _ranks(scene)
+def shorten_edges(diagram: Diagram) -> None:
+    ranks = _ranks(diagram)
     kept: set[Edge] = set()
     long = []
     total = 0
-    for edge in sorted(scene.edges, key=lambda edge: abs(ranks[edge.target] - ranks[edge.source])):
+    for edge in sorted(diagram.edges, key=lambda edge: abs(ranks[edge.target] - ranks[edge.source])):
         span = ranks[edge.target] - ranks[edge.source]
         edge.points_up = span < 0
         total += abs(span)
@@ -24,36 +24,36 @@ def shorten_edges(scene: Scene) -> None:
             long.append(edge)
         else:
             kept.add(edge)
-    scene.edges = [edge for edge in scene.edges if edge in kept]
+    diagram.edges = [edge for edge in diagram.edges if edge in kept]
 
     leaving: dict[Node, list[Edge]] = {}
     arriving: dict[Node, list[Edge]] = {}
     for edge in long:
         leaving.setdefault(edge.source, []).append(edge)
         arriving.setdefault(edge.target, []).append(edge)
-    parents = {child: box for box in (scene.root, *scene.boxes) for child in box.children}
+    parents = {child: box for box in (diagram.root, *diagram.boxes) for child in box.children}
     for node, edges in leaving.items():
-        stub = _stub(parents[node], f"to:{node.key}", "to", [edge.target for edge in edges])
-        scene.edges.append(Edge(node, stub, hint=edges[0].hint, classes=("stub",)))
+        connector = _connector(parents[node], f"to:{node.key}", "to", [edge.target for edge in edges])
+        diagram.edges.append(Edge(node, connector, hint=edges[0].hint, classes=("connector",)))
     for node, edges in arriving.items():
-        stub = _stub(parents[node], f"from:{node.key}", "from", [edge.source for edge in edges])
-        scene.edges.append(Edge(stub, node, hint=edges[0].hint, classes=("stub",)))
+        connector = _connector(parents[node], f"from:{node.key}", "from", [edge.source for edge in edges])
+        diagram.edges.append(Edge(connector, node, hint=edges[0].hint, classes=("connector",)))
 
 
-def _stub(parent: Box, key: str, word: str, far: list[Node]) -> Node:
+def _connector(parent: Box, key: str, word: str, far: list[Node]) -> Node:
     more = f" +{len(far) - 1}" if len(far) > 1 else ""
     hint = f"{word} {', '.join(node.title for node in far[:12])}{' …' if len(far) > 12 else ''}"
-    stub = Node(key, "stub", f"{word} {shortened(far[0].title, 22)}{more}", hint=hint, far=far[0].key)
-    parent.children.append(stub)
-    return stub
+    connector = Node(key, "connector", f"{word} {shortened(far[0].title, 22)}{more}", hint=hint, far=far[0].key)
+    parent.children.append(connector)
+    return connector
 
 
-def _ranks(scene: Scene) -> dict[Node, int]:
+def _ranks(diagram: Diagram) -> dict[Node, int]:
     """Close to the ranks that Graphviz will give."""
-    order = {node: index for index, node in enumerate(_ordered(scene))}
+    order = {node: index for index, node in enumerate(_ordered(diagram))}
     below: dict[Node, list[Node]] = {node: [] for node in order}
     above = dict.fromkeys(order, 0)
-    for edge in scene.edges:
+    for edge in diagram.edges:
         upper, lower = sorted((edge.source, edge.target), key=order.__getitem__)
         below[upper].append(lower)
         above[lower] += 1
@@ -67,13 +67,13 @@ def _ranks(scene: Scene) -> dict[Node, int]:
     return ranks
 
 
-def _ordered(scene: Scene) -> list[Node]:
-    """Topologically. A cycle is entered at the node that comes first in the scene."""
-    nodes = scene.nodes
+def _ordered(diagram: Diagram) -> list[Node]:
+    """Topologically. A cycle is entered at the node that comes first in the diagram."""
+    nodes = diagram.nodes
     numbers = {node: number for number, node in enumerate(nodes)}
     waiting = [0] * len(nodes)
     users: list[list[int]] = [[] for _ in nodes]
-    for edge in scene.edges:
+    for edge in diagram.edges:
         waiting[numbers[edge.target]] += 1
         users[numbers[edge.source]].append(numbers[edge.target])
     ready = [number for number, count in enumerate(waiting) if not count]

@@ -1,4 +1,4 @@
-"""A frame: all that the canvas shows before anything is selected, ready for JSON."""
+"""The overview: all that the canvas shows before anything is selected, ready for JSON."""
 
 from __future__ import annotations
 
@@ -6,17 +6,18 @@ from collections import Counter
 from typing import Any
 
 from explorer.cost.saved import saved_tensors
+from explorer.cost.traffic import traffic
 from explorer.explain.cuts import Cut
 from explorer.explain.diff import Diff
 from explorer.graph.ops import producer
 from explorer.partition.rules import SELECTORS, Rules, settings_of
 from explorer.view.data.summary import legend_of, summary_of
 from explorer.view.graph.compose import compose, kinds_of
+from explorer.view.graph.diagram import Box, Diagram, Node
 from explorer.view.graph.folding import Folding
 from explorer.view.graph.layout import lay_out
 from explorer.view.graph.outline import main_ops
-from explorer.view.graph.scene import Box, Node, Scene
-from explorer.view.graph.survey import Survey
+from explorer.view.graph.shown import ShownGraph
 from explorer.view.graph.svg import draw
 from explorer.wording import counted, format_bytes, format_seconds
 
@@ -26,47 +27,47 @@ MAX_SAVED = 300
 Json = dict[str, Any]
 
 
-def plan_part(survey: Survey) -> Json:
+def plan_part(shown: ShownGraph, recompute: bool) -> Json:
     """What does not depend on the folding."""
-    plan, row = survey.plan, survey.row
+    grouping, row = shown.grouping, shown.row
     clock = "kernel time" if row and row.kernel else "wall time"
     return {
-        "name": plan.program.name,
-        "graph": survey.name,
-        "forward": survey.graph.forward_name,
-        "settings": editable(plan.rules),
-        "expression": repr(plan.rules),
-        "summary": summary_of(survey),
-        "hasTimings": survey.timings is not None,
-        "legend": legend_of(survey),
-        "isSmall": survey.outline.is_small,
-        "hasState": any(end.is_state for end in survey.outline.flow.ends),
-        "partitions": [_partition_row(survey, id_) for id_ in range(len(survey.partitioning.partitions))],
-        "cuts": [cut_entry(cut) for cut in survey.cuts[:MAX_CUTS]],
-        "cutCount": len(survey.cuts),
-        "saved": _saved(survey),
-        "measured": f"Each partition's {clock}: {row.executor} executor, {survey.timings.hardware}"
-        if survey.timings and row and survey.measured
+        "name": grouping.name,
+        "graph": shown.name,
+        "forward": shown.graph.forward_name,
+        "settings": editable(grouping.rules),
+        "expression": repr(grouping.rules),
+        "summary": summary_of(shown),
+        "hasTimings": shown.timings is not None,
+        "legend": legend_of(shown),
+        "isSmall": shown.outline.is_small,
+        "hasState": any(end.is_state for end in shown.outline.flow.ends),
+        "partitions": [_partition_row(shown, id_) for id_ in range(len(shown.partitioning.partitions))],
+        "cuts": [cut_entry(cut) for cut in shown.cuts[:MAX_CUTS]],
+        "cutCount": len(shown.cuts),
+        "saved": _saved(shown, recompute),
+        "measured": f"Each partition's {clock}: {row.executor} executor, {shown.timings.hardware}"
+        if shown.timings and row and shown.measured
         else None,
     }
 
 
-def change_part(diff: Diff | None, survey: Survey) -> Json:
+def change_part(diff: Diff | None, shown: ShownGraph) -> Json:
     if diff is None:
         return {"change": None, "moved": []}
-    scope = f", {survey.scope}" if survey.scope else ""
-    return {"change": f"Since the last change{scope}: {diff}", "moved": list(diff.moved[survey.name])}
+    scope = f", {shown.scope}" if shown.scope else ""
+    return {"change": f"Since the last change{scope}: {diff}", "moved": list(diff.moved[shown.name])}
 
 
-def picture_of(survey: Survey, folding: Folding, shows_state: bool) -> Json:
-    scene = compose(survey, folding, shows_state)
-    layout = lay_out(scene)
+def picture_of(shown: ShownGraph, folding: Folding, shows_state: bool) -> Json:
+    diagram = compose(shown, folding, shows_state)
+    layout = lay_out(diagram)
     return {
-        "svg": draw(scene, layout, interactive=True),
+        "svg": draw(diagram, layout, interactive=True),
         "width": layout.width,
         "height": layout.height,
-        "items": _items(scene),
-        "cuts": [edge.cut for edge in scene.edges],
+        "items": _items(diagram),
+        "cuts": [edge.cut for edge in diagram.edges],
     }
 
 
@@ -85,16 +86,16 @@ def cut_entry(cut: Cut) -> Json:
     }
 
 
-def modules_of(survey: Survey, partition: int) -> list[str]:
+def modules_of(shown: ShownGraph, partition: int) -> list[str]:
     """The one with the most ops first."""
-    origins = (survey.graph.origins.get(op.name) for op in main_ops(survey.partitioning.partition_ops[partition]))
+    origins = (shown.graph.origins.get(op.name) for op in main_ops(shown.partitioning.partition_ops[partition]))
     return [name for name, _ in Counter(origin.module for origin in origins if origin and origin.module).most_common()]
 
 
-def _items(scene: Scene) -> list[Json]:
-    parents = {child: box.key for box in scene.boxes for child in box.children}
+def _items(diagram: Diagram) -> list[Json]:
+    parents = {child: box.key for box in diagram.boxes for child in box.children}
     items = []
-    for item in scene.root.walk():
+    for item in diagram.root.walk():
         own: Json = {"key": item.key, "kind": item.kind, "title": item.title, "partition": item.partition}
         own |= {"parent": parents.get(item), "isBox": isinstance(item, Box), "ops": [], "partitions": []}
         if isinstance(item, Node):
@@ -104,33 +105,30 @@ def _items(scene: Scene) -> list[Json]:
     return items
 
 
-def _partition_row(survey: Survey, id_: int) -> Json:
-    ops, seconds = survey.partitioning.partition_ops[id_], survey.seconds(id_)
-    eager, fused = survey.plan.traffic().partitions[survey.name, id_]
+def _partition_row(shown: ShownGraph, id_: int) -> Json:
+    ops, seconds = shown.partitioning.partition_ops[id_], shown.seconds(id_)
+    eager, fused = traffic(shown.partitioning).partitions[id_]
     return {
         "id": id_,
         "ops": [op.name for op in ops],
         "count": len(ops),
         "kinds": kinds_of(ops),
-        "module": next(iter(modules_of(survey, id_)), ""),
+        "module": next(iter(modules_of(shown, id_)), ""),
         "saves": eager - fused,
         "savesText": format_bytes(eager - fused),
         "seconds": seconds or 0,
         "secondsText": format_seconds(seconds) if seconds else "",
-        "fellBack": survey.fell_back(id_),
+        "fellBack": shown.fell_back(id_),
     }
 
 
-def _saved(survey: Survey) -> Json | None:
-    forward = survey.forward.graph
-    if not any(
-        p.graph.is_backward and p.graph.forward_name == forward.name for p in survey.plan._grouping.graphs.values()
-    ):
+def _saved(shown: ShownGraph, recompute: bool) -> Json | None:
+    forward = shown.forward.graph
+    if not any(p.graph.is_backward and p.graph.forward_name == forward.name for p in shown.grouping.graphs.values()):
         return None
     pairs = zip(saved_tensors(forward), forward.saved, strict=True)
     saved = sorted(pairs, key=lambda pair: (pair[0].is_input, -pair[0].bytes))
     extra = sum(tensor.bytes for tensor, _ in saved if not tensor.is_input)
-    recompute = survey.plan.program._captured.subject.recompute
     keeper, tensors = forward.name.capitalize(), counted(len(saved), "tensor")
     kept = f"{keeper} keeps {tensors} for backward, {format_bytes(extra)} beyond its inputs."
     rest = "Backward recomputes what is cheap; recompute=False saves that too." if recompute else "None is recomputed."

@@ -1,9 +1,8 @@
-"""One graph of one plan, with what the picture and the panels both need computed once."""
+"""One graph of a grouping, with the run that timed it. What the picture and the panels share is worked out once."""
 
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from torch import fx
 
@@ -11,26 +10,24 @@ from explorer.capture.breaks import Break
 from explorer.explain.cuts import Crossing, Cut, crossings, cuts
 from explorer.explain.replay import ReplayStep, replay
 from explorer.explain.sequence import Pair, running_order
+from explorer.partition.grouping import Grouping
 from explorer.partition.rules import settings_of
 from explorer.results.timings import PartitionTiming, Row, Timings
 from explorer.view.graph.flow import Flow
 from explorer.view.graph.outline import Outline
 
-if TYPE_CHECKING:
-    from explorer.plan import Plan
 
-
-class Survey:
-    def __init__(self, plan: Plan, graph: str, timings: Timings | None = None) -> None:
-        self.plan, self.name = plan, graph
-        self.partitioning = plan._grouping.graphs[graph]
+class ShownGraph:
+    def __init__(self, grouping: Grouping, graph: str, timings: Timings | None = None) -> None:
+        self.grouping, self.name = grouping, graph
+        self.partitioning = grouping.graphs[graph]
         self.graph = self.partitioning.graph
-        self.forward = plan._grouping.graphs[self.graph.forward_name]
+        self.forward = grouping.graphs[self.graph.forward_name]
         self.attach(timings)
 
     def attach(self, timings: Timings | None) -> None:
         """Take the latest row that ran these rules, if there is one."""
-        settings = settings_of(self.plan.rules)
+        settings = settings_of(self.grouping.rules)
         self.timings = timings
         self.row: Row | None = next((r for r in reversed(timings.rows if timings else ()) if r.rules == settings), None)
         ran = self.row.partitions if self.row else ()
@@ -60,12 +57,12 @@ class Survey:
 
     @cached_property
     def order(self) -> list[Pair | Break]:
-        return running_order((p.graph for p in self.plan._grouping.graphs.values()), self.plan.program.breaks)
+        return running_order((p.graph for p in self.grouping.graphs.values()), self.grouping.breaks)
 
     @property
     def scope(self) -> str:
         """What a figure for the whole plan covers, where that is more than this graph."""
-        count = len(self.plan._grouping.graphs)
+        count = len(self.grouping.graphs)
         is_one_pair = sum(not isinstance(item, Break) for item in self.order) == 1
         return "" if count == 1 else "forward + backward" if is_one_pair else f"all {count} graphs"
 

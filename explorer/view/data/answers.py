@@ -5,25 +5,26 @@ from __future__ import annotations
 import textwrap
 from functools import lru_cache
 
+from explorer.cost.traffic import traffic
 from explorer.explain.paths import consumers, neighbours
-from explorer.explain.reasons import primitive_names, reason_for
+from explorer.explain.reasons import is_barred, primitive_names, reason_for
 from explorer.explain.replay import groups_after
 from explorer.explain.why import why
 from explorer.graph.ops import Graph, is_view, kind_name, producer, specs_of, target_name
 from explorer.graph.origin import Origin
 from explorer.results import tables
-from explorer.view.data.frame import Json, cut_entry, editable, modules_of
+from explorer.view.data.overview import Json, cut_entry, editable, modules_of
 from explorer.view.graph.compose import SUPPORT_NAMES
-from explorer.view.graph.survey import Survey
+from explorer.view.graph.shown import ShownGraph
 from explorer.wording import counted, format_bytes, listed
 
 CONTEXT_LINES = 3
 MAX_LISTED = 8
 
 
-def index(survey: Survey) -> Json:
+def index(shown: ShownGraph) -> Json:
     """What search looks through. An op's place is a position in `places`."""
-    graph, places = survey.graph, _places(survey.graph)
+    graph, places = shown.graph, _places(shown.graph)
     origins = {(origin.file, origin.line): origin for origin in graph.origins.values()}
     ops = []
     for op in graph.ops:
@@ -34,9 +35,9 @@ def index(survey: Survey) -> Json:
     return {"ops": ops, "places": [[str(origins[place]), origins[place].text()] for place in places]}
 
 
-def op_card(survey: Survey, name: str) -> Json:
+def op_details(shown: ShownGraph, name: str) -> Json:
     """What no rule changes."""
-    op, graph, p = survey.ops[name], survey.graph, survey.partitioning
+    op, graph, p = shown.ops[name], shown.graph, shown.partitioning
     origin, support = graph.origins.get(name), p.verdicts[op].support
     takes = [str(spec) for operand in op.all_input_nodes for spec in specs_of(operand)]
     return {
@@ -50,50 +51,50 @@ def op_card(survey: Survey, name: str) -> Json:
         "primitives": ", ".join(primitive_names(p, op)),
         "module": origin and origin.module,
         "source": origin and _source(graph, origin),
-        "forward": _forward_op(survey, name),
+        "forward": _forward_op(shown, name),
         "isSaved": not graph.is_backward and any(producer(value) is op for value in graph.saved),
-        "neighbours": list(dict.fromkeys(other.name for other in neighbours(op) if other.name in survey.ops))[
+        "neighbours": list(dict.fromkeys(other.name for other in neighbours(op) if other.name in shown.ops))[
             :MAX_LISTED
         ],
-        "users": [other.name for other in consumers(op) if other.name in survey.ops],
+        "users": [other.name for other in consumers(op) if other.name in shown.ops],
     }
 
 
-def placement(survey: Survey, name: str) -> Json:
+def placement(shown: ShownGraph, name: str) -> Json:
     """Where these rules put an op. A partition of None is eager."""
-    op, pieces = survey.ops[name], survey.outline.pieces_named(name)
+    op, pieces = shown.ops[name], shown.outline.pieces_named(name)
     return {
-        "text": reason_for(survey.partitioning, op),
+        "text": reason_for(shown.partitioning, op),
         "partitions": [piece.partition for piece in pieces],
         "shares": [[piece.partition, ", ".join(piece.primitives)] for piece in pieces if piece.primitives],
-        "isBarred": op in survey.partitioning.log.barred,
+        "isBarred": is_barred(shown.partitioning, op),
     }
 
 
-def answer(survey: Survey, ops: list[str], suggest: bool = True) -> Json:
-    found = why(survey.partitioning, *(survey.ops[name] for name in ops), suggest=suggest)
-    card: Json = {"text": found.text, "together": found.together, "path": list(found.path)}
+def answer(shown: ShownGraph, ops: list[str], suggest: bool = True) -> Json:
+    found = why(shown.partitioning, *(shown.ops[name] for name in ops), suggest=suggest)
+    reply: Json = {"text": found.text, "together": found.together, "path": list(found.path)}
     if found.rules:
-        card |= {"rules": editable(found.rules), "change": found.change}
-    return card
+        reply |= {"rules": editable(found.rules), "change": found.change}
+    return reply
 
 
-def partition_card(survey: Survey, id: int) -> Json:
-    p = survey.partitioning
+def partition_details(shown: ShownGraph, id: int) -> Json:
+    p = shown.partitioning
     ops = [op.name for op in p.partition_ops[id]]
     primitives = sum(not p.primitives.nodes[number].is_getitem for number in p.partitions[id])
-    eager, fused = survey.plan.traffic().partitions[survey.name, id]
+    eager, fused = traffic(shown.partitioning).partitions[id]
     facts = [
-        ["Modules", listed(modules_of(survey, id))],
+        ["Modules", listed(modules_of(shown, id))],
         ["Traffic", f"{format_bytes(eager)} in eager → {format_bytes(fused)}, predicted"],
     ]
-    if (timing := survey.measured.get(id)) and survey.timings and survey.row:
+    if (timing := shown.measured.get(id)) and shown.timings and shown.row:
         against = f", against {tables.duration(timing.eager_seconds)} in eager" if timing.eager_seconds else ""
         facts += [
-            ["Ran", f"{timing.status}, {survey.row.executor} executor, {survey.timings.hardware}"],
+            ["Ran", f"{timing.status}, {shown.row.executor} executor, {shown.timings.hardware}"],
             [
                 "Time",
-                f"{tables.duration(timing.seconds)}{against}, {survey.timings.provenance}" if timing.seconds else "",
+                f"{tables.duration(timing.seconds)}{against}, {shown.timings.provenance}" if timing.seconds else "",
             ],
             ["Kernels", tables.kernel_list(timing)],
             ["Bandwidth", f"{timing.bandwidth_share:.0%} of this card's" if timing.bandwidth_share else ""],
@@ -104,21 +105,21 @@ def partition_card(survey: Survey, id: int) -> Json:
         "size": f"{counted(len(ops), 'op')}, {counted(primitives, 'primitive')}",
         "ops": ops,
         "facts": facts,
-        "error": timing.error if timing and survey.fell_back(id) else None,
-        "cuts": [cut_entry(c) for c in survey.cuts if c.producer in inside or c.consumer in inside][:MAX_LISTED],
+        "error": timing.error if timing and shown.fell_back(id) else None,
+        "cuts": [cut_entry(c) for c in shown.cuts if c.producer in inside or c.consumer in inside][:MAX_LISTED],
     }
 
 
-def replay_step(survey: Survey, count: int) -> Json:
+def replay_step(shown: ShownGraph, count: int) -> Json:
     """The state after `count` steps."""
-    total = len(survey.steps)
+    total = len(shown.steps)
     count = min(count, total)
-    card = {"count": count, "total": total, "groups": groups_after(survey.partitioning, count)}
+    reply = {"count": count, "total": total, "groups": groups_after(shown.partitioning, count)}
     if not count:
         opening = "The partitioner walks from the last op to the first, and merges each with its users if it can."
-        return card | {"kind": None, "text": opening, "ops": [], "path": []}
-    step = survey.steps[count - 1]
-    return card | {"kind": step.kind, "text": step.sentence, "ops": list(step.ops), "path": list(step.path)}
+        return reply | {"kind": None, "text": opening, "ops": [], "path": []}
+    step = shown.steps[count - 1]
+    return reply | {"kind": step.kind, "text": step.sentence, "ops": list(step.ops), "path": list(step.path)}
 
 
 @lru_cache(maxsize=2)
@@ -140,11 +141,11 @@ def _source(graph: Graph, origin: Origin) -> Json:
     return {"place": places[origin.file, origin.line], "title": origin.title, "lines": lines}
 
 
-def _forward_op(survey: Survey, name: str) -> Json | None:
-    source = survey.graph.forward_ops.get(name)
+def _forward_op(shown: ShownGraph, name: str) -> Json | None:
+    source = shown.graph.forward_ops.get(name)
     if source is None:
         return None
-    exists = source in survey.forward.graph.origins
+    exists = source in shown.forward.graph.origins
     return {"role": "Recomputes" if source == name else "Gradient of", "name": source, "exists": exists}
 
 

@@ -15,6 +15,7 @@ from explorer.explain.remedy import shared_partitions
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
 from explorer.results.timings import Timings
+from explorer.view.data import answers
 from explorer.view.data.code import code_views
 from explorer.view.data.figures import PIXELS_PER_INCH, png_of, results_of
 from explorer.view.data.overview import Json, change_part, picture_of, plan_part

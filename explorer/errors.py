@@ -11,6 +11,17 @@ class ExplorerError(Exception):
     """Every error that the package raises on purpose."""
 
 
+class Advised(ExplorerError):
+    """Its `advice` names the Python `argument` to pass, so a caller with a control for that can show `cause` alone."""
+
+    def __init__(self, cause: str, argument: str, advice: str) -> None:
+        super().__init__(cause, argument, advice)
+        self.cause, self.argument, self.advice = cause, argument, advice
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.advice}"
+
+
 class ExplorerWarning(UserWarning):
     """Every warning that the package gives."""
 

@@ -11,7 +11,7 @@ import torch
 
 from explorer.graph.spec import TensorSpec
 from explorer.measure.trial import Results, Trial
-from explorer.results.timings import Agreement
+from explorer.results.values import Agreement
 
 # A few roundings' worth, by the coarsest dtype that the program computes in.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-4, torch.float64: 1e-9}

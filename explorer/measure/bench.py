@@ -30,7 +30,8 @@ from explorer.partition.rules import Rules, settings_of
 from explorer.primitives.lowered import Lowered, Subject
 from explorer.primitives.recorded import Recorded
 from explorer.progress import Progress
-from explorer.results.timings import Agreement, Row, Stat, Timings
+from explorer.results.timings import Timings
+from explorer.results.values import Agreement, Row, Stat
 from explorer.torch_internals import pytree
 from explorer.torch_internals.dynamo import with_own_cache
 

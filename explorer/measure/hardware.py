@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from explorer.results.timings import Hardware
+from explorer.results.values import Hardware
 
 _COPY_BYTES = 1 << 30
 _COPIES = 9

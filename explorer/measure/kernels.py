@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import torch
 
 from explorer.errors import ExplorerError
-from explorer.results.timings import Kernel
+from explorer.results.values import Kernel
 from explorer.torch_internals import gpu_events, spin
 
 Event = tuple[str, int, int]  # name, start and length in ns

@@ -17,7 +17,7 @@ from explorer.measure import kernels
 from explorer.measure.trial import Step, Trial
 from explorer.progress import Progress
 from explorer.results.tables import op_list
-from explorer.results.timings import Kernel, PartitionTiming, ratio
+from explorer.results.values import Kernel, PartitionTiming, ratio
 
 Run = Callable[..., Sequence[torch.Tensor]]
 Observer = Callable[[Site, Run, tuple[torch.Tensor, ...]], Sequence[torch.Tensor]]

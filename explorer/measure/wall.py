@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from explorer.measure.trial import Step, Trial
-from explorer.results.timings import Stat
+from explorer.results.values import Stat
 
 SAMPLE_SECONDS = 0.003  # long enough to hide the clock and the final synchronisation
 BUDGET_SECONDS = 0.1  # for each runner

@@ -9,7 +9,7 @@ import math
 import types
 import typing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self
 
 from explorer.errors import ExplorerError
 from explorer.files import PathLike, as_path, write_text
@@ -17,44 +17,47 @@ from explorer.files import PathLike, as_path, write_text
 FORMAT = 1
 ADDED_LATER = {"added_later": True}  # the metadata of a field that older files lack: it takes its default
 _MAX_DEPTH = 32
-Result = TypeVar("Result")
 
 
-def as_dict(result: Any) -> dict[str, Any]:
-    try:
-        fields = json.loads(json.dumps(dataclasses.asdict(result)))  # tuples become lists
-    except TypeError as error:
-        raise ExplorerError(f"This {type(result).__name__} cannot be written as JSON: {error}.") from None
-    return {"format": FORMAT, "kind": type(result).__name__, **fields}
+class Stored:
+    """The files of a dataclass. Timings anywhere in what is loaded count as recorded."""
 
+    def to_dict(self: Any) -> dict[str, Any]:
+        try:
+            fields = json.loads(json.dumps(dataclasses.asdict(self)))  # tuples become lists
+        except TypeError as error:
+            raise ExplorerError(f"This {type(self).__name__} cannot be written as JSON: {error}.") from None
+        return {"format": FORMAT, "kind": type(self).__name__, **fields}
 
-def save(result: Any, path: PathLike) -> Path:
-    data, name = as_dict(result), type(result).__name__
-    try:
-        _check_plain(data, name.lower())
-    except ValueError as error:
-        raise ExplorerError(f"This {name} cannot be written as JSON: {error}.") from None
-    return write_text(path, json.dumps(data) + "\n")
+    def save(self, path: PathLike) -> Path:
+        data = self.to_dict()
+        try:
+            _check_plain(data, data["kind"].lower())
+        except ValueError as error:
+            raise ExplorerError(f"This {data['kind']} cannot be written as JSON: {error}.") from None
+        return write_text(path, json.dumps(data) + "\n")
 
-
-def load(cls: type[Result], path: PathLike) -> Result:
-    source = as_path(path)
-    try:
-        data = json.loads(source.read_bytes())
-    except OSError as error:
-        raise ExplorerError(f"Cannot read {source}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise ExplorerError(f"{source} is damaged, or is not JSON: {error}.") from None
-    version = data.get("format") if isinstance(data, dict) else None
-    if type(version) is int and version > FORMAT:
-        raise ExplorerError(f"{source} has format {version}, newer than this package reads. Upgrade fusion-explorer.")
-    if version != FORMAT or data.get("kind") != cls.__name__:
-        found = f": it holds a {data['kind']}" if version == FORMAT and "kind" in data else ""
-        raise ExplorerError(f"{source} was not written by {cls.__name__}.save{found}.")
-    try:
-        return _checked(cls, data, cls.__name__.lower())  # type: ignore[no-any-return]
-    except (ValueError, OverflowError, RecursionError) as error:
-        raise ExplorerError(f"{source} is damaged: {error}.") from None
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        source = as_path(path)
+        try:
+            data = json.loads(source.read_bytes())
+        except OSError as error:
+            raise ExplorerError(f"Cannot read {source}: {error.strerror}.") from None
+        except (ValueError, RecursionError) as error:
+            raise ExplorerError(f"{source} is damaged, or is not JSON: {error}.") from None
+        version = data.get("format") if isinstance(data, dict) else None
+        if type(version) is int and version > FORMAT:
+            raise ExplorerError(
+                f"{source} has format {version}, newer than this package reads. Upgrade fusion-explorer."
+            )
+        if version != FORMAT or data.get("kind") != cls.__name__:
+            found = f": it holds a {data['kind']}" if version == FORMAT and "kind" in data else ""
+            raise ExplorerError(f"{source} was not written by {cls.__name__}.save{found}.")
+        try:
+            return _checked(cls, data, cls.__name__.lower())  # type: ignore[no-any-return]
+        except (ValueError, OverflowError, RecursionError) as error:
+            raise ExplorerError(f"{source} is damaged: {error}.") from None
 
 
 _annotations: Any = functools.cache(typing.get_type_hints)
@@ -75,6 +78,7 @@ def _checked(kind: Any, value: Any, where: str) -> Any:
             if field.name not in value and field.metadata != ADDED_LATER:
                 raise ValueError(f"{where}.{field.name} is missing")
         given = {name: _checked(part, value[name], f"{where}.{name}") for name, part in fields.items() if name in value}
+        given |= {"provenance": "recorded"} if "provenance" in given else {}
         return kind(**given)  # type: ignore[operator]
     if kind in (int, float):
         if type(value) in (int, kind) and 0 <= float(value) < math.inf:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from explorer.errors import choice
-from explorer.files import PathLike
-from explorer.results import storage, tables
-from explorer.results.timings import KINDS, Hardware, Provenance, Row, Timings
+from explorer.results import tables
+from explorer.results.storage import ADDED_LATER, Stored
+from explorer.results.timings import Timings
+from explorer.results.values import KINDS, Hardware, Provenance, Regimes, Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,23 +27,11 @@ class SweepPoint:
     timings: Timings
 
 
-@dataclass(frozen=True)
-class Regimes:
-    """A call takes `launch_seconds` while it is small, and `seconds_per_size` times its size once it is large."""
-
-    launch_seconds: float
-    seconds_per_size: float
-
-    @property
-    def crossing(self) -> float:
-        """The size at which the two are equal."""
-        return self.launch_seconds / self.seconds_per_size
-
-
 @dataclass(frozen=True, repr=False)
-class Sweep:
+class Sweep(Stored):
     points: tuple[SweepPoint, ...]  # by increasing size
     skipped: tuple[str, ...] = ()  # why each missing size is missing
+    axis: str = field(default="size", metadata=ADDED_LATER)  # what the size is the size of
 
     def __post_init__(self) -> None:
         sizes = [0, *self.sizes]
@@ -69,7 +57,8 @@ class Sweep:
 
     @property
     def origin(self) -> str:
-        return self.points[-1].timings.origin
+        rows = [replace(row, label=f"size {size}") for size, row in self.series().items()]
+        return self.points[-1].timings._origin_of(rows)
 
     @property
     def notes(self) -> list[str]:
@@ -98,21 +87,10 @@ class Sweep:
         return Regimes(statistics.median_low(launches), rate)
 
     def plot(self, *, dark: bool = False) -> Figure:
-        from explorer.results.plots.timings import plot_sweep
+        from explorer.results.plots.sweep import plot_sweep
 
-        return plot_sweep(self, dark=dark)
-
-    def to_dict(self) -> dict[str, Any]:
-        return storage.as_dict(self)
-
-    def save(self, path: PathLike) -> Path:
-        return storage.save(self, path)
-
-    @classmethod
-    def load(cls, path: PathLike) -> Sweep:
-        sweep = storage.load(cls, path)
-        points = (SweepPoint(point.size, replace(point.timings, provenance="recorded")) for point in sweep.points)
-        return replace(sweep, points=tuple(points))
+        by_size = {point.size: point.timings for point in self.points}
+        return plot_sweep(by_size, self.regimes(), (self.subject, self.origin, self.axis), self.notes, dark=dark)
 
     def _table(self) -> tables.Table:
         records = [

@@ -7,12 +7,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from explorer.results.values import Measurement, PartitionTiming, Row
 from explorer.wording import format_bytes, format_seconds
-
-if TYPE_CHECKING:
-    from explorer.results.timings import Hardware, PartitionTiming, Row, Timings
 
 _ALARM = re.compile(r"^(WRONG|FALLBACK|MISSED|FAILED|UNRELIABLE)")
 _FALLBACKS_LISTED = 3
@@ -80,20 +77,13 @@ def _text(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def origin(rows: Iterable[Row], hardware: Hardware, provenance: str, date: str) -> str:
-    executors = ", ".join(dict.fromkeys(row.executor for row in rows if row.kind == "fused"))
-    return " · ".join(
-        filter(None, [executors and f"{executors} executor", str(hardware), f"{provenance} {date}".strip()])
-    )
-
-
 def marks(row: Row) -> str:
     """What must not be missed about a row."""
     fallbacks = f"FALLBACK in {len(row.fallbacks)} of {len(row.partitions)} partitions" if row.fallbacks else ""
     return ", ".join(filter(None, ["WRONG RESULT" if row.is_wrong else "", fallbacks]))
 
 
-def of_timings(timings: Timings) -> Table:
+def of_timings(timings: Measurement) -> Table:
     ranked = timings.ranking() if timings.is_ranking else [(None, row) for row in timings.rows]
     shared = Counter(place for place, _ in ranked)
     records = [
@@ -119,17 +109,12 @@ def of_timings(timings: Timings) -> Table:
     )
 
 
-def _own_eager(timings: Timings, row: Row, clock: str) -> str:
+def _own_eager(timings: Measurement, row: Row, clock: str) -> str:
     return _text(timings._baseline_of(row).time(clock)) if timings._has_other_eager(row) else ""
 
 
-def fits_prediction(row: Row) -> bool:
-    """The prediction is for partitions that really ran fused."""
-    return row.executor != "aten" and not row.fallbacks
-
-
-def _prediction(timings: Timings, row: Row) -> str:
-    if not fits_prediction(row):
+def _prediction(timings: Measurement, row: Row) -> str:
+    if not row.has_prediction:
         return ""
     factor = times(timings.predicted_speedup(row)) if row.kind == "fused" else ""
     return size(row.predicted_bytes) + (f" ({factor})" if factor else "")
@@ -146,7 +131,7 @@ def warnings_for(rows: Iterable[Row]) -> list[str]:
     return notes
 
 
-def _method(timings: Timings) -> list[str]:
+def _method(timings: Measurement) -> list[str]:
     rows = timings.rows
     notes = [f"{row.label} is also the plan of: {'; '.join(row.same_plan)}." for row in rows if row.same_plan]
     checked = [row.agreement for row in rows if row.kind == "fused" and row.agreement and not row.is_wrong]
@@ -163,7 +148,7 @@ def _method(timings: Timings) -> list[str]:
     return [*notes, f"Medians per call, ± half the interquartile range.{on_cpu}"]
 
 
-def of_partitions(timings: Timings, row: Row) -> Table:
+def of_partitions(timings: Measurement, row: Row) -> Table:
     records = [
         {
             "partition": partition.name,
@@ -180,7 +165,7 @@ def of_partitions(timings: Timings, row: Row) -> Table:
         for partition in sorted(row.partitions, key=lambda partition: -(partition.seconds or 0))
     ]
     notes = warnings_for([row]) if records else ["This plan has no partitions."]
-    return Table([f"{timings.subject}: {row.label}", timings.origin], records, notes)
+    return Table([f"{timings.subject}: {row.label}", timings._origin_of([row])], records, notes)
 
 
 def op_list(ops: Sequence[str], shown: int = 3) -> str:

@@ -5,21 +5,14 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import methodcaller
 
 from explorer.gallery.models import MODELS
 from explorer.gallery.workloads import WORKLOADS
-from explorer.results.timings import ratio
+from explorer.results.values import ratio
 from explorer.suite.report import Entry, Report
 
-Figure = Callable[[Entry], float | None]
-
-
-def _over_peer(entry: Entry) -> float | None:
-    return entry.speedup_over("torch.compile")
-
-
-def _over_eager(entry: Entry) -> float | None:
-    return entry.speedup_over("eager")
+_over_peer, _over_eager = methodcaller("speedup_over", "torch.compile"), methodcaller("speedup_over", "eager")
 
 
 def _first_step(entry: Entry) -> float | None:
@@ -32,7 +25,7 @@ class Bar:
 
     part: str
     what: str
-    figure: Figure
+    figure: Callable[[Entry], float | None]
     mean: float = 0  # the least geometric mean
     each: float = 0  # the least in any row
     backward: bool | None = None  # None for the rows of both kinds

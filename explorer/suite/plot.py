@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
-from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from explorer.results.plots.style import Sheet, notice
 from explorer.results.tables import times
-from explorer.results.timings import ratio
-
-if TYPE_CHECKING:
-    from explorer.suite.report import Entry, Report
+from explorer.results.values import ratio
+from explorer.suite.report import Entry, Report, origins
 
 _TITLE = "Speed-up over eager on the gallery"
 _NAMES = {"fused": "explorer", "torch.compile": "torch.compile"}
@@ -26,11 +24,9 @@ def plot_suite(report: Report, *, dark: bool = False) -> Figure:
     columns = min(2, len(sections))
     lines = [sections[first : first + columns] for first in range(0, len(sections), columns)]
     heights = [1.0 + 0.3 * max(map(len, line)) for line in lines]
-    origins = dict.fromkeys(
-        entry.timings.origin for entry in report.entries if entry.timings and entry.part != "fallback"
-    )
+    where = "; ".join(origins(entry for entry in report.entries if entry.part != "fallback"))
     notes = ["Longer is faster. The dashed line is eager. Means are geometric."]
-    sheet = Sheet(_TITLE, "; ".join(origins), sum(heights), notes, dark=dark)
+    sheet = Sheet(_TITLE, where, sum(heights), notes, dark=dark)
     panels = sheet.panels(len(lines), columns, height_ratios=[height - 0.8 for height in heights])
     for axes, section in zip(panels, sections, strict=False):
         _section(sheet, axes, section)
@@ -41,15 +37,10 @@ def plot_suite(report: Report, *, dark: bool = False) -> Figure:
 
 def _section(sheet: Sheet, axes: Axes, section: list[Entry]) -> None:
     theme = sheet.theme
-    speedups = {
-        kind: {
-            at: speedup
-            for at, entry in enumerate(section)
-            if (speedup := ratio(entry.seconds("eager"), entry.seconds(kind)))
-        }
-        for kind in _NAMES
-    }
-    speedups = {kind: found for kind, found in speedups.items() if found}
+    speedups: dict[str, dict[int, float]] = {}
+    for kind, (at, entry) in itertools.product(_NAMES, enumerate(section)):
+        if speedup := ratio(entry.seconds("eager"), entry.seconds(kind)):
+            speedups.setdefault(kind, {})[at] = speedup
     height = 0.8 / max(1, len(speedups))
     for index, (kind, found) in enumerate(speedups.items()):
         label = f"{_NAMES[kind]} {times(statistics.geometric_mean(found.values()))}"
@@ -73,13 +64,6 @@ def _section(sheet: Sheet, axes: Axes, section: list[Entry]) -> None:
 
 
 def _label(sheet: Sheet, axes: Axes, speedup: float, place: float, fault: str | None) -> None:
-    axes.annotate(
-        fault or times(speedup),
-        (speedup, place),
-        (3, 0),
-        textcoords="offset points",
-        va="center_baseline",
-        size=7,
-        color=sheet.theme.alert if fault else sheet.theme.ink,
-        bbox={"facecolor": sheet.theme.paper, "edgecolor": "none", "pad": 0},  # hides the dashed line
-    )
+    box = {"facecolor": sheet.theme.paper, "edgecolor": "none", "pad": 0}  # hides the dashed line
+    text, ink = (fault, sheet.theme.alert) if fault else (times(speedup), sheet.theme.ink)
+    sheet.label(axes, text, (speedup, place), (3, 0), va="center_baseline", size=7, color=ink, bbox=box)

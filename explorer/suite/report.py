@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
-from explorer.files import PathLike
-from explorer.results import storage
-from explorer.results.timings import Agreement, Row, Timings, ratio
+from explorer.results.storage import Stored
+from explorer.results.timings import Timings
+from explorer.results.values import Agreement, Row, ratio
 
 PARTS = {
     "workloads": "Workloads, default options",
@@ -90,7 +89,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Stored):
     entries: tuple[Entry, ...] = ()
 
     def updated(self, entries: Iterable[Entry]) -> Report:
@@ -105,14 +104,6 @@ class Report:
         ):
             groups.setdefault((entry.part, entry.dtype, entry.size), []).append(entry)
         return list(groups.values())
-
-    def save(self, path: PathLike) -> Path:
-        return storage.save(self, path)
-
-    @classmethod
-    def load(cls, path: PathLike) -> Report:
-        entries = storage.load(cls, path).entries
-        return cls(tuple(replace(e, timings=e.timings and replace(e.timings, provenance="recorded")) for e in entries))
 
 
 def heading(section: list[Entry]) -> str:

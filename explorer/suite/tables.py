@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from explorer.measure.wall import NOISY_NOTE
 from explorer.results.tables import Table, duration, times, warnings_for
-from explorer.results.timings import ratio
+from explorer.results.values import ratio
 from explorer.suite.bars import outcomes
 from explorer.suite.report import PARTS, Entry, Report, heading, origins
 
@@ -22,7 +22,9 @@ def bars_table(report: Report) -> Table:
         for outcome in outcomes(report)
     ]
     machines = dict.fromkeys(entry.timings.hardware.in_full() for entry in report.entries if entry.timings)
-    return Table(["Bars", *machines], records, ["Each figure is the other side's time over ours: higher is better."])
+    bridges = dict.fromkeys(row.bridge for entry in report.entries if (row := entry.row("fused")) and row.bridge)
+    notes = ["Each figure is the other side's time over ours: higher is better."]
+    return Table(["Bars", *machines, *bridges], records, notes)
 
 
 def section_table(section: list[Entry]) -> Table:

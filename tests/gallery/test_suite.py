@@ -8,7 +8,7 @@ from measure.samples import row, timings
 
 from explorer.gallery import MODELS, WORKLOADS
 from explorer.measure.wall import NOISY_NOTE
-from explorer.results.timings import Hardware
+from explorer.results.values import Hardware
 from explorer.suite import __main__ as suite
 from explorer.suite.bars import outcomes
 from explorer.suite.cases import Case, cases_for

@@ -1,7 +1,8 @@
 """Made-up GPU results, for the code that shows and stores them."""
 
 from explorer.results.sweep import Sweep, SweepPoint
-from explorer.results.timings import Agreement, Hardware, Kernel, PartitionTiming, Row, Stat, Timings
+from explorer.results.timings import Timings
+from explorer.results.values import Agreement, Hardware, Kernel, PartitionTiming, Row, Stat
 
 US = 1e-6
 CARD = Hardware("cuda", "Made-up GPU", {"torch": "2.10.0"}, 2e12)

@@ -3,7 +3,7 @@ import torch
 
 import explorer
 from explorer.measure.kernels import short_name, split, total_seconds
-from explorer.results.timings import Kernel
+from explorer.results.values import Kernel
 
 MARK = "at::cuda::(anonymous namespace)::spin_kernel(long)"
 STREAM = [

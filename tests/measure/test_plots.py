@@ -6,7 +6,8 @@ from measure import samples
 from measure.samples import row, timings
 
 from explorer import ExplorerError
-from explorer.results.timings import PLOTS, Hardware
+from explorer.results.timings import PLOTS
+from explorer.results.values import Hardware
 
 NAME = r"$\nosuch{$ <b>"
 
@@ -49,7 +50,7 @@ def test_many_partitions_are_bounded():
 def test_a_sweep_is_on_log_axes_and_names_the_regimes():
     figure = samples.sweep().plot()
     assert (figure.axes[0].get_xscale(), figure.axes[0].get_yscale()) == ("log", "log")
-    assert all(words in texts(figure) for words in ("launch-bound", "bandwidth-bound", "about 400"))
+    assert all(words in texts(figure) for words in ("launch-bound", "bandwidth-bound", "about 400", "bands: "))
     assert "do not show both" in texts(samples.sweep([8]).plot())
 
 
@@ -59,5 +60,25 @@ def test_a_merged_row_is_labelled_against_its_own_eager():
     assert "5.17× vs 620 µs" in shown and "6.00× vs 600 µs" in shown and "5.55×\n" in shown
 
 
-def test_a_row_that_fused_nothing_has_no_prediction():
-    assert "predicted" not in texts(timings(row("a", 100, executor="aten")).plot())
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"executor": "aten"},
+        {"partitions": (samples.FALLBACK,), "grouping": "g"},
+        {"partitions": (replace(samples.FUSED, status="eager", tuning="eager is faster"),), "grouping": "g"},
+        {"partitions": (samples.FUSED, samples.FALLBACK)},  # an older file, which charged both as fused
+    ],
+)
+def test_a_row_that_fused_nothing_has_no_prediction(fields):
+    found = timings(row("a", 100, **fields))
+    assert found.predicted_speedup() is None
+    assert "predicted" not in texts(found.plot()) and "200 MB (" not in repr(found)
+
+
+def test_results_say_whether_the_bridge_was_used():
+    used, unused = row("a", 100, bridge="bridge used"), row("b", 100, bridge="bridge not used: it is off")
+    assert timings(used).origin.endswith("2026-01-02 · bridge used")
+    both = timings(used, unused)
+    for shown in (repr(both), texts(both.plot())):
+        assert "bridge used (a) · bridge not used: it is off (b)" in shown
+    assert "bridge not used" not in repr(both.partition_table(both["a"]))

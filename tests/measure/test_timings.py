@@ -8,7 +8,7 @@ from measure.samples import row, stat, timings
 
 from explorer import ExplorerError, Sweep, Timings
 from explorer.measure.wall import noise_notes
-from explorer.results.timings import Hardware, Stat
+from explorer.results.values import Hardware, Stat
 
 
 def test_a_stat_is_the_median_and_quartiles():

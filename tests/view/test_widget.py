@@ -16,7 +16,7 @@ from view.programs import gated, gated_inputs, halves
 import explorer
 from explorer import ExplorerError, ExplorerWarning, Rules
 from explorer.execute.kernel import Executor
-from explorer.results.timings import Kernel
+from explorer.results.values import Kernel
 
 QUICKLY = {"executor": "aten", "in_process": True}
 

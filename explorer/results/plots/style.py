@@ -111,6 +111,11 @@ class Sheet:
         axes.tick_params(axis="y", length=0, pad=6)
         axes.grid(axis="x", color=self.theme.rule)
 
+    def label(self, axes: Axes, text: str, at: Any, offset: tuple[float, float], **style: Any) -> None:
+        """Text `offset` points from a place in the data."""
+        style = {"size": 8, "color": self.theme.ink} | style
+        axes.annotate(text, at, offset, textcoords="offset points", **style)
+
     def legend(self, axes: Axes, **settings: Any) -> None:
         axes.legend(frameon=False, labelcolor=self.theme.ink, fontsize=8.5, **settings)
 

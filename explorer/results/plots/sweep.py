@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
-from matplotlib.axes import Axes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, NullLocator
 
 from explorer.results.plots.style import MARKERS, Sheet, shortened, time_ticks
-from explorer.results.sweep import Regimes, Sweep
 from explorer.results.tables import duration, times
-from explorer.results.timings import KINDS
+from explorer.results.values import KINDS, Measurement, Regimes
 
 _TICKS = 10
 
 
-def plot_sweep(sweep: Sweep, *, dark: bool = False) -> Figure:
-    regimes, on_gpu = sweep.regimes(), sweep.hardware.device == "cuda"
-    notes = [*sweep.notes[:4], _summary(regimes)]
-    sheet = Sheet(f"Size sweep: {sweep.subject}", sweep.origin, 4.9, notes, dark=dark)
+def plot_sweep(
+    by_size: Mapping[int, Measurement], regimes: Regimes | None, words: Sequence[str], notes: Sequence[str], dark: bool
+) -> Figure:
+    """`words` are the subject, the origin, and what the size is the size of."""
+    (title, origin, axis), every_size = words, list(by_size)
+    on_gpu = by_size[every_size[0]].hardware.device == "cuda"
+    sheet = Sheet(f"Size sweep: {title}", origin, 4.9, [*notes[:4], _summary(regimes)], dark=dark)
     theme, (time, gain) = sheet.theme, sheet.panels(2, sharex=True, height_ratios=[3, 1.15])
     for kind in KINDS:
-        series, colour = sweep.series(kind), theme.kinds[kind]
+        series = {size: row for size, timings in by_size.items() for row in timings.rows if row.kind == kind}
         if not series:
             continue
-        sizes, rows = list(series), list(series.values())
-        style = {"color": colour, "marker": MARKERS[kind], "markersize": 5}
-        time.plot(sizes, [row.wall.median for row in rows], label=shortened(rows[0].label, 44), **style)  # type: ignore[arg-type]
+        sizes, rows, colour = list(series), list(series.values()), theme.kinds[kind]
+        style: dict[str, Any] = {"color": colour, "marker": MARKERS[kind], "markersize": 5}
+        time.plot(sizes, [row.wall.median for row in rows], label=shortened(rows[0].label, 44), **style)
         time.fill_between(
             sizes, [row.wall.low for row in rows], [row.wall.high for row in rows], color=colour, alpha=0.2, linewidth=0
         )
@@ -34,55 +38,35 @@ def plot_sweep(sweep: Sweep, *, dark: bool = False) -> Figure:
         if wrong := {size: row.wall.median for size, row in series.items() if row.is_wrong}:
             time.plot(list(wrong), list(wrong.values()), "X", color=theme.alert, markersize=11, label="WRONG RESULT")
         if kind != "eager":
-            eager = sweep.series("eager")
-            speedups = {size: eager[size].wall.median / row.wall.median for size, row in series.items()}
-            gain.plot(sizes, list(speedups.values()), **style)  # type: ignore[arg-type]
+            speedups = {size: by_size[size].speedup(row) or 0 for size, row in series.items()}
+            gain.plot(sizes, list(speedups.values()), **style)
             for size, speedup in speedups.items() if kind == "fused" and len(sizes) <= _TICKS else ():
-                gain.annotate(
-                    times(speedup),
-                    (size, speedup),
-                    (0, 5),
-                    textcoords="offset points",
-                    ha="center",
-                    size=8,
-                    color=theme.ink,
-                )
-    time.set(xscale="log", yscale="log", ylabel="wall time per call")
+                sheet.label(gain, times(speedup), (size, speedup), (0, 5), ha="center")
+    time.fill_between([], [], color=theme.muted, alpha=0.2, linewidth=0, label="bands: the middle half of the samples")
+    time.set(xscale="log", yscale="log", ylabel="wall time per call (log scale)")
     time.margins(y=0.12)
     if on_gpu:
         time.set_ylim(*time.get_ylim())  # the floor of the smallest sizes is far below anything measured
-        floors = [point.timings.floor_seconds or float("nan") for point in sweep.points]
+        floors = [timings.floor_seconds or float("nan") for timings in by_size.values()]
         time.plot([], [], color=theme.muted, linestyle="--", linewidth=1, label="their kernels alone, cold L2")
-        time.plot(sweep.sizes, floors, color=theme.ink, linestyle=":", linewidth=1.2, label="memory floor")
-    if regimes and sweep.sizes[0] < regimes.crossing < sweep.sizes[-1]:
-        _mark_regimes(sheet, time, regimes, "bandwidth-bound" if on_gpu else "bound by memory and arithmetic")
-        gain.axvline(regimes.crossing, color=theme.muted, linewidth=0.8)
+        time.plot(every_size, floors, color=theme.ink, linestyle=":", linewidth=1.2, label="memory floor")
+    if regimes and every_size[0] < regimes.crossing < every_size[-1]:
+        large = "bandwidth-bound" if on_gpu else "bound by memory and arithmetic"
+        for text, side, shift in (("← launch-bound", "right", -5), (f"{large} →", "left", 5)):
+            sheet.label(time, text, (regimes.crossing, 1), (shift, 3), xycoords=("data", "axes fraction"), ha=side)
+        for axes in (time, gain):
+            axes.axvline(regimes.crossing, color=theme.muted, linewidth=0.8)
     low, high = time.get_ylim()
     time.yaxis.set(major_formatter=time_ticks(), minor_formatter=time_ticks() if high < 10 * low else NullFormatter())
-    ticks = sweep.sizes[:: -(-len(sweep.sizes) // _TICKS)]
+    ticks = every_size[:: -(-len(every_size) // _TICKS)]
     gain.set_xticks(ticks, [f"{size:,}" for size in ticks])
     gain.xaxis.set_minor_locator(NullLocator())
     gain.axhline(1, color=theme.kinds["eager"], linewidth=1)
-    gain.set(xlabel="size", ylabel="speed-up", ylim=(0, gain.get_ylim()[1] * 1.25))
+    gain.set(xlabel=f"{axis} (log scale)", ylabel="speed-up\nover eager", ylim=(0, gain.get_ylim()[1] * 1.25))
     for axes in (time, gain):
         axes.grid(color=theme.rule)
     sheet.legend(time, loc="upper left")
     return sheet.finished()
-
-
-def _mark_regimes(sheet: Sheet, axes: Axes, regimes: Regimes, large: str) -> None:
-    axes.axvline(regimes.crossing, color=sheet.theme.muted, linewidth=0.8)
-    for text, side, shift in (("← launch-bound", "right", -5), (f"{large} →", "left", 5)):
-        axes.annotate(
-            text,
-            (regimes.crossing, 1),
-            (shift, 3),
-            xycoords=axes.get_xaxis_transform(),
-            textcoords="offset points",
-            ha=side,
-            size=9,
-            color=sheet.theme.ink,
-        )
 
 
 def _summary(regimes: Regimes | None) -> str:

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from explorer.results import tables
 from explorer.results.plots.style import Sheet, notice, time_axis, wrapped
-from explorer.results.timings import Kernel, Timings
+from explorer.results.values import Kernel, Measurement
 from explorer.wording import counted
 
 _LETTERS_ACROSS = 115  # that fit the whole axis
@@ -14,16 +14,13 @@ _OUTLINED_KERNELS = 200  # beyond this, outlines would hide the kernels
 _GAPS = "A gap is the GPU waiting for the next launch. The profiler makes gaps longer than they are without it."
 
 
-def plot_timeline(timings: Timings, *, dark: bool = False) -> Figure:
+def plot_timeline(timings: Measurement, *, dark: bool = False) -> Figure:
     title = f"Kernel timeline: {timings.subject}"
     rows = [row for row in timings.rows if row.kernel]
     if not rows:
-        on_gpu = timings.hardware.device == "cuda"
-        message = (
-            "Kernels were not recorded."
-            if on_gpu
-            else "A timeline shows GPU kernels. These are CPU timings, with none."
-        )
+        message = "A timeline shows GPU kernels. These are CPU timings, with none."
+        if timings.hardware.device == "cuda":
+            message = "Kernels were not recorded."
         return notice(title, timings.origin, message, dark=dark)
     sheet = Sheet(title, timings.origin, 0.5 + 0.68 * len(rows), [*tables.warnings_for(rows)[:4], _GAPS], dark=dark)
     theme, (axes,) = sheet.theme, sheet.panels()
@@ -46,15 +43,7 @@ def plot_timeline(timings: Timings, *, dark: bool = False) -> Figure:
         summary = f"{counted(len(row.timeline), 'kernel')}, busy for {busy}"
         if len(row.timeline) <= 3:
             summary += f": {', '.join(kernel.name[:40] for kernel in row.timeline)}"
-        axes.annotate(
-            summary.removesuffix(": "),
-            (0, at - 0.17),
-            (3, 0),
-            textcoords="offset points",
-            va="bottom",
-            size=8,
-            color=theme.muted,
-        )
+        sheet.label(axes, summary.removesuffix(": "), (0, at - 0.17), (3, 0), va="bottom", color=theme.muted)
     time_axis(axes, end * 1.01)
     sheet.categories(axes, (wrapped(row.label) for row in rows))
     return sheet.finished()

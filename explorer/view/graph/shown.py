@@ -12,7 +12,8 @@ from explorer.explain.replay import ReplayStep, replay
 from explorer.explain.sequence import Pair, running_order
 from explorer.partition.grouping import Grouping
 from explorer.partition.rules import settings_of
-from explorer.results.timings import PartitionTiming, Row, Timings
+from explorer.results.timings import Timings
+from explorer.results.values import PartitionTiming, Row
 from explorer.view.graph.flow import Flow
 from explorer.view.graph.outline import Outline
 

@@ -168,9 +168,9 @@ class Row:
     @property
     def has_prediction(self) -> bool:
         """A row that fused nothing has none. Older files predicted as if every partition had run fused."""
-        unfused = [partition for partition in self.partitions if partition.ran_eagerly]
-        is_stale = bool(unfused) and (self.grouping is None or len(unfused) == len(self.partitions))
-        return self.predicted_bytes is not None and self.executor != "aten" and not is_stale
+        is_stale = self.grouping is None and any(partition.ran_eagerly for partition in self.partitions)
+        fuses = self.executor != "aten" and any(partition.status == "fused" for partition in self.partitions)
+        return self.kind == "eager" or (fuses and not is_stale)
 
     def time(self, clock: str) -> Stat | None:
         return Baseline(self.wall, self.kernel).time(clock)

@@ -113,7 +113,7 @@ class Sheet:
 
     def label(self, axes: Axes, text: str, at: Any, offset: tuple[float, float], **style: Any) -> None:
         """Text `offset` points from a place in the data."""
-        style = {"size": 8, "color": self.theme.ink} | style
+        style = {"size": 8, "color": self.theme.ink, **style}
         axes.annotate(text, at, offset, textcoords="offset points", **style)
 
     def legend(self, axes: Axes, **settings: Any) -> None:

@@ -56,13 +56,13 @@ class Call:
             constants = self.structure, tuple(map(_leaf_key, self.leaves))
 
         self.state: PythonState
-        self.state_key: _Hashed
+        self.state_key: tuple[Hashable, ...]  # large, but a comparison with the same tuple costs nothing
         is_same = previous and previous.seen is seen and list(map(id, self.objects)) == list(map(id, previous.objects))
         if previous and is_same and previous.state.is_current():
             self.state, self.state_key = previous.state, previous.state_key
         else:
             self.state = PythonState(self.roots(), seen)
-            self.state_key = _Hashed(tuple(self.state.description))
+            self.state_key = tuple(self.state.description)
 
         tensors = passed + self.state.tensors
         distinct = {id(tensor): tensor for tensor in tensors}
@@ -224,16 +224,3 @@ def _is_object(leaf: object) -> bool:
 
 def _leaf_key(leaf: object) -> Hashable:
     return value_key(leaf) if is_plain_value(leaf) else isinstance(leaf, torch.Tensor)
-
-
-class _Hashed:
-    """A large key whose hash is computed once."""
-
-    def __init__(self, value: Hashable) -> None:
-        self.value, self.hash = value, hash(value)
-
-    def __hash__(self) -> int:
-        return self.hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Hashed) and other.value == self.value

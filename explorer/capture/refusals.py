@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,10 @@ class NotOneGraph(ExplorerError):
 def failure(error: Exception, args: tuple[Any, ...], tensors: list[torch.Tensor], names: list[str]) -> ExplorerError:
     """An error from the user's code or from torch, with the user's line and, where it is clear, the way out."""
     place = ""
-    trace = error.__traceback__
-    while trace:
-        file = trace.tb_frame.f_code.co_filename
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        file = frame.f_code.co_filename
         if not (is_torchs(file) or file.startswith(_OURS)):
-            place = f" at {Origin.at(file, trace.tb_lineno).quoted()}"
-        trace = trace.tb_next
+            place = f" at {Origin.at(file, line).quoted()}"
     examples = {str(t.device): name for t, name in reversed(list(zip(tensors, names, strict=True))) if t.ndim}
     if len(examples) > 1 and "device" in str(error).lower():
         listed = ", ".join(f"`{name}` is on {device}" for device, name in examples.items())

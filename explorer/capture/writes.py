@@ -150,16 +150,11 @@ class _Search:
 
     def _is_written_already(self, op: fx.Node, part: torch.Tensor) -> bool:
         """`x[0, 2:4] = y` replaces a part of `x[0]`, and then puts all of `x[0]` back."""
-        whole, values = op.args[0], op.all_input_nodes[-1]
+        whole, values = op.all_input_nodes[0], op.all_input_nodes[-1]
         start = values
         while _replaces_part(start) or _is_whole_view(start):
             start = start.all_input_nodes[0]
-        if (
-            start is values
-            or op.args[0] is values
-            or memory_of(start) is not memory_of(whole)  # type: ignore[arg-type]
-            or not self._lies_at(start, part)
-        ):  # type: ignore[arg-type]
+        if values in (start, whole) or memory_of(start) is not memory_of(whole) or not self._lies_at(start, part):
             return False
         before = dict(self.marks), set(self._path)
         if self.leads(start, values):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from explorer.execute.stepwise import Compiled, compiled
 from explorer.graph.spec import TensorSpec
 from explorer.measure import kernels
 from explorer.measure.agreement import Judge
-from explorer.measure.hardware import busy_cpu_notes, hardware_of, today
+from explorer.measure.hardware import busy_cpu_notes, hardware_of
 from explorer.measure.identity import Identity, current_capture
 from explorer.measure.probe import Probe
 from explorer.measure.process import during, is_worker
@@ -31,10 +32,11 @@ from explorer.primitives.lowered import Lowered, Subject
 from explorer.primitives.recorded import Recorded
 from explorer.progress import Progress
 from explorer.results.timings import Timings
-from explorer.results.values import Agreement, Row, Stat
+from explorer.results.values import Agreement, PartitionTiming, Row, Stat
 from explorer.torch_internals import pytree
 from explorer.torch_internals.dynamo import with_own_cache
 
+REPEAT_SECONDS = 0.5
 _INPUTS_NAMED = 3
 _CALLS_TO_RECORD = 4
 _OTHER_GRAPHS = (
@@ -48,23 +50,33 @@ class _Runner:
     fn: Callable[..., Any]
     described: dict[str, Any]  # the fields of its Row that are known before it is timed
     first_call_seconds: float | None = None
-    probed: tuple[Probe, Compiled, Compiled] | None = None  # the watched callable, then the timed one
-    traffic: Traffic | None = None
+    plan: tuple[Grouping, Probe, Compiled, Compiled] | None = None  # the watched callable, then the timed one
+
+
+class _LatestStep:
+    """Passes progress on, and remembers it."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._due = progress, 0.0
+        self.step = 0, 1, "Running in eager"
+
+    def __call__(self, done: int, total: int, text: str) -> None:
+        self.step, self._due = (done, total, text), time.monotonic() + REPEAT_SECONDS
+        self._progress(done, total, text)
+
+    def repeat(self) -> None:
+        """A cancelled job stops at its next report, so a long step reports again now and then."""
+        if time.monotonic() >= self._due:
+            self(*self.step)
 
 
 @contextlib.contextmanager
 def bench_for(subject: Subject, identity: Identity, known: Lowered | None, progress: Progress) -> Iterator[Bench]:
     """Any failure inside becomes an ExplorerError that says what was running."""
-    doing = "Running in eager"
-
-    def report(done: int, total: int, text: str) -> None:
-        nonlocal doing
-        doing = text
-        progress(done, total, text)
-
+    report = _LatestStep(progress)
     try:
-        if identity.names is not None:
-            report(0, 1, doing)
+        if identity.is_recorded:
+            report(0, 1, "Running in eager")
             with trial_of(subject, identity) as trial:
                 report(0, 1, "Recording the program")
                 yield Bench(trial, _recorded_again(trial), report)
@@ -87,7 +99,7 @@ def bench_for(subject: Subject, identity: Identity, known: Lowered | None, progr
     except Exception as error:
         is_memory = isinstance(error, (torch.OutOfMemoryError, MemoryError))
         what = "Ran out of memory" if is_memory else type(error).__name__
-        raise ExplorerError(f"{what} {during(doing)}: {error}") from error
+        raise ExplorerError(f"{what} {during(report.step[-1])}: {error}") from error
 
 
 def _recorded_again(trial: Trial) -> Recorded:
@@ -105,52 +117,55 @@ def _recorded_again(trial: Trial) -> Recorded:
 class Bench:
     """Add the runners, which compiles them. Then call `check` or `measure`."""
 
-    def __init__(self, trial: Trial, lowered: Lowered | Recorded, progress: Progress) -> None:
-        self.trial, self.lowered, self._progress = trial, lowered, progress
+    def __init__(self, trial: Trial, lowered: Lowered | Recorded, progress: _LatestStep) -> None:
+        self.trial, self.lowered, self.progress = trial, lowered, progress
+        trial.after_reset = progress.repeat
         self._notes = [] if lowered.fingerprint == trial.identity.fingerprint else [_OTHER_GRAPHS]
+        self._traffic: Traffic | None = None
         self._runners = [_Runner(trial.subject.fn, {"label": "eager", "kind": "eager", "executor": "eager"})]
 
     def warm_up(self) -> None:
         """One whole eager step, so that the first runner to compile does not also pay for loading cuBLAS and cuDNN."""
-        self._progress(0, 1, "Running in eager")
+        self.progress(0, 1, "Running in eager")
         self._call_once(self.trial.subject.fn)
 
     def add_plan(self, grouping: Grouping, options: Options, same_plan: Sequence[Rules] = ()) -> None:
         rules = grouping.rules
         trial, probe = self.trial, Probe(self.trial)
-        self._progress(0, 1, "Generating code for the partitions")
+        self.progress(0, 1, "Generating code for the partitions")
         start = time.perf_counter()
         watched_options = replace(options, cuda_graph=False)  # a replay runs no Python
         watched = compiled(
-            trial.subject, self.lowered, grouping, watched_options, wrap=probe.wrap, progress=self._progress
+            trial.subject, self.lowered, grouping, watched_options, wrap=probe.wrap, progress=self.progress
         )
-        with probe.announcing(watched.partitions, self._progress):
+        with probe.announcing(watched.partitions, self.progress):
             self._call_once(watched)
         seconds = time.perf_counter() - start
         # What is timed is what `Plan.compile` gives, unwatched. Its kernels are compiled by now.
-        self._progress(0, 1, "Recording the CUDA graph" if options.cuda_graph else "Running the compiled program")
+        self.progress(0, 1, "Recording the CUDA graph" if options.cuda_graph else "Running the compiled program")
         fused = compiled(trial.subject, self.lowered, grouping, options)
         with warnings.catch_warnings(action="ignore", category=ExplorerWarning):
             for _ in range(_CALLS_TO_RECORD if options.cuda_graph else 1):
                 self._call_once(fused)
-        predicted = total(grouping)
+        self._traffic = total(grouping)  # eager's and the floor are the same for every grouping
+        levers = [name for name in ("fast_math", "tune", "cuda_graph") if getattr(options, name)]
         described = {
-            "label": label_for(fused.executor, rules, options),
+            "label": ", ".join([f"{fused.executor}: {rules_label(rules)}", *levers]),
             "kind": "fused",
             "executor": fused.executor,
             "executor_reason": fused.executor_reason,
             "rules": settings_of(rules),
             "grouping": grouping.digest,
             "options": {**vars(options), "executor": getattr(options.executor, "name", options.executor)},
-            "predicted_bytes": predicted.fused,
+            "bridge": getattr(fused, "bridge", None),
             "same_plan": tuple(map(rules_label, same_plan)),
         }
-        self._runners[0].described["predicted_bytes"] = predicted.eager
-        self._runners.append(_Runner(fused, described, seconds, (probe, watched, fused), predicted))
+        self._runners[0].described["predicted_bytes"] = self._traffic.eager
+        self._runners.append(_Runner(fused, described, seconds, (grouping, probe, watched, fused)))
 
     def add_torch_compile(self) -> None:
         """If it fails, the other rows are still worth having."""
-        self._progress(0, 1, "Compiling with torch.compile")
+        self.progress(0, 1, "Compiling with torch.compile")
         fn = self.trial.subject.fn
         if is_worker() and isinstance(self.lowered, Lowered):  # a recording lives in Dynamo's caches
             torch.compiler.reset()
@@ -172,18 +187,18 @@ class Bench:
 
     def check(self) -> list[Agreement]:
         """One for each runner that was added."""
-        self._progress(0, 1, "Running in eager")
+        self.progress(0, 1, "Running in eager")
         judge, others = Judge(self.trial), self._runners[1:]
         agreements = []
         for done, runner in enumerate(others):
-            self._progress(done, len(others), f"Checking {runner.described['label']} against eager")
+            self.progress(done, len(others), f"Checking {runner.described['label']} against eager")
             agreements.append(judge.compare(runner.fn))
         return agreements
 
     def measure(self, *, kernel_time: bool = True, partition_time: bool = True) -> Timings:
         trial, runners = self.trial, self._runners
         agreements = [None, *self.check()]
-        self._progress(0, 3, "Measuring wall time")
+        self.progress(0, 3, "Measuring wall time")
         hardware = hardware_of(trial.identity.device)
         on_gpu = hardware.device == "cuda"
         steps = [trial.step(runner.fn) for runner in runners]
@@ -193,20 +208,20 @@ class Bench:
             for runner, wall, agreement in zip(runners, wall_times(trial, steps), agreements, strict=True)
         ]
         if on_gpu and kernel_time:
-            self._progress(1, 3, "Measuring kernel time")
+            self.progress(1, 3, "Measuring kernel time")
             rows = self._with_kernels(rows, steps)
         for index, runner in enumerate(runners):
-            if runner.probed:
-                probe, watched, fused = runner.probed
+            if runner.plan:
+                grouping, probe, watched, fused = runner.plan
                 if partition_time and fused.partitions:
-                    self._progress(2, 3, f"Timing the partitions of {rows[index].label}")
+                    self.progress(2, 3, f"Timing the partitions of {rows[index].label}")
                     time_partitions = probe.time_by_kernels if on_gpu else probe.time_by_clock
                     time_partitions(trial.step(watched), repeats_for(rows[0].wall.median))
                 reports = tuple(
                     probe.report(*sites, hardware.bandwidth)
                     for sites in zip(watched.partitions, fused.partitions, strict=True)
                 )
-                rows[index] = replace(rows[index], partitions=reports)
+                rows[index] = replace(rows[index], partitions=reports, predicted_bytes=_predicted(grouping, reports))
         return Timings(
             tuple(rows),
             hardware,
@@ -214,9 +229,9 @@ class Bench:
             inputs=_inputs_of(trial.subject),
             backward=any(graph.is_backward for graph in self.lowered.graphs.values()),
             fingerprint=self.lowered.fingerprint,
-            date=today(),
+            date=datetime.date.today().isoformat(),
             notes=(*self._notes, *([] if on_gpu else busy_cpu_notes()), *noise_notes([row.wall for row in rows])),
-            floor_bytes=next((r.traffic.floor for r in runners if r.traffic), None),
+            floor_bytes=self._traffic.floor if self._traffic else None,
         )
 
     def _call_once(self, fn: Callable[..., Any]) -> None:
@@ -254,9 +269,15 @@ def rules_label(rules: Rules) -> str:
     return ", ".join(words) or "default rules"
 
 
-def label_for(executor: str, rules: Rules, options: Options) -> str:
-    levers = [name for name in ("fast_math", "tune", "cuda_graph") if getattr(options, name)]
-    return ", ".join([f"{executor}: {rules_label(rules)}", *levers])
+def _predicted(grouping: Grouping, partitions: Sequence[PartitionTiming]) -> int:
+    """A partition that ran eagerly is charged eager's bytes."""
+    traffic = total(grouping)
+    predicted = traffic.fused
+    for partition in partitions:
+        if partition.ran_eagerly and (key := (partition.graph, partition.id)) in traffic.partitions:
+            eager, fused = traffic.partitions[key]
+            predicted += (eager - fused) * grouping.graphs[partition.graph].graph.calls
+    return predicted
 
 
 def _compile_seconds(runner: _Runner, wall: Stat) -> float | None:

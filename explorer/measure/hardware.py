@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import functools
 import importlib.metadata
 import platform
@@ -43,10 +42,6 @@ def busy_cpu_notes() -> list[str]:
         "UNRELIABLE: torch's threads were waiting for busy cores. "
         "Stop other programs, or call torch.set_num_threads(1), and measure again."
     ]
-
-
-def today() -> str:
-    return datetime.date.today().isoformat()
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from explorer.capture.call import Call, autocast_state
 from explorer.capture.walk import Seen
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.graph.ops import specs_of
-from explorer.primitives.lowered import Lowered, Subject, lower
+from explorer.primitives.lowered import Lowered, Subject, lower_subject
 from explorer.primitives.recorded import Recorded
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
@@ -33,6 +33,10 @@ class Identity:
     dtypes: frozenset[torch.dtype]  # of every tensor in the graphs
     grad_enabled: bool = False  # even if no step differentiates the result
     names: Mapping[str, str] | None = None  # a recorded program's, for its graphs
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.names is not None
 
     @classmethod
     def of(cls, lowered: Lowered | Recorded) -> Identity:
@@ -62,16 +66,19 @@ def call_of(subject: Subject, autocast: Autocast, seen: tuple[Seen, ...] = ()) -
 def capture_again(subject: Subject, autocast: Autocast) -> Lowered:
     """The user saw this capture's warnings the first time."""
     with autocasting(autocast), warnings.catch_warnings(action="ignore", category=ExplorerWarning):
-        call = Call(subject.fn, subject.args, subject.kwargs)
-        return lower(call, backward=subject.backward, recompute=subject.recompute)
+        return lower_subject(subject)
+
+
+def fits(known: Lowered, subject: Subject, identity: Identity) -> bool:
+    return call_of(subject, identity.autocast, known.seen).key == known.key
 
 
 def current_capture(subject: Subject, identity: Identity, known: Lowered | None) -> Lowered:
     """A capture that fits `subject` as it is now, and has the ops that the plan shows."""
-    if known and call_of(subject, identity.autocast, known.seen).key == known.key:
+    if known and fits(known, subject, identity):
         return known
     lowered = capture_again(subject, identity.autocast)
-    if Identity.of(lowered).fingerprint != identity.fingerprint:
+    if lowered.fingerprint != identity.fingerprint:
         raise Changed(
             "The program no longer gives the ops that were captured, so its timings would not be this plan's. "
             "Its code, mode (train or eval), attributes or inputs have changed since. Capture it again."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import copy
 import ctypes
 import gc
 import multiprocessing
@@ -69,13 +70,16 @@ class Worker:
                     doing = content[-1]
                     progress(*content)
                 elif kind == "warning":
-                    notices.append((content[0], content[1]))
+                    notices.append(content[0])
                 else:
                     break
         except (EOFError, ConnectionError):
             self._process.join(_EXIT_SECONDS)
-            cause = _cause_of_death(self._process.exitcode)
+            code = self._process.exitcode
             self.close()
+            if code == -signal.SIGINT:
+                raise Cancelled("The run was interrupted.") from None
+            cause = _cause_of_death(code)
             raise ExplorerError(f"The worker process {cause} {during(doing)}. The next run starts a new one.") from None
         except BaseException:
             self.close()
@@ -145,10 +149,14 @@ def _serve(pipe: Any, parent: int) -> None:
             return
     # Or classes from notebook cells would seem to belong to loky. On Windows it starts us with -c, and there is none.
     vars(sys.modules["__main__"]).pop("__file__", None)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Jupyter interrupts the whole process group
+    # Jupyter interrupts the whole process group. That ends a run even if no cell waits for it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            answer = _answer(pipe, *pipe.recv())
+            call = pipe.recv()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            answer = _answer(pipe, *call)
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
             gc.collect()
             with contextlib.suppress(RuntimeError):  # after a CUDA fault
                 torch.cuda.empty_cache()
@@ -158,7 +166,7 @@ def _serve(pipe: Any, parent: int) -> None:
 def _answer(pipe: Any, function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
     def forward(message: Warning | str, category: type[Warning], *_: Any) -> None:
         known = category is ExplorerWarning or category.__module__ == "builtins"
-        pipe.send(("warning", category if known else UserWarning, str(message)))
+        pipe.send(("warning", (category if known else UserWarning, str(message))))
 
     with warnings.catch_warnings():
         warnings.showwarning = forward  # type: ignore[assignment]
@@ -166,7 +174,7 @@ def _answer(pipe: Any, function: Callable[..., Any], args: tuple[Any, ...]) -> t
             return "result", function(*args, lambda *step: pipe.send(("progress", *step)))
         except Exception as error:
             is_ours = isinstance(error, ExplorerError)
-            sent = type(error)(str(error)) if is_ours else ExplorerError(f"{type(error).__name__}: {error}")
+            sent = copy.copy(error) if is_ours else ExplorerError(f"{type(error).__name__}: {error}")
             if error.__cause__ or not is_ours:
                 sent.add_note("In the worker process:\n" + traceback.format_exc())
             return "error" if _cuda_is_healthy() else "fault", sent

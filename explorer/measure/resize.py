@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from explorer.capture.call import Call, checked_callable
-from explorer.errors import ExplorerError
+from explorer.errors import Advised, ExplorerError
 from explorer.graph.ops import is_view, specs_of
 from explorer.measure.identity import Autocast, capture_again, check_runnable
 from explorer.primitives.lowered import Subject
@@ -24,11 +25,11 @@ DEFAULT_SIZES = 8
 _LARGEST_BYTES = {"cuda": 2 << 30, "cpu": 128 << 20}  # of all the tensors that eager makes
 _MAX_DOUBLINGS = 26
 _TRIAL_SIZES = (7, 11)  # unlikely to equal another dimension by chance
-_EXAMPLE = "plan.sweep(lambda n: (torch.randn(n, 1024),), sizes=[16, 256, 4096])"
+_HOW_TO_RESIZE = "Say how to make them: plan.sweep(lambda n: (torch.randn(n, 1024),), sizes=[16, 256, 4096])."
 
 
 def checked_sizes(sizes: Any) -> tuple[int, ...]:
-    items = [size for size, _ in zip(sizes, range(MAX_SIZES + 1), strict=False)] if isinstance(sizes, Iterable) else []
+    items = list(itertools.islice(sizes, MAX_SIZES + 1)) if isinstance(sizes, Iterable) else []
     if not items or not all(isinstance(size, Integral) and int(size) > 0 for size in items):
         raise ExplorerError(f"sizes must be a list of positive whole numbers, not {sizes!r}.")
     if len(items) > MAX_SIZES:
@@ -71,9 +72,7 @@ def leading_dimension(subject: Subject, autocast: Autocast) -> Resized:
         except ExplorerError:
             continue
         return resized
-    raise ExplorerError(
-        f"This program does not accept inputs with another leading dimension. Say how to make them: {_EXAMPLE}."
-    )
+    raise Advised("This program does not accept inputs with another leading dimension.", "inputs", _HOW_TO_RESIZE)
 
 
 def default_sizes(resized: Resized, autocast: Autocast) -> tuple[int, ...]:

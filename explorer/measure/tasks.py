@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.options import Options
@@ -18,80 +18,59 @@ from explorer.partition.partitioner import carried_to, partition_all
 from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
 from explorer.primitives.lowered import Lowered
 from explorer.primitives.recorded import Recorded
-from explorer.progress import Progress
 from explorer.results.sweep import Sweep, SweepPoint
 from explorer.results.timings import Timings
 
 
-@dataclass(frozen=True)
-class Benchmark:
-    rules: Rules
-    content: Content
-    options: Options
-    torch_compile: bool
-
-    def __call__(self, bench: Bench, progress: Progress) -> Timings:
-        bench.add_plan(carried_to(bench.lowered, self.rules, self.content), self.options)
-        if self.torch_compile:
-            bench.add_torch_compile()
-        return bench.measure()
+def time_plan(rules: Rules, content: Content, bench: Bench, options: Options, torch_compile: bool) -> Timings:
+    bench.add_plan(carried_to(bench.lowered, rules, content), options)
+    if torch_compile:
+        bench.add_torch_compile()
+    return bench.measure()
 
 
-@dataclass(frozen=True)
-class Rank:
-    options: Options
-    torch_compile: bool
-
-    def __call__(self, bench: Bench, progress: Progress) -> Timings:
-        progress(0, 1, "Finding the distinct plans")
-        for grouping, *others in distinct_plans(bench.lowered):
-            bench.add_plan(grouping, self.options, [other.rules for other in others])
-        if self.torch_compile:
-            bench.add_torch_compile()
-        return replace(bench.measure(), is_ranking=True)
+def rank_plans(bench: Bench, options: Options, torch_compile: bool) -> Timings:
+    bench.progress(0, 1, "Finding the distinct plans")
+    for grouping, *others in distinct_plans(bench.lowered):
+        bench.add_plan(grouping, options, [other.rules for other in others])
+    if torch_compile:
+        bench.add_torch_compile()
+    return replace(bench.measure(), is_ranking=True)
 
 
-@dataclass(frozen=True)
-class SizeSweep:
-    rules: Rules
-    options: Options
-    torch_compile: bool
-    inputs: Inputs | None
-    sizes: tuple[int, ...] | None
+def sweep_sizes(
+    rules: Rules, inputs: Inputs | None, sizes: Sequence[int], bench: Bench, options: Options, torch_compile: bool
+) -> Sweep:
+    subject, autocast = bench.trial.fresh_subject(), bench.trial.identity.autocast
+    bench.progress(0, 1, "Choosing the sizes")
+    resized = with_inputs(subject, inputs) if inputs else leading_dimension(subject, autocast)
+    sizes = sizes or default_sizes(resized, autocast)
+    points, skipped = [], []
+    for done, size in enumerate(sizes):
 
-    def __call__(self, bench: Bench, progress: Progress) -> Sweep:
-        subject, autocast = bench.trial.fresh_subject(), bench.trial.identity.autocast
-        progress(0, 1, "Choosing the sizes")
-        resized = with_inputs(subject, self.inputs) if self.inputs else leading_dimension(subject, autocast)
-        sizes = self.sizes or default_sizes(resized, autocast)
-        points, skipped = [], []
-        for done, size in enumerate(sizes):
+        def progress(_done: int, _total: int, text: str, done: int = done, size: int = size) -> None:
+            bench.progress(done, len(sizes), f"{text} at size {size}")
 
-            def at_size(_done: int, _total: int, text: str, done: int = done, size: int = size) -> None:
-                progress(done, len(sizes), f"{text} at size {size}")
-
-            try:
-                at_size(0, 1, "Capturing the program")
-                sized = resized(size)
-                lowered = capture_again(sized, autocast)
-                with bench_for(sized, Identity.of(lowered), lowered, at_size) as at_this_size:
-                    at_this_size.add_plan(partition_all(at_this_size.lowered, self.rules), self.options)
-                    if self.torch_compile:
-                        at_this_size.add_torch_compile()
-                    points.append(SweepPoint(size, at_this_size.measure(partition_time=False)))
-            except ExplorerError as error:
-                if isinstance(error, Cancelled) or self.options.strict:
-                    raise
-                bench.trial.synchronize()  # after a CUDA fault, no later size could run
-                skipped.append(f"Size {size} was skipped: {error}")
-        if not points:
-            raise ExplorerError(f"No size could be measured. {skipped[-1]}")
-        for text in skipped:
-            warnings.warn(text, ExplorerWarning, stacklevel=2)
-        return Sweep(tuple(points), tuple(skipped))
-
-
-Task = Callable[[Bench, Progress], Timings | Sweep]
+        try:
+            progress(0, 1, "Capturing the program")
+            sized = resized(size)
+            lowered = capture_again(sized, autocast)
+            with bench_for(sized, Identity.of(lowered), lowered, progress) as at_this_size:
+                at_this_size.add_plan(partition_all(at_this_size.lowered, rules), options)
+                if torch_compile:
+                    at_this_size.add_torch_compile()
+                points.append(SweepPoint(size, at_this_size.measure(partition_time=False)))
+        except ExplorerError as error:
+            if isinstance(error, Cancelled) or options.strict:
+                raise
+            bench.trial.synchronize()  # after a CUDA fault, no later size could run
+            skipped.append(f"Size {size} was skipped: {error}")
+    if not points:
+        raise ExplorerError(f"No size could be measured. {skipped[-1]}")
+    for text in skipped:
+        warnings.warn(text, ExplorerWarning, stacklevel=2)
+    axis = "size: the number given to the function that makes the inputs" if inputs else "size: the leading dimension"
+    return Sweep(tuple(points), tuple(skipped), axis)
 
 
 def distinct_plans(lowered: Lowered | Recorded) -> list[list[Grouping]]:

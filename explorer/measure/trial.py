@@ -55,7 +55,7 @@ def _holdings(
 ) -> tuple[Call, PythonState, dict[str, torch.Tensor]]:
     """The call, the state that it may change, and its tensors by name."""
     call = Call(subject.fn, subject.args, subject.kwargs, known.seen if known else ())
-    state = call.state if identity.names is None else whole_state(subject.fn, subject.args, subject.kwargs)
+    state = whole_state(subject.fn, subject.args, subject.kwargs) if identity.is_recorded else call.state
     strays = known.capture.strays if known else []
     names = [*call.tensor_names(), *state.tensor_names, *(f"constant{index}" for index in range(len(strays)))]
     named: dict[str, torch.Tensor] = {}
@@ -82,6 +82,7 @@ class Trial:
         self._known, self._backups = known, backups
         self._call, self._state, self._named = _holdings(subject, identity, known)
         self._cards = cards
+        self.after_reset: Callable[[], None] = lambda: None  # it may raise, to stop the run
         self._written = dict(backups)
         self._counts = _step_counts_on_card(self._state)
         self._copies_arguments = False
@@ -108,6 +109,7 @@ class Trial:
         """Undo what the steps so far did to the inputs and the Python state."""
         self._state.restore()
         _put_back(self._written)
+        self.after_reset()
 
     def synchronize(self) -> None:
         for card in self._cards:
@@ -186,14 +188,14 @@ class Trial:
         def widened(tensor: torch.Tensor) -> torch.Tensor:
             wide = torch.promote_types(tensor.dtype, dtype) if tensor.is_floating_point() else tensor.dtype
             copy = tensor.detach().to(wide, copy=True).requires_grad_(tensor.requires_grad)
-            if self.identity.names is not None and tensor.is_leaf and tensor.grad is not None:
+            if self.identity.is_recorded and tensor.is_leaf and tensor.grad is not None:
                 copy.grad = tensor.grad.to(wide, copy=True)
             return copy
 
         self.reset()
         try:
             strays = self._known.capture.strays if self._known else []
-            gradients = [t.grad for t in self._named.values() if t.is_leaf and self.identity.names is not None]
+            gradients = [t.grad for t in self._named.values() if t.is_leaf and self.identity.is_recorded]
             left = set(map(id, (*strays, *gradients)))
             wide = {id(tensor): widened(tensor) for tensor in self._named.values() if id(tensor) not in left}
             subject = _with_stand_ins(self.subject, self._call, self._state, wide)

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import queue
 import tempfile
 import threading
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from explorer.capture.call import whole_state
-from explorer.errors import ExplorerError, ExplorerWarning, flag
+from explorer.errors import Advised, ExplorerError, ExplorerWarning, flag
 from explorer.execute.options import Options
 from explorer.measure import parcel
 from explorer.measure.bench import bench_for
-from explorer.measure.identity import Changed, Identity, call_of, check_runnable, current_capture
+from explorer.measure.identity import Changed, Identity, call_of, check_runnable, current_capture, fits
 from explorer.measure.process import Cancelled, Notice, Worker
 from explorer.measure.resize import Inputs, checked_sizes
+from explorer.measure.settings import Settings
 from explorer.measure.status import StatusLine
-from explorer.measure.tasks import Benchmark, Rank, SizeSweep, Task
+from explorer.measure.tasks import rank_plans, sweep_sizes, time_plan
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
 from explorer.partition.rules import Rules
@@ -38,6 +39,10 @@ from explorer.results.timings import Timings
 Result = TypeVar("Result", Timings, Sweep)
 _CANCEL_SECONDS = 10
 _POLL_SECONDS = 0.5
+_DIFFERS_IN_WORKER = (
+    "In the worker process the program gives other ops than it does here. "
+    "It may depend on a patched library, or on state that cannot be sent."
+)
 
 _worker = Worker()
 _tokens: weakref.WeakKeyDictionary[Lowered, str] = weakref.WeakKeyDictionary()
@@ -50,16 +55,21 @@ class Job(Generic[Result]):
     def __init__(
         self,
         captured: Captured,
-        task: Task,
-        in_process: bool,
-        progress: Progress | None,
+        experiment: Callable[..., Result],
+        /,
+        *,
+        torch_compile: bool = False,
+        in_process: bool = False,
+        progress: Progress | None = None,
+        **options: Any,
     ) -> None:
+        how = {"options": Options.of(**options), "torch_compile": flag("torch_compile", torch_compile)}
         check_runnable(captured.lowered)
         if progress is not None and not callable(progress):
             raise ExplorerError(f"progress must be a function of (done, total, text), not {progress!r}.")
-        self._captured, self._task, self._progress = captured, task, progress
+        self._captured, self._experiment, self._progress = captured, partial(experiment, **how), progress
         self._in_process = flag("in_process", in_process)
-        self._settings = parcel.Settings.current()
+        self._settings = Settings()
         self._future: Future[Result] = Future()
         self._cancelled = threading.Event()
         self._claim = threading.Lock()  # taken by whoever settles the future
@@ -81,7 +91,7 @@ class Job(Generic[Result]):
         return self.result()
 
     def cancel(self) -> None:
-        """Kills the worker. A job in this process stops at its next step instead."""
+        """Kills the worker. A job in this process stops between two calls of the program instead."""
         self._cancelled.set()
         if self._claim.acquire(blocking=False):  # it was still waiting for its turn
             self._future.set_exception(Cancelled())
@@ -145,65 +155,55 @@ class Job(Generic[Result]):
         identity = Identity.of(lowered)
         known = lowered if isinstance(lowered, Lowered) else None
         if self._in_process:
-            with self._as_recorded(), bench_for(subject, identity, known, self._report) as bench:
-                return self._task(bench, self._report)
-        is_unchanged = known and call_of(subject, identity.autocast, known.seen).key == known.key
-        token = _tokens.setdefault(known, uuid.uuid4().hex) if known and is_unchanged else None
+            here = self._settings.on_this_thread()
+            with here, self._as_recorded(), bench_for(subject, identity, known, self._report) as bench:
+                return self._experiment(bench)
+        token = _tokens.setdefault(known, uuid.uuid4().hex) if known and fits(known, subject, identity) else None
         with contextlib.suppress(parcel.Unloadable, Changed):
-            return self._send(_Order(self._settings, identity, token), with_source=False)
+            return self._send(identity, token, with_source=False)
         if known:
             current_capture(subject, identity, known)
         # The program is as it was captured, so the worker cannot import the user's modules, or gets other ones.
         try:
-            return self._send(_Order(self._settings, identity, token), with_source=True)
+            return self._send(identity, token, with_source=True)
         except Changed:
-            raise ExplorerError(
-                "In the worker process the program gives other ops than it does here. It may depend on a patched "
-                "library, or on state that cannot be sent. Pass in_process=True to run it in this process."
-            ) from None
+            raise Advised(_DIFFERS_IN_WORKER, *parcel.WAY_OUT) from None
 
     def _as_recorded(self) -> contextlib.AbstractContextManager[None]:
         lowered = self._captured.lowered
         return contextlib.nullcontext() if isinstance(lowered, Lowered) else lowered.rewind.applied()
 
-    def _send(self, order: _Order, *, with_source: bool) -> Any:
+    def _send(self, identity: Identity, token: str | None, *, with_source: bool) -> Any:
         with tempfile.TemporaryDirectory(prefix="explorer-") as directory:
-            path = Path(directory, "program.pt")
-            subject, is_recorded = self._captured.subject, order.identity.names is not None
+            path, subject = Path(directory, "program.pt"), self._captured.subject
             with self._as_recorded():
-                tensors = whole_state(subject.fn, subject.args, subject.kwargs).tensors if is_recorded else []
+                tensors = whole_state(subject.fn, subject.args, subject.kwargs).tensors if identity.is_recorded else []
                 gradients = [(t, t.grad) for t in tensors if t.is_leaf and t.grad is not None]  # pickling drops them
-                parcel.pack((subject, self._task, gradients), path, with_source=with_source)
-            return _worker.call(order, path, progress=self._report, notices=self._notices, cancelled=self._cancelled)
+                parcel.pack((subject, self._experiment, gradients), path, with_source=with_source)
+            run = partial(_in_worker, path, self._settings, identity, token)
+            return _worker.call(run, progress=self._report, notices=self._notices, cancelled=self._cancelled)
 
 
-@dataclass(frozen=True)
-class _Order:
-    """Called in the worker. The same `token` as last time means that the last capture still fits."""
-
-    settings: parcel.Settings
-    identity: Identity
-    token: str | None
-
-    def __call__(self, path: Path, progress: Progress) -> Any:
-        progress(0, 1, "Loading the program")
-        self.settings.apply()
-        known = _last_capture.get(self.token or "")
-        _last_capture.clear()
-        with parcel.unpacked(path) as (subject, task, gradients):
-            for tensor, gradient in gradients:
-                tensor.grad = gradient
-            if known:
-                call = call_of(subject, self.identity.autocast)
-                is_same = known.capture.needs_only(call)
-                known = replace(known, key=call.key, overlaps=call.overlaps(), seen=()) if is_same else None
-            with bench_for(subject, self.identity, known, progress) as bench:
-                if self.token and isinstance(bench.lowered, Lowered):
-                    _last_capture[self.token] = bench.lowered
-                return task(bench, progress)
+def _in_worker(path: Path, settings: Settings, identity: Identity, token: str | None, progress: Progress) -> Any:
+    """The same `token` as last time means that the last capture still fits."""
+    progress(0, 1, "Loading the program")
+    settings.apply()
+    known = _last_capture.get(token or "")
+    _last_capture.clear()
+    with parcel.unpacked(path) as (subject, experiment, gradients):
+        for tensor, gradient in gradients:
+            tensor.grad = gradient
+        if known:
+            call = call_of(subject, identity.autocast)
+            is_same = known.capture.needs_only(call)
+            known = replace(known, key=call.key, overlaps=call.overlaps(), seen=()) if is_same else None
+        with bench_for(subject, identity, known, progress) as bench:
+            if token and isinstance(bench.lowered, Lowered):
+                _last_capture[token] = bench.lowered
+            return experiment(bench)
 
 
-@functools.cache
+@cache
 def _waiting_jobs() -> queue.SimpleQueue[Job[Any]]:
     """One thread starts every worker and never ends, because a worker dies with the thread that started it."""
     jobs: queue.SimpleQueue[Job[Any]] = queue.SimpleQueue()
@@ -216,45 +216,19 @@ def _waiting_jobs() -> queue.SimpleQueue[Job[Any]]:
     return jobs
 
 
-def benchmark_job(
-    captured: Captured,
-    grouping: Grouping,
-    *,
-    torch_compile: bool = False,
-    in_process: bool = False,
-    progress: Progress | None = None,
-    **options: Any,
-) -> Job[Timings]:
-    how = Options.of(**options), flag("torch_compile", torch_compile)
-    return Job(captured, Benchmark(grouping.rules, grouping.content, *how), in_process, progress)
+def benchmark_job(captured: Captured, grouping: Grouping, /, **options: Any) -> Job[Timings]:
+    return Job(captured, partial(time_plan, grouping.rules, grouping.content), **options)
 
 
 def sweep_job(
-    captured: Captured,
-    rules: Rules,
-    inputs: Inputs | None = None,
-    sizes: Iterable[int] | None = None,
-    *,
-    torch_compile: bool = False,
-    in_process: bool = False,
-    progress: Progress | None = None,
-    **options: Any,
+    captured: Captured, rules: Rules, /, inputs: Inputs | None = None, sizes: Any = None, **options: Any
 ) -> Job[Sweep]:
     if inputs is not None and not callable(inputs):
         raise ExplorerError("inputs must be a function from a size to the inputs. For sizes alone: sweep(sizes=[...]).")
     if not isinstance(captured.lowered, Lowered):
         raise ExplorerError("A recorded program has no size sweep. Record it at each size, and benchmark each plan.")
-    checked = None if sizes is None else checked_sizes(sizes)
-    task = SizeSweep(rules, Options.of(**options), flag("torch_compile", torch_compile), inputs, checked)
-    return Job(captured, task, in_process, progress)
+    return Job(captured, partial(sweep_sizes, rules, inputs, () if sizes is None else checked_sizes(sizes)), **options)
 
 
-def rank_job(
-    captured: Captured,
-    *,
-    torch_compile: bool = False,
-    in_process: bool = False,
-    progress: Progress | None = None,
-    **options: Any,
-) -> Job[Timings]:
-    return Job(captured, Rank(Options.of(**options), flag("torch_compile", torch_compile)), in_process, progress)
+def rank_job(captured: Captured, /, **options: Any) -> Job[Timings]:
+    return Job(captured, rank_plans, **options)

@@ -240,3 +240,16 @@ def test_no_hazard_is_called_wrong(name, in_process):
     fn, args = hazards.CASES[name]("cpu")
     timings = measured(fn, *args, backward=name in hazards.BACKWARD, in_process=in_process)
     assert timings.fused.agreement.verdict == "match" or (name in hazards.RANDOM and not timings.fused.is_wrong)
+
+
+def test_a_partition_that_fell_back_is_charged_eagers_bytes():
+    def build(recipe, inputs, options):
+        assert all(step.primitive != "sin" for step in recipe.steps)
+        return Kernel(lambda tensors: run_in_torch(recipe, *tensors))
+
+    plan = explorer.capture(lambda x: (chain(x) @ x).cos() * 3, torch.randn(16, 16)).partition()
+    with pytest.warns(ExplorerWarning, match="runs eagerly"):
+        timings = plan.benchmark(executor=Executor("picky", build), in_process=True)
+    assert [partition.status for partition in timings.fused.partitions] == ["fallback", "fused"]
+    assert (timings.eager.predicted_bytes, timings.fused.predicted_bytes) == (13 * 1024, 11 * 1024)
+    assert timings.predicted_speedup() == 13 / 11

@@ -12,7 +12,7 @@ WINDOWS_SIGNALS = enum.IntEnum("Signals", {"SIGINT": 2, "SIGSEGV": 11, "SIGTERM"
 
 @pytest.fixture
 def windows(monkeypatch):
-    signals = types.SimpleNamespace(Signals=WINDOWS_SIGNALS, SIGINT=2, SIG_IGN=1, signal=lambda *_: None)
+    signals = types.SimpleNamespace(Signals=WINDOWS_SIGNALS, SIGINT=2, SIG_DFL=0, SIG_IGN=1, signal=lambda *_: None)
     monkeypatch.setattr(process, "signal", signals)
     started_with_c = {"__main__": types.ModuleType("__main__")}
     monkeypatch.setattr(process, "sys", types.SimpleNamespace(platform="win32", modules=started_with_c))

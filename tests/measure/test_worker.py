@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import loky
 import psutil
@@ -14,8 +15,8 @@ from torch import nn
 import explorer
 from explorer import ExplorerError, ExplorerWarning, Rules
 from explorer.execute.kernel import Executor
-from explorer.measure import worker
-from explorer.measure.worker import Cancelled, benchmark_job
+from explorer.measure import bench, worker
+from explorer.measure.worker import Cancelled, benchmark_job, sweep_job
 
 
 def chain(x):
@@ -100,8 +101,9 @@ def test_what_cannot_be_pickled_points_to_in_process():
     model = nn.Sequential(nn.GELU())
     model.lock = threading.Lock()
     plan = explorer.capture(model, torch.randn(4)).partition()
-    with pytest.raises(ExplorerError, match="in_process=True"):
+    with pytest.raises(ExplorerError, match="in_process=True") as caught:
         plan.benchmark(executor="aten")
+    assert caught.value.argument == "in_process" and "in_process" not in caught.value.cause
     assert plan.benchmark(executor="aten", in_process=True).fused.agreement.verdict == "match"
 
 
@@ -150,6 +152,51 @@ def test_an_interrupt_kills_the_worker(plan, request):
     with pytest.raises(KeyboardInterrupt):
         plan.benchmark(executor=Executor("slow", hang), progress=interrupt)
     assert is_gone(*running)
+
+
+@pytest.mark.parametrize("in_process", [False, True])
+def test_a_run_has_the_thread_count_of_when_it_was_asked_for(plan, in_process):
+    with ThreadPoolExecutor(1) as button:  # a widget's callbacks can have a thread of their own
+        button.submit(torch.get_num_threads).result()
+        jobs = []
+        for count in (1, 2, 1):
+            torch.set_num_threads(count)
+            jobs.append(button.submit(start_benchmark, plan, executor="aten", in_process=in_process).result())
+    assert [job.result().hardware.name.rpartition(", ")[2] for job in jobs] == ["1 thread", "2 threads", "1 thread"]
+
+
+def test_advice_comes_back_from_the_worker_apart_from_its_cause():
+    plan = explorer.capture(lambda x: chain(x.view(2, 3)), torch.randn(6)).partition()
+    with pytest.raises(ExplorerError, match="lambda n") as caught:
+        plan.sweep(executor="aten")
+    assert caught.value.argument == "inputs" and caught.value.cause.endswith("leading dimension.")
+
+
+def test_cancel_stops_a_sweep_in_this_process_in_the_middle_of_a_step(plan, monkeypatch):
+    monkeypatch.setattr(bench, "REPEAT_SECONDS", 0)
+    steps = []
+
+    def cancel_while_timing(done, total, text):
+        steps.append(text)
+        if steps.count("Measuring wall time at size 2") == 8:
+            job.cancel()
+
+    job = sweep_job(
+        plan._captured, plan.rules, sizes=[2, 4], executor="aten", in_process=True, progress=cancel_while_timing
+    )
+    with pytest.raises(Cancelled):
+        job.start().result()
+    assert steps[-8:] == ["Measuring wall time at size 2"] * 8
+
+
+def test_an_interrupt_of_the_process_group_stops_a_sweep_that_no_cell_waits_for(plan):
+    def interrupt(done, total, text):
+        if "Compiling" in text:
+            os.kill(worker_id(), signal.SIGINT)
+
+    job = sweep_job(plan._captured, plan.rules, sizes=[2, 4], executor=Executor("slow", hang), progress=interrupt)
+    with pytest.raises(Cancelled, match="interrupted"):
+        job.start().result()
 
 
 SCRIPT = """

@@ -7,7 +7,6 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -57,10 +56,11 @@ class Settings:
 
     def __init__(self) -> None:
         self._switches, self._path, self._directory = _read_switches(), list(sys.path), os.getcwd()
-        self._threads = _on_new_thread(torch.get_num_threads)
+        # A thread keeps the count that it first saw. Only a new one sees the latest torch.set_num_threads.
+        with ThreadPoolExecutor(1) as new:
+            self._threads = new.submit(torch.get_num_threads).result()
 
     def apply(self) -> None:
-        """For the worker process."""
         os.chdir(self._directory)
         sys.path[:] = self._path
         importlib.invalidate_caches()
@@ -69,17 +69,6 @@ class Settings:
             if _read_switches().get(name) != value:  # one switch can set another
                 _SWITCHES[name][1](value)
 
-    @contextlib.contextmanager
-    def on_this_thread(self) -> Iterator[None]:
-        """For the process that they came from, where only these two belong to a thread."""
-        device = self._switches["default device"]
-        with contextlib.ExitStack() as stack:
-            if device != torch.get_default_device():
-                stack.enter_context(device)
-            stack.callback(_set_own_threads, torch.get_num_threads())
-            _set_own_threads(self._threads)
-            yield
-
 
 def _read_switches() -> dict[str, Any]:
     switches = {}
@@ -87,16 +76,3 @@ def _read_switches() -> dict[str, Any]:
         with contextlib.suppress(RuntimeError):  # torch refuses to read the old TF32 flags once a new one is set
             switches[name] = read()
     return switches
-
-
-def _on_new_thread(function: Callable[..., Any], *args: Any) -> Any:
-    """A thread keeps the count that it first saw. Only a new one sees the latest `torch.set_num_threads`."""
-    with ThreadPoolExecutor(1) as new:
-        return new.submit(function, *args).result()
-
-
-def _set_own_threads(count: int) -> None:
-    if count != torch.get_num_threads():
-        latest = _on_new_thread(torch.get_num_threads)
-        torch.set_num_threads(count)
-        _on_new_thread(torch.set_num_threads, latest)

@@ -16,6 +16,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from explorer.capture.call import whole_state
 from explorer.errors import Advised, ExplorerError, ExplorerWarning, flag
 from explorer.execute.options import Options
@@ -45,6 +47,7 @@ _DIFFERS_IN_WORKER = (
 )
 
 _worker = Worker()
+_turn = threading.Lock()  # two jobs at once would disturb each other's times
 _tokens: weakref.WeakKeyDictionary[Lowered, str] = weakref.WeakKeyDictionary()
 _last_capture: dict[str, Lowered] = {}  # in the worker, by token
 
@@ -67,7 +70,8 @@ class Job(Generic[Result]):
         check_runnable(captured.lowered)
         if progress is not None and not callable(progress):
             raise ExplorerError(f"progress must be a function of (done, total, text), not {progress!r}.")
-        self._captured, self._experiment, self._progress = captured, partial(experiment, **how), progress
+        self._captured, self._progress = captured, progress
+        self._experiment: Callable[..., Result] = partial(experiment, **how)
         self._in_process = flag("in_process", in_process)
         self._settings = Settings()
         self._future: Future[Result] = Future()
@@ -77,7 +81,19 @@ class Job(Generic[Result]):
         self._step = 0, 1, "Waiting for an earlier run"
 
     def start(self) -> Job[Result]:
-        _waiting_jobs().put(self)
+        if not self._in_process:
+            _waiting_jobs().put(self)
+            return self
+        has_count = threading.Event()
+
+        def on_own_thread() -> None:
+            torch.get_num_threads()  # from here on, this thread keeps the count that is set now
+            has_count.set()
+            with _turn:
+                self._execute()
+
+        threading.Thread(target=on_own_thread, name="explorer-job", daemon=True).start()
+        has_count.wait()
         return self
 
     def run(self) -> Result:
@@ -155,8 +171,7 @@ class Job(Generic[Result]):
         identity = Identity.of(lowered)
         known = lowered if isinstance(lowered, Lowered) else None
         if self._in_process:
-            here = self._settings.on_this_thread()
-            with here, self._as_recorded(), bench_for(subject, identity, known, self._report) as bench:
+            with self._as_recorded(), bench_for(subject, identity, known, self._report) as bench:
                 return self._experiment(bench)
         token = _tokens.setdefault(known, uuid.uuid4().hex) if known and fits(known, subject, identity) else None
         with contextlib.suppress(parcel.Unloadable, Changed):
@@ -210,7 +225,10 @@ def _waiting_jobs() -> queue.SimpleQueue[Job[Any]]:
 
     def serve() -> None:
         while True:
-            jobs.get()._execute()
+            job = jobs.get()
+            with _turn:
+                job._execute()
+            del job  # or it would keep the user's model in memory
 
     threading.Thread(target=serve, name="explorer-jobs", daemon=True).start()
     return jobs

@@ -38,26 +38,26 @@ _outcomes: OrderedDict[Hashable, _Outcome] = OrderedDict()
 
 @dataclass(frozen=True)
 class Setting:
-    """What the sites of one compiled callable share."""
+    """What the partitions of one compiled callable share."""
 
     executor: Executor
     options: Options
-    before_compiling: Callable[[Site], None]
+    before_compiling: Callable[[CompiledPartition], None]
     warned: set[Hashable]
-    built_ahead: dict[str, Built] = field(default_factory=dict)  # by the recipe's key, until a site takes it
+    built_ahead: dict[str, Built] = field(default_factory=dict)  # by the recipe's key, until a partition takes it
 
 
-class Site:
+class CompiledPartition:
     """status: "waiting" until its first call, then "fused", "fallback" after a failure, or "eager" by choice."""
 
-    def __init__(self, partitioning: GroupedGraph, number: int, setting: Setting) -> None:
-        members = partitioning.partitions[number]
-        self.graph, self.id = partitioning.graph.name, number
-        self.ops = tuple(op.name for op in partitioning.ops_in(members))
-        self.piece = extract(partitioning.primitives, members)
+    def __init__(self, grouped: GroupedGraph, number: int, setting: Setting) -> None:
+        members = grouped.partitions[number]
+        self.graph, self.id = grouped.graph.name, number
+        self.ops = tuple(op.name for op in grouped.ops_in(members))
+        self.piece = extract(grouped.primitives, members)
         self.status = "waiting" if self.piece.outputs else "eager"  # views alone need no kernel
         self.compile_seconds = 0.0
-        self._primitives, self._setting = partitioning.primitives, setting
+        self._primitives, self._setting = grouped.primitives, setting
         self._recipe = self.piece.recipe
         self._outcome = _Outcome()
         self._run: Run | None = None
@@ -69,6 +69,10 @@ class Site:
     @property
     def tuning(self) -> str | None:
         return self._outcome.tuning
+
+    @property
+    def is_bridged(self) -> bool:
+        return bool(self._outcome.kernel and self._outcome.kernel.is_bridged)
 
     @property
     def nbytes(self) -> int:

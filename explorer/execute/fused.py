@@ -12,9 +12,10 @@ from torch.compiler import is_dynamo_compiling
 from explorer.capture.call import Call, callable_name, checked_callable
 from explorer.errors import ExplorerError, warn
 from explorer.execute.codegen import graph_function
-from explorer.execute.compiled_partition import Setting, Site
+from explorer.execute.compiled_partition import CompiledPartition, Setting
 from explorer.execute.cuda_graph import Replayer
 from explorer.execute.executors import choose
+from explorer.execute.nvfuser.native.bridge import why_unused
 from explorer.execute.options import Options
 from explorer.execute.precompile import build_ahead
 from explorer.graph.ops import Graph, dtypes_of, specs_of
@@ -26,7 +27,7 @@ from explorer.torch_internals import Boxed
 
 MAX_CAPTURES = 32
 
-Wrap = Callable[[Site, Callable[..., Any]], Callable[..., Any]]
+Wrap = Callable[[CompiledPartition, Callable[..., Any]], Callable[..., Any]]
 
 
 @dataclass(eq=False)
@@ -36,10 +37,10 @@ class _Version:
     backward: bool
     lowered: Lowered
     setting: Setting
-    sites: list[Site]
+    partitions: list[CompiledPartition]
     runners: Mapping[str, Boxed]
     is_new: bool = True  # it has not been called
-    is_settled: bool = False  # no site is waiting for its first call
+    is_settled: bool = False  # no partition is waiting for its first call
     is_plain: bool = False  # nothing is fused, so the user's own function is the fastest way
 
     def fits(self, call: Call, backward: bool) -> bool:
@@ -82,9 +83,13 @@ class Fused:
         return self._current.setting.executor.reason
 
     @property
-    def partitions(self) -> list[Site]:
+    def bridge(self) -> str | None:
+        return bridge_line(self)
+
+    @property
+    def partitions(self) -> list[CompiledPartition]:
         """Those of the latest call, each with its status, error, tuning and repro()."""
-        return list(self._current.sites)
+        return list(self._current.partitions)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         version = self._current
@@ -98,7 +103,7 @@ class Fused:
                 call = Call(self._fn, args, kwargs, self._seen)
         try:
             if version.is_new:
-                build_ahead(version.sites, version.setting, self._progress)
+                build_ahead(version.partitions, version.setting, self._progress)
                 version.is_new = False
             return version.lowered.capture.run(call, version.runners)
         finally:
@@ -130,12 +135,14 @@ class Fused:
 
     def _version(self, backward: bool, lowered: Lowered) -> _Version:
         device = lowered.device
-        sites: list[Site] = []
+        partitions: list[CompiledPartition] = []
 
-        def announce(site: Site) -> None:
+        def announce(partition: CompiledPartition) -> None:
             if self._progress:
-                done = sum(other.status != "waiting" for other in sites)
-                self._progress(done, len(sites), f"Compiling {site.graph} P{site.id} with {setting.executor.name}")
+                done = sum(other.status != "waiting" for other in partitions)
+                self._progress(
+                    done, len(partitions), f"Compiling {partition.graph} P{partition.id} with {setting.executor.name}"
+                )
 
         setting = Setting(
             choose(self._options.executor, device, dtypes_of(lowered.graphs.values())),
@@ -148,32 +155,39 @@ class Fused:
         grouping = self._grouping
         if not {p.graph for p in grouping.graphs.values()}.issuperset(lowered.graphs.values()):
             grouping = carried_to(lowered, grouping.rules, grouping.content)
-        for partitioning in map(grouping.graphs.__getitem__, lowered.graphs):
-            name = "backward" if partitioning.graph.is_backward else "forward"
-            own = [Site(partitioning, number, setting) for number in range(len(partitioning.partitions))]
-            runs = [self._wrap(site, site) if self._wrap else site for site in own]
-            runners[name] = graph_function(partitioning.primitives, [site.piece for site in own], runs)
+        for grouped in map(grouping.graphs.__getitem__, lowered.graphs):
+            name = "backward" if grouped.graph.is_backward else "forward"
+            own = [CompiledPartition(grouped, number, setting) for number in range(len(grouped.partitions))]
+            runs = [self._wrap(partition, partition) if self._wrap else partition for partition in own]
+            runners[name] = graph_function(grouped.primitives, [partition.piece for partition in own], runs)
             if self._options.cuda_graph:
-                _check_recordable(partitioning.graph)
+                _check_recordable(grouped.graph)
                 runners[name] = replayer = Replayer(runners[name], device, forward=replayer)
-            sites += own
-        version = _Version(backward, lowered, setting, sites, runners)
+            partitions += own
+        version = _Version(backward, lowered, setting, partitions, runners)
         self._settle(version)
         return version
 
     def _settle(self, version: _Version) -> None:
-        statuses = {site.status for site in version.sites}
+        statuses = {partition.status for partition in version.partitions}
         version.is_settled = "waiting" not in statuses
-        is_watched = self._wrap and version.sites
+        is_watched = self._wrap and version.partitions
         is_only = self._captures == 1  # other inputs may well fuse
         version.is_plain = (
             statuses <= {"eager", "fallback"} and is_only and not (is_watched or self._options.cuda_graph)
         )
 
 
+def bridge_line(compiled: Any) -> str | None:
+    if compiled.executor != "nvfuser":
+        return None
+    return "bridge used" if any(each.is_bridged for each in compiled.partitions) else f"bridge not used: {why_unused()}"
+
+
 def summary(compiled: Any) -> str:
-    sites = "".join(f"\n  {site!r}" for site in compiled.partitions)
-    return f"{callable_name(compiled._explorer_original)} on {compiled.executor} ({compiled.executor_reason}){sites}"
+    partitions = "".join(f"\n  {partition!r}" for partition in compiled.partitions)
+    how = "; ".join(filter(None, (compiled.executor_reason, compiled.bridge)))
+    return f"{callable_name(compiled._explorer_original)} on {compiled.executor} ({how}){partitions}"
 
 
 def check_on_cuda(device: torch.device) -> None:

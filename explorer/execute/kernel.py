@@ -22,6 +22,7 @@ class Kernel:
     run: Run
     label: str = "the default"
     source: Callable[[Sequence[torch.Tensor]], str] | None = None  # the CUDA source, once it has run
+    is_bridged: bool = False  # nvFuser was called through the bridge to make it
 
 
 @dataclass(frozen=True)

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from explorer.execute.compiled_partition import Setting, Site, listed
+from explorer.execute.compiled_partition import CompiledPartition, Setting, listed
 from explorer.execute.kernel import Built, ParallelExecutor
 from explorer.graph.recipe import Recipe
 from explorer.progress import Progress
 
 
-def build_ahead(sites: Sequence[Site], setting: Setting, progress: Progress | None) -> None:
+def build_ahead(partitions: Sequence[CompiledPartition], setting: Setting, progress: Progress | None) -> None:
     executor = setting.executor
     if not isinstance(executor, ParallelExecutor):
         return
-    left: dict[str, Site] = {}
-    for site in sites:
-        if site.is_unbuilt:
-            left.setdefault(site.piece.recipe.key, site)
-    recipes = [site.piece.recipe for site in left.values()]
+    left: dict[str, CompiledPartition] = {}
+    for partition in partitions:
+        if partition.is_unbuilt:
+            left.setdefault(partition.piece.recipe.key, partition)
+    recipes = [partition.piece.recipe for partition in left.values()]
 
     def announce() -> None:
         if progress and left:
-            names = listed([f"{site.graph} P{site.id}" for site in left.values()])
+            names = listed([f"{partition.graph} P{partition.id}" for partition in left.values()])
             progress(len(recipes) - len(left), len(recipes), f"Compiling {names} with {executor.name}")
 
     def done(recipe: Recipe, built: Built | None) -> None:

@@ -73,7 +73,7 @@ def repro_script(recipe: Recipe, executor: str, fast_math: bool = False) -> str:
         arrangement = next(arrangements(recipe))
         script += _NVFUSER.format(
             definitions=arrangement.source(),
-            names=", ".join(f"define_{number}" for number in range(len(arrangement.stages))),
+            names=", ".join(f"define_{number}" for number in range(len(arrangement.fusions))),
             index=device.index,
             flags=["fast_math"] if fast_math else [],
         )

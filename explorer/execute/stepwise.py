@@ -11,9 +11,9 @@ from explorer.capture.breaks import Break
 from explorer.capture.call import Call
 from explorer.capture.dynamo_graph import DynamoGraph
 from explorer.errors import ExplorerError
-from explorer.execute.compiled_partition import Site
+from explorer.execute.compiled_partition import CompiledPartition
 from explorer.execute.executors import choose
-from explorer.execute.fused import Fused, Wrap, check_on_cuda, summary
+from explorer.execute.fused import Fused, Wrap, bridge_line, check_on_cuda, summary
 from explorer.execute.options import Options
 from explorer.graph.ops import dtypes_of
 from explorer.partition.grouping import Grouping
@@ -45,9 +45,13 @@ class Stepwise:
         self._latest: dict[Callable[..., Any], None] = {}
 
     @property
-    def partitions(self) -> list[Site]:
+    def bridge(self) -> str | None:
+        return bridge_line(self)
+
+    @property
+    def partitions(self) -> list[CompiledPartition]:
         """Those of the latest call, each with its status, error, tuning and repro()."""
-        return [site for run in self._latest if isinstance(run, Fused) for site in run.partitions]
+        return [partition for run in self._latest if isinstance(run, Fused) for partition in run.partitions]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():

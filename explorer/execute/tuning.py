@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import torch
 
+from explorer.execute.gpu_timer import REPEATS, GpuTimer, host_seconds
 from explorer.execute.kernel import Kernel
 from explorer.execute.layout import Run, conforming
 from explorer.graph.recipe import Recipe
-from explorer.torch_internals import spin
 
-REPEATS = 9
 MIN_GAIN = 1.01  # less is noise, and the earlier candidate stays
-_SPIN_CYCLES = 4_000_000  # about 2 ms, in which the host queues the repeats
 _ROUNDINGS_APART = 4
 
 
@@ -32,7 +30,7 @@ class Contest:
 
     def __init__(self, recipe: Recipe, inputs: Sequence[torch.Tensor], default: Kernel) -> None:
         self._recipe, self._inputs = recipe, inputs
-        self._timer = _Timer(inputs, recipe.device)
+        self._timer = GpuTimer(recipe.device) if recipe.device.type == "cuda" else None
         self._expected = self._run_once(default)[1]
         self._best, self._tried = default, 1
         self._best_time = self._default_time = self._time(default.run)
@@ -64,8 +62,12 @@ class Contest:
             return conforming(kernel.run, self._inputs, self._recipe.output_specs)
 
     def _time(self, run: Run) -> float:
+        call = functools.partial(run, self._inputs)
         with random_state_kept(self._recipe.device):
-            return max(self._timer.times(run))  # launching overlaps with running, so the slower sets the pace
+            call()
+            if self._timer is None:
+                return statistics.median(host_seconds(call) for _ in range(REPEATS))
+            return max(self._timer.seconds(call))  # launching overlaps with running, so the slower sets the pace
 
 
 def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -75,32 +77,3 @@ def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
     precision = max(torch.finfo(expected.dtype).eps * _ROUNDINGS_APART, 1e-5 if expected.itemsize == 4 else 0)
     scale = expected.nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(got, expected, rtol=0, atol=precision * scale, equal_nan=True)
-
-
-class _Timer:
-    def __init__(self, inputs: Sequence[torch.Tensor], device: torch.device) -> None:
-        self._inputs, self._device = inputs, device
-        if device.type == "cuda":
-            self._flush = torch.zeros(torch.cuda.get_device_properties(device).L2_cache_size // 2, device=device)
-
-    def times(self, run: Run) -> tuple[float, float]:
-        """Seconds on the device with a cold L2, and on the host."""
-        run(self._inputs)
-        if self._device.type != "cuda":
-            return 0, statistics.median(self._on_host(run) for _ in range(REPEATS))
-        with torch.cuda.device(self._device):
-            marks = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(REPEATS)]
-            host = []
-            spin(_SPIN_CYCLES)
-            for start, end in marks:
-                self._flush.amax()
-                start.record()
-                host.append(self._on_host(run))
-                end.record()
-            torch.cuda.synchronize()
-        return statistics.median(start.elapsed_time(end) for start, end in marks) / 1e3, min(host)
-
-    def _on_host(self, run: Run) -> float:
-        start = time.perf_counter()
-        run(self._inputs)
-        return time.perf_counter() - start

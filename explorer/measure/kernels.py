@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import torch
 
 from explorer.errors import ExplorerError
+from explorer.execute.gpu_timer import GpuTimer
 from explorer.results.values import Kernel
 from explorer.torch_internals import gpu_events, spin
 
@@ -22,7 +23,6 @@ Event = tuple[str, int, int]  # name, start and length in ns
 Span = tuple[Hashable, tuple[Kernel, ...]]
 
 MARKER = "spin_kernel"
-_L2_MULTIPLE = 4  # the cache does not evict strictly by age
 # The profiler drops kernels that the GPU's clock places outside its window, so the window gets margins.
 _MARGIN_SECONDS = (0.005, 0.05, 0.5)
 
@@ -32,16 +32,14 @@ class Recorder:
 
     def __init__(self) -> None:
         self.labels: list[Hashable] = []
-        cache_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-        self._filler = torch.ones(_L2_MULTIPLE * cache_bytes // 4, dtype=torch.float32, device="cuda")
+        self._timer = GpuTimer(torch.device("cuda", torch.cuda.current_device()))
 
     def mark(self, label: Hashable) -> None:
         self.labels.append(label)
         spin(1)
 
     def flush_cache(self) -> None:
-        """By reading: a write would leave dirty lines for the next kernel to pay for."""
-        self._filler.sum()
+        self._timer.flush_cache()
         torch.cuda.synchronize()
 
 

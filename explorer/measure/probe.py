@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from explorer.execute.compiled_partition import Site
+from explorer.execute.compiled_partition import CompiledPartition
 from explorer.measure import kernels
 from explorer.measure.trial import Step, Trial
 from explorer.progress import Progress
@@ -20,7 +20,7 @@ from explorer.results.tables import op_list
 from explorer.results.values import Kernel, PartitionTiming, ratio
 
 Run = Callable[..., Sequence[torch.Tensor]]
-Observer = Callable[[Site, Run, tuple[torch.Tensor, ...]], Sequence[torch.Tensor]]
+Observer = Callable[[CompiledPartition, Run, tuple[torch.Tensor, ...]], Sequence[torch.Tensor]]
 
 
 class Probe:
@@ -33,17 +33,19 @@ class Probe:
         self._seconds: dict[Any, list[float]] = defaultdict(list)
         self._kernels: dict[Any, list[tuple[Kernel, ...]]] = defaultdict(list)
 
-    def wrap(self, site: Site, run: Run) -> Run:
+    def wrap(self, site: CompiledPartition, run: Run) -> Run:
         def watched(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
             return run(*tensors) if self._observer is None else self._observer(site, run, tensors)
 
         return watched
 
-    def announcing(self, sites: Sequence[Site], progress: Progress) -> contextlib.AbstractContextManager[None]:
+    def announcing(
+        self, sites: Sequence[CompiledPartition], progress: Progress
+    ) -> contextlib.AbstractContextManager[None]:
         """Say which partition runs, and wait for it, so that a crash or a CUDA fault is laid at the right door."""
         positions = {(site.graph, site.id): position for position, site in enumerate(sites)}
 
-        def announce(site: Site, run: Run, tensors: tuple[torch.Tensor, ...]) -> Sequence[torch.Tensor]:
+        def announce(site: CompiledPartition, run: Run, tensors: tuple[torch.Tensor, ...]) -> Sequence[torch.Tensor]:
             name, done = f"{site.graph} P{site.id}", positions.get((site.graph, site.id), 0)
             self._trial.synchronize()
             progress(done, len(sites), f"Running {name} ({op_list(site.ops)})")
@@ -55,7 +57,7 @@ class Probe:
         return self._observing(announce)
 
     def time_by_clock(self, step: Step, repeats: int) -> None:
-        def timed(site: Site, run: Run, tensors: tuple[torch.Tensor, ...]) -> Sequence[torch.Tensor]:
+        def timed(site: CompiledPartition, run: Run, tensors: tuple[torch.Tensor, ...]) -> Sequence[torch.Tensor]:
             start = time.perf_counter()
             outputs = (site.eager if in_eager else run)(*tensors)
             self._seconds[site.graph, site.id, in_eager].append(time.perf_counter() - start)
@@ -68,7 +70,7 @@ class Probe:
 
     def time_by_kernels(self, step: Step, repeats: int) -> None:
         def work(recorder: kernels.Recorder) -> None:
-            def marked(site: Site, run: Run, tensors: tuple[torch.Tensor, ...]) -> Sequence[torch.Tensor]:
+            def marked(site: CompiledPartition, run: Run, tensors: tuple[torch.Tensor, ...]) -> Sequence[torch.Tensor]:
                 recorder.mark((site.graph, site.id, in_eager))
                 outputs = (site.eager if in_eager else run)(*tensors)
                 recorder.mark(None)
@@ -84,7 +86,7 @@ class Probe:
             self._kernels[key].append(launched)
             self._seconds[key].append(kernels.total_seconds(launched))
 
-    def report(self, first: Site, site: Site, bandwidth: float | None) -> PartitionTiming:
+    def report(self, first: CompiledPartition, site: CompiledPartition, bandwidth: float | None) -> PartitionTiming:
         """`first` is the site that compiled the kernel, and `site` its twin in the callable that was timed."""
         ours, eager = ((site.graph, site.id, in_eager) for in_eager in (False, True))
         seconds, eager_seconds = (

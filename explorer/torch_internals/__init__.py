@@ -119,3 +119,9 @@ def versions_kept(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContext
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def nvfuser_version() -> str:
+    from nvfuser_direct.version import _version_str
+
+    return _version_str  # type: ignore[no-any-return]

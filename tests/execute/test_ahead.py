@@ -1,5 +1,7 @@
 """Partitions are built together, before the first call."""
 
+import ctypes
+import functools
 import os
 
 import pytest
@@ -9,10 +11,9 @@ from comparing import compiled
 
 import explorer
 from explorer.execute.kernel import Built, ParallelExecutor
-from explorer.execute.nvfuser import parallel as together
-from explorer.execute.nvfuser.fusion import definition
+from explorer.execute.nvfuser.compiled_fusion import definition
+from explorer.execute.nvfuser.fusion import Fusion
 from explorer.execute.nvfuser.native import bridge
-from explorer.execute.nvfuser.stage import Stage
 from explorer.primitives.table import run_in_torch
 
 
@@ -80,7 +81,7 @@ def test_the_bridge_builds_and_raises_nvfusers_errors(fast_math):
 
     x = torch.randn(8)
     recipe = explorer.capture(lambda x: x.sin() + 1, x).partition().inspect(0).recipe
-    cache = nvfuser_direct.FusionExecutorCache(definition(Stage.whole(recipe)).fusion)
+    cache = nvfuser_direct.FusionExecutorCache(definition(Fusion.whole(recipe)).fusion)
     users = x._use_count()
     with pytest.raises(RuntimeError, match="ASSERT FAILED"), bridge.bridge().opened(fast_math):
         bridge.bridge().run(cache, [x, x], torch.device("cuda", 0))  # one input too many
@@ -89,24 +90,33 @@ def test_the_bridge_builds_and_raises_nvfusers_errors(fast_math):
 
 
 @pytest.mark.nvfuser
-def test_there_is_no_bridge_without_a_compiler_or_for_another_build(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv("CXX", "no-such-compiler")
-        assert bridge.bridge.__wrapped__() is None
-    monkeypatch.setattr(bridge, "KNOWN_BUILD", "0.0")
-    assert bridge.bridge.__wrapped__() is None
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        (lambda patch: patch.setenv("CXX", "no-such-compiler"), "no-such-compiler could not build it"),
+        (lambda patch: patch.setattr(bridge, "KNOWN_BUILD", "0.0"), "it fits nvFuser 0.0"),
+        (lambda patch: patch.setenv("FUSION_EXPLORER_BRIDGE", " Off"), "FUSION_EXPLORER_BRIDGE turns it off"),
+        (lambda patch: patch.setattr(bridge, "_wrapped", lambda bound: ctypes.c_void_p(id(bound))), "its self-test"),
+    ],
+)
+def test_a_bridge_that_cannot_be_used_says_why(change, why, monkeypatch):
+    monkeypatch.setattr(bridge, "_loaded", functools.cache(bridge._loaded.__wrapped__))
+    change(monkeypatch)
+    assert bridge.bridge() is None
+    assert why in bridge.why_unused()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("has_bridge", [True, False])
 def test_on_nvfuser(has_bridge, monkeypatch):
     if not has_bridge:
-        monkeypatch.setattr(together, "bridge", lambda: None)
+        monkeypatch.setenv(bridge.SWITCH, "0")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
     x = torch.randn(5 + has_bridge, 8, device="cuda", requires_grad=True)
     fused = compiled(layers, x, executor="nvfuser", backward=True, strict=True)
     fused(x)
     assert bool(fused._current.setting.built_ahead) == has_bridge  # the backward graph's
+    assert (fused.bridge == "bridge used") == has_bridge
     check_step(layers, fused, x)
     assert not fused._current.setting.built_ahead
 

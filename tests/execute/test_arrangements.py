@@ -10,8 +10,8 @@ import explorer
 from explorer.execute.algebra import simplified
 from explorer.execute.kernel import Executor, Kernel
 from explorer.execute.layout import conform
+from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, definition
 from explorer.execute.nvfuser.executor import assembled
-from explorer.execute.nvfuser.fusion import Fusion, definition
 from explorer.execute.nvfuser.rewrites import arrangements as arranging
 from explorer.execute.nvfuser.rewrites import reductions
 from explorer.gallery.workloads import WORKLOADS
@@ -32,16 +32,16 @@ TRANSPOSES = {
 class InTorch:
     """Stands in for a fusion, so that all around it runs without a GPU."""
 
-    def __init__(self, stage, fast_math):
-        self.stage = stage
+    def __init__(self, fusion, fast_math):
+        self.fusion = fusion
 
     def run(self, tensors):
-        recipe = self.stage.recipe
+        recipe = self.fusion.recipe
         inputs, destinations = tensors[: len(recipe.inputs)], iter(tensors[len(recipe.inputs) :])
         assert [t.shape for t in inputs] == [spec.shape for spec in recipe.inputs]
         returned = []
         outputs = run_in_torch(recipe, *inputs)
-        for output, spec, window in zip(outputs, recipe.output_specs, self.stage.writes, strict=True):
+        for output, spec, window in zip(outputs, recipe.output_specs, self.fusion.writes, strict=True):
             if window.spec:
                 next(destinations).copy_(output)
             else:
@@ -53,7 +53,7 @@ def checking_every_arrangement(fusion_type, labels=None):
     def build(recipe, inputs, options):
         expected = run_in_torch(simplified(recipe), *inputs)
         for arrangement in arranging.arrangements(simplified(recipe)):
-            kernel = assembled(arrangement, [fusion_type(stage, False) for stage in arrangement.stages], "")
+            kernel = assembled(arrangement, [fusion_type(fusion, False) for fusion in arrangement.fusions], "")
             for got, wanted in zip(kernel.run(inputs), expected, strict=True):
                 half = wanted.dtype == torch.bfloat16
                 torch.testing.assert_close(got, wanted, rtol=2e-2 if half else 1e-4, atol=2e-2 if half else 1e-4)
@@ -118,7 +118,7 @@ def test_tiled_transposes(name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("device", "fusion_type"), [("cpu", InTorch), pytest.param("cuda", Fusion, marks=pytest.mark.gpu)]
+    ("device", "fusion_type"), [("cpu", InTorch), pytest.param("cuda", CompiledFusion, marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads(name, device, fusion_type):
@@ -145,8 +145,8 @@ def test_gated_gradient_is_one_pointwise_fusion(fn):
     x = torch.randn(8, 64, dtype=torch.bfloat16, requires_grad=True)
     plan = explorer.capture(fn, x, backward=True).partition()
     assert len(plan.to_dict()["graphs"]["backward"]["partitions"]) == 1
-    (stage,) = next(arranging.arrangements(plan.inspect(0, graph="backward").recipe)).stages
-    assert not {"cat", "pad", "slice"} & {step.primitive for step in stage.recipe.steps}
+    (fusion,) = next(arranging.arrangements(plan.inspect(0, graph="backward").recipe)).fusions
+    assert not {"cat", "pad", "slice"} & {step.primitive for step in fusion.recipe.steps}
 
 
 def test_variance_by_sums_survives_a_large_mean():
@@ -167,8 +167,8 @@ def test_random_programs_build_real_definitions(seed):
     for partition in plan.to_dict()["graphs"]["forward"]["partitions"]:
         recipe = plan.inspect(partition["id"]).recipe
         for arrangement in arranging.arrangements(recipe) if recipe.outputs else ():
-            for stage in arrangement.stages:
-                assert len(definition(stage).fusion.outputs()) == len(stage.writes)
+            for fusion in arrangement.fusions:
+                assert len(definition(fusion).fusion.outputs()) == len(fusion.writes)
 
 
 def test_nested_slices_are_cut_before_they_multiply():

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from explorer.execute.nvfuser.fusion import definition
-from explorer.execute.nvfuser.stage import Stage
+from explorer.execute.nvfuser.compiled_fusion import definition
+from explorer.execute.nvfuser.fusion import Fusion
 from explorer.graph.recipe import Cast, Recipe, Ref, Step
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS, NVFUSER_DTYPES
@@ -57,7 +57,7 @@ def recipes(row):
 def test_lowering_builds_with_torchs_dtype(name):
     built = 0
     for recipe in recipes(PRIMITIVES[name]):
-        fd = definition(Stage.whole(recipe))
+        fd = definition(Fusion.whole(recipe))
         dtype = recipe.output_specs[0].dtype
         assert fd.fusion.outputs()[0].dtype().name == NVFUSER_DTYPES[torch.int32 if dtype in NARROW_INTEGERS else dtype]
         built += 1

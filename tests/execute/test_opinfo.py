@@ -6,7 +6,7 @@ from opinfo_sweep import DTYPES, OPS, check, samples
 from explorer.execute.algebra import simplified
 from explorer.execute.executors import nvfuser_problem
 from explorer.execute.kernel import Executor, Kernel
-from explorer.execute.nvfuser.fusion import definition
+from explorer.execute.nvfuser.compiled_fusion import definition
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements
 from explorer.primitives.table import run_in_torch
 
@@ -17,8 +17,8 @@ SAMPLES = 4  # for each op and dtype, spread over all that torch has
 def build(recipe, inputs, options):
     """What nvFuser is given, run by torch. Where nvFuser is installed, its definition is built too."""
     recipe = simplified(recipe)
-    for stage in () if nvfuser_problem() else next(arrangements(recipe)).stages:
-        assert len(definition(stage).fusion.outputs()) == len(stage.writes)
+    for fusion in () if nvfuser_problem() else next(arrangements(recipe)).fusions:
+        assert len(definition(fusion).fusion.outputs()) == len(fusion.writes)
     return Kernel(lambda tensors: run_in_torch(recipe, *tensors))
 
 

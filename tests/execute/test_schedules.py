@@ -9,14 +9,14 @@ import torch.nn.functional as F
 
 import explorer
 from explorer.execute.algebra import simplified
-from explorer.execute.nvfuser import fusion
+from explorer.execute.nvfuser.compiled_fusion import definition
 from explorer.execute.nvfuser.executor import assembled
+from explorer.execute.nvfuser.fusion import with_loads_cached
 from explorer.execute.nvfuser.rewrites import arrangements as arranging
 from explorer.execute.nvfuser.schedules import candidates as schedules
 from explorer.execute.nvfuser.schedules.candidates import variations
 from explorer.execute.nvfuser.schedules.rows import by_rows, thread_counts
 from explorer.execute.nvfuser.schedules.tiles import tile_widths, tiled
-from explorer.execute.nvfuser.stage import with_loads_cached
 from explorer.primitives.table import run_in_torch
 
 
@@ -53,9 +53,9 @@ def arranged(fn, *inputs):
     return next(arranging.arrangements(recipe)), tensors
 
 
-def only_stage(fn, shape, dtype=torch.bfloat16):
-    (stage,) = arranged(fn, *(torch.randn(shape).to(dtype) for _ in "xy"))[0].stages
-    return stage
+def only_fusion(fn, shape, dtype=torch.bfloat16):
+    (fusion,) = arranged(fn, *(torch.randn(shape).to(dtype) for _ in "xy"))[0].fusions
+    return fusion
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def only_stage(fn, shape, dtype=torch.bfloat16):
     ],
 )
 def test_threads_for_a_row(shape, dtype, counts):
-    assert thread_counts(only_stage(ALONG_ROWS["layer norm"], shape, dtype)) == counts
+    assert thread_counts(only_fusion(ALONG_ROWS["layer norm"], shape, dtype)) == counts
 
 
 NOT_BY_ROWS = {
@@ -86,14 +86,14 @@ NOT_BY_ROWS = {
 
 @pytest.mark.parametrize("name", NOT_BY_ROWS)
 def test_rows_are_not_tried_elsewhere(name):
-    assert thread_counts(only_stage(NOT_BY_ROWS[name], (1024, 1024))) == []
+    assert thread_counts(only_fusion(NOT_BY_ROWS[name], (1024, 1024))) == []
 
 
 @pytest.mark.parametrize(
     ("shape", "widths"), [((512, 512), [128, 64]), ((8, 24, 256), [64]), ((4096, 8, 8), []), ((511, 512), [])]
 )
 def test_tiles_are_tried_where_they_would_be_half_full(shape, widths):
-    assert tile_widths(only_stage(lambda x, y: (x + y).mT.contiguous(), shape)) == widths
+    assert tile_widths(only_fusion(lambda x, y: (x + y).mT.contiguous(), shape)) == widths
 
 
 def row_program(seed):
@@ -157,8 +157,8 @@ def test_nvfusers_schedule_stands_in_if_ours_fails(monkeypatch):
 @pytest.mark.nvfuser
 @pytest.mark.parametrize("name", ALONG_ROWS | OTHERS)
 def test_cached_loads_give_a_real_definition(name):
-    stage = with_loads_cached(only_stage((ALONG_ROWS | OTHERS)[name], (4, 1024)))
-    assert len(fusion.definition(stage).fusion.outputs()) == len(stage.writes)
+    fusion = with_loads_cached(only_fusion((ALONG_ROWS | OTHERS)[name], (4, 1024)))
+    assert len(definition(fusion).fusion.outputs()) == len(fusion.writes)
 
 
 @pytest.mark.gpu
@@ -169,12 +169,12 @@ def test_cached_loads_give_a_real_definition(name):
 def test_every_variation_is_right(name, shape, dtype, monkeypatch):
     monkeypatch.setattr(arranging, "LARGE_BYTES", 0)
     arrangement, inputs = arranged((ALONG_ROWS | OTHERS)[name], *(torch.randn(shape).to("cuda", dtype) for _ in "xy"))
-    (stage,) = arrangement.stages
+    (fusion,) = arrangement.fusions
     # Other settings for nvFuser's schedulers need not fit.
-    ours = [variation for variation in variations(stage, False) if "scheduler with" not in variation.label]
+    ours = [variation for variation in variations(fusion, False) if "scheduler with" not in variation.label]
     assert any("for each row" in variation.label for variation in ours) == (name in ALONG_ROWS)
     for variation in ours:
-        kernel = assembled(replace(arrangement, stages=[variation.stage]), [variation.make()], "")
+        kernel = assembled(replace(arrangement, fusions=[variation.fusion]), [variation.make()], "")
         for _ in range(3):  # the later launches take a shorter way
             for tensor in inputs:
                 tensor.normal_()
@@ -184,17 +184,14 @@ def test_every_variation_is_right(name, shape, dtype, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("has_bridge", [True, False])
-def test_a_fixed_schedule_takes_a_misaligned_input_later(has_bridge, monkeypatch):
-    if not has_bridge:
-        monkeypatch.setattr(fusion, "bridge", lambda: None)
+def test_a_fixed_schedule_takes_a_misaligned_input_later():
     flat = torch.randn(256 * 1024 + 1, device="cuda")
     aligned, shifted = flat[:-1].view(256, 1024), flat[1:].view(256, 1024)
     for fn, make in (
-        (lambda x: (x * 2).softmax(-1), lambda stage: by_rows(stage, False, 64)),
-        (lambda x: (x * 2).t().contiguous(), lambda stage: tiled(stage, False)),
+        (lambda x: (x * 2).softmax(-1), lambda fusion: by_rows(fusion, False, 64)),
+        (lambda x: (x * 2).t().contiguous(), lambda fusion: tiled(fusion, False)),
     ):
         arrangement, _ = arranged(fn, aligned)
-        kernel = assembled(arrangement, list(map(make, arrangement.stages)), "")
+        kernel = assembled(arrangement, list(map(make, arrangement.fusions)), "")
         for x in (aligned, aligned, shifted):
             torch.testing.assert_close(kernel.run([x]), [fn(x)])

@@ -12,28 +12,28 @@ import torch
 
 from explorer.execute.algebra import simplified
 from explorer.execute.kernel import Kernel, Trial
-from explorer.execute.nvfuser.fusion import Fusion, Scheduled
+from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, Scheduled
+from explorer.execute.nvfuser.fusion import Fusion
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements, is_large, last_resort
 from explorer.execute.nvfuser.schedules.candidates import Variation, known_to_win, variations
 from explorer.execute.nvfuser.source import Arrangement
-from explorer.execute.nvfuser.stage import Stage
 from explorer.execute.options import Options
 from explorer.execute.tuning import MIN_GAIN
 from explorer.graph.recipe import Recipe
 
-_Fusions = Sequence[Fusion | Scheduled]
+_Compiled = Sequence[CompiledFusion | Scheduled]
 
 
 def build(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options) -> Kernel:
-    return first_that_compiles(recipe, options, lambda kernel, fusions: kernel.run(inputs))
+    return first_that_compiles(recipe, options, lambda kernel, compiled: kernel.run(inputs))
 
 
-def first_that_compiles(recipe: Recipe, options: Options, attempt: Callable[[Kernel, _Fusions], object]) -> Kernel:
+def first_that_compiles(recipe: Recipe, options: Options, attempt: Callable[[Kernel, _Compiled], object]) -> Kernel:
     """The first arrangement that `attempt` can run. If there is none, the default's error is raised."""
     errors = []
-    for arrangement, fusions in _defaults(simplified(recipe), options):
+    for arrangement, compiled in _defaults(simplified(recipe), options):
         try:
-            kernel = assembled(arrangement, made := fusions(), "the default")
+            kernel = assembled(arrangement, made := compiled(), "the default")
             attempt(kernel, made)
             return kernel
         except torch.OutOfMemoryError:
@@ -43,41 +43,45 @@ def first_that_compiles(recipe: Recipe, options: Options, attempt: Callable[[Ker
     raise errors[0]
 
 
-def _defaults(recipe: Recipe, options: Options) -> Iterator[tuple[Arrangement, Callable[[], _Fusions]]]:
+def _defaults(recipe: Recipe, options: Options) -> Iterator[tuple[Arrangement, Callable[[], _Compiled]]]:
     """Each arrangement with our own schedules where they are known to win, and then with nvFuser's."""
 
-    def fusions(stages: Sequence[Stage], ours: Sequence[Variation | None]) -> _Fusions:
+    def compiled(fusions: Sequence[Fusion], ours: Sequence[Variation | None]) -> _Compiled:
         return [
-            (own and own.make()) or Fusion(stage, options.fast_math) for stage, own in zip(stages, ours, strict=True)
+            (own and own.make()) or CompiledFusion(fusion, options.fast_math)
+            for fusion, own in zip(fusions, ours, strict=True)
         ]
 
     for arrangement in chain(arrangements(recipe), map(last_resort, [recipe])):
-        ours = [known_to_win(stage, options.fast_math) for stage in arrangement.stages]
+        ours = [known_to_win(fusion, options.fast_math) for fusion in arrangement.fusions]
         if any(ours):
-            yield arrangement, partial(fusions, arrangement.stages, ours)
-        yield arrangement, partial(fusions, arrangement.stages, [None] * len(ours))
+            yield arrangement, partial(compiled, arrangement.fusions, ours)
+        yield arrangement, partial(compiled, arrangement.fusions, [None] * len(ours))
 
 
 def search(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options, trial: Trial) -> None:
-    """Every arrangement under nvFuser's own schedules. Then, in the fastest, other schedules one stage at a time."""
+    """Every arrangement under nvFuser's own schedules. Then, in the fastest, other schedules one fusion at a time."""
     if not is_large(recipe):
         return  # the launch sets the pace, and no schedule shortens it
     tried = []
     for arrangement in arrangements(simplified(recipe)):
         label = f"nvFuser's schedule for {arrangement.label}"
-        usual = [Variation("", stage, cache(partial(Fusion, stage, options.fast_math))) for stage in arrangement.stages]
+        usual = [
+            Variation("", fusion, cache(partial(CompiledFusion, fusion, options.fast_math)))
+            for fusion in arrangement.fusions
+        ]
         tried.append((trial(partial(_varied, arrangement, usual, label)), arrangement, usual))
     fastest = min(entry[0] for entry in tried)
     best_time, arrangement, best = next(entry for entry in tried if entry[0] <= fastest * MIN_GAIN)
-    for at, stage in enumerate(arrangement.stages):
-        for variation in variations(stage, options.fast_math) if is_large(stage.recipe) else ():
+    for at, fusion in enumerate(arrangement.fusions):
+        for variation in variations(fusion, options.fast_math) if is_large(fusion.recipe) else ():
             chosen = [*best[:at], replace(variation, make=cache(variation.make)), *best[at + 1 :]]
             label = " and ".join(each.label for each in chosen if each.label)
             if (seconds := trial(partial(_varied, arrangement, chosen, label))) < best_time:
                 best_time, best = seconds, chosen
 
 
-def assembled(arrangement: Arrangement, fusions: _Fusions, label: str) -> Kernel:
+def assembled(arrangement: Arrangement, compiled: _Compiled, label: str) -> Kernel:
     namespace: dict[str, Any] = {"torch": torch}
     exec(arrangement.source(), namespace)
     run = namespace["run"]
@@ -85,17 +89,18 @@ def assembled(arrangement: Arrangement, fusions: _Fusions, label: str) -> Kernel
     def cuda_source(inputs: Sequence[torch.Tensor]) -> str:
         sources = []
 
-        def noting(fusion: Fusion | Scheduled, given: Sequence[torch.Tensor]) -> Any:
-            outputs = fusion.run(given)
-            sources.append(fusion.cuda_source(given))
+        def noting(each: CompiledFusion | Scheduled, given: Sequence[torch.Tensor]) -> Any:
+            outputs = each.run(given)
+            sources.append(each.cuda_source(given))
             return outputs
 
-        run([partial(noting, fusion) for fusion in fusions], inputs)
+        run([partial(noting, each) for each in compiled], inputs)
         return "\n".join(sources)
 
-    return Kernel(partial(run, [fusion.run for fusion in fusions]), label, cuda_source)
+    is_bridged = any(isinstance(each, Scheduled) and each.is_bridged for each in compiled)
+    return Kernel(partial(run, [each.run for each in compiled]), label, cuda_source, is_bridged)
 
 
 def _varied(arrangement: Arrangement, chosen: Sequence[Variation], label: str) -> Kernel:
-    fusions: list[Any] = [variation.make() for variation in chosen]
-    return assembled(replace(arrangement, stages=[variation.stage for variation in chosen]), fusions, label)
+    compiled: list[Any] = [variation.make() for variation in chosen]
+    return assembled(replace(arrangement, fusions=[variation.fusion for variation in chosen]), compiled, label)

@@ -1,108 +1,108 @@
-"""One stage, compiled by nvFuser."""
+"""One nvFuser fusion within a partition, and where in memory its operands lie."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Container
+from dataclasses import dataclass, replace
 
 import torch
 
-from explorer.execute.layout import Run, dimension_order
-from explorer.execute.nvfuser.native.bridge import Bridge, bridge, options_lock
-from explorer.execute.nvfuser.source import definition_source
-from explorer.execute.nvfuser.stage import Stage
+from explorer.execute.builder import Builder
+from explorer.graph.recipe import Recipe, Ref, Step
 from explorer.graph.spec import TensorSpec
-
-VECTOR_BYTES = 16
-
-StandIn = Callable[[TensorSpec, int], torch.Tensor]  # gives a tensor of this spec, at this offset in its memory
+from explorer.primitives.definition import NARROW_INTEGERS
+from explorer.primitives.table import PRIMITIVES
 
 
-def definition(stage: Stage) -> Any:
-    """A real `FusionDefinition`. Building one needs no GPU."""
-    import nvfuser_direct
+@dataclass(frozen=True)
+class Window:
+    """The partition's value number `source`, or with a `spec` a strided view of it."""
 
-    namespace = {"DataType": nvfuser_direct.DataType}
-    exec(definition_source(stage, "define"), namespace)
-    fd = nvfuser_direct.FusionDefinition()
-    fd.__enter__()
-    try:
-        namespace["define"](fd)
-    finally:
-        fd.__exit__(None, None, None)  # given the exception, it would print it
-    return fd
+    source: int
+    spec: TensorSpec | None = None
+    offset: int = 0
 
 
+@dataclass(frozen=True, eq=False)
 class Fusion:
-    """nvFuser cuts it into kernels, and schedules them."""
+    """An output whose window has a `spec` is written into a part of a tensor in `allocates`."""
 
-    def __init__(self, stage: Stage, fast_math: bool) -> None:
-        import nvfuser_direct
+    recipe: Recipe
+    reads: tuple[Window, ...]
+    writes: tuple[Window, ...]
+    allocates: tuple[tuple[int, TensorSpec], ...] = ()
 
-        self._stage, self._cache = stage, nvfuser_direct.FusionExecutorCache(definition(stage).fusion)
-        self._device, self._flags = stage.recipe.device, ["fast_math"] if fast_math else []
-        specs = stage.recipe.boundary_specs
-        largest = max(spec.numel for spec in specs)
-        inner = {dimension_order(spec)[-1] - len(spec.shape) for spec in specs if spec.numel == largest and spec.shape}
-        self._may_transpose = len(inner) > 1 and not stage.allocates
+    @classmethod
+    def whole(cls, recipe: Recipe) -> Fusion:
+        return cls(recipe, tuple(map(Window, range(len(recipe.inputs)))), tuple(map(Window, recipe.outputs)))
 
-    def compile_through(self, opened: Bridge, stand_in: StandIn) -> None:
-        inputs = [stand_in(spec, 0 if self._may_transpose else offset) for spec, offset in self._stage.operands]
-        opened.run(self._cache, inputs, self._device)
-
-    def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if self._may_transpose:  # nvFuser's transpose scheduler loads whole vectors whatever the address
-            inputs = list(map(_aligned, inputs))
-        with options_lock:
-            return self._cache.execute(inputs, device=self._device.index, _enable_options=self._flags)  # type: ignore
-
-    def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:
-        return self._cache.get_cuda_kernel(inputs, device=self._device.index)  # type: ignore[no-any-return]
+    @property
+    def operands(self) -> list[tuple[TensorSpec, int]]:
+        """What its fusion is called with, each with its offset in memory: the inputs, and then the destinations."""
+        inputs = [
+            (spec.packed().changed(dtype=torch.int32), 0) if spec.dtype in NARROW_INTEGERS else (spec, window.offset)
+            for spec, window in zip(self.recipe.inputs, self.reads, strict=True)
+        ]
+        return inputs + [(window.spec, window.offset) for window in self.writes if window.spec]
 
 
-class Scheduled:
-    """A kernel with a fixed schedule."""
+def with_views_as_strides(fusion: Fusion, *, broadcasts: bool = False) -> Fusion:
+    """Views of an input become inputs with other strides, which leaves a plainer fusion."""
+    recipe = fusion.recipe
+    kinds = ("view", "slice", "transpose", "squeeze", *(["broadcast_in_dim"] if broadcasts else []))
+    metas = {number: replace(spec, device=torch.device("meta")).empty() for number, spec in enumerate(recipe.inputs)}
+    windows = dict(enumerate(fusion.reads))
+    for ref, step in recipe.numbered():
+        if step.primitive in kinds and step.args[0] in metas and ref not in recipe.outputs:
+            base, outer = metas[step.args[0]], windows[step.args[0]]
+            view = PRIMITIVES[step.primitive].in_torch(step.spec, base, *step.args[1:])
+            if view.untyped_storage() is base.untyped_storage():
+                metas[ref] = view
+                offset = outer.offset + int(view.storage_offset() - base.storage_offset())
+                window = Window(outer.source, replace(step.spec, stride=view.stride()), offset)
+                is_whole = not offset and any(
+                    w == Window(outer.source) and s == window.spec
+                    for w, s in zip(fusion.reads, recipe.inputs, strict=True)
+                )
+                windows[ref] = Window(outer.source) if is_whole else window
 
-    def __init__(self, stage: Stage, fd: Any, launching: Any, compiling: Any, scheduler: Any, fast_math: bool) -> None:
-        import nvfuser_direct
-
-        self._stage, self._fd, self._scheduler, self._fast_math = stage, fd, scheduler, fast_math
-        self._launching, self._compiling = launching, compiling
-        self._kernel = nvfuser_direct.KernelExecutor()
-        self._quickly: Run | None = None
-        self._strides: list[tuple[int, ...]] = []
-
-    def compile_through(self, opened: Bridge, stand_in: StandIn) -> None:
-        inputs = [stand_in(spec, 0) for spec, _ in self._stage.operands]
-        opened.compile((self._kernel, self._fd.fusion, self._launching, self._compiling), self._scheduler, inputs)
-
-    def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        reads = len(self._stage.reads)
-        inputs = [*map(_aligned, inputs[:reads]), *inputs[reads:]]
-        strides = [tensor.stride() for tensor in inputs]
-        if self._quickly and strides == self._strides:
-            return self._quickly(inputs)
-        if not self._kernel.is_compiled():
-            with self._options():
-                self._kernel.compile(self._fd.fusion, inputs, self._launching, self._compiling, self._scheduler)
-        outputs = self._kernel.run(inputs, self._launching, self._compiling)
-        if not (self._quickly or self._stage.allocates) and (built := bridge()):
-            specs = list(map(TensorSpec.of, outputs))
-            self._quickly = built.launcher(self._kernel, self._launching, self._compiling, specs)
-            self._strides = strides
-        return [output for output, window in zip(outputs, self._stage.writes, strict=True) if not window.spec]
-
-    def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:
-        with self._options():
-            return self._fd.fusion.print_kernel(self._compiling)  # type: ignore[no-any-return]
-
-    def _options(self) -> AbstractContextManager[Any]:
-        return built.opened(self._fast_math) if (built := bridge()) else options_lock
+    rest = [(ref, step) for ref, step in recipe.numbered() if ref not in windows]
+    used = [source for _, step in rest for source in step.refs if source in windows]
+    specs = {windows[ref]: windows[ref].spec or replace(recipe.specs[ref], stride=metas[ref].stride()) for ref in used}
+    builder = Builder(list(specs.values()))
+    new = {ref: Ref(list(specs).index(windows[ref])) for ref in used}
+    for ref, step in rest:
+        new[ref] = builder.add(step.renumbered(new.__getitem__))
+    plainer = builder.finish([new[ref] for ref in recipe.outputs], recipe.output_specs)
+    return replace(fusion, recipe=plainer, reads=tuple(specs))
 
 
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy, if the tensor starts within a vector."""
-    if not tensor.data_ptr() % VECTOR_BYTES:
-        return tensor
-    return tensor.as_strided((TensorSpec.of(tensor).span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+def with_outputs_copied(fusion: Fusion, chosen: Container[int]) -> Fusion:
+    recipe = fusion.recipe
+    steps, outputs = list(recipe.steps), []
+    for ref in recipe.outputs:
+        if ref in chosen:
+            steps.append(Step("clone", (ref,), recipe.specs[ref]))
+        outputs.append(Ref(len(recipe.inputs) + len(steps) - 1) if ref in chosen else ref)
+    return replace(fusion, recipe=Recipe(recipe.inputs, tuple(steps), tuple(outputs)))
+
+
+def with_loads_cached(fusion: Fusion) -> Fusion:
+    """nvFuser's loads ask to be evicted first, unless their values are expanded. So each input is, and squeezed again.
+
+    The repeat is made of a dimension that the input arrives with, since a new one would cut a write in place.
+    Only nvFuser can run the result: torch does not squeeze an expanded dimension.
+    """
+    recipe = fusion.recipe
+    specs = [replace(spec, shape=(1, *spec.shape), stride=(spec.span, *spec.stride)) for spec in recipe.inputs]
+    builder, new = Builder(specs), []
+    for number, spec in enumerate(recipe.inputs):
+        dims = tuple(range(len(spec.shape) + 1))
+        repeated = builder.emit("broadcast_in_dim", Ref(number), dims, like=spec, shape=(2, *spec.shape))
+        new.append(builder.emit("squeeze", repeated, (0,), like=spec))
+    for step in recipe.steps:
+        new.append(builder.add(step.renumbered(new.__getitem__)))
+    reads = tuple(replace(window, spec=spec) for window, spec in zip(fusion.reads, specs, strict=True))
+    return replace(
+        fusion, recipe=builder.finish([new[ref] for ref in recipe.outputs], recipe.output_specs), reads=reads
+    )

@@ -8,12 +8,13 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from dataclasses import replace
 
 import torch
 
 from explorer.execute.kernel import Built, Kernel
+from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, Scheduled
 from explorer.execute.nvfuser.executor import first_that_compiles
-from explorer.execute.nvfuser.fusion import Fusion, Scheduled
 from explorer.execute.nvfuser.native.bridge import Bridge, bridge
 from explorer.execute.options import Options
 from explorer.execute.tuning import random_state_kept
@@ -53,14 +54,15 @@ def build_together(recipes: Sequence[Recipe], options: Options, done: Callable[[
 
 
 def _build(options: Options, opened: Bridge, scratch: _Scratch, stream: torch.cuda.Stream, recipe: Recipe) -> Built:
-    def attempt(kernel: Kernel, fusions: Sequence[Fusion | Scheduled]) -> None:
-        for fusion in fusions:
-            fusion.compile_through(opened, scratch.view)
+    def attempt(kernel: Kernel, compiled: Sequence[CompiledFusion | Scheduled]) -> None:
+        for each in compiled:
+            each.compile_through(opened, scratch.view)
 
     start = time.perf_counter()
     torch.cuda.set_device(recipe.device)
     with torch.cuda.stream(stream):
-        return Built(first_that_compiles(recipe, options, attempt), time.perf_counter() - start)
+        kernel = first_that_compiles(recipe, options, attempt)
+    return Built(replace(kernel, is_bridged=True), time.perf_counter() - start)
 
 
 class _Scratch:

@@ -1,4 +1,4 @@
-"""A partition as Python source: a `FusionDefinition` for each stage, and a function that runs them."""
+"""A partition as Python source: a `FusionDefinition` for each fusion, and a function that runs them."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from explorer.execute.layout import dimension_order
+from explorer.execute.nvfuser.fusion import Fusion, Window
 from explorer.execute.nvfuser.guards import could_lose_nan, rounds_twice, through_float32
-from explorer.execute.nvfuser.stage import Stage, Window
 from explorer.graph.recipe import Recipe, Step
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS, Code, call, cast, data_type, operand_as, ops
@@ -21,29 +21,29 @@ class Arrangement:
     """Values are numbered as in `recipe`."""
 
     recipe: Recipe
-    stages: Sequence[Stage]
+    fusions: Sequence[Fusion]
     label: str
 
     def source(self) -> str:
         """Defines `define_0(fd)`, `define_1(fd)`, ... and `run(fusions, inputs)`. It needs `torch` and `DataType`."""
-        definitions = [definition_source(stage, f"define_{number}") for number, stage in enumerate(self.stages)]
+        definitions = [definition_source(fusion, f"define_{number}") for number, fusion in enumerate(self.fusions)]
         return "\n\n".join([*definitions, self._run_source()])
 
     def _run_source(self) -> str:
         lines = [f"{[Code(f'v{number}') for number in range(len(self.recipe.inputs))]} = inputs"]
-        for number, stage in enumerate(self.stages):
-            for value, spec in stage.allocates:
+        for number, fusion in enumerate(self.fusions):
+            for value, spec in fusion.allocates:
                 empty = call("torch.empty_strided", spec.shape, spec.stride, dtype=spec.dtype, device=str(spec.device))
                 lines.append(f"v{value:d} = {empty}")
             given = [
                 Code(_opened(window) + ".int()" * (spec.dtype in NARROW_INTEGERS))
-                for window, spec in zip(stage.reads, stage.recipe.inputs, strict=True)
+                for window, spec in zip(fusion.reads, fusion.recipe.inputs, strict=True)
             ]
-            given += [_opened(window) for window in stage.writes if window.spec]
+            given += [_opened(window) for window in fusion.writes if window.spec]
             lines.append(
-                f"{[_opened(window) for window in stage.writes if not window.spec]} = fusions[{number}]({given})"
+                f"{[_opened(window) for window in fusion.writes if not window.spec]} = fusions[{number}]({given})"
             )
-            for window, spec in zip(stage.writes, stage.recipe.output_specs, strict=True):
+            for window, spec in zip(fusion.writes, fusion.recipe.output_specs, strict=True):
                 wanted = self.recipe.specs[window.source]
                 if not window.spec and spec.shape != wanted.shape:
                     lines.append(f"{_opened(window)} = {_opened(window)}.reshape({wanted.shape})")
@@ -54,8 +54,8 @@ class Arrangement:
         return _function("run(fusions, inputs)", [*lines, f"return {results}"])
 
 
-def definition_source(stage: Stage, name: str) -> str:
-    recipe = stage.recipe
+def definition_source(fusion: Fusion, name: str) -> str:
+    recipe = fusion.recipe
     names = [Code(f"t{number}") for number in range(len(recipe.specs))]
     lines = [f"{name} = {_input(spec)}" for name, spec in zip(names, recipe.inputs, strict=False)]
     reducers: dict[int, set[str]] = {}
@@ -84,7 +84,7 @@ def definition_source(stage: Stage, name: str) -> str:
         if depth[ref] >= MAX_NESTED_RESIZES and PRIMITIVES[step.primitive].is_pointwise and ref in resized:
             value, depth[ref] = ops.segment_set(value), 0
         lines.append(f"{names[ref]} = {value}")
-    for ref, window in zip(recipe.outputs, stage.writes, strict=True):
+    for ref, window in zip(recipe.outputs, fusion.writes, strict=True):
         if window.spec:
             lines.append(call("fd.add_output", names[ref], alias_input=_input(window.spec)))
         else:

@@ -1,4 +1,4 @@
-// What nvFuser's own bindings lack, for ctypes: compiling without the GIL, and a quick launch of a fixed schedule.
+// What nvFuser's own bindings lack, for ctypes: compiling without the GIL, and options for a fixed schedule.
 //
 // nvFuser's headers take longer to compile than a model's kernels, so this declares the little that it uses.
 // The layouts are those of the one build that bridge.py names.
@@ -23,8 +23,7 @@ struct Vector {
 };
 
 struct KernelArgumentHolder {
-  KernelArgumentHolder(void** tensors, int count, int device, std::optional<size_t> cache_id = std::nullopt)
-      : device(device), cache_id(cache_id) {
+  KernelArgumentHolder(void** tensors, int count, int device) : device(device) {
     push({tensors, tensors + count, tensors + count});
   }
   KernelArgumentHolder(const KernelArgumentHolder&) = delete;
@@ -49,14 +48,11 @@ struct FusionExecutorCache {
       KernelArgumentHolder inputs, std::optional<PrimDataType> index_type, std::optional<signed char> device);
 };
 
-// These take CompileParams by value, which the ABI passes as a reference to the caller's copy.
+// This takes CompileParams by value, which the ABI passes as a reference to the caller's copy.
 struct KernelExecutor {
   void compile(Fusion*, const KernelArgumentHolder& inputs, const LaunchParams&, CompileParams&, int scheduler)
       asm("_ZN7nvfuser14KernelExecutor7compileEPNS_6FusionERKNS_20KernelArgumentHolderERKNS_12LaunchParamsENS_"
           "13CompileParamsENS_13SchedulerTypeE");
-  KernelArgumentHolder run(
-      KernelArgumentHolder inputs, KernelArgumentHolder outputs, const LaunchParams&, CompileParams&)
-      asm("_ZN7nvfuser14KernelExecutor3runENS_20KernelArgumentHolderES1_RKNS_12LaunchParamsENS_13CompileParamsE");
 };
 
 template <typename Option>
@@ -108,12 +104,11 @@ const char* compile(KernelExecutor* kernel, Fusion* fusion, LaunchParams* launch
   return error_of([&] { kernel->compile(fusion, {tensors, inputs, device}, *launching, *compiling, scheduler); });
 }
 
-// Under one cache id, nvFuser checks the tensors and sizes the grid only once.
-const char* launch(KernelExecutor* kernel, LaunchParams* launching, CompileParams* compiling, void** tensors,
-                   int inputs, int outputs, int device) {
-  return error_of([&] {
-    kernel->run({tensors, inputs, device, 0}, {tensors + inputs, outputs, device}, *launching, *compiling);
-  });
+// Whether nvFuser's own code finds a holder's fields where they are declared here.
+bool holds(void** tensors, int count) {
+  KernelArgumentHolder holder(tensors, count, 5);
+  bool is_filled = holder.arguments.begin < holder.arguments.end && holder.arguments.end <= holder.arguments.capacity;
+  return is_filled && holder.device == 5 && !holder.cache_id;
 }
 
 }  // extern "C"

@@ -1,4 +1,4 @@
-"""Builds and calls bridge.cpp. Without it everything still runs, but compiles and launches more slowly."""
+"""Builds and calls bridge.cpp. Without it everything still runs, but compiles one partition at a time."""
 
 from __future__ import annotations
 
@@ -15,11 +15,10 @@ from typing import Any
 
 import torch
 
-from explorer.execute.layout import Run
-from explorer.graph.spec import TensorSpec
-from explorer.torch_internals import tensor_address
+from explorer.torch_internals import nvfuser_version, tensor_address
 
 KNOWN_BUILD = "0.2.36+git7e04d26"
+SWITCH = "FUSION_EXPLORER_BRIDGE"
 
 # nvFuser's options belong to the process, and each call through its bindings sets them.
 options_lock = threading.Lock()
@@ -28,7 +27,7 @@ options_lock = threading.Lock()
 class Bridge:
     def __init__(self, path: str) -> None:
         self._without_gil, self._with_gil = ctypes.CDLL(path), ctypes.PyDLL(path)
-        for function in (self._without_gil.run, self._without_gil.compile, self._with_gil.launch):
+        for function in (self._without_gil.run, self._without_gil.compile):
             function.restype = ctypes.c_char_p
 
     @contextlib.contextmanager
@@ -50,17 +49,31 @@ class Bridge:
         arguments = int(scheduler), _array(inputs), len(inputs), inputs[0].device.index
         _check(self._without_gil.compile(*map(_wrapped, bound), *arguments))
 
-    def launcher(self, kernel: Any, launching: Any, compiling: Any, outputs: Sequence[TensorSpec]) -> Run:
-        """Like `KernelExecutor.run`, for inputs that are all laid out and aligned as the first call's are."""
-        launch = functools.partial(self._with_gil.launch, *map(_wrapped, (kernel, launching, compiling)))
-        device = outputs[0].device.index
+    def test_itself(self) -> None:
+        """Checks each copied layout, with what only reads going first, so that a misfit raises before it can crash."""
+        import nvfuser_direct as nv
 
-        def run(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-            results = [spec.empty() for spec in outputs]
-            _check(launch(_array([*inputs, *results]), len(inputs), len(results), device))
-            return results
+        compiling = nv.CompileParams()
+        compiling.maxrregcount = 123
+        _require((ctypes.c_int64 * 2).from_address(_wrapped(compiling).value or 0)[1] == 123, "pybind11's objects")
+        with self.opened(fast_math=True):
+            _require(self._with_gil.enable_fast_math(True), "nvFuser's options")
+        tensors = [torch.empty(1, device="cpu") for _ in range(3)]
+        self._with_gil.holds.restype = ctypes.c_bool
+        _require(self._with_gil.holds(_array(tensors), len(tensors)), "a kernel's arguments")
+        if torch.cuda.is_available():
+            with nv.FusionDefinition() as fd:
+                fd.add_output(fd.ops.neg(fd.define_tensor([4], [True], nv.DataType.Float)))
+            cache, x = nv.FusionExecutorCache(fd.fusion), torch.arange(4, dtype=torch.float32, device="cuda")
+            with self.opened(fast_math=False):
+                self.run(cache, [x], x.device)
+            _require(cache.is_compiled([x], x.device.index), "nvFuser's cache of kernels")
+            _require(torch.equal(cache.execute([x], device=x.device.index)[0], -x), "a compiled kernel")
 
-        return run
+
+def _require(holds: object, what: str) -> None:
+    if not holds:
+        raise RuntimeError(f"it does not fit {what}")
 
 
 def _wrapped(bound: Any) -> ctypes.c_void_p:
@@ -80,21 +93,42 @@ def _check(error: bytes | None) -> None:
         raise (torch.OutOfMemoryError if b"out of memory" in error else RuntimeError)(error.decode(errors="replace"))
 
 
-@functools.cache
 def bridge() -> Bridge | None:
-    """None for another build of nvFuser, or with no C++ compiler."""
-    import nvfuser_common
-    from nvfuser_direct.version import _version_str
+    found = None if _is_off() else _loaded()
+    return found if isinstance(found, Bridge) else None
 
-    if _version_str != KNOWN_BUILD:
-        return None
+
+def why_unused() -> str:
+    """It builds nothing in order to answer."""
+    if _is_off():
+        return f"{SWITCH} turns it off"
+    found = _loaded() if _loaded.cache_info().currsize else None
+    return found if isinstance(found, str) else "no kernel needed it"
+
+
+def _is_off() -> bool:
+    return os.environ.get(SWITCH, "").strip().lower() in ("0", "off", "false", "no")
+
+
+@functools.cache
+def _loaded() -> Bridge | str:
+    """Or why it cannot be used."""
+    import nvfuser_common
+
+    if (version := nvfuser_version()) != KNOWN_BUILD:
+        return f"it fits nvFuser {KNOWN_BUILD}, and this is {version}"
     nvfuser = Path(nvfuser_common.__file__).with_name("lib") / "libnvfuser_codegen.so"
     sources = [str(Path(__file__).with_suffix(".cpp")), str(nvfuser)]
     with tempfile.TemporaryDirectory(prefix="explorer-") as directory:
-        built = f"{directory}/bridge.so"
+        compiler, library = os.environ.get("CXX", "g++"), f"{directory}/bridge.so"
         try:
-            command = [os.environ.get("CXX", "g++"), "-std=c++17", "-shared", "-fPIC", *sources, "-o", built]
+            command = [compiler, "-std=c++17", "-shared", "-fPIC", *sources, "-o", library]
             subprocess.run(command, check=True, capture_output=True)
-            return Bridge(built)
+            built = Bridge(library)
         except (OSError, subprocess.CalledProcessError):
-            return None
+            return f"{compiler} could not build it"
+    try:
+        built.test_itself()
+    except RuntimeError as error:
+        return f"it failed its self-test ({error})"
+    return built

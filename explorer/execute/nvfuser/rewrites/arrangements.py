@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from explorer.execute.nvfuser.fusion import Fusion, with_outputs_copied, with_views_as_strides
 from explorer.execute.nvfuser.rewrites.cat import written_in_parts
 from explorer.execute.nvfuser.rewrites.passes import in_passes
 from explorer.execute.nvfuser.rewrites.reductions import (
@@ -15,7 +16,6 @@ from explorer.execute.nvfuser.rewrites.reductions import (
 )
 from explorer.execute.nvfuser.rewrites.views import with_views_at_inputs, without_last_reshapes, without_reshapes
 from explorer.execute.nvfuser.source import Arrangement
-from explorer.execute.nvfuser.stage import Stage, with_outputs_copied, with_views_as_strides
 from explorer.graph.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES
 
@@ -39,7 +39,7 @@ def arrangements(recipe: Recipe) -> Iterator[Arrangement]:
 def last_resort(recipe: Recipe) -> Arrangement:
     """Copying the outputs makes nvFuser cut elsewhere, which can spare it an expanded value between two kernels."""
     recipe = with_safe_variances(recipe)
-    return Arrangement(recipe, [with_outputs_copied(Stage.whole(recipe), recipe.outputs)], "outputs copied")
+    return Arrangement(recipe, [with_outputs_copied(Fusion.whole(recipe), recipe.outputs)], "outputs copied")
 
 
 def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
@@ -51,7 +51,7 @@ def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
             yield _in_passes(in_two_steps(recipe, outer_first=outer_first), label)
     if large and reduces_wide_rows_and_columns(recipe):
         yield _in_passes(recipe, "a pass for each reduction")
-    whole = Stage.whole(recipe)
+    whole = Fusion.whole(recipe)
     if large and (parts := written_in_parts(with_views_as_strides(whole))):
         yield Arrangement(recipe, [parts], "the parts of a cat written in place")
     yield Arrangement(recipe, [_plain(whole)], "one fusion")
@@ -64,7 +64,7 @@ def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
 
 
 def _in_passes(recipe: Recipe, label: str) -> Arrangement:
-    *stages, last = map(_plain, in_passes(recipe))
+    *fusions, last = map(_plain, in_passes(recipe))
     # With many operands nvFuser's cost model overflows, and it loads each factor for every element.
     # As strides, two broadcasts of one tensor are one operand.
     pushed = replace(last, recipe=with_views_at_inputs(last.recipe, "broadcast_in_dim"))
@@ -72,12 +72,12 @@ def _in_passes(recipe: Recipe, label: str) -> Arrangement:
     has_fewer = len(expanded.reads) < len(last.reads) and not any(
         PRIMITIVES[step.primitive].is_reduction for step in last.recipe.steps
     )
-    return Arrangement(recipe, [*stages, expanded if has_fewer else last], label)
+    return Arrangement(recipe, [*fusions, expanded if has_fewer else last], label)
 
 
-def _plain(stage: Stage) -> Stage:
-    stage = with_views_as_strides(stage)
-    recipe = without_last_reshapes(without_reshapes(stage.recipe))
+def _plain(fusion: Fusion) -> Fusion:
+    fusion = with_views_as_strides(fusion)
+    recipe = without_last_reshapes(without_reshapes(fusion.recipe))
     if all(PRIMITIVES[step.primitive].is_pointwise or step.primitive == "transpose" for step in recipe.steps):
         recipe = with_views_at_inputs(recipe, "transpose")
-    return with_views_as_strides(replace(stage, recipe=recipe))
+    return with_views_as_strides(replace(fusion, recipe=recipe))

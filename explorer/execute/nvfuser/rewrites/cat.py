@@ -11,8 +11,8 @@ from dataclasses import replace
 from explorer.execute.algebra import padded_span
 from explorer.execute.builder import Builder
 from explorer.execute.layout import dimension_order
-from explorer.execute.nvfuser.rewrites.views import Pusher, resized, with_views_at_inputs
-from explorer.execute.nvfuser.stage import Stage, Window, with_views_as_strides
+from explorer.execute.nvfuser.fusion import Fusion, Window, with_views_as_strides
+from explorer.execute.nvfuser.rewrites.views import ViewMover, resized, with_views_at_inputs
 from explorer.graph.recipe import Recipe
 from explorer.primitives.definition import NARROW_INTEGERS
 from explorer.primitives.table import PRIMITIVES
@@ -23,16 +23,16 @@ MAX_PARTS = 4
 _Split = tuple[int, int]  # a dimension, and how many equal parts it has
 
 
-def written_in_parts(stage: Stage) -> Stage | None:
+def written_in_parts(fusion: Fusion) -> Fusion | None:
     """None unless nothing but pointwise steps is left."""
-    recipe = with_views_at_inputs(stage.recipe, "slice")
+    recipe = with_views_at_inputs(fusion.recipe, "slice")
     splits = _splits(recipe)
     if not splits.keys() & recipe.outputs or any(spec.dtype in NARROW_INTEGERS for spec in recipe.output_specs):
         return None
     builder, new = Builder.holding(recipe)
-    pusher = Pusher(builder)
+    mover = ViewMover(builder)
     outputs, specs, writes, allocates = [], [], [], []
-    for ref, whole, window in zip(recipe.outputs, recipe.output_specs, stage.writes, strict=True):
+    for ref, whole, window in zip(recipe.outputs, recipe.output_specs, fusion.writes, strict=True):
         if ref not in splits:
             outputs.append(new[ref])
             specs.append(whole)
@@ -46,18 +46,18 @@ def written_in_parts(stage: Stage) -> Stage | None:
         # nvFuser honours the gaps in a destination only if its dimensions are out of order. Else it writes densely.
         order = tuple(reversed(dimension_order(whole)))
         for start in range(0, whole.shape[dim], size):
-            part = pusher.part(new[ref], dim, start, size)
+            part = mover.part(new[ref], dim, start, size)
             shape = resized(whole.shape, dim, size)
             specs.append(
                 replace(whole, shape=tuple(shape[at] for at in order), stride=tuple(whole.stride[at] for at in order))
             )
             outputs.append(builder.emit("transpose", part, order, like=specs[-1]))
             writes.append(Window(window.source, specs[-1], start * whole.stride[dim]))
-    stage = Stage(builder.finish(outputs, specs), stage.reads, tuple(writes), tuple(allocates))
+    fusion = Fusion(builder.finish(outputs, specs), fusion.reads, tuple(writes), tuple(allocates))
     # nvFuser gives a write in place a kernel of its own if it follows a broadcast.
-    stage = with_views_as_strides(stage, broadcasts=True)
-    rows = [PRIMITIVES[step.primitive] for step in stage.recipe.steps]
-    return stage if all(row.is_pointwise or row.name == "transpose" for row in rows) else None
+    fusion = with_views_as_strides(fusion, broadcasts=True)
+    rows = [PRIMITIVES[step.primitive] for step in fusion.recipe.steps]
+    return fusion if all(row.is_pointwise or row.name == "transpose" for row in rows) else None
 
 
 def _splits(recipe: Recipe) -> dict[int, _Split]:

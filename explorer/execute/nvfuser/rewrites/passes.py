@@ -6,16 +6,16 @@ nvFuser would cut there too, but often stores large intermediates between its ke
 from __future__ import annotations
 
 from explorer.execute.builder import Builder
-from explorer.execute.nvfuser.stage import Stage, Window
+from explorer.execute.nvfuser.fusion import Fusion, Window
 from explorer.graph.recipe import Recipe, Ref
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.table import PRIMITIVES
 
 
-def in_passes(recipe: Recipe) -> list[Stage]:
+def in_passes(recipe: Recipe) -> list[Fusion]:
     """Each pass reads the inputs again, rather than store a large intermediate."""
     if any(PRIMITIVES[step.primitive].is_random for step in recipe.steps):
-        return [Stage.whole(recipe)]
+        return [Fusion.whole(recipe)]
     level = [0] * len(recipe.inputs)
     reduced: set[int] = set()  # results of reductions over large tensors, and what follows from those alone
     small: set[int] = set()  # what follows from them and other values, up to the broadcast that makes it large again
@@ -33,16 +33,16 @@ def in_passes(recipe: Recipe) -> list[Stage]:
         handed_on.update(source for source in derived if level[source] < level[ref])
         kind.add(ref)
 
-    stages = []
+    fusions = []
     available = set(range(len(recipe.inputs)))
     for number in sorted({level[ref] for ref in handed_on}):
         targets = sorted(ref for ref in handed_on if level[ref] == number)
-        stages.append(_stage(recipe, available, targets))
+        fusions.append(_fusion(recipe, available, targets))
         available.update(targets)
-    return stages
+    return fusions
 
 
-def _stage(recipe: Recipe, available: set[int], targets: list[int]) -> Stage:
+def _fusion(recipe: Recipe, available: set[int], targets: list[int]) -> Fusion:
     needed = set(targets)
     for ref, step in reversed(list(recipe.numbered())):
         if ref in needed and ref not in available:
@@ -59,4 +59,4 @@ def _stage(recipe: Recipe, available: set[int], targets: list[int]) -> Stage:
         if ref in needed and ref not in available:
             new[ref] = builder.add(step.renumbered(new.__getitem__))
     part = builder.finish([new[ref] for ref in targets], [stored(ref) for ref in targets])
-    return Stage(part, tuple(map(Window, given)), tuple(map(Window, targets)))
+    return Fusion(part, tuple(map(Window, given)), tuple(map(Window, targets)))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from explorer.execute.builder import Builder, rewritten
 from explorer.execute.layout import dimension_order
-from explorer.execute.nvfuser.rewrites.views import Pusher
+from explorer.execute.nvfuser.rewrites.views import ViewMover
 from explorer.graph.recipe import Recipe, Ref, Step
 from explorer.graph.spec import TensorSpec
 
@@ -84,12 +84,12 @@ def _by_sums(builder: Builder, x: Ref, dims: Sequence[int]) -> tuple[Ref, ...]:
     Squares cancel when the mean is large, so each group's first element is subtracted from it. That leaves a mean
     of about one standard deviation, and never more than the square root of the group's size.
     """
-    full, first, pusher = builder.spec(x), x, Pusher(builder)
+    full, first, mover = builder.spec(x), x, ViewMover(builder)
     for dim in dims:
-        first = pusher.part(first, dim, 0, 1)
+        first = mover.part(first, dim, 0, 1)
     kept = tuple(dim for dim in range(len(full.shape)) if dim not in dims)
     shape = tuple(full.shape[dim] for dim in kept)
-    flat = pusher.reshaped(first, shape)
+    flat = mover.reshaped(first, shape)
     first = builder.emit("squeeze", first, tuple(dims), like=full, shape=shape) if flat is None else flat
     small = builder.spec(first)
     centred = builder.emit("sub", x, builder.emit("broadcast_in_dim", first, kept, like=full), like=full)

@@ -18,7 +18,7 @@ def resized(shape: tuple[int, ...], dim: int, size: int) -> tuple[int, ...]:
     return (*shape[:dim], size, *shape[dim + 1 :])
 
 
-class Pusher:
+class ViewMover:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._known: dict[tuple[object, ...], Any] = {}
@@ -133,17 +133,17 @@ def without_reshapes(recipe: Recipe) -> Recipe:
     """
 
     def upwards(builder: Builder, old: Ref, step: Step) -> Ref | None:
-        return Pusher(builder).reshaped(step.args[0], step.spec.shape) if step.primitive == "view" else None
+        return ViewMover(builder).reshaped(step.args[0], step.spec.shape) if step.primitive == "view" else None
 
     inner = _inner_reshapes(recipe)
     if not inner or not _inner_reshapes(moved := rewritten(recipe, upwards)):
         return moved if inner else recipe
     builder, new = Builder.holding(recipe)
-    pusher, shape = Pusher(builder), recipe.specs[inner[-1].args[0]].shape
+    mover, shape = ViewMover(builder), recipe.specs[inner[-1].args[0]].shape
     outputs, specs = [], []
     for ref, spec in zip(recipe.outputs, recipe.output_specs, strict=True):
         can_be_relabelled = spec.numel == math.prod(shape) and same_layout(spec, spec.changed(shape=spec.shape))
-        flat = pusher.reshaped(new[ref], shape) if can_be_relabelled else None
+        flat = mover.reshaped(new[ref], shape) if can_be_relabelled else None
         outputs.append(new[ref] if flat is None else flat)
         specs.append(spec if flat is None else spec.changed(shape=shape))
     moved = builder.finish(outputs, specs)
@@ -182,13 +182,11 @@ def with_views_at_inputs(recipe: Recipe, *primitives: str) -> Recipe:
     def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
         if step.primitive not in primitives:
             return None
-        pusher, shape = Pusher(builder), step.spec.shape
+        mover, shape = ViewMover(builder), step.spec.shape
         if step.primitive == "slice":
             source, dim, start = step.args
-            return pusher.part(source, dim, start, shape[dim])
+            return mover.part(source, dim, start, shape[dim])
         source, dims = step.args
-        return (
-            pusher.transposed(source, dims) if step.primitive == "transpose" else pusher.broadcast(source, dims, shape)
-        )
+        return mover.transposed(source, dims) if step.primitive == "transpose" else mover.broadcast(source, dims, shape)
 
     return rewritten(recipe, rule)

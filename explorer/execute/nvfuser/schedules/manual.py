@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from explorer.execute.nvfuser.fusion import VECTOR_BYTES, definition
-from explorer.execute.nvfuser.stage import Stage, with_outputs_copied
+from explorer.execute.nvfuser.compiled_fusion import VECTOR_BYTES, definition
+from explorer.execute.nvfuser.fusion import Fusion, with_outputs_copied
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS
 
@@ -36,11 +36,11 @@ def vector_length(specs: Iterable[TensorSpec]) -> int:
     return min(VECTOR_BYTES // widest, MAX_VECTOR)
 
 
-def scheduled_definition(stage: Stage, schedule: Callable[[Tensors], None]) -> Any:
+def scheduled_definition(fusion: Fusion, schedule: Callable[[Tensors], None]) -> Any:
     import nvfuser_direct as nv
 
     # A step that used an output would read it back from memory, racing the thread that writes it.
-    fd = definition(with_outputs_copied(stage, {ref for step in stage.recipe.steps for ref in step.refs}))
+    fd = definition(with_outputs_copied(fusion, {ref for step in fusion.recipe.steps for ref in step.refs}))
     guard = nv.FusionGuard(fd.fusion)
     try:
         inputs, outputs = list(fd.fusion.inputs()), list(fd.fusion.outputs())
@@ -51,10 +51,10 @@ def scheduled_definition(stage: Stage, schedule: Callable[[Tensors], None]) -> A
     return fd
 
 
-def launch_and_compile_parameters(stage: Stage) -> tuple[Any, Any]:
+def launch_and_compile_parameters(fusion: Fusion) -> tuple[Any, Any]:
     import nvfuser_direct as nv
 
     compiling = nv.CompileParams()
-    reach = max(max(spec.span, spec.numel) for spec in stage.recipe.boundary_specs)
+    reach = max(max(spec.span, spec.numel) for spec in fusion.recipe.boundary_specs)
     compiling.index_type = nv.DataType.Int32 if reach < 2**30 else nv.DataType.Int
     return nv.LaunchParams(*[-1] * 6), compiling

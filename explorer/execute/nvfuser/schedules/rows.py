@@ -1,4 +1,4 @@
-"""A schedule for stages that reduce along rows, as softmax and the norms do.
+"""A schedule for fusions that reduce along rows, as softmax and the norms do.
 
 It gives a row fewer threads than nvFuser would, each with several vectors, and issues all their loads first. Less of
 the time then goes to threads waiting for one another, and with one warp none does.
@@ -10,7 +10,8 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
-from explorer.execute.nvfuser.fusion import Scheduled
+from explorer.execute.nvfuser.compiled_fusion import Scheduled
+from explorer.execute.nvfuser.fusion import Fusion
 from explorer.execute.nvfuser.rewrites.reductions import with_variances_as_sums
 from explorer.execute.nvfuser.schedules.manual import (
     Tensors,
@@ -18,7 +19,6 @@ from explorer.execute.nvfuser.schedules.manual import (
     scheduled_definition,
     vector_length,
 )
-from explorer.execute.nvfuser.stage import Stage
 from explorer.graph.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES
 
@@ -38,20 +38,20 @@ class _Rows:
         return self.shape[-1] / self.vector / WARP
 
 
-def thread_counts(stage: Stage) -> list[int]:
-    """The threads for each row that are worth trying. There are none if the schedule does not fit the stage."""
-    rows = _rows_of(stage.recipe)
+def thread_counts(fusion: Fusion) -> list[int]:
+    """The threads for each row that are worth trying. There are none if the schedule does not fit the fusion."""
+    rows = _rows_of(fusion.recipe)
     if not rows or rows.warps < min(VECTORS_PER_THREAD):
         return []
     return list(dict.fromkeys(WARP * math.ceil(rows.warps / each) for each in VECTORS_PER_THREAD))
 
 
-def by_rows(stage: Stage, fast_math: bool, threads: int) -> Scheduled:
+def by_rows(fusion: Fusion, fast_math: bool, threads: int) -> Scheduled:
     from nvfuser_direct import SchedulerType
 
-    stage = replace(stage, recipe=with_variances_as_sums(stage.recipe))
-    fd = scheduled_definition(stage, functools.partial(_schedule, stage.recipe, threads))
-    return Scheduled(stage, fd, *launch_and_compile_parameters(stage), SchedulerType.inner_persistent, fast_math)
+    fusion = replace(fusion, recipe=with_variances_as_sums(fusion.recipe))
+    fd = scheduled_definition(fusion, functools.partial(_schedule, fusion.recipe, threads))
+    return Scheduled(fusion, fd, *launch_and_compile_parameters(fusion), SchedulerType.inner_persistent, fast_math)
 
 
 def _rows_of(recipe: Recipe) -> _Rows | None:

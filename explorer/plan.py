@@ -19,7 +19,7 @@ from explorer.explain.across import why_in_program
 from explorer.explain.cuts import Cut, cuts
 from explorer.explain.diff import Diff
 from explorer.explain.outline import program_outline
-from explorer.explain.replay import ReplayStep, replay
+from explorer.explain.reasons import ReplayStep, replay
 from explorer.explain.why import Answer
 from explorer.files import PathLike, write_text
 from explorer.measure.resize import Inputs

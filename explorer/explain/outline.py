@@ -1,8 +1,10 @@
-"""A partitioning in a few lines of text."""
+"""A grouping in a few lines of text."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+
+from torch import fx
 
 from explorer.capture.breaks import Break
 from explorer.explain.sequence import reason_of, running_order
@@ -31,3 +33,9 @@ def outline(p: GroupedGraph) -> list[str]:
     if len(p.partitions) > _MAX_LINES:
         lines.append(f"  and {counted(len(p.partitions) - _MAX_LINES, 'more partition')}")
     return [*lines, f"  eager: {listed(eager)}"] if eager else lines
+
+
+def primitive_names(p: GroupedGraph, op: fx.Node) -> list[str]:
+    """What `op` decomposes into, whether or not these rules let it."""
+    recipe = p.verdicts[op].recipe
+    return [step.primitive for step in recipe.steps if step.primitive != "getitem"] if recipe else []

@@ -9,8 +9,6 @@ from typing import TypeVar
 from torch import fx
 
 from explorer.graph.ops import is_getitem, is_op, producer
-from explorer.partition.grouping import GroupedGraph
-from explorer.partition.merging import Trail, edges_of
 
 T = TypeVar("T", bound=Hashable)
 
@@ -41,12 +39,12 @@ def consumers(node: fx.Node) -> Iterator[fx.Node]:
             yield user
 
 
-def _producers(node: fx.Node) -> Iterator[fx.Node]:
+def producers(node: fx.Node) -> Iterator[fx.Node]:
     return map(producer, node.all_input_nodes)
 
 
 def neighbours(node: fx.Node) -> list[fx.Node]:
-    return [*_producers(node), *consumers(node)]
+    return [*producers(node), *consumers(node)]
 
 
 def path_through(first: fx.Node, last: fx.Node, blocks: Callable[[fx.Node], bool]) -> list[fx.Node]:
@@ -55,25 +53,12 @@ def path_through(first: fx.Node, last: fx.Node, blocks: Callable[[fx.Node], bool
     def onward(state: tuple[fx.Node, bool]) -> Iterator[tuple[fx.Node, bool]]:
         op, has_passed = state
         has_passed = has_passed or (op is not first and blocks(op))
-        return ((user, has_passed) for user in consumers(op))
+        return ((user, has_passed) for user in consumers(op) if not user > last)
 
     return [op for op, _ in shortest([(first, False)], {(last, True)}, onward)]
 
 
-def fence_round(first: fx.Node, last: fx.Node, is_unsupported: Callable[[fx.Node], bool]) -> list[fx.Node]:
-    """The ops that could merge with `first`, `last` or the ops that join them, and are not needed to join them."""
-
-    def partners(op: fx.Node) -> list[fx.Node]:
-        readers = (user for operand in op.all_input_nodes for user in consumers(producer(operand)))
-        return [other for other in (*neighbours(op), *readers) if is_op(other) and not is_unsupported(other)]
-
-    link = shortest([first], {last}, consumers) or shortest([first], {last}, partners)
-    needed = _reached(link, consumers) & _reached(link, _producers)
-    fence = {other for op in needed for other in partners(op)} - needed
-    return [op for op in first.graph.nodes if op in fence]
-
-
-def _reached(starts: Iterable[T], onward: Callable[[T], Iterable[T]]) -> set[T]:
+def reached(starts: Iterable[T], onward: Callable[[T], Iterable[T]]) -> set[T]:
     seen = set(starts)
     stack = list(seen)
     while stack:
@@ -81,22 +66,3 @@ def _reached(starts: Iterable[T], onward: Callable[[T], Iterable[T]]) -> set[T]:
         seen |= fresh
         stack += fresh
     return seen
-
-
-def trail_ops(p: GroupedGraph, trail: Trail | None) -> list[fx.Node]:
-    """The ops along a recorded cycle. The record has the edges between groups, and this adds the way across each."""
-    nodes = p.primitives.nodes
-    numbers: list[int] = []
-    for source, user in edges_of(trail):
-        numbers += (across_group(p, numbers[-1:], [source]) or [source]) + [user]
-    return list(dict.fromkeys(producer(nodes[number].op) for number in numbers))
-
-
-def across_group(p: GroupedGraph, starts: Iterable[int], goals: Iterable[int]) -> list[int]:
-    """A way between nodes of one group. There is none if only a shared operand holds the group together."""
-    nodes, group_of = p.primitives.nodes, p.log.group_of
-
-    def beside(number: int) -> list[int]:
-        return [n for n in (*nodes[number].users, *nodes[number].inputs) if group_of[n] == group_of[number]]
-
-    return shortest(starts, set(goals), beside)

@@ -11,7 +11,6 @@ import torch
 from partition.programs import SETTINGS, forward, random_function, random_program, random_what_if
 
 import explorer
-from explorer.explain.replay import groups_after
 from explorer.partition import partitioner
 from explorer.partition.decisions import Merge
 from explorer.partition.merging import edges_of
@@ -206,19 +205,6 @@ def test_a_suggestion_that_takes_back_what_ifs_works(seed):
         answer = plan.why(a, b)
         assert answer.together or answer.rules or not plan.program.partition().why(a, b).together
         assert answer.rules is None or plan.program.partition(answer.rules).why(a, b).together
-
-
-def test_the_replay_arrives_at_the_partitions(seed):
-    for plan in plans(seed):
-        p, steps = forward(plan), plan.replay()
-        final = [[op.name for op in ops] for ops in p.partition_ops]
-        assert groups_after(p, len(steps)) == final
-        assert groups_after(p, 0) == []
-        if len(steps) > 1:  # the decisions alone leave the same ops grouped
-            assert set().union(*groups_after(p, len(steps) - 1)) == set().union(*final)
-    for taken, step in enumerate(steps, 1):
-        if step.kind == "merge":
-            assert any(set(step.ops) <= set(group) for group in groups_after(p, taken)), step
 
 
 def test_no_plan_moves_less_than_the_floor(seed):

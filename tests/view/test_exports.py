@@ -108,16 +108,32 @@ def test_a_saved_page_has_every_setting_and_keeps_the_what_ifs(tmp_path):
     program = explorer.capture(halves, torch.randn(2, 4))
     path = program.partition(Rules(views="trim", eager=["silu"])).save_html(f" {tmp_path}/page.html ")
     archive = archive_in(path)
-    assert archive["start"] == "nvfuser trim false"
-    assert len(archive["plans"]) == 16
-    for graphs in archive["plans"].values():
-        overview = graphs["forward"]["overview"]
+    assert archive["settings"][archive["start"]] == {"ops": "nvfuser", "views": "trim", "single_op": False}
+    stored = archive["graphs"]["forward"]
+    assert len(stored["plans"]) == 16
+    for setting, entry in enumerate(stored["plans"]):
+        overview = entry["overview"]
         assert overview["settings"]["eager"] == ["silu"]
-        expected = program.partition(Rules(**overview["settings"])).to_dict()["graphs"]["forward"]
+        expected = eval(entry["call"], {"program": program, "explorer": explorer}).to_dict()["graphs"]["forward"]
         assert [row["ops"] for row in overview["partitions"]] == [each["ops"] for each in expected["partitions"]]
-        reasons = [archive["pool"][position]["text"] for position in graphs["forward"]["placements"]]
+        reasons = [archive["pool"][positions[setting]]["text"] for positions in stored["placements"].values()]
         assert reasons == [op["reason"] for op in expected["ops"]]
     assert not re.search(r"(src|href)=[\"']?http", path.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("eager", [[], ["silu"]])
+def test_a_small_graphs_page_holds_every_answer_as_python_gives_it(tmp_path, eager):
+    program = explorer.capture(gated, *gated_inputs())
+    archive = archive_in(program.partition(Rules(eager=eager)).save_html(tmp_path / "page.html"))
+    answers = archive["graphs"]["forward"]["answers"]
+    assert len(answers) == 11 + 11 * 10 // 2
+    for setting in (0, 7, 13):
+        plan = program.partition(Rules(**archive["settings"][setting], eager=eager))
+        for ops, positions in answers.items():
+            stored, asked = archive["pool"][positions[setting]], plan.why(*ops.split())
+            assert (stored["text"], stored["together"], stored["path"]) == (asked.text, asked.together, [*asked.path])
+            can_apply = asked.rules and asked.rules.eager == plan.rules.eager
+            assert (Rules(**stored["rules"]) == asked.rules) if can_apply else "rules" not in stored
 
 
 def test_a_saved_page_has_the_timings_of_every_benchmarked_plan(tmp_path):
@@ -125,8 +141,9 @@ def test_a_saved_page_has_the_timings_of_every_benchmarked_plan(tmp_path):
     for rules in (Rules(ops="nvprims"), Rules()):
         program.partition(rules).benchmark(executor="aten", in_process=True)
     archive = archive_in(program.partition().save_html(tmp_path / "page.html"))
-    timed = [key for key, graphs in archive["plans"].items() if "time" in graphs["forward"]["overview"]["summary"]]
-    assert timed == ["nvfuser free false", "nvprims free false"]
+    overviews = [entry["overview"] for entry in archive["graphs"]["forward"]["plans"]]
+    timed = [Rules(**overview["settings"]) for overview in overviews if "time" in overview["summary"]]
+    assert timed == [Rules(), Rules(ops="nvprims")]
     assert base64.b64decode(archive["results"]["Timings"]["dark"]).startswith(b"\x89PNG")
 
 

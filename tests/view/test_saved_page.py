@@ -37,6 +37,12 @@ def visit(browser, script_errors):
     assert all(url.startswith(("file:", "data:")) for url in requests)
 
 
+def ask_against(screen, op):
+    other = screen.panel.get_by_label("Why not fused with")
+    other.fill(op)
+    other.press("Enter")
+
+
 def test_toggles_selection_reasons_and_timings_work(visit, small_page):
     screen = Screen(visit(small_page))
     expect(screen.summary).to_contain_text("(aten, CPU")
@@ -73,11 +79,10 @@ def test_a_model_opens_and_has_reasons_for_the_layers_that_stay_folded(visit, tm
     expect(screen.surface.locator(".fx-series")).to_contain_text("layers.1–5 ×5")
     screen.search("silu_3")
     expect(screen.panel).to_contain_text(plan.why("silu_3").text)
-    other = screen.panel.get_by_label("Why not fused with")
-    other.fill("native_layer_norm_3")
-    other.press("Enter")
-    expect(screen.panel).to_contain_text("it is a matrix product")
-    expect(screen.panel.locator(".fx-chips .fx-chip")).to_have_text(plan.why("native_layer_norm_3", "silu_3").path)
+    ask_against(screen, "native_layer_norm_3")
+    answer = plan.why("native_layer_norm_3", "silu_3")
+    expect(screen.panel).to_contain_text(answer.text)
+    expect(screen.panel.locator(".fx-chips .fx-chip")).to_have_text(answer.path)
 
 
 @pytest.mark.parametrize(

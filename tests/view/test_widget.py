@@ -159,9 +159,10 @@ def test_a_backward_op_names_its_forward_op(training):
 
 
 def test_the_last_replay_step_shows_the_partitions(widget):
-    assert ask(widget, "replay", count=0)["groups"] == []
+    assert ask(widget, "replay", count=0)["tags"] == {}
     last = ask(widget, "replay", count=1000)
-    assert (last["kind"], last["groups"]) == ("done", [["mul", "add", "split", "silu", "mul_1"]])
+    assert last["kind"] == "done"
+    assert last["tags"] == {op: ["G1"] for op in ["mul", "add", "split", "silu", "mul_1"]}
 
 
 def test_run_adds_each_setting_to_the_timings(widget):

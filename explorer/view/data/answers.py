@@ -6,9 +6,9 @@ import textwrap
 from functools import lru_cache
 
 from explorer.cost.traffic import traffic
-from explorer.explain.paths import consumers, neighbours
-from explorer.explain.reasons import is_barred, primitive_names, reason_for
-from explorer.explain.replay import groups_after
+from explorer.explain.outline import primitive_names
+from explorer.explain.paths import neighbours
+from explorer.explain.reasons import Remedies, reason_for
 from explorer.explain.why import why
 from explorer.graph.ops import Graph, is_view, kind_name, producer, specs_of, target_name
 from explorer.graph.origin import Origin
@@ -56,7 +56,6 @@ def op_details(shown: ShownGraph, name: str) -> Json:
         "neighbours": list(dict.fromkeys(other.name for other in neighbours(op) if other.name in shown.ops))[
             :MAX_LISTED
         ],
-        "users": [other.name for other in consumers(op) if other.name in shown.ops],
     }
 
 
@@ -67,12 +66,11 @@ def placement(shown: ShownGraph, name: str) -> Json:
         "text": reason_for(shown.partitioning, op),
         "partitions": [piece.partition for piece in pieces],
         "shares": [[piece.partition, ", ".join(piece.primitives)] for piece in pieces if piece.primitives],
-        "isBarred": is_barred(shown.partitioning, op),
     }
 
 
-def answer(shown: ShownGraph, ops: list[str], suggest: bool = True) -> Json:
-    found = why(shown.partitioning, *(shown.ops[name] for name in ops), suggest=suggest)
+def answer(shown: ShownGraph, ops: list[str], remedies: Remedies | None = None) -> Json:
+    found = why(shown.partitioning, *(shown.ops[name] for name in ops), remedies=remedies)
     reply: Json = {"text": found.text, "together": found.together, "path": list(found.path)}
     if found.rules:
         reply |= {"rules": editable(found.rules), "change": found.change}
@@ -108,18 +106,6 @@ def partition_details(shown: ShownGraph, id: int) -> Json:
         "error": timing.error if timing and shown.fell_back(id) else None,
         "cuts": [cut_entry(c) for c in shown.cuts if c.producer in inside or c.consumer in inside][:MAX_LISTED],
     }
-
-
-def replay_step(shown: ShownGraph, count: int) -> Json:
-    """The state after `count` steps."""
-    total = len(shown.steps)
-    count = min(count, total)
-    reply = {"count": count, "total": total, "groups": groups_after(shown.partitioning, count)}
-    if not count:
-        opening = "The partitioner walks from the last op to the first, and merges each with its users if it can."
-        return reply | {"kind": None, "text": opening, "ops": [], "path": []}
-    step = shown.steps[count - 1]
-    return reply | {"kind": step.kind, "text": step.sentence, "ops": list(step.ops), "path": list(step.path)}
 
 
 @lru_cache(maxsize=2)

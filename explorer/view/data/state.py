@@ -14,6 +14,7 @@ from explorer.results.timings import Timings
 from explorer.view.data import answers
 from explorer.view.data.code import code_views
 from explorer.view.data.overview import Json, change_part, picture_of, plan_part
+from explorer.view.data.replay import replay_step
 from explorer.view.data.sequence import sequence_of
 from explorer.view.graph.compose import shows_state_at_first
 from explorer.view.graph.folding import LEVELS, Folding
@@ -25,7 +26,7 @@ QUESTIONS: dict[str, Callable[..., Json]] = {
     "placement": answers.placement,
     "why": answers.answer,
     "partition": answers.partition_details,
-    "replay": answers.replay_step,
+    "replay": replay_step,
     "code": code_views,
 }
 

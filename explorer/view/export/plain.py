@@ -11,7 +11,8 @@ from explorer.capture.breaks import Break
 from explorer.cost.saved import all_saved
 from explorer.cost.traffic import traffic
 from explorer.explain.cuts import cuts
-from explorer.explain.reasons import primitive_names, reason_for
+from explorer.explain.outline import primitive_names
+from explorer.explain.reasons import reason_for
 from explorer.graph.ops import is_view, producer, specs_of, target_name
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.rules import settings_of

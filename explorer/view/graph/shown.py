@@ -8,7 +8,7 @@ from torch import fx
 
 from explorer.capture.breaks import Break
 from explorer.explain.cuts import Crossing, Cut, crossings, cuts
-from explorer.explain.replay import ReplayStep, replay
+from explorer.explain.reasons import ReplayStep, replay
 from explorer.explain.sequence import Pair, running_order
 from explorer.partition.grouping import Grouping
 from explorer.partition.rules import settings_of

@@ -123,8 +123,9 @@ async function pairDetails(app, { ops }) {
   const answer = await app.ask("why", { ops });
   const verdict = h(answer.together ? "span.pill.fused" : "span.pill.apart", {}, answer.together ? "fused" : "apart");
   const element = [
-    h(".heading", {}, opChip(app, ops[0]), "and", opChip(app, ops[1]), verdict),
+    h(".heading", {}, opChip(app, ops[0]), "and", opChip(app, ops[1]), !answer.call && verdict),
     sentences(answer.text),
+    answer.call && h("pre.expression", {}, answer.call),
     remedy(app, answer),
     answer.path.length > 0 && [h("h4", {}, "The path between them"), opChips(app, answer.path)],
   ];

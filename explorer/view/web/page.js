@@ -42,7 +42,7 @@ function showResult(element, results, chosen) {
   const tab = (name) =>
     button(".tab", name, () => showResult(element, results, name), { "aria-pressed": String(name === chosen) });
   const figures = h("div");
-  figures.innerHTML = table; // escaped by measure/tables.py
+  figures.innerHTML = table; // escaped by results/tables.py
   refill(element,
     h(".tabs", {}, Object.keys(results).map(tab)),
     h("picture", {},
@@ -53,23 +53,38 @@ function showResult(element, results, chosen) {
   );
 }
 
+// A node that the page has no picture for loses its plus or minus sign.
+function markFixed(app, backend, note) {
+  const foldable = app.graph.items.filter((item) => !["op", "end", "connector"].includes(item.kind));
+  const fixed = foldable.filter((item) => backend.toggling(item.key, item.isBox) < 0);
+  for (const item of fixed) (item.heading ?? item.element).classList.add("fx-fixed");
+  note.hidden = fixed.every((item) => item.isBox);
+}
+
+function followTheme() {
+  for (const each of document.querySelectorAll(".fx-app")) each.classList.toggle("fx-dark", darkness.matches);
+}
+
 async function start(main) {
   const archive = await readArchive();
   const controls = h(".page-rules");
   const results = h(".page-results");
+  const note = h("p.muted", {}, "A folded node with no + opens only in the notebook. Click it for a list of its ops.");
   const backend = new Offline(archive, (overview) => {
     app.show(overview);
+    markFixed(app, backend, note);
     refill(controls, controlsOf(app, archive));
   });
   const app = new App(backend);
-  const scheme = matchMedia("(prefers-color-scheme: dark)");
-  scheme.onchange = () => [document.body, app.element].map((each) => each.classList.toggle("fx-dark", scheme.matches));
-  scheme.onchange();
-  fill(main, controls, app.element, results);
+  fill(main, controls, app.element, note, results);
+  followTheme();
   backend.repaint();
   const [first] = Object.keys(archive.results);
   if (first) showResult(results, archive.results, first);
 }
 
 const main = document.querySelector("main");
+const darkness = matchMedia("(prefers-color-scheme: dark)");
+darkness.onchange = followTheme;
+followTheme();
 start(main).catch((error) => fill(main, h("pre.error", { role: "alert" }, error.message)));

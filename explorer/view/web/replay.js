@@ -1,7 +1,10 @@
 // The Replay tab: the partitioner's decisions, one at a time.
 
-import { sentences } from "./details.js";
+import { opChip, sentences } from "./details.js";
 import { button, fill, h } from "./dom.js";
+
+const MAX_LISTED = 8;
+const KEY = "Ops with the same tag are one group so far. An op whose primitives lie in several groups has each tag. Pale ops are in none.";
 
 export class Replay {
   constructor(app) {
@@ -14,11 +17,8 @@ export class Replay {
     const back = button(".button", "◀", step(-1), { "aria-label": "Previous step" });
     const forth = button(".button", "▶", step(1), { "aria-label": "Next step" });
     this.text = h("div", { "aria-live": "polite" });
-    this.element = h("div", {},
-      h(".row", {}, back, this.slider, forth),
-      this.text,
-      h("p.muted", {}, "Ops with the same tag are one group so far. Pale ops are in none."),
-    );
+    this.controls = h(".row", {}, back, this.slider, forth);
+    this.element = h("div", {}, this.controls, this.text);
   }
 
   tab() {
@@ -36,9 +36,12 @@ export class Replay {
         const { follow } = this.wanted;
         this.wanted = null;
         const step = await this.app.ask("replay", { count: this.slider.valueAsNumber });
-        this.slider.max = step.total;
-        if (follow && step.ops.length) await this.app.reveal([...step.ops, ...step.path]);
-        if (this.app.tab === "Replay") this.draw(step, follow);
+        if (follow && step.ops?.length) await this.app.reveal([...step.ops, ...step.path]);
+        if (this.app.tab !== "Replay") continue;
+        this.controls.hidden = Boolean(step.call);
+        if (step.call) fill(this.text, sentences(step.text), h("pre.expression", {}, step.call));
+        else this.draw(step, follow);
+        this.app.element.classList.toggle("fx-replayed", step.count === step.total);
       }
     } finally {
       this.isBusy = false;
@@ -48,14 +51,23 @@ export class Replay {
   draw(step, follow) {
     const { graph } = this.app;
     const kind = step.kind && h(["merge", "done"].includes(step.kind) ? "span.pill.fused" : "span.pill.apart", {}, step.kind);
-    fill(this.text, h(".heading", {}, h("h3", {}, `Step ${step.count} of ${step.total}`), kind), sentences(step.text));
-    const numbers = new Map(step.groups.flatMap((ops, number) => ops.map((op) => [op, number])));
-    const groupOf = (item) => (item.kind === "op" ? numbers.get(item.ops[0]) : undefined);
-    const grouped = graph.items.filter((item) => groupOf(item) !== undefined);
-    const joined = graph.edges.filter(({ from, to }) => groupOf(from) !== undefined && groupOf(from) === groupOf(to));
-    const shown = [...new Set(grouped.map(groupOf))];
-    graph.mark("grouped", [...graph.holding([...numbers.keys()]), ...joined]);
-    graph.tag("group", grouped.map((item) => [item, `G${shown.length - shown.indexOf(groupOf(item))}`]));
+    const tags = new Map(Object.entries(step.tags));
+    const tagged = (op) => [h("dt", {}, opChip(this.app, op)), h("dd", {}, tags.get(op).join(" "))];
+    this.slider.max = step.total;
+    fill(this.text,
+      h(".heading", {}, h("h3", {}, `Step ${step.count} of ${step.total}`), kind),
+      sentences(step.text),
+      h("dl.facts", {}, step.ops.slice(0, MAX_LISTED).map(tagged)),
+      h("p.muted", {}, KEY),
+    );
+    // A node can also hold views that are drawn beside its op. A folded one shows the tags of this step's ops.
+    const named = (item) => (item.kind === "op" ? item.ops.slice(0, 1) : item.ops.filter((op) => step.ops.includes(op)));
+    const tagsOf = (item) => [...new Set(named(item).flatMap((op) => tags.get(op) ?? []))];
+    const isGroup = (tag) => tag !== "eager";
+    const joins = ({ from, to }) => from.kind === "op" && to.kind === "op" && tagsOf(from).some((tag) => isGroup(tag) && tagsOf(to).includes(tag));
+    const grouped = [...tags.keys()].filter((op) => tags.get(op).some(isGroup));
+    graph.mark("grouped", [...graph.holding(grouped), ...graph.edges.filter(joins)]);
+    graph.tag("group", graph.items.map((item) => [item, tagsOf(item).join(" ")]).filter(([, text]) => text));
     graph.mark("selected", graph.holding(step.ops));
     graph.markPath(step.path);
     if (follow) graph.bringIntoView(graph.holding([...step.ops, ...step.path]));

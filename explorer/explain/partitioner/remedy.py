@@ -1,0 +1,157 @@
+"""A small change of rules that fuses some ops, found by partitioning again."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from explorer.explain.diff import moved_ops
+from explorer.explain.paths import consumers, neighbours, path_through, producers, reached, shortest
+from explorer.graph.ops import is_op, producer
+from explorer.partition.grouping import GroupedGraph
+from explorer.partition.partitioner import partition
+from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
+from explorer.primitives.support import NONE
+from explorer.wording import listed
+
+MAX_FENCE = 12  # ops that a suggestion may keep eager: a longer list is no help, and each costs a partitioning
+
+
+class Remedy(NamedTuple):
+    """`rules` and `change` are None if none was found. `sentence` claims no more than was tried or proved."""
+
+    sentence: str
+    rules: Rules | None = None
+    change: str | None = None
+
+
+class _Edit(NamedTuple):
+    verb: str  # "set" a main rule, "remove" a what-if, or "add" an op to eager
+    setting: str
+    value: Any
+
+
+_Change = tuple[_Edit, ...]
+
+
+class Remedies:
+    """The search for one grouped graph, which keeps what it has tried.
+
+    known: the same graph under other rules. The search adds to it.
+    may_fence: whether to try keeping nearby ops eager, which takes new partitionings for each pair of ops.
+    """
+
+    def __init__(self, p: GroupedGraph, known: dict[Rules, GroupedGraph] | None = None, may_fence: bool = True) -> None:
+        self._p, self._known, self._may_fence = p, known or {p.rules: p}, may_fence
+        self._outcomes: dict[_Change, GroupedGraph] = {}
+        self._moved: dict[_Change, int] = {}
+        # Turning single_op off is left out, since that only drops groups.
+        choices = product((p.rules.views, *VIEW_RULES), OP_SETS, (p.rules.single_op, True))
+        changes = (self._setting(ops=ops, single_op=single_op, views=views) for views, ops, single_op in choices)
+        self._settings = sorted(dict.fromkeys(changes), key=len)
+        lifts = [_Edit("remove", name, word) for name in ("eager", "as_view") for word in getattr(p.rules, name)]
+        self._lifts = tuple(lifts + [_Edit("remove", "supported_by", None)] * (p.rules.supported_by is not None))
+
+    def find(self, ops: Sequence[fx.Node]) -> Remedy:
+        """`ops` are one or two, in graph order."""
+        them = "them" if len(ops) == 2 else "it"
+        if any(map(self._is_unsupported, ops)):
+            return Remedy(f"No change of rules fuses {them}.")
+        if path_through(ops[0], ops[-1], self._is_unsupported):
+            # A stray primitive of one, such as a broadcast, may still land beside the other.
+            return Remedy("No change of rules puts the whole of both in one partition.")
+        tried = ["the other settings of ops, single_op and views"] + ["taking back the what-ifs"] * bool(self._lifts)
+        change = self._by_settings(ops)
+        if not change and self._may_fence and 0 < len(fence := _fence_round(ops, self._is_unsupported)) <= MAX_FENCE:
+            tried.append("keeping nearby ops eager")
+            change = self._by_fencing(ops, fence)
+        if not change:
+            return Remedy(f"Nothing that was tried fuses {them}: {'; '.join(tried)}.")
+        words = _in_words(change)
+        return Remedy(f"To fuse {them}, {words}.", self._outcome(change).rules, words)
+
+    def _by_settings(self, ops: Sequence[fx.Node]) -> _Change | None:
+        """Fewest edits, and then fewest ops moved."""
+        found: list[_Change] = []
+        for change in self._settings:
+            if found and len(change) > min(map(len, found)):
+                break
+            if self._fuses(change, ops):
+                found.append(change)
+            elif self._fuses(change + self._lifts, ops):
+                found.append(self._pared(change + self._lifts, self._lifts, ops))
+        for change in set(found) - self._moved.keys():
+            self._moved[change] = len(moved_ops(self._p, self._outcome(change)))
+        return min(found, key=lambda change: (len(change), self._moved[change]), default=None)
+
+    def _by_fencing(self, ops: Sequence[fx.Node], fence: list[fx.Node]) -> _Change | None:
+        """Merging is greedy, so a neighbour that joined first can be what makes the cycle or fills the partition."""
+        loosest = self._setting(ops="nvfuser", single_op=True, views="free")
+        change = (*loosest, *self._lifts, *(_Edit("add", "eager", op.name) for op in fence))
+        return self._pared(change, change, ops) if self._fuses(change, ops) else None
+
+    def _pared(self, change: _Change, doubtful: _Change, ops: Sequence[fx.Node]) -> _Change:
+        """Without each doubtful edit that the ops fuse without."""
+        for edit in doubtful:
+            fewer = tuple(other for other in change if other != edit)
+            if self._fuses(fewer, ops):
+                change = fewer
+        return change
+
+    def _fuses(self, change: _Change, ops: Sequence[fx.Node]) -> bool:
+        outcome = self._outcome(change)
+        return not set(outcome.partitions_with(ops[0])).isdisjoint(outcome.partitions_with(ops[-1]))
+
+    def _outcome(self, change: _Change) -> GroupedGraph:
+        if change not in self._outcomes:
+            p, rules = self._p, _edited(self._p.rules, change)
+            if rules not in self._known:
+                self._known[rules] = partition(p.graph, p.verdicts, rules, self._known.values())
+            self._outcomes[change] = self._known[rules]
+        return self._outcomes[change]
+
+    def _setting(self, **wanted: Any) -> _Change:
+        rules = self._p.rules
+        return tuple(_Edit("set", name, value) for name, value in wanted.items() if value != getattr(rules, name))
+
+    def _is_unsupported(self, op: fx.Node) -> bool:
+        return self._p.verdicts[op].support == NONE
+
+
+def _fence_round(ops: Sequence[fx.Node], is_unsupported: Callable[[fx.Node], bool]) -> list[fx.Node]:
+    """The ops that could merge with `ops` or with those that join them, and are not needed to join them."""
+    first, last = ops[0], ops[-1]
+
+    def partners(op: fx.Node) -> list[fx.Node]:
+        readers = (user for operand in op.all_input_nodes for user in consumers(producer(operand)))
+        return [other for other in (*neighbours(op), *readers) if is_op(other) and not is_unsupported(other)]
+
+    link = shortest([first], {last}, consumers) or shortest([first], {last}, partners)
+    needed = reached(link, consumers) & reached(link, producers)
+    return sorted({other for op in needed for other in partners(op)} - needed)
+
+
+def _edited(rules: Rules, change: _Change) -> Rules:
+    values = dict(vars(rules))
+    for verb, setting, value in change:
+        if verb == "add":
+            value = [*values[setting], value]
+        elif verb == "remove" and value:
+            value = [other for other in values[setting] if other != value]
+        values[setting] = value
+    return Rules(**values)
+
+
+def _in_words(change: _Change) -> str:
+    values = [f"{name}={value!r}".replace("'", '"') for verb, name, value in change if verb == "set"]
+    edits = [f"set {' and '.join(values)}"] if values else []
+    edits += (
+        f'remove "{word}" from {name}' if word else f"remove {name}" for verb, name, word in change if verb == "remove"
+    )
+    if fence := [json.dumps(name) for verb, _, name in change if verb == "add"]:
+        edits.append(f"add {', '.join(fence)} to eager")
+    return listed(edits)

@@ -159,13 +159,16 @@ class Plan:
         return self.program._timings.get((self.rules, self._grouping.digest))  # type: ignore[no-any-return]
 
     def _remember(self, timings: Timings) -> Timings:
+        self.program._timings.pop((self.rules, self._grouping.digest), None)  # so that the latest comes last
         self.program._timings[self.rules, self._grouping.digest] = timings
         return timings
 
     def _all_timings(self) -> Timings | None:
-        """Those of every benchmarked plan of the program, unless the program changed between the runs."""
+        """Those of every benchmarked plan of the program, as far as they can share a table with the latest."""
         runs = sorted(self.program._timings.values(), key=lambda run: run is self._timings)
-        comparable = [run for run in runs if run.fingerprint == runs[-1].fingerprint]
+        comparable = [
+            run for run in runs if (run.fingerprint, run.hardware) == (runs[-1].fingerprint, runs[-1].hardware)
+        ]
         return reduce(Timings.merged, comparable) if comparable else None
 
     def _op_names(self) -> dict[str, list[str]]:

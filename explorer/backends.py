@@ -13,7 +13,7 @@ from torch import fx
 
 from explorer.capture.dynamo_graph import DynamoGraph
 from explorer.errors import ExplorerError, flag, unknown_setting
-from explorer.execute.options import OPTION_NAMES, Options
+from explorer.execute.kernel import OPTION_NAMES, Options
 from explorer.partition.captured import Captured
 from explorer.partition.rules import RULE_NAMES, Rules, as_rules
 from explorer.plan import Plan

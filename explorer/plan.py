@@ -12,8 +12,7 @@ from explorer.cost.saved import Saved, all_saved
 from explorer.cost.traffic import Traffic, diff_of, total
 from explorer.errors import ExplorerError
 from explorer.execute.code import PartitionCode, code_of
-from explorer.execute.kernel import Executor
-from explorer.execute.options import Options
+from explorer.execute.kernel import Executor, Options
 from explorer.execute.stepwise import Compiled, compiled
 from explorer.explain.across import why_in_program
 from explorer.explain.cuts import Cut, cuts
@@ -22,8 +21,8 @@ from explorer.explain.outline import program_outline
 from explorer.explain.reasons import ReplayStep, replay
 from explorer.explain.why import Answer
 from explorer.files import PathLike, write_text
+from explorer.measure.jobs import benchmark_job, sweep_job
 from explorer.measure.resize import Inputs
-from explorer.measure.worker import benchmark_job, sweep_job
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
 from explorer.partition.lookup import graph_named
@@ -95,9 +94,7 @@ class Plan:
                 "These plans are of programs with different ops, so no op can be said to have moved. "
                 "Compare their traffic() or benchmark() instead."
             )
-        ours, theirs = self._timings, other._timings
-        seconds = (ours.fused.wall.median, theirs.fused.wall.median) if ours and theirs else None
-        return diff_of(self._grouping, other._grouping, seconds)
+        return diff_of(self._grouping, other._grouping, _comparable_seconds(self._timings, other._timings))
 
     def replay(self, graph: str = "forward") -> list[ReplayStep]:
         """The partitioner's merges and refusals, in the order that it made them."""
@@ -173,3 +170,10 @@ class Plan:
 
     def _op_names(self) -> dict[str, list[str]]:
         return {name: [op.name for op in p.graph.ops] for name, p in self._grouping.graphs.items()}
+
+
+def _comparable_seconds(before: Timings | None, after: Timings | None) -> tuple[float, float] | None:
+    """With another executor or thread count, the difference would not be the plans'."""
+    if before and after and (before.hardware, before.fused.executor) == (after.hardware, after.fused.executor):
+        return before.fused.wall.median, after.fused.wall.median
+    return None

@@ -9,8 +9,8 @@ from typing import Any
 
 from explorer.capture.call import callable_name, checked_callable, keyword_names
 from explorer.errors import ExplorerError, did_you_mean, flag
-from explorer.execute.options import OPTION_NAMES
-from explorer.measure.worker import rank_job
+from explorer.execute.kernel import OPTION_NAMES
+from explorer.measure.jobs import rank_job
 from explorer.partition.captured import GROUPINGS_KEPT, Captured
 from explorer.partition.rules import RULE_NAMES, Rules, as_rules
 from explorer.plan import Plan

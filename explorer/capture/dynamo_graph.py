@@ -16,7 +16,7 @@ from explorer.capture.refusals import NotOneGraph
 from explorer.capture.runtime import Switch
 from explorer.errors import ExplorerError, warn
 from explorer.graph.origin import Origin, is_torchs
-from explorer.torch_internals import set_grad_enabled
+from explorer.torch_internals import MODULE_TABLES, set_grad_enabled
 from explorer.torch_internals.dynamo import (
     break_that_ends,
     final_grad_mode,
@@ -27,7 +27,7 @@ from explorer.torch_internals.dynamo import (
     never_compile,
 )
 
-_SCAFFOLDING = {"L", "G", "self", "_modules", "_parameters", "_buffers", "__closure__", "cell_contents", "fn"}
+_SCAFFOLDING = {"L", "G", "self", *MODULE_TABLES, "__closure__", "cell_contents", "fn"}
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 # A program that calls backward() does so while Dynamo watches.

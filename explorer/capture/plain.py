@@ -15,7 +15,7 @@ from torch import fx
 from explorer.errors import ExplorerError
 from explorer.graph.ops import Graph, producer, specs_of
 from explorer.graph.spec import TensorSpec
-from explorer.torch_internals import Boxed
+from explorer.torch_internals import Boxed, is_tensor_view
 from explorer.torch_internals.autograd import fastest_apply, output_position
 
 
@@ -54,7 +54,7 @@ class PlainFunction(torch.autograd.Function):
         plain, runners = ctx.setting = setting
         outputs = runners["forward"](list(inputs))
         # A saved view would hold on to its base's history, and so to this node.
-        ctx.save_for_backward(*[t.detach() if t._is_view() else t for t in outputs[plain.returned :]])
+        ctx.save_for_backward(*[t.detach() if is_tensor_view(t) else t for t in outputs[plain.returned :]])
         if plain.constant:
             ctx.mark_non_differentiable(*[outputs[at] for at in plain.constant])
         return tuple(outputs[: plain.returned])

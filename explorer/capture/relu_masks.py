@@ -8,11 +8,12 @@ import torch
 from torch import fx
 
 from explorer.graph.ops import is_getitem, is_view, specs_of
+from explorer.torch_internals import private_ops
 
 aten = torch.ops.aten
 _TRAINING_BATCH_NORMS = {  # where each has its `training` flag
-    aten._native_batch_norm_legit_functional.default: 5,
-    aten._native_batch_norm_legit.no_stats: 3,
+    private_ops.batch_norm_functional.default: 5,
+    private_ops.batch_norm.no_stats: 3,
 }
 
 
@@ -26,7 +27,7 @@ def save_less_for_relu(joint: fx.Graph) -> None:
             if signed is None and not is_saved_anyway(result, node):
                 signed = _call(node, aten.ne.Scalar, result, 0)
             if signed is not None and signed.meta["val"].dtype != result.meta["val"].dtype:
-                signed = _call(node, aten._to_copy.default, signed, dtype=result.meta["val"].dtype)
+                signed = _call(node, private_ops.to_copy.default, signed, dtype=result.meta["val"].dtype)
         if signed is not None and specs_of(signed) == specs_of(result):
             node.update_arg(1, signed)
 

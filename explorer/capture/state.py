@@ -19,7 +19,7 @@ import torch
 
 from explorer.capture.holders import MISSING, Entries, Fields, Holder, Items, Namespace, Owner, reachable
 from explorer.capture.walk import Seen, Walk, is_plain_value, value_key
-from explorer.torch_internals import is_traced
+from explorer.torch_internals import RNN_WEIGHT_CACHE, is_traced
 
 Place = tuple[Holder, Any]  # and a key in it
 
@@ -64,7 +64,7 @@ class PythonState(Walk):
                     continue
                 stored = self._tensors_in([value])
                 # An RNN refreshes this cache whenever its parameters are swapped, as they are for tracing.
-                is_cache = holder.owner is Owner.LIBRARY or "_flat_weight" in holder.name(key)
+                is_cache = holder.owner is Owner.LIBRARY or RNN_WEIGHT_CACHE in holder.name(key)
                 if not is_cache and (stored or _matters(holder, before.get(key, MISSING), value)):
                     found.others[holder.path if is_resized else holder.name(key)] = holder.owner
                     found.stored += stored

@@ -25,7 +25,7 @@ from explorer.capture.tracer import MAX_OPS, Retrace, Tracer, too_many_ops
 from explorer.capture.watcher import Interrupts, Watcher
 from explorer.errors import ExplorerError, warn
 from explorer.graph.ops import Graph
-from explorer.torch_internals import Boxed, mark_as_parameter, pytree
+from explorer.torch_internals import Boxed, is_tensor_view, mark_as_parameter, pytree
 from explorer.torch_internals.dynamo import pretend_compiling
 
 _MAX_ATTEMPTS = 8
@@ -154,7 +154,8 @@ class _Attempt:
             return tensors
         inputs = set(map(id, traced))
         return [
-            t.detach() if t.grad_fn is not None and id(t) not in inputs and not t._is_view() else t for t in tensors
+            t.detach() if t.grad_fn is not None and id(t) not in inputs and not is_tensor_view(t) else t
+            for t in tensors
         ]
 
     def _install(self, traced: Sequence[torch.Tensor]) -> None:

@@ -29,6 +29,7 @@ from torch import nn
 
 from explorer.capture.code import holds_state, names_in, owner_of
 from explorer.capture.holders import MISSING, Contents, Entries, Fields, Holder, Items, Namespace, Owner
+from explorer.torch_internals import MODULE_TABLES
 
 MAX_CONTAINER_ITEMS = 10_000  # anything larger is data: its items are watched, but not what they hold
 CACHED_FUNCTION = type(functools.cache(len))
@@ -45,7 +46,6 @@ _FIXED: tuple[type, ...] = (
 _FUNCTION_FIELDS = {name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")}
 _CELL_FIELDS = {"cell_contents": vars(types.CellType)["cell_contents"]}
 _GRADIENT_FIELDS = {"grad": torch.Tensor.grad}
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _LOOKS_UP_BY_TEXT = {"getattr", "vars", "__dict__"}
 
 
@@ -261,7 +261,7 @@ class Walk:
     def _visit_layer(self, attributes: Entries, step: _Step) -> None:
         """Parameters, buffers and submodules are named as attributes."""
         self.module_paths[id(step.value)] = step.path
-        tables = [name for name in _MODULE_TABLES if issubclass(type(attributes.before.get(name)), dict)]
+        tables = [name for name in MODULE_TABLES if issubclass(type(attributes.before.get(name)), dict)]
         for name in tables:
             table = Entries(attributes.before[name], step.path, "{}.{}", step.owner)
             self.description.append(self._follow_all(table, step))

@@ -14,9 +14,8 @@ import torch
 from explorer.errors import ExplorerError, warn
 from explorer.execute.codegen import eager_function
 from explorer.execute.extract import extract
-from explorer.execute.kernel import Built, Executor, Kernel
+from explorer.execute.kernel import Built, Executor, Kernel, Options
 from explorer.execute.layout import Run, conforming
-from explorer.execute.options import Options
 from explorer.execute.repro import repro_script
 from explorer.execute.tuning import Contest, random_state_kept
 from explorer.partition.grouping import GroupedGraph

@@ -13,11 +13,10 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.execute.algebra import simplified
-from explorer.execute.kernel import Executor, Kernel, ParallelExecutor
+from explorer.execute.kernel import Executor, Kernel, Options, ParallelExecutor
 from explorer.execute.nvfuser import executor as nvfuser
 from explorer.execute.nvfuser.native import targets
 from explorer.execute.nvfuser.parallel import build_together
-from explorer.execute.options import Options
 from explorer.graph.recipe import Recipe
 from explorer.primitives.table import run_in_torch
 from explorer.torch_internals.inductor import inductor_compile, inductor_cpp_compilers

@@ -15,8 +15,8 @@ from explorer.execute.codegen import graph_function
 from explorer.execute.compiled_partition import CompiledPartition, Setting
 from explorer.execute.cuda_graph import Replayer
 from explorer.execute.executors import choose
+from explorer.execute.kernel import Options
 from explorer.execute.nvfuser.native.bridge import why_unused
-from explorer.execute.options import Options
 from explorer.execute.precompile import build_ahead
 from explorer.graph.ops import Graph, dtypes_of, specs_of
 from explorer.partition.grouping import Grouping

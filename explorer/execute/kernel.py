@@ -1,18 +1,18 @@
-"""The interface between partitions and whatever compiles them."""
+"""The interface between partitions and whatever compiles them, with its options."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 
+from explorer.errors import choice, flag, unknown_setting
 from explorer.execute.layout import Run
 from explorer.graph.recipe import Recipe
 
-if TYPE_CHECKING:
-    from explorer.execute.options import Options
+EXECUTORS = ("auto", "nvfuser", "inductor", "aten")
 
 
 @dataclass(frozen=True)
@@ -51,3 +51,25 @@ class ParallelExecutor(Executor):
     """`build_together(recipes, options, done)` builds from specs alone, and calls `done` with each as it finishes."""
 
     build_together: Callable[[Sequence[Recipe], Options, Callable[[Recipe, Built | None], None]], None]
+
+
+@dataclass(frozen=True)
+class Options:
+    executor: str | Executor = "auto"
+    fast_math: bool = False
+    tune: bool = False
+    cuda_graph: bool = False
+    strict: bool = False
+
+    @classmethod
+    def of(cls, **given: Any) -> Options:
+        """Checked, from what a user typed."""
+        for name in given.keys() - OPTION_NAMES:
+            raise unknown_setting("compile()", name, OPTION_NAMES)
+        executor = given.pop("executor", "auto")
+        if not isinstance(executor, Executor):
+            executor = choice("executor", executor, EXECUTORS)
+        return cls(executor, **{name: flag(name, value) for name, value in given.items()})
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from explorer.graph.spec import TensorSpec
+from explorer.torch_internals import is_tensor_view
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
@@ -53,7 +54,7 @@ def conforming(
             raise TypeError(f"output {position} is {got}, and eager's is {spec}")
         if id(storage) in owners or tensor.storage_offset() or not same_layout(got, spec):
             repairs.append((position, _copied, spec))
-        elif tensor._is_view():  # autograd would forbid writing to it
+        elif is_tensor_view(tensor):  # autograd would forbid writing to it
             repairs.append((position, _detached, spec))
         elif got.stride != spec.stride:
             repairs.append((position, _relabelled, spec))

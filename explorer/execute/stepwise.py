@@ -14,7 +14,7 @@ from explorer.errors import ExplorerError
 from explorer.execute.compiled_partition import CompiledPartition
 from explorer.execute.executors import choose
 from explorer.execute.fused import Fused, Wrap, bridge_line, check_on_cuda, summary
-from explorer.execute.options import Options
+from explorer.execute.kernel import Options
 from explorer.graph.ops import dtypes_of
 from explorer.partition.grouping import Grouping
 from explorer.primitives.lowered import Lowered, Subject

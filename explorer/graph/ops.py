@@ -14,6 +14,7 @@ from torch import fx
 
 from explorer.graph.origin import Origin
 from explorer.graph.spec import TensorSpec
+from explorer.torch_internals import private_ops
 
 
 def dtypes_of(graphs: Iterable[Graph]) -> set[torch.dtype]:
@@ -104,7 +105,7 @@ def kind_name(node: fx.Node) -> str:
 
 def is_view(node: fx.Node) -> bool:
     """Whether eager runs the op without touching the data."""
-    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+    return getattr(node.target, "is_view", False) or node.target is private_ops.unsafe_view.default
 
 
 def specs_of(node: fx.Node) -> list[TensorSpec]:

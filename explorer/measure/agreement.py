@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from explorer.graph.spec import TensorSpec
-from explorer.measure.trial import Results, Trial
+from explorer.measure.sandbox import Results, Sandbox
 from explorer.results.values import Agreement
 
 # A few roundings' worth, by the coarsest dtype that the program computes in.
@@ -52,23 +52,23 @@ def tolerance_for(dtypes: Collection[torch.dtype]) -> float:
     return max((TOLERANCES.get(dtype.to_real(), 0.0) for dtype in dtypes), default=0.0)
 
 
-class Judge:
+class EagerResults:
     """Holds eager's results, and compares other runners with them."""
 
-    def __init__(self, trial: Trial) -> None:
-        self._trial = trial
-        self._tolerance = tolerance_for(trial.identity.dtypes)
-        self._expected = trial.results(trial.subject.fn)
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self._tolerance = tolerance_for(sandbox.facts.dtypes)
+        self._expected = sandbox.results(sandbox.subject.fn)
         self._random: set[Key] = set()
         self._redraw()
 
     def compare(self, fn: Callable[..., Any]) -> Agreement:
-        actual, expected = self._trial.results(fn), self._expected
+        actual, expected = self._sandbox.results(fn), self._expected
         if problem := self._mismatch_in_form(actual):
             return Agreement("wrong", None, self._tolerance, problem)
         gaps = {key: gap(actual[key], expected[key]) for key in expected if key not in self._random}
         beyond = [key for key in gaps if not gaps[key].relative <= self._tolerance]
-        for _ in range(_REDRAWS if self._trial.is_random else 0):  # two draws of a few coins can agree by chance
+        for _ in range(_REDRAWS if self._sandbox.is_random else 0):  # two draws of a few coins can agree by chance
             if not self._random.issuperset(beyond):
                 self._redraw()
         gaps = {key: found for key, found in gaps.items() if key not in self._random}
@@ -117,8 +117,8 @@ class Judge:
 
     def _redraw(self) -> None:
         """What changes between eager runs depends on random numbers, which a fused kernel draws differently."""
-        if self._trial.is_random:
-            again = self._trial.results(self._trial.subject.fn)
+        if self._sandbox.is_random:
+            again = self._sandbox.results(self._sandbox.subject.fn)
             unsettled = self._expected.keys() - self._random
             self._random |= {key for key in unsettled if gap(again[key], self._expected[key]).distance}
 
@@ -134,7 +134,7 @@ class Judge:
     def _precise(self) -> Results:
         is_half = self._tolerance > TOLERANCES[torch.float32]
         try:
-            return self._trial.precise_results(torch.float32 if is_half else torch.float64)
+            return self._sandbox.precise_results(torch.float32 if is_half else torch.float64)
         except RuntimeError:  # the program fixes its own dtypes, or does not fit in memory when widened
             return {}
 

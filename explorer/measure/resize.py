@@ -14,7 +14,7 @@ import torch
 from explorer.capture.call import Call, checked_callable
 from explorer.errors import Advised, ExplorerError
 from explorer.graph.ops import is_view, specs_of
-from explorer.measure.identity import Autocast, capture_again, check_runnable
+from explorer.measure.recapture import Autocast, capture_again, check_runnable
 from explorer.primitives.lowered import Subject
 
 Inputs = Callable[[int], Any]
@@ -24,7 +24,7 @@ MAX_SIZES = 64
 DEFAULT_SIZES = 8
 _LARGEST_BYTES = {"cuda": 2 << 30, "cpu": 128 << 20}  # of all the tensors that eager makes
 _MAX_DOUBLINGS = 26
-_TRIAL_SIZES = (7, 11)  # unlikely to equal another dimension by chance
+_ODD_SIZES = (7, 11)  # unlikely to equal another dimension by chance
 _HOW_TO_RESIZE = "Say how to make them: plan.sweep(lambda n: (torch.randn(n, 1024),), sizes=[16, 256, 4096])."
 
 
@@ -68,7 +68,7 @@ def leading_dimension(subject: Subject, autocast: Autocast) -> Resized:
             return replace(subject, args=args, kwargs=kwargs)
 
         try:
-            capture_again(resized(next(size for size in _TRIAL_SIZES if size != len(chosen[0]))), autocast)
+            capture_again(resized(next(size for size in _ODD_SIZES if size != len(chosen[0]))), autocast)
         except ExplorerError:
             continue
         return resized

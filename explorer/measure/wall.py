@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from explorer.measure.trial import Step, Trial
+from explorer.measure.sandbox import Sandbox, Step
 from explorer.results.values import Stat
 
 SAMPLE_SECONDS = 0.003  # long enough to hide the clock and the final synchronisation
@@ -18,21 +18,21 @@ _NOISY = 0.5  # of the median, between the quartiles
 NOISY_NOTE = f"UNRELIABLE: wall time varied by more than ±{_NOISY / 2:.0%}. Something else may be using this machine."
 
 
-def wall_times(trial: Trial, steps: Sequence[Step]) -> list[Stat]:
+def wall_times(sandbox: Sandbox, steps: Sequence[Step]) -> list[Stat]:
     """The runners take turns, so that a change of load or clock speed falls on all of them."""
 
     def sample(step: Step, calls: int) -> float:
-        trial.reset()
-        trial.synchronize()
+        sandbox.reset()
+        sandbox.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             step()
-        trial.synchronize()
+        sandbox.synchronize()
         return (time.perf_counter() - start) / calls
 
     estimates = [min(sample(step, 1) for _ in range(2)) for step in steps]
     # A program that writes to its inputs gets them back before every call.
-    batches = [1 if trial.writes_to_inputs else max(1, round(SAMPLE_SECONDS / once)) for once in estimates]
+    batches = [1 if sandbox.writes_to_inputs else max(1, round(SAMPLE_SECONDS / once)) for once in estimates]
     samples: list[list[float]] = [[] for _ in steps]
     for _ in range(MAX_BUDGETS):
         deadline = time.perf_counter() + BUDGET_SECONDS * len(steps)

@@ -1,252 +1,190 @@
-"""Measurements as jobs, which run one after another in a reusable worker process."""
+"""A loky process that runs one call at a time, and says what it was doing if it dies."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
-import queue
-import tempfile
+import copy
+import ctypes
+import gc
+import multiprocessing
+import os
+import signal
+import sys
 import threading
-import uuid
+import traceback
 import warnings
-import weakref
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from dataclasses import replace
-from functools import cache, partial
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Pipe, wait
+from typing import Any
 
 import torch
+from loky.backend import get_context
+from loky.backend.utils import kill_process_tree
 
-from explorer.capture.call import whole_state
-from explorer.errors import Advised, ExplorerError, ExplorerWarning, flag
-from explorer.execute.options import Options
-from explorer.measure import parcel
-from explorer.measure.bench import bench_for
-from explorer.measure.identity import Changed, Identity, call_of, check_runnable, current_capture, fits
-from explorer.measure.process import Cancelled, Notice, Worker
-from explorer.measure.resize import Inputs, checked_sizes
-from explorer.measure.settings import Settings
-from explorer.measure.status import StatusLine
-from explorer.measure.tasks import rank_plans, sweep_sizes, time_plan
-from explorer.partition.captured import Captured
-from explorer.partition.grouping import Grouping
-from explorer.partition.rules import Rules
-from explorer.primitives.lowered import Lowered
+from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.progress import Progress
-from explorer.results import tables
-from explorer.results.sweep import Sweep
-from explorer.results.timings import Timings
 
-Result = TypeVar("Result", Timings, Sweep)
-_CANCEL_SECONDS = 10
-_POLL_SECONDS = 0.5
-_DIFFERS_IN_WORKER = (
-    "In the worker process the program gives other ops than it does here. "
-    "It may depend on a patched library, or on state that cannot be sent."
-)
+Notice = tuple[type[Warning], str]
 
-_worker = Worker()
-_turn = threading.Lock()  # two jobs at once would disturb each other's times
-_tokens: weakref.WeakKeyDictionary[Lowered, str] = weakref.WeakKeyDictionary()
-_last_capture: dict[str, Lowered] = {}  # in the worker, by token
+_PR_SET_PDEATHSIG = 1
+_WINDOWS_CRASH = 0xC0000000  # where the exit codes of faults begin
+_POLL_SECONDS = 0.05
+_EXIT_SECONDS = 3
+_PROCESS_NAME = "explorer-worker"
 
 
-class Job(Generic[Result]):
-    """`run` it and wait, or `start` it and carry on. `progress(done, total, text)` may be called on another thread."""
+class Cancelled(ExplorerError):
+    def __init__(self, message: str = "The run was cancelled.") -> None:
+        super().__init__(message)
 
-    def __init__(
+
+class Worker:
+    """Starts on first use, and again after a crash. On Linux it dies with the thread that started it."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = dict(environment or {})
+        self._process: Any = None
+        self._pipe: Any = None
+        self._is_busy = False
+
+    def call(
         self,
-        captured: Captured,
-        experiment: Callable[..., Result],
-        /,
-        *,
-        torch_compile: bool = False,
-        in_process: bool = False,
-        progress: Progress | None = None,
-        **options: Any,
-    ) -> None:
-        how = {"options": Options.of(**options), "torch_compile": flag("torch_compile", torch_compile)}
-        check_runnable(captured.lowered)
-        if progress is not None and not callable(progress):
-            raise ExplorerError(f"progress must be a function of (done, total, text), not {progress!r}.")
-        self._captured, self._progress = captured, progress
-        self._experiment: Callable[..., Result] = partial(experiment, **how)
-        self._in_process = flag("in_process", in_process)
-        self._settings = Settings()
-        self._future: Future[Result] = Future()
-        self._cancelled = threading.Event()
-        self._claim = threading.Lock()  # taken by whoever settles the future
-        self._notices: list[Notice] = []
-        self._step = 0, 1, "Waiting for an earlier run"
-
-    def start(self) -> Job[Result]:
-        if not self._in_process:
-            _waiting_jobs().put(self)
-            return self
-        has_count = threading.Event()
-
-        def on_own_thread() -> None:
-            torch.get_num_threads()  # from here on, this thread keeps the count that is set now
-            has_count.set()
-            with _turn:
-                self._execute()
-
-        threading.Thread(target=on_own_thread, name="explorer-job", daemon=True).start()
-        has_count.wait()
-        return self
-
-    def run(self) -> Result:
-        """With no `progress` of the caller's, a long run shows a status line."""
-        with contextlib.closing(StatusLine()) as status:
-            if self._in_process:
-                self._progress = self._progress or status
-                self._execute()
-            else:
-                self.start()._wait(None if self._progress else status)
-        return self.result()
-
-    def cancel(self) -> None:
-        """Kills the worker. A job in this process stops between two calls of the program instead."""
-        self._cancelled.set()
-        if self._claim.acquire(blocking=False):  # it was still waiting for its turn
-            self._future.set_exception(Cancelled())
-
-    def done(self) -> bool:
-        return self._future.done()
-
-    def add_done_callback(self, callback: Callable[[Job[Result]], object]) -> None:
-        self._future.add_done_callback(lambda _future: callback(self))
-
-    @property
-    def warnings(self) -> list[str]:
-        return list(dict.fromkeys(text for _, text in self._notices))
-
-    def outcome(self) -> Result:
-        """Wait for the result. An interrupt cancels the job."""
-        self._wait(None)
-        return self._future.result()
-
-    def result(self) -> Result:
-        """As `outcome`, and the job's warnings are given here."""
-        result = self.outcome()
-        notices, self._notices = self._notices, []
-        for category, text in dict.fromkeys(notices):
-            warnings.warn(text, category, stacklevel=4)
-        return result
-
-    def _wait(self, status: Progress | None) -> None:
+        function: Callable[..., Any],
+        *args: Any,
+        progress: Progress,
+        notices: list[Notice],
+        cancelled: threading.Event,
+    ) -> Any:
+        """`function(*args, progress)` in the worker. Its warnings are appended to `notices`."""
+        doing = "Starting the worker process"
         try:
-            while wait([self._future], _POLL_SECONDS).not_done:
-                if status:  # from this thread, or Jupyter would show it under another cell
-                    status(*self._step)
-        except KeyboardInterrupt:
-            self.cancel()
-            wait([self._future], _CANCEL_SECONDS)
+            if not (self._process and self._process.is_alive()):
+                progress(0, 1, doing)
+                self._start()
+            self._is_busy = True
+            self._pipe.send((function, args))
+            while True:
+                kind, *content = self._receive(cancelled)
+                if kind == "progress":
+                    doing = content[-1]
+                    progress(*content)
+                elif kind == "warning":
+                    notices.append(content[0])
+                else:
+                    break
+        except (EOFError, ConnectionError):
+            self._process.join(_EXIT_SECONDS)
+            code = self._process.exitcode
+            self.close()
+            if code == -signal.SIGINT:
+                raise Cancelled("The run was interrupted.") from None
+            cause = _cause_of_death(code)
+            raise ExplorerError(f"The worker process {cause} {during(doing)}. The next run starts a new one.") from None
+        except BaseException:
+            self.close()
             raise
+        if kind == "fault":
+            self.close()
+        self._is_busy = False
+        if kind == "result":
+            return content[0]
+        raise content[0]
 
-    def _execute(self) -> None:
-        if not self._claim.acquire(blocking=False):
+    def close(self) -> None:
+        """An idle worker gets a moment to exit by itself, and a busy one is killed."""
+        process, self._process = self._process, None
+        if process:
+            atexit.unregister(self.close)
+            if not self._is_busy:
+                self._pipe.close()
+                process.join(_EXIT_SECONDS)
+            if process.is_alive():
+                kill_process_tree(process)
+
+    def _start(self) -> None:
+        self.close()
+        self._pipe, theirs = Pipe()
+        with theirs:
+            process = get_context("loky").Process(
+                target=_serve, name=_PROCESS_NAME, args=(theirs, os.getpid()), env=self._environment
+            )
+            process.start()
+        self._process = process
+        atexit.register(self.close)
+
+    def _receive(self, cancelled: threading.Event) -> Any:
+        while not cancelled.is_set():
+            if wait([self._pipe], _POLL_SECONDS):
+                return self._pipe.recv()
+            # A compiler that the worker started can hold the pipe open after the worker is gone.
+            if not (self._process.is_alive() or self._pipe.poll()):
+                raise EOFError
+        raise Cancelled
+
+
+def is_worker() -> bool:
+    return multiprocessing.current_process().name == _PROCESS_NAME
+
+
+def during(doing: str) -> str:
+    return f"while {doing[:1].lower()}{doing[1:]}"
+
+
+def _cause_of_death(code: int | None) -> str:
+    if code is not None and code >= _WINDOWS_CRASH:
+        return f"crashed with status 0x{code:X}"
+    if code is None or code >= 0:
+        return f"exited with status {code}"
+    name = {number.value: number.name for number in signal.Signals}.get(-code, f"signal {-code}")
+    hint = ", which often means that the machine ran out of memory," if name == "SIGKILL" else ""
+    return f"was killed by {name}{hint}"
+
+
+def _serve(pipe: Any, parent: int) -> None:
+    # A watchdog thread would not do: nvFuser holds the GIL while it compiles.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
             return
-        try:
-            self._report(0, 1, "Preparing the run")
-            result = self._measure()
-            measured = [point.timings for point in result.points] if isinstance(result, Sweep) else [result]
-            wrong = [row for timings in measured for row in timings.rows if row.is_wrong]
-            self._notices += [(ExplorerWarning, tables.warnings_for([row])[0]) for row in wrong]
-        except BaseException as error:
-            self._future.set_exception(error)
-        else:
-            self._future.set_result(result)
-
-    def _report(self, done: int, total: int, text: str) -> None:
-        if self._cancelled.is_set():
-            raise Cancelled
-        self._step = done, total, text
-        if self._progress:
-            self._progress(done, total, text)
-
-    def _measure(self) -> Any:
-        subject, lowered = self._captured.subject, self._captured.lowered
-        identity = Identity.of(lowered)
-        known = lowered if isinstance(lowered, Lowered) else None
-        if self._in_process:
-            with self._as_recorded(), bench_for(subject, identity, known, self._report) as bench:
-                return self._experiment(bench)
-        token = _tokens.setdefault(known, uuid.uuid4().hex) if known and fits(known, subject, identity) else None
-        with contextlib.suppress(parcel.Unloadable, Changed):
-            return self._send(identity, token, with_source=False)
-        if known:
-            current_capture(subject, identity, known)
-        # The program is as it was captured, so the worker cannot import the user's modules, or gets other ones.
-        try:
-            return self._send(identity, token, with_source=True)
-        except Changed:
-            raise Advised(_DIFFERS_IN_WORKER, *parcel.WAY_OUT) from None
-
-    def _as_recorded(self) -> contextlib.AbstractContextManager[None]:
-        lowered = self._captured.lowered
-        return contextlib.nullcontext() if isinstance(lowered, Lowered) else lowered.rewind.applied()
-
-    def _send(self, identity: Identity, token: str | None, *, with_source: bool) -> Any:
-        with tempfile.TemporaryDirectory(prefix="explorer-") as directory:
-            path, subject = Path(directory, "program.pt"), self._captured.subject
-            with self._as_recorded():
-                tensors = whole_state(subject.fn, subject.args, subject.kwargs).tensors if identity.is_recorded else []
-                gradients = [(t, t.grad) for t in tensors if t.is_leaf and t.grad is not None]  # pickling drops them
-                parcel.pack((subject, self._experiment, gradients), path, with_source=with_source)
-            run = partial(_in_worker, path, self._settings, identity, token)
-            return _worker.call(run, progress=self._report, notices=self._notices, cancelled=self._cancelled)
-
-
-def _in_worker(path: Path, settings: Settings, identity: Identity, token: str | None, progress: Progress) -> Any:
-    """The same `token` as last time means that the last capture still fits."""
-    progress(0, 1, "Loading the program")
-    settings.apply()
-    known = _last_capture.get(token or "")
-    _last_capture.clear()
-    with parcel.unpacked(path) as (subject, experiment, gradients):
-        for tensor, gradient in gradients:
-            tensor.grad = gradient
-        if known:
-            call = call_of(subject, identity.autocast)
-            is_same = known.capture.needs_only(call)
-            known = replace(known, key=call.key, overlaps=call.overlaps(), seen=()) if is_same else None
-        with bench_for(subject, identity, known, progress) as bench:
-            if token and isinstance(bench.lowered, Lowered):
-                _last_capture[token] = bench.lowered
-            return experiment(bench)
-
-
-@cache
-def _waiting_jobs() -> queue.SimpleQueue[Job[Any]]:
-    """One thread starts every worker and never ends, because a worker dies with the thread that started it."""
-    jobs: queue.SimpleQueue[Job[Any]] = queue.SimpleQueue()
-
-    def serve() -> None:
+    # Or classes from notebook cells would seem to belong to loky. On Windows it starts us with -c, and there is none.
+    vars(sys.modules["__main__"]).pop("__file__", None)
+    # Jupyter interrupts the whole process group. That ends a run even if no cell waits for it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            job = jobs.get()
-            with _turn:
-                job._execute()
-            del job  # or it would keep the user's model in memory
-
-    threading.Thread(target=serve, name="explorer-jobs", daemon=True).start()
-    return jobs
-
-
-def benchmark_job(captured: Captured, grouping: Grouping, /, **options: Any) -> Job[Timings]:
-    return Job(captured, partial(time_plan, grouping.rules, grouping.content), **options)
+            call = pipe.recv()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            answer = _answer(pipe, *call)
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            gc.collect()
+            with contextlib.suppress(RuntimeError):  # after a CUDA fault
+                torch.cuda.empty_cache()
+            pipe.send(answer)
 
 
-def sweep_job(
-    captured: Captured, rules: Rules, /, inputs: Inputs | None = None, sizes: Any = None, **options: Any
-) -> Job[Sweep]:
-    if inputs is not None and not callable(inputs):
-        raise ExplorerError("inputs must be a function from a size to the inputs. For sizes alone: sweep(sizes=[...]).")
-    if not isinstance(captured.lowered, Lowered):
-        raise ExplorerError("A recorded program has no size sweep. Record it at each size, and benchmark each plan.")
-    return Job(captured, partial(sweep_sizes, rules, inputs, () if sizes is None else checked_sizes(sizes)), **options)
+def _answer(pipe: Any, function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def forward(message: Warning | str, category: type[Warning], *_: Any) -> None:
+        known = category is ExplorerWarning or category.__module__ == "builtins"
+        pipe.send(("warning", (category if known else UserWarning, str(message))))
+
+    with warnings.catch_warnings():
+        warnings.showwarning = forward  # type: ignore[assignment]
+        try:
+            return "result", function(*args, lambda *step: pipe.send(("progress", *step)))
+        except Exception as error:
+            is_ours = isinstance(error, ExplorerError)
+            sent = copy.copy(error) if is_ours else ExplorerError(f"{type(error).__name__}: {error}")
+            if error.__cause__ or not is_ours:
+                sent.add_note("In the worker process:\n" + traceback.format_exc())
+            return "error" if _cuda_is_healthy() else "fault", sent
 
 
-def rank_job(captured: Captured, /, **options: Any) -> Job[Timings]:
-    return Job(captured, rank_plans, **options)
+def _cuda_is_healthy() -> bool:
+    """After a fault, every CUDA call in the process fails."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from explorer.primitives.definition import HALVES
 from explorer.primitives.numbers import held_as
-from explorer.torch_internals import FMA, decomposition_table
+from explorer.torch_internals import FMA, decomposition_table, private_ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
@@ -114,7 +114,7 @@ def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bo
     return tuple(result.to(x.dtype) for result in results)
 
 
-@_decomposes(aten._softmax.default)
+@_decomposes(private_ops.softmax.default)
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     wide = _widened(x)
     raised = (wide - wide.amax(dim, keepdim=True)).exp()
@@ -148,7 +148,7 @@ def _normalized(x: Tensor, wide: Tensor, mean: Tensor, rstd: Tensor, weight: Any
     return (result if bias is None else result + _per_channel(_widened(bias), x)).to(x.dtype)
 
 
-@_decomposes(aten._native_batch_norm_legit_functional.default)
+@_decomposes(private_ops.batch_norm_functional.default)
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, momentum: float, eps: float
 ) -> Any:
@@ -165,12 +165,12 @@ def _batch_norm(
     return *results, *((_widened(old) * (1 - momentum) + new * momentum).to(old.dtype) for old, new in pairs)
 
 
-@_decomposes(aten._native_batch_norm_legit.no_stats)
+@_decomposes(private_ops.batch_norm.no_stats)
 def _batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *settings: Any) -> Any:
     return _batch_norm(x, weight, bias, None, None, *settings)
 
 
-@_decomposes(aten._native_batch_norm_legit_no_training.default)
+@_decomposes(private_ops.batch_norm_no_training.default)
 def _batch_norm_in_eval(
     x: Tensor, weight: Any, bias: Any, running_mean: Tensor, running_var: Tensor, momentum: float, eps: float
 ) -> tuple[Tensor, ...]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from explorer.graph.recipe import Cast
+from explorer.torch_internals import private_ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Leaf = tuple[Any, ...] | None
@@ -52,10 +53,10 @@ def _draw(name: str) -> Callable[..., Leaf]:
 
 LEAVES: dict[Any, Callable[..., Leaf]] = {
     aten.view.default: _view,
-    aten._unsafe_view.default: _view,
+    private_ops.unsafe_view.default: _view,
     aten.slice.Tensor: _slice,
     aten.constant_pad_nd.default: _pad,
-    aten._to_copy.default: _to_copy,
+    private_ops.to_copy.default: _to_copy,
     aten.var_mean.correction: _var_mean,
     prims.convert_element_type.default: lambda x, dtype: _to_copy(x, dtype=dtype),
     prims.cat.default: lambda parts, dim: ("cat", dim % parts[0].ndim, *parts) if len(parts) > 1 else ("clone", *parts),

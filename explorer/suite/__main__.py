@@ -13,7 +13,7 @@ import torch
 
 from explorer.errors import ExplorerError, choice
 from explorer.execute.executors import choose
-from explorer.execute.options import EXECUTORS
+from explorer.execute.kernel import EXECUTORS
 from explorer.files import as_path, write_text
 from explorer.gallery.models import MODELS
 from explorer.gallery.workloads import MAX_SCALE, WORKLOADS

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from explorer.errors import ExplorerError, ExplorerWarning
-from explorer.execute.kernel import Executor
-from explorer.execute.options import Options
+from explorer.execute.kernel import Executor, Options
 from explorer.gallery.models import MODELS
 from explorer.gallery.workloads import MAX_SCALE, WORKLOADS
-from explorer.measure.bench import Bench, bench_for
-from explorer.measure.identity import Identity
+from explorer.measure.benchmark import Benchmark, benchmark_for
+from explorer.measure.recapture import CaptureFacts
 from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import Rules
 from explorer.primitives.lowered import Lowered, Subject, lower_subject
@@ -82,20 +81,20 @@ class Case:
                 start = time.perf_counter()
                 lowered = lower_subject(subject)
                 capture_seconds = time.perf_counter() - start
-                bench = stack.enter_context(bench_for(subject, Identity.of(lowered), lowered, progress))
-                bench.warm_up()
-                failures = {part: failure for part in self.parts if (failure := self._add(bench, part, setup))}
+                benchmark = stack.enter_context(benchmark_for(subject, CaptureFacts.of(lowered), lowered, progress))
+                benchmark.warm_up()
+                failures = {part: failure for part in self.parts if (failure := self._add(benchmark, part, setup))}
                 if setup.torch_compile and self.parts[0] not in _AGAINST_EAGER:
-                    bench.add_torch_compile()
-                if bench.trial.is_random:
+                    benchmark.add_torch_compile()
+                if benchmark.sandbox.is_random:
                     with _without_dropout(subject, progress) as steady:
                         steady.add_plan(partition_all(steady.lowered, Rules()), Options.of(executor=setup.executor))
             progress(0, 1, "Waiting for the GPU")
             with _tidily(setup.turns.alone()):
                 profiled = self.parts[0] in _BY_KERNEL_TIME or (self.is_model and setup.details)
-                timings = bench.measure(kernel_time=profiled, partition_time=profiled)
+                timings = benchmark.measure(kernel_time=profiled, partition_time=profiled)
                 deterministic = None
-                if bench.trial.is_random:
+                if benchmark.sandbox.is_random:
                     with _without_dropout(subject, progress, steady) as again:
                         again.add_plan(partition_all(again.lowered, Rules()), Options.of(executor=setup.executor))
                         (deterministic,) = again.check()
@@ -125,19 +124,19 @@ class Case:
             return tensor
         return tensor.detach().to(getattr(torch, self.dtype)).requires_grad_(tensor.requires_grad)
 
-    def _add(self, bench: Bench, part: str, setup: Setup) -> str | None:
+    def _add(self, benchmark: Benchmark, part: str, setup: Setup) -> str | None:
         """Why the part cannot run, if it cannot."""
-        every_op = [op.name for graph in bench.lowered.graphs.values() for op in graph.ops]
+        every_op = [op.name for graph in benchmark.lowered.graphs.values() for op in graph.ops]
         rules = Rules(eager=every_op) if part == "unfused" else Rules()
         try:
-            bench.add_plan(
-                partition_all(bench.lowered, rules),
+            benchmark.add_plan(
+                partition_all(benchmark.lowered, rules),
                 Options.of(**{"executor": setup.executor, **_OPTIONS.get(part, {})}),
             )
         except (ExplorerError, RuntimeError) as error:
             if len(self.parts) == 1:
                 raise
-            bench.trial.synchronize()
+            benchmark.sandbox.synchronize()
             return str(error)
         return None
 
@@ -180,7 +179,7 @@ def _tidily(turn: contextlib.AbstractContextManager[None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_dropout(subject: Subject, progress: Progress, earlier: Bench | None = None) -> Iterator[Bench]:
+def _without_dropout(subject: Subject, progress: Progress, earlier: Benchmark | None = None) -> Iterator[Benchmark]:
     """The model in eval mode, where its loss and gradients can be compared with eager's."""
     model = subject.fn
     assert isinstance(model, nn.Module)
@@ -188,8 +187,8 @@ def _without_dropout(subject: Subject, progress: Progress, earlier: Bench | None
     try:
         lowered = earlier.lowered if earlier else lower_subject(subject)
         assert isinstance(lowered, Lowered)
-        with bench_for(subject, Identity.of(lowered), lowered, progress) as bench:
-            yield bench
+        with benchmark_for(subject, CaptureFacts.of(lowered), lowered, progress) as benchmark:
+            yield benchmark
     finally:
         model.train()
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from explorer.measure.process import Worker
+from explorer.measure.worker import Worker
 from explorer.suite.cases import Case, Setup
 from explorer.suite.report import Entry
 

@@ -41,6 +41,8 @@ without_torch_function = torch._C.DisableTorchFunction
 any_autocast = torch._C._is_any_autocast_enabled
 FMA = inductor_prims.fma
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # the dicts behind a module's attributes
+RNN_WEIGHT_CACHE = "_flat_weight"  # how the names of an RNN's lists of its own parameters begin
 
 
 _SWITCHES = (
@@ -125,3 +127,7 @@ def nvfuser_version() -> str:
     from nvfuser_direct.version import _version_str
 
     return _version_str  # type: ignore[no-any-return]
+
+
+def is_tensor_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()

@@ -253,3 +253,14 @@ def test_a_partition_that_fell_back_is_charged_eagers_bytes():
     assert [partition.status for partition in timings.fused.partitions] == ["fallback", "fused"]
     assert (timings.eager.predicted_bytes, timings.fused.predicted_bytes) == (13 * 1024, 11 * 1024)
     assert timings.predicted_speedup() == 13 / 11
+
+
+def test_a_change_of_threads_is_not_laid_to_the_plans(tmp_path):
+    program = explorer.capture(chain, torch.randn(8))
+    first, second = program.partition(), program.partition(Rules(eager=["aten.sin"]))
+    first.benchmark(**HERE), second.benchmark(**HERE)
+    assert first.diff(second).seconds
+    torch.set_num_threads(2)
+    latest = second.benchmark(**HERE)
+    assert first.diff(second).seconds is None
+    assert second._all_timings() == latest and second.save_html(tmp_path / "plan.html").exists()

@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from explorer.measure import process
+from explorer.measure import worker
 
 WINDOWS_SIGNALS = enum.IntEnum("Signals", {"SIGINT": 2, "SIGSEGV": 11, "SIGTERM": 15})
 
@@ -13,9 +13,9 @@ WINDOWS_SIGNALS = enum.IntEnum("Signals", {"SIGINT": 2, "SIGSEGV": 11, "SIGTERM"
 @pytest.fixture
 def windows(monkeypatch):
     signals = types.SimpleNamespace(Signals=WINDOWS_SIGNALS, SIGINT=2, SIG_DFL=0, SIG_IGN=1, signal=lambda *_: None)
-    monkeypatch.setattr(process, "signal", signals)
+    monkeypatch.setattr(worker, "signal", signals)
     started_with_c = {"__main__": types.ModuleType("__main__")}
-    monkeypatch.setattr(process, "sys", types.SimpleNamespace(platform="win32", modules=started_with_c))
+    monkeypatch.setattr(worker, "sys", types.SimpleNamespace(platform="win32", modules=started_with_c))
 
 
 def test_the_worker_serves_on_windows(windows):
@@ -26,7 +26,7 @@ def test_the_worker_serves_on_windows(windows):
             raise BrokenPipeError
         return messages.pop()
 
-    process._serve(types.SimpleNamespace(recv=receive, send=answers.append), parent=0)
+    worker._serve(types.SimpleNamespace(recv=receive, send=answers.append), parent=0)
     assert answers == [("result", 2)]
 
 
@@ -35,8 +35,8 @@ def test_the_worker_serves_on_windows(windows):
     [(-15, "was killed by SIGTERM"), (0xC0000005, "crashed with status 0xC0000005"), (1, "exited with status 1")],
 )
 def test_a_death_on_windows_is_named(windows, code, cause):
-    assert process._cause_of_death(code) == cause
+    assert worker._cause_of_death(code) == cause
 
 
 def test_a_signal_with_no_name_is_given_by_number():
-    assert process._cause_of_death(-40) == "was killed by signal 40"
+    assert worker._cause_of_death(-40) == "was killed by signal 40"

@@ -14,7 +14,7 @@ def measure(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(wall, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(wall, "BUDGET_SECONDS", 0.1)
-    trial = SimpleNamespace(reset=lambda: None, synchronize=lambda: None, writes_to_inputs=True)
+    sandbox = SimpleNamespace(reset=lambda: None, synchronize=lambda: None, writes_to_inputs=True)
 
     def step_of(durations):
         def step():
@@ -22,7 +22,7 @@ def measure(monkeypatch):
 
         return step
 
-    return lambda *durations: (wall.wall_times(trial, list(map(step_of, durations))), clock.now)
+    return lambda *durations: (wall.wall_times(sandbox, list(map(step_of, durations))), clock.now)
 
 
 def test_steady_runners_take_one_round(measure):

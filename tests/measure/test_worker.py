@@ -15,8 +15,8 @@ from torch import nn
 import explorer
 from explorer import ExplorerError, ExplorerWarning, Rules
 from explorer.execute.kernel import Executor
-from explorer.measure import bench, worker
-from explorer.measure.worker import Cancelled, benchmark_job, sweep_job
+from explorer.measure import benchmark, jobs
+from explorer.measure.jobs import Cancelled, benchmark_job, sweep_job
 
 
 def chain(x):
@@ -33,7 +33,7 @@ def start_benchmark(plan, **options):
 
 
 def worker_id():
-    return worker._worker._process.pid
+    return jobs._worker._process.pid
 
 
 def is_gone(pid):
@@ -158,11 +158,11 @@ def test_an_interrupt_kills_the_worker(plan, request):
 def test_a_run_has_the_thread_count_of_when_it_was_asked_for(plan, in_process):
     with ThreadPoolExecutor(1) as button:  # a widget's callbacks can have a thread of their own
         button.submit(torch.get_num_threads).result()
-        jobs = []
+        started = []
         for count in (1, 2, 1):
             torch.set_num_threads(count)
-            jobs.append(button.submit(start_benchmark, plan, executor="aten", in_process=in_process).result())
-    assert [job.result().hardware.name.rpartition(", ")[2] for job in jobs] == ["1 thread", "2 threads", "1 thread"]
+            started.append(button.submit(start_benchmark, plan, executor="aten", in_process=in_process).result())
+    assert [job.result().hardware.name.rpartition(", ")[2] for job in started] == ["1 thread", "2 threads", "1 thread"]
 
 
 def test_advice_comes_back_from_the_worker_apart_from_its_cause():
@@ -173,7 +173,7 @@ def test_advice_comes_back_from_the_worker_apart_from_its_cause():
 
 
 def test_cancel_stops_a_sweep_in_this_process_in_the_middle_of_a_step(plan, monkeypatch):
-    monkeypatch.setattr(bench, "REPEAT_SECONDS", 0)
+    monkeypatch.setattr(benchmark, "REPEAT_SECONDS", 0)
     steps = []
 
     def cancel_while_timing(done, total, text):
@@ -246,4 +246,4 @@ def test_a_cuda_fault_is_survived_and_memory_is_given_back():
     for _ in range(2):
         assert plan.benchmark().fused.kernel_count == 1
     ask = loky.wrap_non_picklable_objects(lambda _progress: torch.cuda.memory_reserved())
-    assert worker._worker.call(ask, progress=print, notices=[], cancelled=threading.Event()) < 1 << 26
+    assert jobs._worker.call(ask, progress=print, notices=[], cancelled=threading.Event()) < 1 << 26

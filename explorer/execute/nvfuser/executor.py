@@ -11,13 +11,12 @@ from typing import Any
 import torch
 
 from explorer.execute.algebra import simplified
-from explorer.execute.kernel import Kernel, Trial
+from explorer.execute.kernel import Kernel, Options, Trial
 from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, Scheduled
 from explorer.execute.nvfuser.fusion import Fusion
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements, is_large, last_resort
 from explorer.execute.nvfuser.schedules.candidates import Variation, known_to_win, variations
 from explorer.execute.nvfuser.source import Arrangement
-from explorer.execute.options import Options
 from explorer.execute.tuning import MIN_GAIN
 from explorer.graph.recipe import Recipe
 

@@ -12,11 +12,10 @@ from dataclasses import replace
 
 import torch
 
-from explorer.execute.kernel import Built, Kernel
+from explorer.execute.kernel import Built, Kernel, Options
 from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, Scheduled
 from explorer.execute.nvfuser.executor import first_that_compiles
 from explorer.execute.nvfuser.native.bridge import Bridge, bridge
-from explorer.execute.options import Options
 from explorer.execute.tuning import random_state_kept
 from explorer.graph.recipe import Recipe
 from explorer.graph.spec import TensorSpec

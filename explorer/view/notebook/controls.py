@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
-from explorer.execute.options import EXECUTORS
+from explorer.execute.kernel import EXECUTORS
 from explorer.partition.rules import Rules
 from explorer.view.data.rule_help import RULE_CHOICES
 

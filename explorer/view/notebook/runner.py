@@ -9,7 +9,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from explorer.errors import ExplorerError
-from explorer.measure.worker import Cancelled, Job
+from explorer.measure.jobs import Cancelled, Job
 from explorer.view.notebook.canvas import message_of
 from explorer.view.notebook.controls import styled
 

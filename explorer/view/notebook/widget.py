@@ -12,7 +12,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from explorer.files import PathLike, write_text
-from explorer.measure.worker import Job, benchmark_job, rank_job, sweep_job
+from explorer.measure.jobs import Job, benchmark_job, rank_job, sweep_job
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
 from explorer.partition.rules import Rules, as_rules

@@ -1,4 +1,4 @@
-"""The things that can be measured. Each runs in whichever process it is handed to."""
+"""What a job can measure: one plan, every plan, or one plan at several sizes."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from explorer.errors import ExplorerError, ExplorerWarning
-from explorer.execute.options import Options
-from explorer.measure.bench import Bench, bench_for
-from explorer.measure.identity import Identity, capture_again
-from explorer.measure.process import Cancelled
+from explorer.execute.kernel import Options
+from explorer.measure.benchmark import Benchmark, benchmark_for
+from explorer.measure.recapture import CaptureFacts, capture_again
 from explorer.measure.resize import Inputs, default_sizes, leading_dimension, with_inputs
+from explorer.measure.worker import Cancelled
 from explorer.partition.grouping import Content, Grouping
 from explorer.partition.partitioner import carried_to, partition_all
 from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
@@ -22,40 +22,45 @@ from explorer.results.sweep import Sweep, SweepPoint
 from explorer.results.timings import Timings
 
 
-def time_plan(rules: Rules, content: Content, bench: Bench, options: Options, torch_compile: bool) -> Timings:
-    bench.add_plan(carried_to(bench.lowered, rules, content), options)
+def time_plan(rules: Rules, content: Content, benchmark: Benchmark, options: Options, torch_compile: bool) -> Timings:
+    benchmark.add_plan(carried_to(benchmark.lowered, rules, content), options)
     if torch_compile:
-        bench.add_torch_compile()
-    return bench.measure()
+        benchmark.add_torch_compile()
+    return benchmark.measure()
 
 
-def rank_plans(bench: Bench, options: Options, torch_compile: bool) -> Timings:
-    bench.progress(0, 1, "Finding the distinct plans")
-    for grouping, *others in distinct_plans(bench.lowered):
-        bench.add_plan(grouping, options, [other.rules for other in others])
+def rank_plans(benchmark: Benchmark, options: Options, torch_compile: bool) -> Timings:
+    benchmark.progress(0, 1, "Finding the distinct plans")
+    for grouping, *others in distinct_plans(benchmark.lowered):
+        benchmark.add_plan(grouping, options, [other.rules for other in others])
     if torch_compile:
-        bench.add_torch_compile()
-    return replace(bench.measure(), is_ranking=True)
+        benchmark.add_torch_compile()
+    return replace(benchmark.measure(), is_ranking=True)
 
 
 def sweep_sizes(
-    rules: Rules, inputs: Inputs | None, sizes: Sequence[int], bench: Bench, options: Options, torch_compile: bool
+    rules: Rules,
+    inputs: Inputs | None,
+    sizes: Sequence[int],
+    benchmark: Benchmark,
+    options: Options,
+    torch_compile: bool,
 ) -> Sweep:
-    subject, autocast = bench.trial.fresh_subject(), bench.trial.identity.autocast
-    bench.progress(0, 1, "Choosing the sizes")
+    subject, autocast = benchmark.sandbox.fresh_subject(), benchmark.sandbox.facts.autocast
+    benchmark.progress(0, 1, "Choosing the sizes")
     resized = with_inputs(subject, inputs) if inputs else leading_dimension(subject, autocast)
     sizes = sizes or default_sizes(resized, autocast)
     points, skipped = [], []
     for done, size in enumerate(sizes):
 
         def progress(_done: int, _total: int, text: str, done: int = done, size: int = size) -> None:
-            bench.progress(done, len(sizes), f"{text} at size {size}")
+            benchmark.progress(done, len(sizes), f"{text} at size {size}")
 
         try:
             progress(0, 1, "Capturing the program")
             sized = resized(size)
             lowered = capture_again(sized, autocast)
-            with bench_for(sized, Identity.of(lowered), lowered, progress) as at_this_size:
+            with benchmark_for(sized, CaptureFacts.of(lowered), lowered, progress) as at_this_size:
                 at_this_size.add_plan(partition_all(at_this_size.lowered, rules), options)
                 if torch_compile:
                     at_this_size.add_torch_compile()
@@ -63,7 +68,7 @@ def sweep_sizes(
         except ExplorerError as error:
             if isinstance(error, Cancelled) or options.strict:
                 raise
-            bench.trial.synchronize()  # after a CUDA fault, no later size could run
+            benchmark.sandbox.synchronize()  # after a CUDA fault, no later size could run
             skipped.append(f"Size {size} was skipped: {error}")
     if not points:
         raise ExplorerError(f"No size could be measured. {skipped[-1]}")

@@ -1,4 +1,4 @@
-"""What a capture is, in a form that another process can check its own capture against."""
+"""Captures a program again, here or in the worker, and checks that it still gives the ops that the plan shows."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ class Changed(ExplorerError):
 
 
 @dataclass(frozen=True)
-class Identity:
+class CaptureFacts:
+    """All that a run needs of the user's capture, which itself cannot be pickled."""
+
     fingerprint: str
     device: torch.device
     backward: bool  # a step differentiates the result
@@ -39,15 +41,15 @@ class Identity:
         return self.names is not None
 
     @classmethod
-    def of(cls, lowered: Lowered | Recorded) -> Identity:
+    def of(cls, lowered: Lowered | Recorded) -> CaptureFacts:
         nodes = [node for graph in lowered.graphs.values() for node in graph.nodes]
         dtypes = frozenset(spec.dtype for node in nodes for spec in specs_of(node))
         backward = any(graph.is_backward for graph in lowered.graphs.values())
-        identity = cls(lowered.fingerprint, lowered.device, backward, True, lowered.autocast, dtypes)
+        facts = cls(lowered.fingerprint, lowered.device, backward, True, lowered.autocast, dtypes)
         if isinstance(lowered, Lowered):
-            return replace(identity, has_effects=lowered.capture.has_effects)
+            return replace(facts, has_effects=lowered.capture.has_effects)
         backward &= not lowered.calls_backward
-        return replace(identity, backward=backward, grad_enabled=lowered.grad_enabled, names=dict(lowered.names))
+        return replace(facts, backward=backward, grad_enabled=lowered.grad_enabled, names=dict(lowered.names))
 
 
 def check_runnable(lowered: Lowered | Recorded) -> None:
@@ -69,16 +71,16 @@ def capture_again(subject: Subject, autocast: Autocast) -> Lowered:
         return lower_subject(subject)
 
 
-def fits(known: Lowered, subject: Subject, identity: Identity) -> bool:
-    return call_of(subject, identity.autocast, known.seen).key == known.key
+def fits(known: Lowered, subject: Subject, facts: CaptureFacts) -> bool:
+    return call_of(subject, facts.autocast, known.seen).key == known.key
 
 
-def current_capture(subject: Subject, identity: Identity, known: Lowered | None) -> Lowered:
+def current_capture(subject: Subject, facts: CaptureFacts, known: Lowered | None) -> Lowered:
     """A capture that fits `subject` as it is now, and has the ops that the plan shows."""
-    if known and fits(known, subject, identity):
+    if known and fits(known, subject, facts):
         return known
-    lowered = capture_again(subject, identity.autocast)
-    if lowered.fingerprint != identity.fingerprint:
+    lowered = capture_again(subject, facts.autocast)
+    if lowered.fingerprint != facts.fingerprint:
         raise Changed(
             "The program no longer gives the ops that were captured, so its timings would not be this plan's. "
             "Its code, mode (train or eval), attributes or inputs have changed since. Capture it again."

@@ -15,17 +15,17 @@ import torch
 from explorer.capture.call import callable_name
 from explorer.cost.traffic import Traffic, total
 from explorer.errors import ExplorerError, ExplorerWarning
-from explorer.execute.options import Options
+from explorer.execute.kernel import Options
 from explorer.execute.stepwise import Compiled, compiled
 from explorer.graph.spec import TensorSpec
 from explorer.measure import kernels
-from explorer.measure.agreement import Judge
+from explorer.measure.agreement import EagerResults
 from explorer.measure.hardware import busy_cpu_notes, hardware_of
-from explorer.measure.identity import Identity, current_capture
-from explorer.measure.probe import Probe
-from explorer.measure.process import during, is_worker
-from explorer.measure.trial import Step, Trial, trial_of
+from explorer.measure.partition_timer import PartitionTimer
+from explorer.measure.recapture import CaptureFacts, current_capture
+from explorer.measure.sandbox import Sandbox, Step, sandbox_for
 from explorer.measure.wall import noise_notes, repeats_for, wall_times
+from explorer.measure.worker import during, is_worker
 from explorer.partition.grouping import Grouping
 from explorer.partition.rules import Rules, settings_of
 from explorer.primitives.lowered import Lowered, Subject
@@ -50,7 +50,7 @@ class _Runner:
     fn: Callable[..., Any]
     described: dict[str, Any]  # the fields of its Row that are known before it is timed
     first_call_seconds: float | None = None
-    plan: tuple[Grouping, Probe, Compiled, Compiled] | None = None  # the watched callable, then the timed one
+    plan: tuple[Grouping, PartitionTimer, Compiled, Compiled] | None = None  # the watched callable, then the timed one
 
 
 class _LatestStep:
@@ -71,29 +71,31 @@ class _LatestStep:
 
 
 @contextlib.contextmanager
-def bench_for(subject: Subject, identity: Identity, known: Lowered | None, progress: Progress) -> Iterator[Bench]:
+def benchmark_for(
+    subject: Subject, facts: CaptureFacts, known: Lowered | None, progress: Progress
+) -> Iterator[Benchmark]:
     """Any failure inside becomes an ExplorerError that says what was running."""
     report = _LatestStep(progress)
     try:
-        if identity.is_recorded:
+        if facts.is_recorded:
             report(0, 1, "Running in eager")
-            with trial_of(subject, identity) as trial:
+            with sandbox_for(subject, facts) as sandbox:
                 report(0, 1, "Recording the program")
-                yield Bench(trial, _recorded_again(trial), report)
+                yield Benchmark(sandbox, _recorded_again(sandbox), report)
             return
         if known is None:  # the capture finds the state that an eager call could change
             report(0, 1, "Capturing the program")
-            with contextlib.suppress(ExplorerError):  # it may need inputs as a trial prepares them
-                known = current_capture(subject, identity, None)
+            with contextlib.suppress(ExplorerError):  # it may need inputs as a sandbox prepares them
+                known = current_capture(subject, facts, None)
         report(0, 1, "Running in eager")
-        with trial_of(subject, identity, known) as trial:
-            lowered = current_capture(trial.fresh_subject(), identity, known)
+        with sandbox_for(subject, facts, known) as sandbox:
+            lowered = current_capture(sandbox.fresh_subject(), facts, known)
             if lowered is known or not (lowered.capture.strays or known is None):
-                yield Bench(trial, lowered, report)
+                yield Benchmark(sandbox, lowered, report)
                 return
         # The capture found more tensors, which need their gradients and their backups too.
-        with trial_of(subject, identity, lowered) as trial:
-            yield Bench(trial, current_capture(trial.fresh_subject(), identity, lowered), report)
+        with sandbox_for(subject, facts, lowered) as sandbox:
+            yield Benchmark(sandbox, current_capture(sandbox.fresh_subject(), facts, lowered), report)
     except ExplorerError:
         raise
     except Exception as error:
@@ -102,48 +104,48 @@ def bench_for(subject: Subject, identity: Identity, known: Lowered | None, progr
         raise ExplorerError(f"{what} {during(report.step[-1])}: {error}") from error
 
 
-def _recorded_again(trial: Trial) -> Recorded:
-    """The trial has its own copy of the state, which the user's recording may not fit."""
+def _recorded_again(sandbox: Sandbox) -> Recorded:
+    """The sandbox has its own copy of the state, which the user's recording may not fit."""
     found: list[Recorded] = []
 
     def record(*args: Any, **kwargs: Any) -> None:
-        found.append(Recorded(replace(trial.subject, args=args, kwargs=kwargs), trial.identity.names))
+        found.append(Recorded(replace(sandbox.subject, args=args, kwargs=kwargs), sandbox.facts.names))
 
-    trial.forward(record)()
-    trial.reset()
+    sandbox.forward(record)()
+    sandbox.reset()
     return found[0]
 
 
-class Bench:
+class Benchmark:
     """Add the runners, which compiles them. Then call `check` or `measure`."""
 
-    def __init__(self, trial: Trial, lowered: Lowered | Recorded, progress: _LatestStep) -> None:
-        self.trial, self.lowered, self.progress = trial, lowered, progress
-        trial.after_reset = progress.repeat
-        self._notes = [] if lowered.fingerprint == trial.identity.fingerprint else [_OTHER_GRAPHS]
+    def __init__(self, sandbox: Sandbox, lowered: Lowered | Recorded, progress: _LatestStep) -> None:
+        self.sandbox, self.lowered, self.progress = sandbox, lowered, progress
+        sandbox.after_reset = progress.repeat
+        self._notes = [] if lowered.fingerprint == sandbox.facts.fingerprint else [_OTHER_GRAPHS]
         self._traffic: Traffic | None = None
-        self._runners = [_Runner(trial.subject.fn, {"label": "eager", "kind": "eager", "executor": "eager"})]
+        self._runners = [_Runner(sandbox.subject.fn, {"label": "eager", "kind": "eager", "executor": "eager"})]
 
     def warm_up(self) -> None:
         """One whole eager step, so that the first runner to compile does not also pay for loading cuBLAS and cuDNN."""
         self.progress(0, 1, "Running in eager")
-        self._call_once(self.trial.subject.fn)
+        self._call_once(self.sandbox.subject.fn)
 
     def add_plan(self, grouping: Grouping, options: Options, same_plan: Sequence[Rules] = ()) -> None:
         rules = grouping.rules
-        trial, probe = self.trial, Probe(self.trial)
+        sandbox, timer = self.sandbox, PartitionTimer(self.sandbox)
         self.progress(0, 1, "Generating code for the partitions")
         start = time.perf_counter()
         watched_options = replace(options, cuda_graph=False)  # a replay runs no Python
         watched = compiled(
-            trial.subject, self.lowered, grouping, watched_options, wrap=probe.wrap, progress=self.progress
+            sandbox.subject, self.lowered, grouping, watched_options, wrap=timer.wrap, progress=self.progress
         )
-        with probe.announcing(watched.partitions, self.progress):
+        with timer.announcing(watched.partitions, self.progress):
             self._call_once(watched)
         seconds = time.perf_counter() - start
         # What is timed is what `Plan.compile` gives, unwatched. Its kernels are compiled by now.
         self.progress(0, 1, "Recording the CUDA graph" if options.cuda_graph else "Running the compiled program")
-        fused = compiled(trial.subject, self.lowered, grouping, options)
+        fused = compiled(sandbox.subject, self.lowered, grouping, options)
         with warnings.catch_warnings(action="ignore", category=ExplorerWarning):
             for _ in range(_CALLS_TO_RECORD if options.cuda_graph else 1):
                 self._call_once(fused)
@@ -157,16 +159,16 @@ class Bench:
             "rules": settings_of(rules),
             "grouping": grouping.digest,
             "options": {**vars(options), "executor": getattr(options.executor, "name", options.executor)},
-            "bridge": getattr(fused, "bridge", None),
+            "bridge": fused.bridge,
             "same_plan": tuple(map(rules_label, same_plan)),
         }
         self._runners[0].described["predicted_bytes"] = self._traffic.eager
-        self._runners.append(_Runner(fused, described, seconds, (grouping, probe, watched, fused)))
+        self._runners.append(_Runner(fused, described, seconds, (grouping, timer, watched, fused)))
 
     def add_torch_compile(self) -> None:
         """If it fails, the other rows are still worth having."""
         self.progress(0, 1, "Compiling with torch.compile")
-        fn = self.trial.subject.fn
+        fn = self.sandbox.subject.fn
         if is_worker() and isinstance(self.lowered, Lowered):  # a recording lives in Dynamo's caches
             torch.compiler.reset()
         else:
@@ -178,7 +180,7 @@ class Bench:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            self.trial.synchronize()  # raises after a CUDA fault
+            self.sandbox.synchronize()  # raises after a CUDA fault
             self._notes.append(f"torch.compile failed, and has no row: {' '.join(str(error).split()):.300}")
             warnings.warn(self._notes[-1], ExplorerWarning, stacklevel=2)
             return
@@ -188,45 +190,45 @@ class Bench:
     def check(self) -> list[Agreement]:
         """One for each runner that was added."""
         self.progress(0, 1, "Running in eager")
-        judge, others = Judge(self.trial), self._runners[1:]
+        eager, others = EagerResults(self.sandbox), self._runners[1:]
         agreements = []
         for done, runner in enumerate(others):
             self.progress(done, len(others), f"Checking {runner.described['label']} against eager")
-            agreements.append(judge.compare(runner.fn))
+            agreements.append(eager.compare(runner.fn))
         return agreements
 
     def measure(self, *, kernel_time: bool = True, partition_time: bool = True) -> Timings:
-        trial, runners = self.trial, self._runners
+        sandbox, runners = self.sandbox, self._runners
         agreements = [None, *self.check()]
         self.progress(0, 3, "Measuring wall time")
-        hardware = hardware_of(trial.identity.device)
+        hardware = hardware_of(sandbox.facts.device)
         on_gpu = hardware.device == "cuda"
-        steps = [trial.step(runner.fn) for runner in runners]
+        steps = [sandbox.step(runner.fn) for runner in runners]
         # Wall time comes first: the profiler slows launches down.
         rows = [
             Row(**runner.described, wall=wall, agreement=agreement, compile_seconds=_compile_seconds(runner, wall))
-            for runner, wall, agreement in zip(runners, wall_times(trial, steps), agreements, strict=True)
+            for runner, wall, agreement in zip(runners, wall_times(sandbox, steps), agreements, strict=True)
         ]
         if on_gpu and kernel_time:
             self.progress(1, 3, "Measuring kernel time")
             rows = self._with_kernels(rows, steps)
         for index, runner in enumerate(runners):
             if runner.plan:
-                grouping, probe, watched, fused = runner.plan
+                grouping, timer, watched, fused = runner.plan
                 if partition_time and fused.partitions:
                     self.progress(2, 3, f"Timing the partitions of {rows[index].label}")
-                    time_partitions = probe.time_by_kernels if on_gpu else probe.time_by_clock
-                    time_partitions(trial.step(watched), repeats_for(rows[0].wall.median))
+                    time_partitions = timer.time_by_kernels if on_gpu else timer.time_by_clock
+                    time_partitions(sandbox.step(watched), repeats_for(rows[0].wall.median))
                 reports = tuple(
-                    probe.report(*sites, hardware.bandwidth)
-                    for sites in zip(watched.partitions, fused.partitions, strict=True)
+                    timer.report(*partitions, hardware.bandwidth)
+                    for partitions in zip(watched.partitions, fused.partitions, strict=True)
                 )
                 rows[index] = replace(rows[index], partitions=reports, predicted_bytes=_predicted(grouping, reports))
         return Timings(
             tuple(rows),
             hardware,
-            program=callable_name(trial.subject.fn),
-            inputs=_inputs_of(trial.subject),
+            program=callable_name(sandbox.subject.fn),
+            inputs=_inputs_of(sandbox.subject),
             backward=any(graph.is_backward for graph in self.lowered.graphs.values()),
             fingerprint=self.lowered.fingerprint,
             date=datetime.date.today().isoformat(),
@@ -235,19 +237,19 @@ class Bench:
         )
 
     def _call_once(self, fn: Callable[..., Any]) -> None:
-        self.trial.step(fn)()
-        self.trial.synchronize()
-        self.trial.reset()
+        self.sandbox.step(fn)()
+        self.sandbox.synchronize()
+        self.sandbox.reset()
 
     def _with_kernels(self, rows: list[Row], steps: list[Step]) -> list[Row]:
         def work(recorder: kernels.Recorder) -> None:
             for _ in range(repeats_for(max(row.wall.median for row in rows))):
                 for index, step in enumerate(steps):
-                    self.trial.reset()
+                    self.sandbox.reset()
                     recorder.flush_cache()
                     recorder.mark(index)
                     step()
-                    self.trial.synchronize()
+                    self.sandbox.synchronize()
                     recorder.mark(None)
 
         spans = kernels.record(work)

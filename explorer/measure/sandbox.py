@@ -15,7 +15,7 @@ from explorer.capture.call import Call, whole_state
 from explorer.capture.outputs import Result
 from explorer.capture.state import PythonState, Untouchable
 from explorer.errors import ExplorerError
-from explorer.measure.identity import Identity, autocasting
+from explorer.measure.recapture import CaptureFacts, autocasting
 from explorer.primitives.lowered import Lowered, Subject
 from explorer.torch_internals import pytree, version_of, versions_kept
 
@@ -24,38 +24,38 @@ Results = dict[tuple[str, str], torch.Tensor]  # by group ("outputs", "gradients
 
 
 @contextlib.contextmanager
-def trial_of(subject: Subject, identity: Identity, known: Lowered | None = None) -> Iterator[Trial]:
+def sandbox_for(subject: Subject, facts: CaptureFacts, known: Lowered | None = None) -> Iterator[Sandbox]:
     """On exit, tensors, attributes and random state are as they were. A `known` capture points to more of them."""
-    call, state, named = _holdings(subject, identity, known)
+    call, state, named = _holdings(subject, facts, known)
     tensors = list(named.values())
     cards = sorted(
-        {device.index or 0 for device in (identity.device, *(t.device for t in tensors)) if device.type == "cuda"}
+        {device.index or 0 for device in (facts.device, *(t.device for t in tensors)) if device.type == "cuda"}
     )
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(subject.backward or identity.grad_enabled))
+        stack.enter_context(torch.set_grad_enabled(subject.backward or facts.grad_enabled))
         stack.enter_context(autocasting(()))
         stack.enter_context(torch.random.fork_rng(cards, device_type="cuda"))
-        if identity.device.type == "cuda":
-            stack.enter_context(torch.cuda.device(identity.device))
+        if facts.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(facts.device))
         stack.enter_context(versions_kept(tensors))
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         stack.callback(state.restore)
-        storages = dict.fromkeys(t.untyped_storage() for t in tensors) if identity.has_effects else {}
+        storages = dict.fromkeys(t.untyped_storage() for t in tensors) if facts.has_effects else {}
         backups = {storage: storage.clone() for storage in storages}
         stack.callback(_put_back, backups)
         # Backward must stop at the inputs, and not run on into the graph that made them.
         leaves = {id(t): t.detach().requires_grad_() for t in tensors if not t.is_leaf}
-        yield Trial(_with_stand_ins(subject, call, state, leaves), identity, known, backups, cards)
+        yield Sandbox(_with_stand_ins(subject, call, state, leaves), facts, known, backups, cards)
 
 
 def _holdings(
-    subject: Subject, identity: Identity, known: Lowered | None
+    subject: Subject, facts: CaptureFacts, known: Lowered | None
 ) -> tuple[Call, PythonState, dict[str, torch.Tensor]]:
     """The call, the state that it may change, and its tensors by name."""
     call = Call(subject.fn, subject.args, subject.kwargs, known.seen if known else ())
-    state = whole_state(subject.fn, subject.args, subject.kwargs) if identity.is_recorded else call.state
+    state = whole_state(subject.fn, subject.args, subject.kwargs) if facts.is_recorded else call.state
     strays = known.capture.strays if known else []
     names = [*call.tensor_names(), *state.tensor_names, *(f"constant{index}" for index in range(len(strays)))]
     named: dict[str, torch.Tensor] = {}
@@ -67,20 +67,20 @@ def _holdings(
     return call, state, named
 
 
-class Trial:
+class Sandbox:
     """One step is a call and, if backward was captured, the gradient of every input and parameter."""
 
     def __init__(
         self,
         subject: Subject,
-        identity: Identity,
+        facts: CaptureFacts,
         known: Lowered | None,
         backups: Mapping[torch.UntypedStorage, torch.UntypedStorage],
         cards: Sequence[int],
     ) -> None:
-        self.subject, self.identity = subject, identity
+        self.subject, self.facts = subject, facts
         self._known, self._backups = known, backups
-        self._call, self._state, self._named = _holdings(subject, identity, known)
+        self._call, self._state, self._named = _holdings(subject, facts, known)
         self._cards = cards
         self.after_reset: Callable[[], None] = lambda: None  # it may raise, to stop the run
         self._written = dict(backups)
@@ -97,7 +97,7 @@ class Trial:
         bumped = {tensor.untyped_storage() for tensor, version in versions if version_of(tensor) != version}
         self._written = {new: old for new, old in backups.items() if new in bumped or not _same_bytes(new, old)}
         self._written |= {count.untyped_storage(): count.untyped_storage().clone() for _, count in self._counts}
-        if identity.backward:
+        if facts.backward:
             self._seeds = {at: _seed_for(output, at) for at, output in enumerate(outputs) if _needs_grad(output)}
         self.reset()
 
@@ -124,7 +124,7 @@ class Trial:
         return replace(self.subject, args=args, kwargs=kwargs)
 
     def forward(self, fn: Callable[..., Any]) -> Step:
-        args, kwargs, autocast = self.subject.args, self.subject.kwargs, self.identity.autocast
+        args, kwargs, autocast = self.subject.args, self.subject.kwargs, self.facts.autocast
         counts = [] if fn is self.subject.fn else self._counts
 
         def plain() -> Any:
@@ -188,18 +188,18 @@ class Trial:
         def widened(tensor: torch.Tensor) -> torch.Tensor:
             wide = torch.promote_types(tensor.dtype, dtype) if tensor.is_floating_point() else tensor.dtype
             copy = tensor.detach().to(wide, copy=True).requires_grad_(tensor.requires_grad)
-            if self.identity.is_recorded and tensor.is_leaf and tensor.grad is not None:
+            if self.facts.is_recorded and tensor.is_leaf and tensor.grad is not None:
                 copy.grad = tensor.grad.to(wide, copy=True)
             return copy
 
         self.reset()
         try:
             strays = self._known.capture.strays if self._known else []
-            gradients = [t.grad for t in self._named.values() if t.is_leaf and self.identity.is_recorded]
+            gradients = [t.grad for t in self._named.values() if t.is_leaf and self.facts.is_recorded]
             left = set(map(id, (*strays, *gradients)))
             wide = {id(tensor): widened(tensor) for tensor in self._named.values() if id(tensor) not in left}
             subject = _with_stand_ins(self.subject, self._call, self._state, wide)
-            with trial_of(subject, replace(self.identity, autocast=()), self._known) as precise:
+            with sandbox_for(subject, replace(self.facts, autocast=()), self._known) as precise:
                 precise._seeds = self._seeds
                 return precise.results(subject.fn)
         finally:

@@ -1,0 +1,10 @@
+"""The aten operators with private names that traced graphs contain."""
+
+import torch
+
+batch_norm = torch.ops.aten._native_batch_norm_legit
+batch_norm_functional = torch.ops.aten._native_batch_norm_legit_functional
+batch_norm_no_training = torch.ops.aten._native_batch_norm_legit_no_training
+softmax = torch.ops.aten._softmax
+to_copy = torch.ops.aten._to_copy
+unsafe_view = torch.ops.aten._unsafe_view

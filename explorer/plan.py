@@ -14,12 +14,11 @@ from explorer.errors import ExplorerError
 from explorer.execute.code import PartitionCode, code_of
 from explorer.execute.kernel import Executor, Options
 from explorer.execute.stepwise import Compiled, compiled
-from explorer.explain.across import why_in_program
 from explorer.explain.cuts import Cut, cuts
 from explorer.explain.diff import Diff
 from explorer.explain.outline import program_outline
 from explorer.explain.reasons import ReplayStep, replay
-from explorer.explain.why import Answer
+from explorer.explain.why import Answer, why_in_program
 from explorer.files import PathLike, write_text
 from explorer.measure.jobs import benchmark_job, sweep_job
 from explorer.measure.resize import Inputs

@@ -47,6 +47,11 @@ def neighbours(node: fx.Node) -> list[fx.Node]:
     return [*producers(node), *consumers(node)]
 
 
+def path_from(first: fx.Node, last: fx.Node) -> list[fx.Node]:
+    """The shortest flow of data from `first` to `last`."""
+    return shortest([first], {last}, lambda op: (user for user in consumers(op) if not user > last))
+
+
 def path_through(first: fx.Node, last: fx.Node, blocks: Callable[[fx.Node], bool]) -> list[fx.Node]:
     """The shortest flow of data from `first` to `last` that passes a blocking op on the way."""
 

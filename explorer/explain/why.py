@@ -1,17 +1,22 @@
-"""Why one op runs where it does, or why two ops do not share a partition."""
+"""Why one op runs where it does, or why two ops do not share a partition, in one graph or across several."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from torch import fx
 
+from explorer.capture.breaks import Break
 from explorer.explain.reasons import Remedies, reason_for, why_apart
+from explorer.explain.sequence import breaks_between, place_of, reason_of, running_order
 from explorer.graph.ops import is_op, label
 from explorer.partition.grouping import GroupedGraph
+from explorer.partition.lookup import Found, find_ops, ops_across_graphs
 from explorer.partition.rules import Rules
-from explorer.wording import partition_names
+from explorer.wording import counted, partition_names
+
+_BREAKS_NAMED = 3
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,6 +38,20 @@ class Answer:
 
     def __repr__(self) -> str:
         return self.text
+
+
+def why_in_program(
+    grouped: Mapping[str, GroupedGraph], breaks: Sequence[Break], words: Sequence[object], graph: str | None
+) -> Answer:
+    """`words` are one or two ops as the user gave them."""
+    graphs = {name: p.graph for name, p in grouped.items()}
+    if graph is None and (apart := ops_across_graphs(graphs, words)):
+        order = running_order(graphs.values(), breaks)
+        return _across(apart, breaks_between(order, *(each.graph.name for each in apart)))
+    name, ops = find_ops(graphs, words, graph)
+    answer = why(grouped[name], *ops)
+    is_one_of_many = len({each.forward_name for each in graphs.values()}) > 1  # op names start again in each
+    return replace(answer, text=f"In {name}: {answer.text}") if is_one_of_many else answer
 
 
 def why(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None, *, remedies: Remedies | None = None) -> Answer:
@@ -62,3 +81,17 @@ def _apart(p: GroupedGraph, ops: Sequence[fx.Node]) -> list[str]:
     both = f"{label(p.graph, ops[0])} and {label(p.graph, ops[1])} are not fused"
     places = (f"{op.name} is in {partition_names(p.partitions_with(op))}" for op in ops)
     return [f"{both}.", *reasons] if reasons else [f"{both}: {' and '.join(places)}."]
+
+
+def _across(ops: Sequence[Found], between: Sequence[Break]) -> Answer:
+    places = " and ".join(f"{label(graph, op)} is in {graph.name}" for graph, op in ops)
+    sentences = [f"{places}, and ops of different graphs never fuse."]
+    causes = list(dict.fromkeys(f"{place_of(each)}: {reason_of(each)}." for each in between))
+    if len(between) == 1:
+        sentences.append(f"The graph break between them is at {causes[0]}")
+    elif between:
+        sentences.append(f"{counted(len(between), 'graph break')} lie between them.")
+        sentences += [f"At {cause}" for cause in causes[:_BREAKS_NAMED]]
+        sentences += ["program.breaks has the rest."] * (len(causes) > _BREAKS_NAMED)
+    sentences.append("No change of rules fuses them: the program has to change, so that one graph holds both.")
+    return Answer(" ".join(sentences), ops[0].graph.name, tuple(op.name for _, op in ops), False)

@@ -11,8 +11,8 @@ from view.programs import branching, branching_inputs, in_pieces, state_of
 import explorer
 from explorer import ExplorerError
 from explorer.cost.saved import saved_tensors
-from explorer.explain.across import why_in_program
 from explorer.explain.outline import program_outline
+from explorer.explain.why import why_in_program
 
 LINE = branching.__code__.co_firstlineno
 BRANCH, PRINT = f"programs.py:{LINE + 2}", f"programs.py:{LINE + 4}"

@@ -1,15 +1,19 @@
 """The file that save_html writes, in a browser with the network off."""
 
+import io
+
 import pytest
 import torch
 
 pytest.importorskip("playwright.sync_api", reason="needs Playwright, from the extra [test]")
 
+from PIL import Image
 from playwright.sync_api import expect
 from view.programs import Stack, branching, branching_inputs, halves
 from view.screen import Screen
 
 import explorer
+from explorer.view.export import archive
 
 pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("no_script_errors")]
 
@@ -19,6 +23,14 @@ def small_page(tmp_path_factory):
     plan = explorer.capture(halves, torch.randn(4, 8, requires_grad=True), backward=True).partition()
     plan.benchmark(executor="aten", in_process=True)
     return plan.save_html(tmp_path_factory.mktemp("pages") / "halves.html")
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    plan = explorer.capture(Stack(6), torch.randn(2, 3, 8)).partition()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(archive, "MIN_PAIRS", 300)
+        return plan, plan.save_html(tmp_path_factory.mktemp("pages") / "stack.html")
 
 
 @pytest.fixture
@@ -70,11 +82,94 @@ def test_it_follows_the_systems_dark_theme(visit, small_page):
     screen = Screen(visit(small_page))
     screen.root.page.emulate_media(color_scheme="dark")
     expect(screen.node("silu").locator(".fx-title")).to_have_css("fill", "rgb(232, 235, 239)")
+    screen.root.page.set_viewport_size({"width": 1800, "height": 2000})
+    window = Image.open(io.BytesIO(screen.root.page.screenshot())).convert("RGB")
+    assert {window.getpixel((x, y)) for x in (0, 1799) for y in (0, 1999)} == {(21, 24, 28)}
 
 
-def test_a_model_opens_and_has_reasons_for_the_layers_that_stay_folded(visit, tmp_path):
-    plan = explorer.capture(Stack(6), torch.randn(2, 3, 8)).partition()
-    screen = Screen(visit(plan.save_html(tmp_path / "stack.html")))
+def test_a_plot_stays_readable_on_a_phone_and_only_it_scrolls(visit, small_page):
+    root = visit(small_page)
+    root.page.set_viewport_size({"width": 390, "height": 800})
+    plot = root.get_by_alt_text("Plot: Timings")
+    expect(root.get_by_text("scroll sideways")).to_be_visible()
+    assert plot.bounding_box()["width"] >= 0.8 * int(plot.get_attribute("width"))
+    assert root.page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_an_apply_that_changes_two_rules_marks_what_moved(visit, tmp_path):
+    plan = explorer.capture(lambda x: x.t().digamma(), torch.rand(4, 4)).partition(explorer.Rules(views="eager"))
+    screen = Screen(visit(plan.save_html(tmp_path / "page.html")))
+    screen.node("t").click()
+    screen.press('Apply: set single_op=True and views="free"')
+    screen.expect_marked("moved", ["t"])
+    expect(screen.summary).to_contain_text("1 op moved")
+
+
+def test_a_pair_with_no_stored_answer_gets_the_call_and_no_verdict(visit, stack):
+    plan, path = stack
+    screen = Screen(visit(path))
+    screen.search("silu_5")
+    ask_against(screen, "native_layer_norm_1")
+    expect(screen.panel).to_contain_text("This page holds no answer")
+    expect(screen.panel.locator(".fx-pill")).to_have_count(0)
+    answer = eval(screen.panel.locator("pre").inner_text(), {"program": plan.program, "explorer": explorer})
+    assert answer == plan.why("silu_5", "native_layer_norm_1")
+
+
+def test_every_plus_and_minus_sign_changes_the_picture(visit, stack):
+    screen = Screen(visit(stack[1]))
+    nodes = screen.surface.locator(".fx-node > .fx-title")
+    signs = screen.surface.locator(".fx-glyph:text-is('+'):visible, .fx-close:visible")
+
+    def expanded(times):
+        screen.root.get_by_label("Collapse").click()
+        for _ in range(times):
+            screen.root.get_by_label("Expand").click()
+        return nodes.all_text_contents()
+
+    for times in range(3):
+        before = expanded(times)
+        assert signs.count()
+        for index in sorted({0, signs.count() // 2, signs.count() - 1}):
+            signs.nth(index).dispatch_event("click")
+            expect(nodes).not_to_have_text(before)
+            expanded(times)
+    expect(screen.surface.locator(".fx-series > .fx-glyph")).to_be_hidden()
+    expect(screen.root.get_by_text("opens only in the notebook")).to_be_visible()
+
+
+def test_the_replay_draws_the_tags_that_python_gave(visit, tmp_path):
+    def fn(x):
+        var, mean = torch.var_mean(x.sin(), 1, keepdim=True)
+        near = var.exp()
+        return near, (near.digamma() * mean).cos(), x.flip(0).tanh()
+
+    plan = explorer.capture(fn, torch.rand(4, 8)).partition()
+    screen, tags = Screen(visit(plan.save_html(tmp_path / "page.html"))), {}
+    screen.press("Replay")
+    for step in plan.replay():
+        screen.root.get_by_label("Next step").click()
+        expect(screen.panel).to_contain_text(step.sentence)
+        tags |= step._tags
+        for op, each in tags.items():
+            expect(screen.node(op).last.locator(".fx-tag-group")).to_have_text(" ".join(each))
+    assert (tags["var_mean"], tags["tanh"]) == (("G1", "G2"), ("eager",))
+    expect(screen.boxes.first).to_be_visible()
+
+
+def test_a_replay_that_is_not_stored_says_so_and_has_no_steps(visit, tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "MAX_OPS_WITH_REPLAY", 2)
+    plan = explorer.capture(halves, torch.randn(2, 4)).partition()
+    screen = Screen(visit(plan.save_html(tmp_path / "page.html")))
+    screen.press("Replay")
+    expect(screen.panel.locator("pre")).to_contain_text('.replay(graph="forward")')
+    expect(screen.panel).not_to_contain_text("Step")
+    expect(screen.root.get_by_role("slider")).to_be_hidden()
+
+
+def test_a_model_opens_and_has_reasons_for_the_layers_that_stay_folded(visit, stack):
+    plan, path = stack
+    screen = Screen(visit(path))
     screen.surface.locator(".fx-series").click()
     expect(screen.surface.locator(".fx-series")).to_contain_text("layers.1–5 ×5")
     screen.search("silu_3")

@@ -8,9 +8,9 @@ from itertools import pairwise
 from torch import fx
 
 from explorer.explain.partitioner.reasons import cycle_blocker, reason_for, refusal_clause
-from explorer.explain.paths import consumers, neighbours, path_through, shortest
+from explorer.explain.paths import neighbours, path_from, path_through, shortest
 from explorer.graph.ops import is_view, label, producer
-from explorer.partition.decisions import Merge
+from explorer.partition.decisions import Log, Merge
 from explorer.partition.grouping import GroupedGraph
 from explorer.partition.merging import Trail, edges_of
 from explorer.wording import arrows
@@ -28,7 +28,7 @@ def why_apart(p: GroupedGraph, first: fx.Node, last: fx.Node) -> Finding:
     if refusals:
         return _refused_on_the_way(p, first, last, refusals[0])
     if refusals is not None or first in p.log.barred or last in p.log.barred:
-        return [], shortest([first], {last}, consumers)
+        return [], path_from(first, last)
     return _unrelated(p, first, last)
 
 
@@ -55,11 +55,7 @@ def _refusals_between(p: GroupedGraph, first: fx.Node, last: fx.Node) -> list[Me
     """The fewest refused merges that would have joined the two: none in one group, and None if nothing would have."""
     if first in p.log.barred or last in p.log.barred:
         return None
-    links: dict[int, dict[int, Merge]] = {}
-    for merge in p.log.refusals.values():
-        a, b = p.log.group_of[merge.into], p.log.group_of[merge.other]
-        links.setdefault(a, {}).setdefault(b, merge)
-        links.setdefault(b, {}).setdefault(a, merge)
+    links = _refused_links(p.log)
     starts, goals = (
         [p.log.group_of[n] for n in p.primitives.members[op] if not p.primitives.nodes[n].is_getitem]
         for op in (first, last)
@@ -68,10 +64,20 @@ def _refusals_between(p: GroupedGraph, first: fx.Node, last: fx.Node) -> list[Me
     return [links[a][b] for a, b in pairwise(groups)] if groups else None
 
 
+def _refused_links(log: Log) -> dict[int, dict[int, Merge]]:
+    """A refusal between each two groups that have one."""
+    links: dict[int, dict[int, Merge]] = {}
+    for merge in log.refusals.values():
+        a, b = log.group_of[merge.into], log.group_of[merge.other]
+        links.setdefault(a, {}).setdefault(b, merge)
+        links.setdefault(b, {}).setdefault(a, merge)
+    return links
+
+
 def _refused(p: GroupedGraph, first: fx.Node, last: fx.Node, refusal: Merge, opening: str) -> Finding:
     sentences = [f"{opening}: {refusal_clause(p, refusal)}."]
     if refusal.trail is None:
-        return sentences, shortest([first], {last}, consumers) or shortest([first], {last}, neighbours)
+        return sentences, path_from(first, last) or shortest([first], {last}, neighbours)
     edges, members = edges_of(refusal.trail), p.primitives.members
     ends = [*members[first], *members[last]]
     lead, tail = _across_group(p, ends, [edges[0][0]]), _across_group(p, [edges[-1][1]], ends)

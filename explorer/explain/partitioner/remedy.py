@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from explorer.explain.diff import moved_ops
-from explorer.explain.paths import consumers, neighbours, path_through, producers, reached, shortest
+from explorer.explain.paths import consumers, neighbours, path_from, path_through, producers, reached, shortest
 from explorer.graph.ops import is_op, producer
 from explorer.partition.grouping import GroupedGraph
 from explorer.partition.partitioner import partition
@@ -130,7 +130,7 @@ def _fence_round(ops: Sequence[fx.Node], is_unsupported: Callable[[fx.Node], boo
         readers = (user for operand in op.all_input_nodes for user in consumers(producer(operand)))
         return [other for other in (*neighbours(op), *readers) if is_op(other) and not is_unsupported(other)]
 
-    link = shortest([first], {last}, consumers) or shortest([first], {last}, partners)
+    link = path_from(first, last) or shortest([first], {last}, partners)
     needed = reached(link, consumers) & reached(link, producers)
     return sorted({other for op in needed for other in partners(op)} - needed)
 

@@ -41,11 +41,12 @@ function showResult(element, results, chosen) {
   const { light, dark, width, table } = results[chosen];
   const tab = (name) =>
     button(".tab", name, () => showResult(element, results, name), { "aria-pressed": String(name === chosen) });
-  const figures = h("div");
+  const figures = h(".scrolls");
   figures.innerHTML = table; // escaped by results/tables.py
   refill(element,
     h(".tabs", {}, Object.keys(results).map(tab)),
-    h("picture", {},
+    h("p.muted.if-narrow", {}, "The plot and the table scroll sideways."),
+    h("picture.scrolls", { tabindex: 0 },
       h("source", { srcset: `data:image/png;base64,${dark}`, media: "(prefers-color-scheme: dark)" }),
       h("img", { src: `data:image/png;base64,${light}`, width, alt: `Plot: ${chosen}` }),
     ),
@@ -57,7 +58,11 @@ function showResult(element, results, chosen) {
 function markFixed(app, backend, note) {
   const foldable = app.graph.items.filter((item) => !["op", "end", "connector"].includes(item.kind));
   const fixed = foldable.filter((item) => backend.toggling(item.key, item.isBox) < 0);
-  for (const item of fixed) (item.heading ?? item.element).classList.add("fx-fixed");
+  for (const { heading, element } of fixed) {
+    (heading ?? element).classList.add("fx-fixed");
+    const hint = element.querySelector("title");
+    if (hint) hint.textContent = hint.textContent.replace("\nClick to open", "");
+  }
   note.hidden = fixed.every((item) => item.isBox);
 }
 

@@ -4,7 +4,7 @@ import { opChip, sentences } from "./details.js";
 import { button, fill, h } from "./dom.js";
 
 const MAX_LISTED = 8;
-const KEY = "Ops with the same tag are one group so far. An op whose primitives lie in several groups has each tag. Pale ops are in none.";
+const KEY = "Ops with the same tag are one group so far. An op whose primitives lie in several groups has each tag. Pale ops are in none, or folded away.";
 
 export class Replay {
   constructor(app) {
@@ -60,14 +60,14 @@ export class Replay {
       h("dl.facts", {}, step.ops.slice(0, MAX_LISTED).map(tagged)),
       h("p.muted", {}, KEY),
     );
-    // A node can also hold views that are drawn beside its op. A folded one shows the tags of this step's ops.
-    const named = (item) => (item.kind === "op" ? item.ops.slice(0, 1) : item.ops.filter((op) => step.ops.includes(op)));
-    const tagsOf = (item) => [...new Set(named(item).flatMap((op) => tags.get(op) ?? []))];
-    const isGroup = (tag) => tag !== "eager";
-    const joins = ({ from, to }) => from.kind === "op" && to.kind === "op" && tagsOf(from).some((tag) => isGroup(tag) && tagsOf(to).includes(tag));
-    const grouped = [...tags.keys()].filter((op) => tags.get(op).some(isGroup));
-    graph.mark("grouped", [...graph.holding(grouped), ...graph.edges.filter(joins)]);
-    graph.tag("group", graph.items.map((item) => [item, tagsOf(item).join(" ")]).filter(([, text]) => text));
+    const own = (item) => (item.kind === "op" && tags.get(item.ops[0])) || [];
+    const groupsOf = (item) => own(item).filter((tag) => tag !== "eager");
+    const joins = ({ from, to }) => groupsOf(from).some((tag) => groupsOf(to).includes(tag));
+    // An op that is folded away, or a view that is drawn beside its op, is tagged by name during its own steps.
+    const hidden = (item) => item.ops.slice(item.kind === "op" ? 1 : 0).filter((op) => step.ops.includes(op));
+    const text = (item) => [own(item).join(" "), ...hidden(item).slice(0, 2).map((op) => `${op}: ${tags.get(op).join(" ")}`)];
+    graph.mark("grouped", [...graph.items.filter((item) => groupsOf(item).length), ...graph.edges.filter(joins)]);
+    graph.tag("group", graph.items.map((item) => [item, text(item).filter(Boolean).join(", ")]).filter(([, words]) => words));
     graph.mark("selected", graph.holding(step.ops));
     graph.markPath(step.path);
     if (follow) graph.bringIntoView(graph.holding([...step.ops, ...step.path]));

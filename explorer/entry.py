@@ -9,6 +9,7 @@ from explorer.errors import ExplorerError
 from explorer.partition.rules import Rules, as_rules
 from explorer.plan import Plan
 from explorer.program import Program, capture
+from explorer.results.timings import Timings
 
 if TYPE_CHECKING:
     from explorer.view.notebook.widget import Explorer
@@ -45,13 +46,15 @@ def explore(
             f"{program.name} is already captured, so its inputs, backward and recompute are fixed. "
             "To change them, pass the function itself: explore(fn, *inputs, backward=True)."
         )
-    return _widget(given if isinstance(given, Plan) and rules is None else program.partition(rules))
+    if isinstance(given, Plan) and rules is None:
+        return _widget(given, given._timings)
+    return _widget(program.partition(rules))
 
 
-def _widget(plan: Plan) -> Explorer:
+def _widget(plan: Plan, timings: Timings | None = None) -> Explorer:
     from explorer.view.notebook.widget import Explorer
 
     plan_of = plan.program._plan_of
     return Explorer(
-        plan._captured, plan._grouping, plan_of, lambda grouping, run: plan_of(grouping)._remember(run), plan._timings
+        plan._captured, plan._grouping, plan_of, lambda grouping, run: plan_of(grouping)._remember(run), timings
     )

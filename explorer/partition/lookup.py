@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -130,4 +131,8 @@ def _selectors_in(graphs: Mapping[str, Graph]) -> dict[str, None]:
 
 
 def _hint(word: str, known: Collection[str]) -> str:
-    return did_you_mean(word, known) or (f" It has {listed(known)}." if known else "")
+    """Every kind starts with "aten.", so that is no likeness."""
+    bare = [name.removeprefix("aten.") for name in known if name.startswith("aten.") == word.startswith("aten.")]
+    close = difflib.get_close_matches(word.removeprefix("aten."), bare)
+    alike = [name for name in known if name.removeprefix("aten.") in close]
+    return did_you_mean(word, alike) or (f" It has {listed(known)}." if known else "")

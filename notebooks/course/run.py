@@ -72,8 +72,8 @@ def make_static(notebook):
 
 
 def is_noise(output):
-    """A status line that has been cleared, or torch's log of the machine that it is on."""
-    return output.get("data") == {"text/plain": ""} or bool(TORCH_LOG.fullmatch(output.get("text", "")))
+    """An empty output, a cleared status line, or torch's log of the machine that it is on."""
+    return output.get("data") in ({}, {"text/plain": ""}) or bool(TORCH_LOG.fullmatch(output.get("text", "")))
 
 
 def smaller(png):

@@ -66,11 +66,21 @@ class Notebook:
         self.page = page
         page.set_default_timeout(STARTUP_SECONDS * 1000)
         page.goto(address)
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
-        )
+        self.wait_for_kernel()
         page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
         page.set_default_timeout(60_000)
+
+    def wait_for_kernel(self):
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+        )
+
+    def command(self, name):
+        self.page.evaluate("async (name) => { await jupyterapp.commands.execute(name) }", name)
+
+    def on_kernel(self, call):
+        """Such as `restartKernel()`. The menu's commands would ask first."""
+        self.page.evaluate(f"async () => {{ await jupyterapp.shell.currentWidget.sessionContext.{call} }}")
 
     def run(self, code):
         """Run a new last cell, and return its output area."""

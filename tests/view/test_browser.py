@@ -15,6 +15,7 @@ from view.screen import Screen
 
 pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("no_script_errors")]
 
+SETUP = f"{inspect.getsource(programs)}\nimport explorer"
 GATED = "explorer.explore(gated, *gated_inputs(), backward=True)"
 HALVES = "explorer.explore(halves, torch.randn(64, 64))"
 STACK = "explorer.explore(Stack(12), torch.randn(2, 3, 8))"
@@ -25,7 +26,7 @@ def notebook(browser, script_errors, tmp_path_factory):
     with lab_server(tmp_path_factory.mktemp("lab")) as address:
         page = browser.new_page(viewport={"width": 1280, "height": 1000})
         notebook = Notebook(page, address)
-        notebook.run(f"{inspect.getsource(programs)}\nimport explorer")
+        notebook.run(SETUP)
         # anywidget loads our script from a blob. JupyterLab's own errors are not ours to test.
         page.on("pageerror", lambda error: "blob:" in (error.stack or "") and script_errors.append(error))
         yield notebook
@@ -237,3 +238,145 @@ def test_a_recorded_program_steps_from_graph_to_graph(show):
     screen.root.locator(".fx-marker").first.click()
     expect(screen.panel.locator("[aria-current]")).to_contain_text("if h.sum() > 0:")
     expect(show(HALVES).root.locator(".fx-sequence")).to_be_hidden()
+
+
+def test_a_selected_partition_and_its_code_follow_the_plan_there_and_back(show):
+    screen = show(
+        "explorer.explore(lambda x: (x.digamma().chunk(2)[0].erfinv() * 2).digamma().sin().cos(), torch.ones(8))"
+    )
+    drawer = screen.root.locator(".fx-drawer")
+    screen.search(" p1 ")
+    screen.press("nvFuser")
+    expect(drawer).to_contain_text("fd.ops.cos")
+    screen.node("sin").click()
+    screen.panel.get_by_label("this op").first.check()
+    expect(drawer).to_be_hidden()
+    screen.panel.get_by_label("this op").first.uncheck()
+    expect(drawer).to_contain_text("fd.ops.cos")
+
+    screen = show("explorer.explore(lambda x: torch.cat([x, x]).sin(), torch.ones(8))")
+    screen.search("P0")
+    screen.press("nvprims")
+    expect(screen.panel.locator("h3")).to_have_text("Now eager")
+    screen.press("nvFuser today")
+    expect(screen.panel.locator("h3")).to_have_text("P0")
+
+
+def test_a_selected_module_lists_the_partitions_of_the_plan_on_screen(notebook, show):
+    screen = show(STACK.replace("8))", "8), rules=explorer.Rules(eager='aten.native_layer_norm', views='eager'))"))
+    screen.search("silu_7")
+    screen.surface.locator(".fx-box-title .fx-title", has_text="layers.7").click()
+    chips = screen.panel.locator(".fx-chip.fx-fused")
+    expect(chips).to_have_text(["P7"])
+    screen.root.get_by_label("Single-op fusion").check()
+    expect(chips).to_have_text(["P14", "P15"])
+    chips.first.click()
+    expect(screen.panel.locator(".fx-chip", has_text="silu_7")).to_be_visible()
+
+
+def test_a_selection_stays_on_screen(show):
+    screen = show(STACK)
+    selected = screen.surface.locator(".fx-selected").first
+    app = screen.root.locator(".fx-app")
+    screen.search("silu_11")
+    screen.expect_marked("selected", ["silu_11"])
+    for _ in range(3):
+        screen.root.get_by_label("Expand: open").click()
+        expect(app).to_have_attribute("aria-busy", "false")
+        screen.expect_marked("selected", ["silu_11"])
+        assert screen.shows(selected)
+    screen.root.get_by_label("Views").select_option("eager")
+    expect(screen.summary).to_contain_text('views="eager"')
+    expect(app).to_have_attribute("aria-busy", "false")
+    assert screen.shows(selected)
+    screen.root.get_by_label("Collapse: back").click()
+    expect(screen.surface.locator(".fx-series")).to_contain_text("×12")
+    screen.surface.locator(".fx-edge.fx-cut").last.dispatch_event("click")
+    expect(screen.surface.locator(".fx-op.fx-selected")).to_have_count(2)
+    expect(app).to_have_attribute("aria-busy", "false")
+    assert screen.shows(selected)
+
+
+def test_the_cuts_tab_applies_the_change_that_removes_a_cut(show):
+    screen = show("explorer.explore(halves, torch.randn(4, 8), rules=explorer.Rules(ops='nvprims'))")
+    screen.press("Cuts")
+    screen.panel.locator(".fx-entry").first.click()
+    screen.press('Apply: set ops="nvfuser"')
+    expect(screen.panel).to_contain_text("No tensor passes")
+
+
+def test_a_widget_that_is_slow_to_start_still_responds(notebook, show):
+    notebook.run(
+        "from explorer.view.notebook.canvas import Canvas; script = Canvas._esm\n"
+        "Canvas._esm = f'await new Promise((go) => setTimeout(go, 2500));{script}'"
+    )
+    try:
+        screen = show(HALVES)
+    finally:
+        notebook.run("Canvas._esm = script")
+    screen.press("nvprims")
+    expect(screen.boxes).to_have_count(2)
+    screen.node("silu").click()
+    expect(screen.panel).to_contain_text("in P1")
+
+
+def test_settings_are_worked_out_between_cells_and_never_during_one(notebook, show):
+    show(HALVES)
+    count = "len(widget._state.captured._groupings)"
+    notebook.run(
+        f"widget.rules = explorer.Rules(eager='add'); before = {count}; __import__('time').sleep(1); during = {count}"
+    )
+    assert notebook.value("during - before") == 0
+    for _ in range(60):
+        notebook.page.wait_for_timeout(1000)
+        if notebook.value("sum(bool(rules.eager) for rules in widget._state.captured._groupings)") == 16:
+            return
+    pytest.fail("the settings were never worked out")
+
+
+def test_an_interrupt_stops_a_sweep_and_so_does_running_its_cell_again(notebook, show):
+    screen = show(HALVES)
+    screen.root.get_by_role("tab", name="Size sweep").click()
+    screen.press("Sweep sizes")
+    expect(screen.root.locator(".fx-results .fx-progress")).to_be_visible()
+    notebook.command("notebook:interrupt-kernel")
+    expect(screen.root.locator(".fx-message")).to_have_text("Cancelled.")
+    screen.press("Sweep sizes")
+    expect(screen.root.locator(".fx-progress")).to_be_visible()
+    notebook.run("job = widget._runner._job")
+    notebook.page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex -= 1")
+    notebook.command("notebook:run-cell")
+    assert notebook.value("type(job._future.exception(30)).__name__") == "Cancelled"
+
+
+@pytest.mark.parametrize(
+    "end", ["restart", pytest.param("shutdown", marks=pytest.mark.slow), pytest.param("death", marks=pytest.mark.slow)]
+)
+def test_a_widget_whose_kernel_ended_says_so_and_keeps_its_picture_even_when_reopened(notebook, show, end):
+    page = notebook.page
+    if not notebook.value("'halves' in dir()"):
+        notebook.run(SETUP)
+    screen = show(HALVES)
+    screen.press("nvprims")
+    expect(screen.boxes).to_have_count(2)
+    snapshot = page.locator(".fx-snapshot")
+    page.wait_for_function("atob(document.querySelector('.fx-snapshot img')?.src.split(',')[1] ?? '').includes('P1')")
+    expect(snapshot).to_be_hidden()
+    if end == "death":
+        notebook.on_kernel("session.kernel.requestExecute({code: 'import os; os._exit(1)'})")
+        page.locator(".jp-Dialog .jp-mod-accept").click()
+    else:
+        notebook.on_kernel("restartKernel()" if end == "restart" else "shutdown()")
+    expect(screen.root.locator(".fx-notice")).to_contain_text("kernel has stopped or restarted")
+    expect(screen.root.get_by_label("Views")).to_be_disabled()
+    expect(screen.boxes).to_have_count(2)
+    screen.node("silu").click()
+    expect(screen.panel).to_contain_text("This needs the kernel")
+
+    notebook.command("docmanager:save")
+    page.reload()
+    notebook.wait_for_kernel()
+    expect(page.get_by_text("model not found")).to_be_attached()
+    expect(page.get_by_text("model not found")).to_be_hidden()
+    expect(snapshot).to_contain_text("Run the cell to use it")
+    expect(snapshot.locator("img")).to_be_visible()

@@ -142,8 +142,8 @@ def test_a_saved_page_has_the_timings_of_every_benchmarked_plan(tmp_path):
         program.partition(rules).benchmark(executor="aten", in_process=True)
     archive = archive_in(program.partition().save_html(tmp_path / "page.html"))
     overviews = [entry["overview"] for entry in archive["graphs"]["forward"]["plans"]]
-    timed = [Rules(**overview["settings"]) for overview in overviews if "time" in overview["summary"]]
-    assert timed == [Rules(), Rules(ops="nvprims")]
+    times = {(overview["digest"], overview["summary"]["time"]) for overview in overviews}
+    assert len(times) == len(dict(times)) == 2  # every setting gives the partitions of one of the two
     assert base64.b64decode(archive["results"]["Timings"]["dark"]).startswith(b"\x89PNG")
 
 

@@ -22,7 +22,7 @@ def stack():
 
 
 def diagram_of(state):
-    return compose(state.shown(state.graph), state.folding, state.shows_state)
+    return state.diagram()[1]
 
 
 def titles(state, kind):
@@ -80,6 +80,17 @@ def test_revealing_an_op_opens_only_its_layer(stack):
     assert "silu_5" in titles(state, "op")
     assert titles(state, "series") == ["layers.0–4 ×5", "layers.6–11 ×6"]
     state.act("close", key="module:layers.5")
+    assert titles(state, "series") == ["layers.0–11 ×12"]
+
+
+def test_each_press_of_expand_opens_more_and_closes_nothing(stack):
+    state = state_of(stack.partition())
+    state.act("reveal", ops=["silu_5"], insidePartitions=True)
+    for _ in range(2):
+        before = state.folding.keys
+        state.act("level", level=1)
+        assert state.folding.keys > before and "silu_5" in titles(state, "op")
+    state.act("level", level=0)
     assert titles(state, "series") == ["layers.0–11 ×12"]
 
 

@@ -3,9 +3,11 @@
 import gc
 import json
 import linecache
+import re
 import threading
 import weakref
 from dataclasses import replace
+from html import escape
 
 import ipywidgets
 import pytest
@@ -34,8 +36,8 @@ def control(widget, description):
 def ask(widget, question, graph="forward", **details):
     """As the canvas does."""
     replies = []
-    widget._canvas.send = replies.append
-    widget._canvas._reply(None, {"id": 1, "question": question, "details": {"graph": graph, **details}}, [])
+    widget._channel.send = replies.append
+    widget._channel._reply(None, {"id": 1, "question": question, "details": {"graph": graph, **details}}, [])
     [reply] = json.loads(json.dumps(replies))
     return reply.get("error") or reply["answer"]
 
@@ -61,11 +63,11 @@ def training():
 def test_controls_and_the_rules_property_follow_each_other(widget):
     control(widget, "Ops").value = "nvprims"
     assert widget.rules == widget.plan.rules == Rules(ops="nvprims")
-    assert widget._canvas.overview["summary"]["counts"] == "5 ops → 2 partitions + 1 eager"
-    assert "split" in widget._canvas.overview["moved"]
+    assert widget._channel.overview["summary"]["counts"] == "5 ops → 2 partitions + 1 eager"
+    assert "split" in widget._channel.overview["moved"]
     widget.rules = Rules(views="trim", single_op=True)
     assert [control(widget, name).value for name in ("Ops", "Views", "Single-op fusion")] == ["nvfuser", "trim", True]
-    assert widget._canvas.overview["serial"] == 2
+    assert widget._channel.overview["serial"] == 2
 
 
 def test_bad_rules_change_nothing(widget):
@@ -85,7 +87,7 @@ def test_a_toggle_keeps_the_what_ifs_and_supported_by():
     widget = explorer.explore(halves, torch.randn(4, 8), rules=rules)
     control(widget, "Views").value = "trim"
     assert widget.rules == replace(rules, views="trim")
-    ask(widget, "rules", settings=widget._canvas.overview["settings"] | {"eager": []})
+    ask(widget, "rules", settings=widget._channel.overview["settings"] | {"eager": []})
     assert widget.rules == replace(rules, views="trim", eager=())
     ask(widget, "rules", settings=ask(widget, "why", ops=["silu"])["rules"])
     assert widget.rules.supported_by is None
@@ -109,7 +111,7 @@ def test_each_graph_of_torch_compile_opens_and_runs():
 
     torch.compile(branching, backend="nvprims_aten")(torch.randn(8))
     widget = explorer.explore(explorer.compiled_plans()[-1])
-    assert widget._canvas.overview["partitions"][0]["ops"] == ["add", "cos"]
+    assert widget._channel.overview["partitions"][0]["ops"] == ["add", "cos"]
     assert "y + 1" in str(ask(widget, "op", name="cos")["source"])
     assert widget.run(**QUICKLY).fused.agreement.verdict == "match"
 
@@ -154,7 +156,7 @@ def test_a_backward_op_names_its_forward_op(training):
     forward = {name: ask(widget, "op", "backward", name=name)["forward"] for name in ("silu_backward", "silu")}
     assert forward["silu_backward"] == {"role": "Gradient of", "name": "silu", "exists": True}
     assert forward["silu"]["role"] == "Recomputes"
-    saved = widget._canvas.overview["saved"]["tensors"]
+    saved = widget._channel.overview["saved"]["tensors"]
     assert {tensor["name"] for tensor in saved} == {tensor.name for tensor in widget.plan.saved()}
 
 
@@ -169,15 +171,109 @@ def test_run_adds_each_setting_to_the_timings(widget):
     assert widget.timings is None
     widget.run(**QUICKLY)
     widget.rules = Rules(ops="nvprims")
-    assert "time" not in widget._canvas.overview["summary"]
+    assert "time" not in widget._channel.overview["summary"]
     timings = widget.run(**QUICKLY)
     assert timings is widget.timings
     assert [row.rules and row.rules["ops"] for row in timings.rows] == [None, "nvfuser", "nvprims"]
-    overview = widget._canvas.overview
+    overview = widget._channel.overview
     assert "measured time" in overview["change"] and "aten, CPU" in overview["summary"]["time"]
     assert all(row["seconds"] > 0 for row in overview["partitions"])
     assert next(each for each in descendants(widget) if isinstance(each, ipywidgets.Image)).value[:4] == b"\x89PNG"
     assert explorer.explore(widget.plan).timings.fused == timings.fused
+
+
+def partition_tab(widget):
+    widget._results.open("Per partition")
+    return widget._results._texts["Per partition"].value
+
+
+def test_per_partition_shows_the_setting_on_screen(widget):
+    widget.run(**QUICKLY)
+    widget.rules = Rules(ops="nvprims")
+    assert partition_tab(widget).startswith("Press Run")
+    widget.run(**QUICKLY)
+    assert "P1" in partition_tab(widget)
+    widget.rules = Rules()
+    assert "P0" in partition_tab(widget) and "P1" not in partition_tab(widget)
+
+
+def test_a_time_belongs_to_the_partitions_that_ran_whatever_rules_gave_them(widget):
+    widget.run(**QUICKLY)
+    time = widget._channel.overview["summary"]["time"]
+    widget.rules = Rules(single_op=True)
+    assert widget._channel.overview["summary"]["time"] == time
+    assert widget._channel.overview["change"] == "Since the last change: no op moved"
+
+
+def test_times_of_other_executors_options_and_widgets_are_not_compared(widget):
+    def overview():
+        return widget._channel.overview
+
+    other = explorer.explore(widget.plan.program, rules=Rules(ops="nvprims"))
+    other.run(**QUICKLY)
+    widget.run(**QUICKLY)
+    widget.rules = other.rules
+    assert "measured time" not in overview()["change"] and "time" not in overview()["summary"]
+    assert explorer.explore(widget.plan.program).timings is None
+    widget.run(**QUICKLY, fast_math=True)
+    assert "measured time" not in overview()["change"] and "(aten, fast_math, CPU" in overview()["summary"]["time"]
+    widget.rules = Rules()
+    assert "time" not in overview()["summary"]
+    control(widget, "Executor").value = "aten"
+    assert "(aten, CPU" in overview()["summary"]["time"]
+    control(widget, "Executor").value = "inductor"
+    assert "time" not in overview()["summary"] and not overview()["measured"]
+
+
+def test_a_run_after_the_thread_count_changed_starts_new_timings_and_they_can_be_cleared(widget):
+    threads = torch.get_num_threads()
+    widget.run(**QUICKLY)
+    widget.rules = Rules(ops="nvprims")
+    torch.set_num_threads(threads + 1)
+    try:
+        assert len(widget.run(**QUICKLY).rows) == 2
+    finally:
+        torch.set_num_threads(threads)
+    assert "new set of timings" in widget._runner.message.value
+    control(widget, "Clear timings").click()
+    assert widget.timings is None and not widget._channel.overview["hasTimings"]
+    assert partition_tab(widget).startswith("Press Run")
+
+
+def test_a_sweeps_error_shows_once_beside_its_button_and_names_the_controls():
+    lock = threading.Lock()
+    widget = explorer.explore(lambda x: x.sin() if lock else x, torch.ones(4))
+    press(widget, "Sweep sizes")
+    message = widget._runner.message
+    assert "Tick &quot;in this process&quot;" in message.value and "=True" not in message.value
+    assert list(descendants(widget)).count(message) == list(descendants(widget._results.tabs)).count(message) == 1
+
+
+def test_the_rules_to_copy_need_only_import_explorer(widget):
+    widget.rules = Rules(views="trim", eager=["aten.silu"])
+    assert eval(widget._channel.overview["expression"], {"explorer": explorer}) == widget.rules
+
+
+def test_a_kind_is_suggested_only_if_it_is_close(widget):
+    program = explorer.capture(lambda x: x.sum().tanh(), torch.ones(2))
+    for word, hint in [("aten.gelu", "It has sum"), ("aten.tan", "mean 'aten.tanh'"), ("tahn", "mean 'tanh'")]:
+        with pytest.raises(ExplorerError, match=hint):
+            program.partition(Rules(eager=[word]))
+
+
+def test_the_svg_and_dot_downloads_hold_the_same_graphs(training):
+    widget = explorer.explore(training)
+    for format in ("svg", "dot"):
+        text = ask(widget, "download", format=format)
+        assert "forward: 12 ops" in text and "silu_backward" in text
+
+
+def test_after_working_ahead_a_toggle_works_nothing_out(widget, monkeypatch):
+    list(widget._state.ahead())
+    for name in ("picture_of", "plan_part", "diff_of", "ShownGraph"):
+        monkeypatch.delattr(f"explorer.view.data.state.{name}")
+    widget.rules = Rules(ops="nvprims")
+    assert "3 ops moved" in widget._channel.overview["change"]
 
 
 def test_the_buttons_use_the_options_on_the_screen(widget):
@@ -187,6 +283,11 @@ def test_the_buttons_use_the_options_on_the_screen(widget):
     tabs = widget._results.tabs
     assert tabs.titles[tabs.selected_index] == "Ranking"
     assert {row.executor for row in widget.timings.rows[1:]} == {"aten"} and len(widget.timings.rows) > 2
+    assert "P0" in partition_tab(widget) and "P1" not in partition_tab(widget)
+    widget.rules = Rules(ops="nvprims")
+    overview = widget._channel.overview
+    after = re.search(r"measured time .* → (.*)", overview["change"])[1]
+    assert f"→ {after} (aten" in overview["summary"]["time"] and "P1" in partition_tab(widget)
 
 
 def test_a_run_that_cannot_start_says_why_inside_the_widget():
@@ -204,7 +305,7 @@ def test_a_fallback_is_marked_with_its_error_and_repro(widget):
 
     with pytest.warns(ExplorerWarning):
         widget.run(executor=Executor("broken", build), in_process=True)
-    overview = widget._canvas.overview
+    overview = widget._channel.overview
     assert "fx-fallback" in overview["picture"]["svg"] and "fell back" in overview["summary"]["warning"]
     assert "no <kernel> today" in ask(widget, "partition", id=0)["error"]
     assert "import" in ask(widget, "code", id=0)["Repro"]["html"]
@@ -221,12 +322,47 @@ def test_kernels_and_cuda_source_are_shown_once_a_run_has_them(widget):
     assert '<span class="fx-kt">void</span>' in views["CUDA"]["html"] and "<int>" not in views["CUDA"]["html"]
 
 
+def plot_in(widget, name):
+    widget._results.open(name)
+    assert widget._results._images[name].value[:4] == b"\x89PNG"
+    return widget._results._results[name].plot(dark=False)
+
+
 @pytest.mark.gpu
-def test_a_gpu_run_fills_every_tab_and_shows_cuda():
+def test_run_on_nvfuser_times_the_picture_and_shows_each_partitions_cuda():
+    inputs = torch.randn(512, 64, requires_grad=True), torch.randn(64, 128), torch.randn(64)
+    widget = explorer.explore(
+        gated, *(t.detach().cuda().requires_grad_(t.requires_grad) for t in inputs), backward=True
+    )
+    press(widget, "Run")
+    assert widget.timings, widget._runner.message.value
+    row = widget.timings.fused
+    assert (row.executor, row.agreement.verdict, row.fallbacks) == ("nvfuser", "match", ())
+    overview = widget._channel.overview
+    assert f"(nvfuser, {torch.cuda.get_device_name()})" in overview["summary"]["time"]
+    assert "kernel time" in overview["measured"] and all(each["seconds"] > 0 for each in overview["partitions"])
+    assert {partition.graph for partition in row.partitions} == {"forward", "backward"}
+    for partition in row.partitions:
+        views = ask(widget, "code", partition.graph, id=partition.id)
+        assert (
+            "__global__" in views["CUDA"]["html"] and views["CUDA"]["file"] == f"{partition.graph}_p{partition.id}.cu"
+        )
+        assert partition.kernels and all(escape(k.name) in views["Kernels"]["html"] for k in partition.kernels)
+
+
+@pytest.mark.gpu
+def test_the_cuda_source_and_the_kernel_timeline_follow_the_settings_that_ran():
     widget = explorer.explore(halves, torch.randn(1024, 1024, device="cuda"))
-    assert widget.run().fused.executor == "nvfuser"
-    views = ask(widget, "code", id=0)
-    assert "nvfuser_" in views["Kernels"]["html"] and "__global__" in views["CUDA"]["html"]
-    for position, name in enumerate(widget._results.tabs.titles[:3]):
-        widget._results.tabs.selected_index = position
-        assert widget._results._images[name].value[:4] == b"\x89PNG"
+    widget.run()
+    fused = ask(widget, "code", id=0)["CUDA"]["html"]
+    widget.rules = Rules(ops="nvprims")
+    assert "html" not in ask(widget, "code", id=0)["CUDA"]
+    timings = widget.run()
+    assert ask(widget, "code", id=0)["CUDA"]["html"] != fused and "P1" in partition_tab(widget)
+    widget.rules = Rules()
+    assert ask(widget, "code", id=0)["CUDA"]["html"] == fused
+    (axes,) = plot_in(widget, "Kernel timeline").axes
+    assert [len(bars.get_paths()) for bars in axes.collections] == [row.kernel_count for row in timings.rows]
+    assert timings.eager.kernel_count > timings[2].kernel_count > timings[1].kernel_count
+    assert all(kernel.scheduler for kernel in timings[1].timeline)
+    assert len(plot_in(widget, "Timings").axes) == 2  # wall time and kernel time

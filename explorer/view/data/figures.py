@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from explorer.results.sweep import Sweep
 from explorer.results.timings import Timings
+from explorer.results.values import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -15,20 +17,25 @@ DOTS_PER_INCH, PIXELS_PER_INCH = 160, 96
 
 
 class Result(NamedTuple):
-    plot: Callable[..., Figure]  # takes dark=
-    table: Callable[[], str] = str
+    measured: Timings | Sweep
+    kind: str | None = None  # of plot
+
+    def plot(self, *, dark: bool) -> Figure:
+        measured = self.measured
+        return measured.plot(dark=dark) if isinstance(measured, Sweep) else measured.plot(self.kind, dark=dark)
+
+    def table(self) -> str:
+        if isinstance(self.measured, Sweep) or self.kind == "timeline":
+            return ""
+        return (self.measured.partition_table() if self.kind == "partitions" else self.measured)._repr_html_()
 
 
-def results_of(timings: Timings) -> dict[str, Result]:
-    if timings.is_ranking:
-        return {"Ranking": Result(timings.plot, timings._repr_html_)}
-    return {
-        "Timings": Result(timings.plot, timings._repr_html_),
-        "Per partition": Result(
-            lambda dark: timings.plot("partitions", dark=dark), lambda: timings.partition_table()._repr_html_()
-        ),
-        "Kernel timeline": Result(lambda dark: timings.plot("timeline", dark=dark)),
-    }
+def results_of(timings: Timings, row: Row | None) -> dict[str, Result]:
+    """`row` is the run of the setting on screen."""
+    results = {"Timings": Result(timings)}
+    if row:
+        results["Per partition"] = Result(replace(timings, rows=(timings.eager, row)), "partitions")
+    return results | {"Kernel timeline": Result(timings, "timeline")}
 
 
 def png_of(figure: Figure) -> bytes:

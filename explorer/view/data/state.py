@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from explorer.cost.traffic import diff_of
@@ -10,15 +13,20 @@ from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
 from explorer.partition.lookup import graph_named
 from explorer.partition.rules import Rules
-from explorer.results.timings import Timings
 from explorer.view.data import answers
 from explorer.view.data.code import code_views
 from explorer.view.data.overview import Json, change_part, picture_of, plan_part
 from explorer.view.data.replay import replay_step
+from explorer.view.data.rule_help import RULE_CHOICES
+from explorer.view.data.runs import Runs
 from explorer.view.data.sequence import sequence_of
-from explorer.view.graph.compose import shows_state_at_first
-from explorer.view.graph.folding import LEVELS, Folding
+from explorer.view.graph.compose import compose, shows_state_at_first
+from explorer.view.graph.diagram import Diagram
+from explorer.view.graph.folding import Folding
 from explorer.view.graph.shown import ShownGraph
+
+MAX_OPS_AHEAD = 5000  # above this, one step of working ahead would hold up a cell for a second
+KEPT = 32  # of each thing that is worked out
 
 QUESTIONS: dict[str, Callable[..., Json]] = {
     "index": answers.index,
@@ -34,60 +42,53 @@ QUESTIONS: dict[str, Callable[..., Json]] = {
 class ViewState:
     def __init__(self, captured: Captured, grouping: Grouping) -> None:
         self.captured, self.grouping = captured, grouping
-        self.timings: Timings | None = None
         self.graph = next(iter(grouping.graphs))
         self._previous: Grouping | None = None
-        self._graphs: dict[str, ShownGraph] = {}
         self._foldings: dict[str, Folding] = {}
-        self._parts: dict[str, Json] = {}
-        self._levels: dict[str, int] = {}
         self._shows_state: bool | None = None
+        self.set_runs(Runs())
 
-    def shown(self, graph: str) -> ShownGraph:
-        if graph not in self._graphs:
-            self._graphs[graph] = ShownGraph(self.grouping, graph, self.timings)
-        return self._graphs[graph]
+    def set_runs(self, runs: Runs) -> None:
+        """Times are drawn into everything, so all is worked out anew."""
+        self.runs, timings, recompute = runs, runs.like_for_like(), self.captured.subject.recompute
+        kept = lru_cache(KEPT)
+        self._shown = kept(lambda grouping, graph: ShownGraph(grouping, graph, timings))
+        self._plan_part = kept(lambda shown: plan_part(shown, recompute) | {"sequence": sequence_of(shown)})
+        self._picture = kept(lambda shown, keys, state: picture_of(shown, Folding(shown.outline, keys), state))
+        self._change_part = kept(self._change)
+
+    def shown(self, graph: str | None = None) -> ShownGraph:
+        return self._shown(self.grouping, graph or self.graph)
 
     @property
     def folding(self) -> Folding:
-        outline, known = self.shown(self.graph).outline, self._foldings.get(self.graph)
-        if known is None or known.outline is not outline:
-            self._foldings[self.graph] = known.carried_to(outline) if known else Folding.at_level(outline, 0)
+        self._foldings[self.graph] = self._folding_for(self.shown())
         return self._foldings[self.graph]
 
-    @property
-    def shows_state(self) -> bool:
-        return shows_state_at_first(self.shown(self.graph)) if self._shows_state is None else self._shows_state
-
     def overview(self) -> Json:
-        shown = self.shown(self.graph)
-        if self.graph not in self._parts:
-            before = self._previous and ShownGraph(self._previous, self.graph, self.timings).row
-            seconds = (before.wall.median, shown.row.wall.median) if before and shown.row else None
-            diff = diff_of(self._previous, self.grouping, seconds) if self._previous else None
-            self._parts[self.graph] = (
-                plan_part(shown, self.captured.subject.recompute)
-                | change_part(diff, shown)
-                | {"sequence": sequence_of(shown)}
-            )
-        return self._parts[self.graph] | {
-            "picture": picture_of(shown, self.folding, self.shows_state),
-            "showsState": self.shows_state,
-            "nextLevel": min(self._levels.get(self.graph, 0) + 1, LEVELS - 1),
-        }
+        return self._overview(self._previous, self.shown(), self.folding)
+
+    def diagram(self, graph: str | None = None) -> tuple[ShownGraph, Diagram]:
+        """A graph as it is folded here."""
+        shown = self.shown(graph)
+        return shown, compose(shown, self._folding_for(shown), self._has_state(shown))
+
+    def ahead(self) -> Iterator[object]:
+        """Works out, a step at a time, what each setting of the three main rules would show. The nearest come first."""
+        rules = self.grouping.rules
+        if rules.supported_by or sum(len(p.graph.ops) for p in self.grouping.graphs.values()) > MAX_OPS_AHEAD:
+            return
+        choices = itertools.product(*(values for _, values in RULE_CHOICES.values()))
+        settings = [dict(zip(RULE_CHOICES, values, strict=True)) for values in choices]
+        settings.sort(key=lambda setting: sum(value != getattr(rules, name) for name, value in setting.items()))
+        for setting in settings[1:]:
+            yield (shown := self._shown(self.captured.grouping(replace(rules, **setting)), self.graph))
+            yield self._overview(self.grouping, shown, self._folding_for(shown))
 
     def set_rules(self, rules: Rules) -> None:
         grouping = self.captured.grouping(self.captured.check(rules))
         if grouping is not self.grouping:
             self._previous, self.grouping = self.grouping, grouping
-            self._graphs, self._parts = {}, {}
-
-    def add_timings(self, timings: Timings) -> None:
-        """Earlier rows stay, unless the program has changed under them."""
-        is_same = self.timings is not None and self.timings.fingerprint == timings.fingerprint
-        self.timings, self._parts = (self.timings if self.timings and is_same else timings).merged(timings), {}
-        for shown in self._graphs.values():
-            shown.attach(self.timings)
 
     def ask(self, question: str, graph: str, **details: Any) -> Json:
         return QUESTIONS[question](self.shown(graph), **details)
@@ -109,14 +110,30 @@ class ViewState:
                 self.folding.reveal(details["ops"], inside_partitions=details["insidePartitions"])
             case "state":
                 self._shows_state = details["show"]
+            case "level" if details["level"]:
+                self.folding.expand()
             case "level":
-                self._set_level(details["level"])
+                self._foldings.pop(self.graph, None)
             case _:
                 raise KeyError(action)
 
-    def _set_level(self, level: int) -> None:
-        before, outline = self.folding.keys, self.folding.outline
-        folding = Folding.at_level(outline, level)
-        if 0 < level < LEVELS - 1 and folding.keys <= before:  # a press must open something
-            level, folding = LEVELS - 1, Folding.at_level(outline, LEVELS - 1)
-        self._levels[self.graph], self._foldings[self.graph] = level, folding
+    def _overview(self, previous: Grouping | None, shown: ShownGraph, folding: Folding) -> Json:
+        state = self._has_state(shown)
+        parts = self._plan_part(shown) | self._change_part(previous, shown)
+        return parts | {"picture": self._picture(shown, folding.keys, state), "showsState": state, "nextLevel": 1}
+
+    def _change(self, previous: Grouping | None, shown: ShownGraph) -> Json:
+        if previous is None:
+            return change_part(None, shown)
+        before, after = self._shown(previous, shown.name).row, shown.row
+        seconds = (before.wall.median, after.wall.median) if before and after and before is not after else None
+        return change_part(diff_of(previous, shown.grouping, seconds), shown)
+
+    def _folding_for(self, shown: ShownGraph) -> Folding:
+        known = self._foldings.get(shown.name)
+        if known is None:
+            return Folding.at_level(shown.outline, 0)
+        return known if known.outline is shown.outline else known.carried_to(shown.outline)
+
+    def _has_state(self, shown: ShownGraph) -> bool:
+        return shows_state_at_first(shown) if self._shows_state is None else self._shows_state

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from explorer.cost.traffic import traffic
 from explorer.results import tables
+from explorer.view.data.runs import LEVERS
 from explorer.view.graph.compose import SUPPORT_NAMES
 from explorer.view.graph.shown import ShownGraph
 from explorer.view.graph.svg import GLYPHS
@@ -24,7 +25,8 @@ def summary_of(shown: ShownGraph) -> dict[str, str]:
         timings = shown.timings
         before, after = tables.duration(timings._baseline_of(row).wall.median), tables.duration(row.wall.median)
         what = f"wall time, {shown.scope}," if shown.scope else "wall time"
-        summary["time"] = f"{timings.provenance} {what} {before} → {after} ({row.executor}, {timings.hardware})"
+        how = ", ".join([row.executor, *(name for name in LEVERS if row.options and row.options[name])])
+        summary["time"] = f"{timings.provenance} {what} {before} → {after} ({how}, {timings.hardware})"
         fallbacks = f"⚠ {counted(len(row.fallbacks), 'partition')} fell back to eager" if row.fallbacks else ""
         summary["warning"] = "; ".join(filter(None, ["⚠ wrong result" if row.is_wrong else "", fallbacks]))
     return summary

@@ -14,6 +14,7 @@ from explorer.explain.reasons import Remedies
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
 from explorer.results.timings import Timings
+from explorer.results.values import Row
 from explorer.view.data import answers
 from explorer.view.data.code import code_views
 from explorer.view.data.figures import PIXELS_PER_INCH, png_of, results_of
@@ -63,7 +64,9 @@ def archive_of(captured: Captured, grouping: Grouping, timings: Timings | None) 
         "sequence": sequence_of(next(iter(shown.values()))[start]),
         "graphs": graphs,
         "changes": [[_change(old, new, shown, pool) for new in groupings] for old in groupings],
-        "results": _results(timings) if timings else {},
+        "results": _results(timings, ShownGraph(grouping, next(iter(grouping.graphs)), timings).row or timings.fused)
+        if timings
+        else {},
         "pool": pool.values,
     }
 
@@ -132,9 +135,9 @@ def _change(old: Grouping, new: Grouping, shown: dict[str, list[ShownGraph]], po
     return {name: pool.add(change_part(diff, versions[0])) for name, versions in shown.items()}
 
 
-def _results(timings: Timings) -> Json:
+def _results(timings: Timings, row: Row | None) -> Json:
     results = {}
-    for name, result in results_of(timings).items():
+    for name, result in results_of(timings, row).items():
         figures = {theme: result.plot(dark=theme == "dark") for theme in ("light", "dark")}
         results[name] = {theme: base64.b64encode(png_of(figure)).decode() for theme, figure in figures.items()}
         results[name] |= {"width": f"{figures['light'].get_figwidth() * PIXELS_PER_INCH:.0f}", "table": result.table()}

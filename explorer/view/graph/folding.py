@@ -12,6 +12,7 @@ from explorer.view.graph.outline import Group, Outline
 MAX_NODES = 240
 OPENING_NODES = 16
 LEVELS = 3  # the opening picture; every module open; every partition open too
+_MODULES, _EVERYTHING = ("module",), ("module", "partition", "eager", "range")
 
 
 class Folding:
@@ -26,9 +27,9 @@ class Folding:
         folding = cls(outline)
         folding._open_overview()
         if level >= 1:
-            folding._open_all("module")
+            folding._open_all(*_MODULES)
         if level >= 2:
-            folding._open_all("module", "partition", "eager", "range")
+            folding._open_all(*_EVERYTHING)
         elif folding.size() == 1:  # one box would say nothing
             folding._open_all("partition", "eager")
         return folding
@@ -68,6 +69,13 @@ class Folding:
     def open(self, key: str) -> None:
         if group := self.outline.groups.get(key):
             self._make_room(self._touch([group, *self.outline.above(group)]))
+
+    def expand(self) -> None:
+        """One step more: modules, then partitions, then the later layers. Nothing closes."""
+        before = self.keys
+        for kinds, every_layer in ((_MODULES, False), (_EVERYTHING, False), (_MODULES, True)):
+            if self.keys == before:
+                self._open_all(*kinds, every_layer=every_layer)
 
     def close(self, key: str) -> None:
         self._open.pop(key, None)
@@ -119,8 +127,8 @@ class Folding:
             elif any(piece.partition is not None for piece in group.pieces):
                 self._try_opening(group, OPENING_NODES)
 
-    def _open_all(self, *kinds: str) -> None:
-        for group, _ in self._outermost_first():
+    def _open_all(self, *kinds: str, every_layer: bool = False) -> None:
+        for group, _ in self._outermost_first(every_layer):
             if group.kind in kinds:
                 self._try_opening(group, MAX_NODES)
 
@@ -129,18 +137,20 @@ class Folding:
         if self.size() > limit:
             self.close(group.key)
 
-    def _outermost_first(self) -> Iterator[tuple[Group, bool]]:
-        """The closed groups in view, as they come into view, and whether each is the first of repeated layers."""
+    def _outermost_first(self, every_layer: bool = False) -> Iterator[tuple[Group, bool]]:
+        """The closed groups as they come into view, and whether each is one of repeated layers.
+
+        Of such layers, the open ones stand for all, or else the first.
+        """
         queue = deque([self.outline.root])
         while queue:
             for child in queue.popleft().children:
-                group = child.children[0] if isinstance(child, Group) and child.kind == "series" else child
-                if not isinstance(group, Group):
-                    continue
-                if not self.is_open(group):
-                    yield group, group is not child
-                if self.is_open(group):
-                    queue.append(group)
+                groups = child.children if isinstance(child, Group) and child.kind == "series" else [child]
+                for group in groups if every_layer else list(filter(self.is_open, groups)) or groups[:1]:
+                    if isinstance(group, Group) and not self.is_open(group):
+                        yield group, group is not child
+                    if isinstance(group, Group) and self.is_open(group):
+                        queue.append(group)
 
 
 def _span(layers: list[Group]) -> str:

@@ -11,7 +11,6 @@ from explorer.explain.cuts import Crossing, Cut, crossings, cuts
 from explorer.explain.reasons import ReplayStep, replay
 from explorer.explain.sequence import Pair, running_order
 from explorer.partition.grouping import Grouping
-from explorer.partition.rules import settings_of
 from explorer.results.timings import Timings
 from explorer.results.values import PartitionTiming, Row
 from explorer.view.graph.flow import Flow
@@ -24,13 +23,9 @@ class ShownGraph:
         self.partitioning = grouping.graphs[graph]
         self.graph = self.partitioning.graph
         self.forward = grouping.graphs[self.graph.forward_name]
-        self.attach(timings)
-
-    def attach(self, timings: Timings | None) -> None:
-        """Take the latest row that ran these rules, if there is one."""
-        settings = settings_of(self.grouping.rules)
         self.timings = timings
-        self.row: Row | None = next((r for r in reversed(timings.rows if timings else ()) if r.rules == settings), None)
+        rows = reversed(timings.rows if timings else ())
+        self.row: Row | None = next((row for row in rows if row.grouping == grouping.digest), None)
         ran = self.row.partitions if self.row else ()
         self.measured: dict[int, PartitionTiming] = {part.id: part for part in ran if part.graph == self.name}
 

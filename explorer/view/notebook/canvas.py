@@ -1,23 +1,24 @@
-"""The anywidget that shows overviews and carries the browser's questions to Python."""
+"""The anywidget that draws the graph, and the channel between it and Python."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 import anywidget
+import ipywidgets as widgets
 import traitlets
 
-from explorer.errors import ExplorerError
 from explorer.view import assets
 from explorer.view.data.overview import Json
+from explorer.view.notebook.controls import message_of
 
 
-class Canvas(anywidget.AnyWidget):
-    _esm = assets.script("live.js")
-    _css = assets.styles("controls.css")
+class Channel(widgets.Widget):
+    """A plain widget, because an anywidget that takes over two seconds to start drops every later message."""
 
-    overview = traitlets.Dict().tag(sync=True)
+    overview = traitlets.Dict().tag(sync=True, to_json=lambda overview, _widget: json.dumps(overview))
     dark = traitlets.Bool(False).tag(sync=True)
 
     def __init__(self, overview: Json, respond: Callable[..., Any]) -> None:
@@ -36,5 +37,8 @@ class Canvas(anywidget.AnyWidget):
         self.send({"id": message["id"], "serial": self.overview["serial"], **reply})
 
 
-def message_of(error: Exception) -> str:
-    return str(error) if isinstance(error, ExplorerError) else f"{type(error).__name__}: {error}"
+class Canvas(anywidget.AnyWidget):
+    _esm = assets.script("live.js")
+    _css = assets.styles("controls.css")
+
+    channel = traitlets.Instance(Channel).tag(sync=True, **widgets.widget_serialization)

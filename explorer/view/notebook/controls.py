@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
+from explorer.errors import ExplorerError
 from explorer.execute.kernel import EXECUTORS
 from explorer.partition.rules import Rules
 from explorer.view.data.rule_help import RULE_CHOICES
+from explorer.view.data.runs import LEVERS
 
 W = TypeVar("W", bound=widgets.DOMWidget)
 _TOOLTIP = "tooltip" if hasattr(widgets.Checkbox, "tooltip") else "description_tooltip"  # Colab has ipywidgets 7
@@ -28,6 +31,19 @@ def styled(widget: W, *names: str) -> W:
     for name in names:
         widget.add_class(f"fx-{name}")
     return widget
+
+
+def message_of(error: Exception) -> str:
+    return str(error) if isinstance(error, ExplorerError) else f"{type(error).__name__}: {error}"
+
+
+def in_words_of_controls(text: str) -> str:
+    """Messages are written for a call, and name its arguments."""
+    for name, (label, _) in RUN_FLAGS.items():
+        text = text.replace(f"Pass {name}=True", f'Tick "{label}"').replace(f"{name}=True", f'the "{label}" box')
+    text = re.sub(r"The compiled callable's .*", "Click the partition for the whole error and a repro script.", text)
+    text = re.sub(r'executor="(\w+)"', r"Executor: \1", text)
+    return re.sub(r"(?m)(?:^|(?<=[.:] ))the (?=\")", "The ", text).replace("plan.sweep(", "widget.plan.sweep(")
 
 
 class RuleControls:
@@ -66,12 +82,14 @@ class RuleControls:
 
 
 class RunOptions:
-    def __init__(self) -> None:
+    def __init__(self, on_change: Callable[[], None]) -> None:
         tooltip = "What runs each partition. auto takes the first of nvfuser, inductor and aten that can run here"
         self._inputs = {"executor": widgets.Dropdown(description="Executor", options=EXECUTORS, **{_TOOLTIP: tooltip})}
         for name, (description, tooltip) in RUN_FLAGS.items():
             self._inputs[name] = widgets.Checkbox(description=description, indent=False, **{_TOOLTIP: tooltip})
         self.controls = list(self._inputs.values())
+        for name in ("executor", *LEVERS):
+            self._inputs[name].observe(lambda _change: on_change(), "value")
 
     def values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self._inputs.items()}

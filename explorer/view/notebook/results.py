@@ -7,14 +7,12 @@ from collections.abc import Mapping, Sequence
 
 import ipywidgets as widgets
 
-from explorer.results.sweep import Sweep
-from explorer.results.timings import Timings
-from explorer.view.data.figures import PIXELS_PER_INCH, Result, png_of, results_of
+from explorer.view.data.figures import PIXELS_PER_INCH, Result, png_of
 from explorer.view.notebook.controls import styled
 
 PLACEHOLDERS = {
     "Timings": "Press Run to time these rules against eager. Each setting that you run is added to the plot.",
-    "Per partition": "Press Run to time each partition against the same ops in eager.",
+    "Per partition": "Press Run to time each partition of this setting against the same ops in eager.",
     "Kernel timeline": "Press Run on a GPU to see each kernel launch, with eager above fused.",
     "Size sweep": "Times these rules over a range of input sizes, from launch-bound to bandwidth-bound.",
     "Ranking": "Times every distinct plan that the three rules can give. Differences within the noise are ties.",
@@ -24,7 +22,7 @@ PLACEHOLDERS = {
 class Results:
     def __init__(self, extras: Mapping[str, Sequence[widgets.Widget]]) -> None:
         self._results: dict[str, Result] = {}
-        self._drawn: set[str] = set()
+        self._drawn: dict[str, tuple[Result, bool]] = {}
         self._dark = False
         self._lock = threading.RLock()  # results arrive on the job's thread
         self._images = {name: widgets.Image(format="png", layout={"display": "none"}) for name in PLACEHOLDERS}
@@ -35,19 +33,23 @@ class Results:
             self.tabs.set_title(position, name)  # ipywidgets 7 has no titles=
         self.tabs.observe(lambda _change: self._draw(), "selected_index")
 
-    def show(self, measured: Timings | Sweep) -> None:
-        results = {"Size sweep": Result(measured.plot)} if isinstance(measured, Sweep) else results_of(measured)
+    def show(self, results: dict[str, Result]) -> None:
+        """A tab that is left out goes back to its placeholder."""
         with self._lock:
-            self._results |= results
-            self._drawn -= results.keys()
-            if self._open not in results:
-                self.tabs.selected_index = list(PLACEHOLDERS).index(next(iter(results)))
+            self._results = results
+            for name in [name for name, (drawn, _) in self._drawn.items() if drawn != results.get(name)]:
+                del self._drawn[name]
+                self._images[name].layout.display, self._texts[name].value = "none", PLACEHOLDERS[name]
             self._draw()
 
+    def open(self, *names: str) -> None:
+        """The first of these tabs, unless one of them is open."""
+        if self._open not in names:
+            self.tabs.selected_index = list(PLACEHOLDERS).index(names[0])
+
     def set_dark(self, dark: bool) -> None:
-        with self._lock:
-            self._dark, self._drawn = dark, set()
-            self._draw()
+        self._dark = dark
+        self._draw()
 
     @property
     def _open(self) -> str:
@@ -55,11 +57,12 @@ class Results:
 
     def _draw(self) -> None:
         with self._lock:
-            name = self._open
-            if name in self._drawn or name not in self._results:
+            name, dark = self._open, self._dark
+            result = self._results.get(name)
+            if not result or self._drawn.get(name) == (result, dark):
                 return
-            figure, image = self._results[name].plot(dark=self._dark), self._images[name]
+            figure, image = result.plot(dark=dark), self._images[name]
             image.value = png_of(figure)
             image.layout.width, image.layout.display = f"{figure.get_figwidth() * PIXELS_PER_INCH:.0f}px", None
-            self._texts[name].value = self._results[name].table()
-            self._drawn.add(name)
+            self._texts[name].value = result.table()
+            self._drawn[name] = result, dark

@@ -16,6 +16,7 @@ const MIN_HEIGHT = 400;
 const MIN_SEQUENCE_HEIGHT = 520; // the first graph says little about the size of the others
 const MAX_HEIGHT = 680;
 const ROOM_ROUND_STAGE = 240; // the notebook's bars, the summary and the legend
+const ABOUT_THE_PLAN = ["placement", "why", "partition", "code"];
 
 export class App {
   constructor(backend) {
@@ -28,6 +29,7 @@ export class App {
     this.sequence = new Sequence(this);
     this.summary = h(".summary", { role: "status" });
     this.problem = h("pre.error", { role: "alert", hidden: true });
+    this.notice = h("p.notice", { hidden: true, "aria-live": "assertive" });
     this.legend = h(".legend");
     this.tabs = h(".tabs");
     this.panel = h(".panel", { tabindex: -1 });
@@ -38,7 +40,7 @@ export class App {
     // JupyterLab would take plain keys as commands, and move the focus to the cell.
     const onkeydown = (event) => event.ctrlKey || event.metaKey || event.stopPropagation();
     this.element = h(".app", { onkeydown },
-      this.summary, this.problem, this.sequence.element, this.stage, this.legend, this.code.element,
+      this.notice, this.summary, this.problem, this.sequence.element, this.stage, this.legend, this.code.element,
     );
     this.resizes = new ResizeObserver(() => this.resized());
     this.resizes.observe(this.graph.element);
@@ -53,9 +55,10 @@ export class App {
 
   show(overview) {
     const before = this.overview;
-    this.overview = overview;
     const isNewGraph = before?.graph !== overview.graph;
-    const isNewPlan = isNewGraph || before.expression !== overview.expression;
+    const isNewPlan = !before || planOf(before) !== planOf(overview);
+    const [was] = isNewGraph ? [] : this.selected().filter((item) => this.graph.isInView(item));
+    this.overview = overview;
     if (!before) {
       const wanted = Math.min(MAX_HEIGHT, innerHeight - ROOM_ROUND_STAGE, overview.isSmall ? overview.picture.height + 80 : Infinity);
       this.stage.style.height = `${Math.max(overview.sequence ? MIN_SEQUENCE_HEIGHT : MIN_HEIGHT, wanted)}px`;
@@ -72,40 +75,60 @@ export class App {
     this.graph.tag("moved", moved.map((item) => [item, item.kind === "op" ? "moved" : "changed"]));
     if (isNewGraph) {
       this.selection = null;
+      this.code.hide();
       this.search.reset();
       this.graph.viewport.open();
     }
     if (isNewPlan) {
-      this.code.hide();
       this.problem.hidden = true;
       this.path = [];
-      this.followPartition();
     }
     this.markSelection();
-    if (isNewPlan || before.summary.time !== overview.summary.time || this.tab === "Replay") this.showTab();
+    if (was) this.keepSelectionInView();
+    if (was?.kind === "op" && isNewPlan && this.selection.type !== "ops") this.reveal(this.selection.ops.slice(0, 2));
+    const hasNewAnswers = isNewPlan || before.summary.time !== overview.summary.time;
+    if (hasNewAnswers) this.code.update();
+    if (hasNewAnswers || this.tab === "Replay") this.showTab();
   }
 
-  // Partitions are renumbered by a change of rules, so the selection follows their ops.
-  followPartition() {
-    if (this.selection?.type !== "partition") return;
-    const ops = new Set(this.selection.ops);
-    const shared = (row) => row.ops.filter((op) => ops.has(op)).length;
-    const [best] = this.overview.partitions.filter(shared).sort((a, b) => shared(b) - shared(a));
-    const former = { type: "ops", ops: [...ops], title: "Now eager" };
-    this.selection = best ? { type: "partition", id: best.id, ops: best.ops } : former;
+  warn(text, isFinal = false) {
+    this.notice.hidden = !text;
+    if (this.notice.textContent !== (text || "")) this.notice.textContent = text || "";
+    if (isFinal) this.element.classList.add("fx-stopped");
   }
 
+  // Partitions are renumbered by a change of rules, so one is held by its ops. This is the one that has most of them.
+  partitionOf({ type, id, ops, digest }) {
+    if (type !== "partition") return undefined;
+    if (digest === this.overview.digest) return id;
+    const wanted = new Set(ops);
+    const shared = (row) => row.ops.filter((op) => wanted.has(op)).length;
+    return this.partitionsWith(ops).sort((a, b) => shared(b) - shared(a))[0]?.id;
+  }
+
+  partitionsWith(ops) {
+    const wanted = new Set(ops);
+    return this.overview.partitions.filter((row) => row.ops.some((op) => wanted.has(op)));
+  }
+
+  keepSelectionInView() {
+    const items = this.selected();
+    if (!items.some((item) => this.graph.isInView(item))) this.graph.bringIntoView(items);
+  }
+
+  // An answer about a plan that has left the screen never arrives, since the new plan has asked again.
   async ask(question, details = {}) {
+    const plan = planOf(this.overview);
     this.element.setAttribute("aria-busy", ++this.pending > 0);
-    try {
-      return await this.backend.ask(question, { graph: this.overview.graph, ...details });
-    } catch (error) {
-      this.problem.textContent = error.message;
-      this.problem.hidden = false;
-      throw error;
-    } finally {
-      this.element.setAttribute("aria-busy", --this.pending > 0);
-    }
+    const [{ value, reason }] = await Promise.allSettled([
+      (async () => this.backend.ask(question, { graph: this.overview.graph, ...details }))(),
+    ]);
+    this.element.setAttribute("aria-busy", --this.pending > 0);
+    if (ABOUT_THE_PLAN.includes(question) && plan !== planOf(this.overview)) return new Promise(() => {});
+    if (!reason) return value;
+    this.problem.textContent = reason.message;
+    this.problem.hidden = false;
+    throw reason;
   }
 
   // Resolves once the new overview, or the reason for refusing, is shown.
@@ -135,10 +158,8 @@ export class App {
     if (item.kind === "partition") return this.select(this.partitionSelection(item.partition));
     if (item.kind === "eager") return this.select({ type: "op", ops: [op] });
     const opened = graph.item(item.key) ?? item;
-    const inside = graph.within(opened);
-    const partitions = [...new Set(inside.flatMap((each) => each.partitions))].sort((a, b) => a - b);
-    const ops = [...new Set(inside.flatMap((each) => each.ops))];
-    return this.select({ type: "ops", key: item.key, title: opened.title, ops, partitions });
+    const ops = [...new Set(graph.within(opened).flatMap((each) => each.ops))];
+    return this.select({ type: "ops", key: opened.kind === "module" && item.key, title: opened.title, ops });
   }
 
   async close(box) {
@@ -148,7 +169,7 @@ export class App {
   }
 
   partitionSelection(id) {
-    return { type: "partition", id, ops: this.overview.partitions[id].ops };
+    return { type: "partition", id, ops: this.overview.partitions[id].ops, digest: this.overview.digest };
   }
 
   // A cut can run through one op.
@@ -176,14 +197,18 @@ export class App {
     this.path = [];
     if (selection && !keepTab) this.tab = "Details";
     this.markSelection();
+    if (selection?.type === "partition") this.code.follow(selection);
     await this.showTab();
-    if (selection?.type === "pair" && selection === this.selection) await this.reveal([...selection.ops, ...this.path]);
+    if (selection?.type !== "pair" || selection !== this.selection) return;
+    const before = this.overview;
+    await this.reveal([...selection.ops, ...this.path]);
+    if (before !== this.overview) this.graph.bringIntoView(this.selected());
   }
 
   selected() {
     const { graph, selection } = this;
     if (!selection) return [];
-    const whole = graph.item(selection.type === "partition" ? `partition:${selection.id}` : selection.key);
+    const whole = graph.item(selection.type === "partition" ? `partition:${this.partitionOf(selection)}` : selection.key);
     return whole ? [whole] : graph.holding(selection.ops);
   }
 
@@ -222,13 +247,18 @@ export class App {
     }
     this.replay.clear();
     const { selection } = this;
-    const details = await detailsOf(this, selection); // its path is drawn whichever tab is open
+    const details = await detailsOf(this, selection).catch((error) => [h("p.muted", {}, error.message)]);
     if (turn !== this.turn) return;
-    this.path = details.path ?? [];
+    this.path = details.path ?? []; // drawn whichever tab is open
     this.markSelection();
+    if (name === "Cuts") this.panel.querySelector(".fx-entry[aria-current]")?.after(details.outcome ?? "");
     if (name !== "Details") return;
     refill(this.panel, details);
     if (isSwitch || selection !== this.shownSelection) this.panel.scrollTop = 0;
     this.shownSelection = selection;
   }
+}
+
+function planOf({ graph, expression, digest }) {
+  return `${graph} ${expression} ${digest}`;
 }

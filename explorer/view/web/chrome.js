@@ -13,7 +13,7 @@ export function summaryOf({ name, summary, expression, change, hasTimings }, lis
     ),
     change ? h(".change", {}, change) : h(".muted", {}, "Change a rule to see which ops move."),
     hasTimings && h(".summary-line", {},
-      summary.time ? h("span.time", {}, summary.time) : h("span.muted", {}, "These rules have not been run."),
+      summary.time ? h("span.time", {}, summary.time) : h("span.muted", {}, "These rules have not been run with this executor and these options."),
       summary.warning && h("span.warning", {}, summary.warning),
     ),
   ];
@@ -39,6 +39,7 @@ export class Toolbar {
     const refold = (level) => async () => {
       await app.act("level", { level: level() });
       viewport.open();
+      app.keepSelectionInView();
     };
     this.folding = h("span.tools", {},
       tool("Expand", "Expand: open the modules, then the partitions", refold(() => app.overview.nextLevel)),

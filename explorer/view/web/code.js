@@ -8,15 +8,32 @@ export class CodeDrawer {
     this.element = h("section.drawer", { hidden: true, tabindex: -1, "aria-label": "Partition code" });
   }
 
-  async show(id, chosen) {
+  async show(selection, chosen) {
+    Object.assign(this, { selection, chosen });
+    await this.update();
+    this.element.scrollIntoView({ block: "nearest" });
+  }
+
+  follow(selection) {
+    if (!this.selection) return;
+    this.selection = selection;
+    this.update();
+  }
+
+  // The drawer follows its partition through changes of rules, and is away while those ops are eager.
+  async update() {
+    const { selection, chosen } = this;
+    const id = selection ? this.app.partitionOf(selection) : undefined;
+    if (id === undefined) return void (this.element.hidden = true);
     const views = await this.app.ask("code", { id });
+    if (selection !== this.selection) return;
     const view = views[chosen];
     const code = h("pre.code");
     code.innerHTML = view.html ?? ""; // escaped by Pygments
     const picture = h(".primitives");
     picture.innerHTML = view.svg ?? ""; // escaped by svg.py
     const tabs = Object.keys(views).map((name) =>
-      button(".tab", name, () => this.show(id, name), { "aria-pressed": String(name === chosen) }),
+      button(".tab", name, () => this.show(selection, name), { "aria-pressed": String(name === chosen) }),
     );
     refill(this.element,
       h(".tabs", {}, h("b", {}, `P${id}`), tabs, h(".spacer"),
@@ -28,10 +45,10 @@ export class CodeDrawer {
       h(".drawer-body", {}, view.svg && picture, view.html && code),
     );
     this.element.hidden = false;
-    this.element.scrollIntoView({ block: "nearest" });
   }
 
   hide() {
+    this.selection = null;
     this.element.hidden = true;
   }
 }

@@ -23,7 +23,8 @@ export function opChips(app, names) {
 }
 
 export function partitionChip(app, id) {
-  return button(".chip.fused", `P${id}`, () => app.jumpToPartition(id));
+  const selection = app.partitionSelection(id);
+  return button(".chip.fused", `P${id}`, () => app.jump(selection));
 }
 
 export function sentences(text) {
@@ -129,12 +130,15 @@ async function pairDetails(app, { ops }) {
     remedy(app, answer),
     answer.path.length > 0 && [h("h4", {}, "The path between them"), opChips(app, answer.path)],
   ];
-  return Object.assign(element, { path: answer.path });
+  const outcome = remedy(app, answer) ?? h("p.muted", {}, sentences(answer.text).at(-1).textContent);
+  return Object.assign(element, { path: answer.path, outcome });
 }
 
-async function partitionDetails(app, { id }) {
+async function partitionDetails(app, selection) {
+  const id = app.partitionOf(selection);
+  if (id === undefined) return listDetails(app, { ops: selection.ops, title: "Now eager" });
   const details = await app.ask("partition", { id });
-  const open = (view) => button(".button", view, () => app.code.show(id, view));
+  const open = (view) => button(".button", view, () => app.code.show(selection, view));
   return [
     h(".heading", {}, h("h3", {}, `P${id}`), h("span.muted", {}, details.size),
       details.error && h("span.pill.apart", {}, "⚠ fell back to eager")),
@@ -147,7 +151,12 @@ async function partitionDetails(app, { id }) {
   ];
 }
 
-function listDetails(app, { ops, title, partitions = [], source: lines }) {
+function listDetails(app, { key, ops, title, source: lines }) {
+  const module = app.graph.item(key); // the rules decide which partitions it holds
+  const inside = module && app.graph.within(module);
+  if (inside) ops = [...new Set(inside.flatMap((item) => item.ops))];
+  const ids = inside ? inside.flatMap((item) => item.partitions) : app.partitionsWith(ops).map((row) => row.id);
+  const partitions = [...new Set(ids)].sort((a, b) => a - b);
   return [
     h(".heading", {}, h("h3", {}, title), h("span.muted", {}, plural(ops.length, "op"))),
     lines && source(app, lines),

@@ -85,6 +85,13 @@ export class GraphView {
     }
   }
 
+  // A box counts by its title.
+  isInView(item) {
+    const [box, area] = [item.heading ?? item.element, this.element].map((each) => each.getBoundingClientRect());
+    const [x, y] = [box.left + box.width / 2, box.top + box.height / 2];
+    return area.left < x && x < area.right && area.top < y && y < area.bottom;
+  }
+
   bringIntoView(items, centred) {
     this.viewport.bringIntoView(items.map((item) => item.element), centred);
   }

@@ -1,4 +1,4 @@
-// Finds ops by name, kind, module, file and line, or the text of their line.
+// Finds a partition by its id, and ops by name, kind, module, file and line, or the text of their line.
 
 import { h } from "./dom.js";
 
@@ -8,8 +8,8 @@ export class Search {
     this.count = h("span.count", { "aria-live": "polite" });
     this.input = h("input", {
       type: "search",
-      placeholder: "Find op, module or line",
-      "aria-label": "Find an op, a module or a line",
+      placeholder: "Find op, module, line or P3",
+      "aria-label": "Find an op, a module, a line or a partition",
       spellcheck: "false",
       oninput: () => this.reset(),
       onkeydown: (event) => event.key === "Enter" && this.next(event.shiftKey ? -1 : 1),
@@ -25,6 +25,8 @@ export class Search {
   }
 
   async next(step) {
+    const partition = this.app.overview.partitions[Number(this.input.value.match(/^\s*p(?:artition)?\s*(\d+)\s*$/i)?.[1])];
+    if (partition) return this.app.jumpToPartition(partition.id);
     const found = matches(await this.app.index(), this.input.value);
     this.app.setFound(found);
     if (!found.length) {

@@ -25,9 +25,10 @@ export function partitionsTab(app) {
     const direction = name === key && (sign > 0 ? "ascending" : "descending");
     return h("th", { "aria-sort": direction, title: help }, button("", title, sort));
   });
+  const selected = app.selection && app.partitionOf(app.selection);
   const rows = sorted.slice(0, MAX_ROWS).map((row) => {
     const cells = columns.map(([, name, text]) => h("td", {}, name === "id" ? h("button", {}, text(row)) : text(row)));
-    const isSelected = app.selection?.type === "partition" && app.selection.id === row.id;
+    const isSelected = row.id === selected;
     return h("tr", { onclick: () => app.jumpToPartition(row.id, true), "aria-current": isSelected && "true" }, cells);
   });
   return [h("table.table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, rows)), rest(rows.length, sorted.length)];

@@ -14,7 +14,7 @@ from torch.fx import traceback as fx_traceback
 
 from explorer.capture.overlaps import Merger, overlapping_groups
 from explorer.capture.plain import Plain
-from explorer.capture.relu_masks import is_saved_anyway, save_less_for_relu
+from explorer.capture.recompute import is_saved_anyway, save_less
 from explorer.capture.runtime import Finish, Runtime, Switch, WriteBack
 from explorer.capture.writes import mark_copied_when_saved, mark_in_place
 from explorer.graph.ops import Graph, is_op, producer
@@ -200,7 +200,7 @@ class AotTrace:
         inputs = joint.graph.find_nodes(op="placeholder")
         self._read_by_gradients = {node.name for node in inputs if is_saved_anyway(node)}
         if self.recompute:
-            save_less_for_relu(joint.graph)
+            save_less(joint.graph)
         joint.recompile()
 
     def _graphs(self) -> dict[str, Graph]:

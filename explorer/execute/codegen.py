@@ -7,7 +7,7 @@ import heapq
 import itertools
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import fx
 
 from explorer.capture.writes import InPlace, copied_when_saved
 from explorer.execute.extract import Piece
+from explorer.execute.host_constants import is_uploaded, on_device, upload_once
 from explorer.execute.layout import conform, snapshot
 from explorer.graph.ops import is_view, producer
 from explorer.graph.recipe import Ref
@@ -36,9 +37,14 @@ class _Line:
     is_view: bool = False  # its results share the memory of the first value that it reads
 
 
-def graph_function(primitives: PrimitiveGraph, pieces: Sequence[Piece], runs: Sequence[Callable[..., Any]]) -> Boxed:
+def graph_function(
+    primitives: PrimitiveGraph,
+    pieces: Sequence[Piece],
+    runs: Sequence[Callable[..., Any]],
+    constants: Container[fx.Node] = (),
+) -> Boxed:
     """`runs[i](*inputs)` computes the outputs of `pieces[i]`."""
-    writer, graph = _Writer(primitives, writes_in_place(primitives)), primitives.graph
+    writer, graph = _Writer(primitives, writes_in_place(primitives), constants), primitives.graph
     for piece, run in zip(pieces, runs, strict=True):
         if piece.outputs:
             writer.call_partition(piece, run)
@@ -70,8 +76,13 @@ def _names(numbers: Iterable[int]) -> str:
 
 
 class _Writer:
-    def __init__(self, primitives: PrimitiveGraph, in_place: Mapping[fx.Node, InPlace] | None = None) -> None:
-        self._primitives, self._in_place = primitives, in_place or {}
+    def __init__(
+        self,
+        primitives: PrimitiveGraph,
+        in_place: Mapping[fx.Node, InPlace] | None = None,
+        constants: Container[fx.Node] = (),
+    ) -> None:
+        self._primitives, self._in_place, self._host_constants = primitives, in_place or {}, constants
         self._spare_numbers = itertools.count(len(primitives.nodes))
         self._lines: list[_Line] = []
         self._namespace: dict[str, Any] = {}
@@ -93,15 +104,18 @@ class _Writer:
                 for number in filter(numbers.__contains__, members):
                     self._call_primitive(number)
 
-    def expression(self, value: Any) -> str:
+    def expression(self, value: Any, op: fx.Node | None = None) -> str:
         """Values other than tensors go through the namespace, so no text of the user's becomes code."""
         if isinstance(value, fx.Node):
-            return _name(self._primitives.value[value])
+            name = _name(self._primitives.value[value])
+            if op and is_uploaded(value, op, self._host_constants):
+                return f"{self._constant(upload_once(self._primitives.graph.device))}({name})"
+            return name
         found: list[fx.Node] = []
         fx.node.map_arg(value, found.append)
         if not found:
             return self._constant(value)
-        return f"[{', '.join(map(self.expression, value))}]"
+        return f"[{', '.join(self.expression(item, op) for item in value)}]"
 
     def keep_copy(self, number: int, kept: list[int]) -> str:
         """The name of a copy of a value, which is added to `kept`."""
@@ -162,7 +176,8 @@ class _Writer:
         if op.op == "get_attr":
             value: str = self._constant(operator.attrgetter(str(op.target))(primitives.graph.module))
         else:
-            arguments = [*map(self.expression, op.args), *(f"{k}={self.expression(v)}" for k, v in op.kwargs.items())]
+            arguments = [self.expression(arg, op) for arg in op.args]
+            arguments += (f"{key}={self.expression(arg, op)}" for key, arg in op.kwargs.items())
             value = f"{self._constant(fastest_entry(write.run if write else op.target))}({', '.join(arguments)})"
         results = primitives.results.get(op, {None: first})
         if None in results:
@@ -187,7 +202,7 @@ class _Writer:
     def _operand(self, number: int) -> str:
         device = self._primitives.graph.device
         is_here = self._primitives.nodes[number].spec.device == device
-        return _name(number) if is_here else f"{_name(number)}.to({self._constant(device)})"
+        return _name(number) if is_here else f"{self._constant(on_device)}({_name(number)}, {self._constant(device)})"
 
     def _constant(self, value: Any) -> str:
         name = f"c{len(self._namespace)}"

@@ -14,10 +14,11 @@ import torch
 from explorer.errors import ExplorerError, warn
 from explorer.execute.codegen import eager_function
 from explorer.execute.extract import extract
-from explorer.execute.kernel import Built, Executor, Kernel, Options
+from explorer.execute.host_constants import on_device
+from explorer.execute.kernel import Built, Executor, Kernel, NativeExecutor, Options
 from explorer.execute.layout import Run, conforming
 from explorer.execute.repro import repro_script
-from explorer.execute.tuning import Contest, random_state_kept
+from explorer.execute.tuning import Contest, is_slow, random_state_kept
 from explorer.partition.grouping import GroupedGraph
 
 MAX_CACHED_KERNELS = 1024
@@ -70,6 +71,10 @@ class CompiledPartition:
         return self._outcome.tuning
 
     @property
+    def launch(self) -> str | None:
+        return self._outcome.kernel.launch if self._outcome.kernel else None
+
+    @property
     def is_bridged(self) -> bool:
         return bool(self._outcome.kernel and self._outcome.kernel.is_bridged)
 
@@ -118,7 +123,7 @@ class CompiledPartition:
 
     def _prepare(self, inputs: Sequence[torch.Tensor]) -> None:
         device = self._primitives.graph.device
-        moved = [tensor.to(device) for tensor in inputs]
+        moved = [on_device(tensor, device) for tensor in inputs]
         self._recipe = self._recipe.given(moved)  # an eager op's real strides can differ from the traced ones
         self._outcome = _outcomes.get(self._key()) or self._compile(moved)
         _outcomes.move_to_end(self._key())
@@ -129,7 +134,7 @@ class CompiledPartition:
         else:
             run = self._outcome.kernel.run
             has_cpu_scalars = any(tensor.device != device for tensor in inputs)
-            self._run = (lambda tensors: run([tensor.to(device) for tensor in tensors])) if has_cpu_scalars else run
+            self._run = (lambda tensors: run([on_device(t, device) for t in tensors])) if has_cpu_scalars else run
             self.status = "fused"
 
     def _compile(self, inputs: Sequence[torch.Tensor]) -> _Outcome:
@@ -138,18 +143,23 @@ class CompiledPartition:
         recipe, outcome, start = self._recipe, _Outcome(), time.perf_counter()
         ahead = self._setting.built_ahead.pop(recipe.key, None)
 
-        def checked(kernel: Kernel) -> Kernel:
-            return replace(kernel, run=conforming(kernel.run, inputs, recipe.output_specs)[0])
+        native = executor if isinstance(executor, NativeExecutor) else None
+
+        def ready(kernel: Kernel) -> Kernel:
+            with random_state_kept(recipe.device):
+                kernel = replace(kernel, run=conforming(kernel.run, inputs, recipe.output_specs))
+            return native.quickened(kernel, inputs, recipe.device) if native else kernel
 
         try:
+            with contextlib.suppress(RuntimeError):  # real inputs can be less aligned than it was built for
+                outcome.kernel = ready(ahead.kernel) if ahead else None
             with random_state_kept(recipe.device):
-                with contextlib.suppress(RuntimeError):  # real inputs can be less aligned than it was built for
-                    outcome.kernel = checked(ahead.kernel) if ahead else None
-                outcome.kernel = outcome.kernel or checked(executor.build(recipe, inputs, options))
-            if options.tune:
-                contest = Contest(recipe, inputs, outcome.kernel)
-                if executor.search:
-                    executor.search(recipe, inputs, options, contest.trial)
+                outcome.kernel = outcome.kernel or ready(executor.build(recipe, inputs, options))
+            rescue = native and not options.tune and is_slow(recipe, inputs, outcome.kernel) and native.rescue
+            if options.tune or rescue:
+                contest = Contest(recipe, inputs, outcome.kernel, ready, is_rescue=bool(rescue))
+                if search := rescue or executor.search:
+                    search(recipe, inputs, options, contest.trial)
                 outcome.kernel, outcome.tuning = contest.winner(lambda tensors: self.eager(*tensors))
         except torch.OutOfMemoryError:
             raise

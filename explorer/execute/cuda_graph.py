@@ -74,7 +74,7 @@ class _Recording:
     ) -> None:
         self.places, self.borrowed = places, borrowed
         with torch.inference_mode(False), torch.no_grad():
-            self._buffers = {at: TensorSpec.of(inputs[at]).empty() for at, place in enumerate(places) if place is None}
+            self._buffers = {at: _buffer_for(inputs[at]) for at, place in enumerate(places) if place is None}
             given = [self._buffers.get(at, tensor) for at, tensor in enumerate(inputs)]
             versions = {at: version_of(buffer) for at, buffer in self._buffers.items()}
             self._graph = torch.cuda.CUDAGraph()
@@ -106,6 +106,11 @@ class _Recording:
         outputs = [source(inputs) for source in self._sources]
         inputs.clear()
         return [outputs[at] for at in self._order] if self._order else outputs
+
+
+def _buffer_for(tensor: torch.Tensor) -> torch.Tensor:
+    """A constant on the CPU is read while recording."""
+    return tensor.clone() if tensor.is_cpu else TensorSpec.of(tensor).empty()
 
 
 def _source_of(output: Any, given: list[Any]) -> Callable[[list[Any]], Any]:

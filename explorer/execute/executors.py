@@ -13,9 +13,10 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.execute.algebra import simplified
-from explorer.execute.kernel import Executor, Kernel, Options, ParallelExecutor
+from explorer.execute.kernel import Executor, Kernel, NativeExecutor, Options
 from explorer.execute.nvfuser import executor as nvfuser
 from explorer.execute.nvfuser.native import targets
+from explorer.execute.nvfuser.native.direct import launched_directly
 from explorer.execute.nvfuser.parallel import build_together
 from explorer.graph.recipe import Recipe
 from explorer.primitives.table import run_in_torch
@@ -93,7 +94,14 @@ def _why_not_inductor(device: torch.device, dtypes: Collection[torch.dtype]) -> 
     return None
 
 
-_NVFUSER = ParallelExecutor("nvfuser", nvfuser.build, nvfuser.search, build_together=build_together)
+_NVFUSER = NativeExecutor(
+    "nvfuser",
+    nvfuser.build,
+    nvfuser.search,
+    build_together=build_together,
+    quickened=launched_directly,
+    rescue=nvfuser.rescue,
+)
 _EXECUTORS = {
     "nvfuser": (_NVFUSER, _why_not_nvfuser),
     "inductor": (Executor("inductor", _build_inductor), _why_not_inductor),

@@ -15,10 +15,11 @@ from explorer.execute.codegen import graph_function
 from explorer.execute.compiled_partition import CompiledPartition, Setting
 from explorer.execute.cuda_graph import Replayer
 from explorer.execute.executors import choose
+from explorer.execute.host_constants import check_recordable, host_constants
 from explorer.execute.kernel import Options
 from explorer.execute.nvfuser.native.bridge import why_unused
 from explorer.execute.precompile import build_ahead
-from explorer.graph.ops import Graph, dtypes_of, specs_of
+from explorer.graph.ops import dtypes_of
 from explorer.partition.grouping import Grouping
 from explorer.partition.partitioner import carried_to
 from explorer.primitives.lowered import Lowered, Subject, lower
@@ -159,9 +160,11 @@ class Fused:
             name = "backward" if grouped.graph.is_backward else "forward"
             own = [CompiledPartition(grouped, number, setting) for number in range(len(grouped.partitions))]
             runs = [self._wrap(partition, partition) if self._wrap else partition for partition in own]
-            runners[name] = graph_function(grouped.primitives, [partition.piece for partition in own], runs)
+            constants = host_constants(grouped.graph, grouping.graphs[grouped.graph.forward_name].graph)
+            runners[name] = graph_function(grouped.primitives, [partition.piece for partition in own], runs, constants)
             if self._options.cuda_graph:
-                _check_recordable(grouped.graph)
+                check_on_cuda(grouped.graph.device)
+                check_recordable(grouped.graph, constants)
                 runners[name] = replayer = Replayer(runners[name], device, forward=replayer)
             partitions += own
         version = _Version(backward, lowered, setting, partitions, runners)
@@ -193,18 +196,3 @@ def summary(compiled: Any) -> str:
 def check_on_cuda(device: torch.device) -> None:
     if device.type != "cuda":
         raise ExplorerError(f"cuda_graph=True needs tensors on a CUDA GPU, and these are on {device}.")
-
-
-def _check_recordable(graph: Graph) -> None:
-    check_on_cuda(graph.device)
-    for node in graph.nodes:
-        # Attention keeps its dropout seed in an empty or unused CPU tensor, which is harmless.
-        is_attention = "attention" in str(node.target) or any(
-            "attention" in str(n.target) for n in (*node.users, *node.all_input_nodes)
-        )
-        if not is_attention and any(spec.device != graph.device for spec in specs_of(node)):
-            name = graph.input_labels.get(node.name, node.name)
-            raise ExplorerError(
-                f"cuda_graph=True cannot record `{name}`, which is not on {graph.device}: a replay would not see "
-                "its new values. Move it to the GPU, or leave cuda_graph off."
-            )

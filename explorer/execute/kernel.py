@@ -23,6 +23,7 @@ class Kernel:
     label: str = "the default"
     source: Callable[[Sequence[torch.Tensor]], str] | None = None  # the CUDA source, once it has run
     is_bridged: bool = False  # nvFuser was called through the bridge to make it
+    launch: str | None = None  # on nvFuser, "direct" or why not
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,16 @@ class Executor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParallelExecutor(Executor):
-    """`build_together(recipes, options, done)` builds from specs alone, and calls `done` with each as it finishes."""
+class NativeExecutor(Executor):
+    """`build_together(recipes, options, done)` builds from specs alone, and calls `done` with each as it finishes.
+
+    `quickened(kernel, inputs, device)` gives a kernel that has run, in a form that takes the host less time.
+    `rescue` is a short `search`, for a default that turns out slow.
+    """
 
     build_together: Callable[[Sequence[Recipe], Options, Callable[[Recipe, Built | None], None]], None]
+    quickened: Callable[[Kernel, Sequence[torch.Tensor], torch.device], Kernel]
+    rescue: Search | None = None
 
 
 @dataclass(frozen=True)

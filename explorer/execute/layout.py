@@ -38,10 +38,8 @@ def dimension_order(spec: TensorSpec) -> list[int]:
     return [next(by_stride) if dim in real else dim for dim in range(len(spec.shape))]
 
 
-def conforming(
-    run: Run, inputs: Sequence[torch.Tensor], wanted: Sequence[TensorSpec]
-) -> tuple[Run, Sequence[torch.Tensor]]:
-    """Run once, and return the outputs with a `run` whose outputs are all new tensors laid out as `wanted`.
+def conforming(run: Run, inputs: Sequence[torch.Tensor], wanted: Sequence[TensorSpec]) -> Run:
+    """Runs once, to give a `run` whose outputs are all new tensors laid out as `wanted`.
 
     A compiler may choose other strides, or hand back an input. What it does once it does always.
     """
@@ -66,7 +64,7 @@ def conforming(
             results[position] = repair(results[position], spec)
         return results
 
-    return (lambda tensors: repaired(run(tensors))) if repairs else run, repaired(outputs)
+    return (lambda tensors: repaired(run(tensors))) if repairs else run
 
 
 def _copied(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:

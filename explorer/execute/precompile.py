@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from explorer.execute.compiled_partition import CompiledPartition, Setting, listed
-from explorer.execute.kernel import Built, ParallelExecutor
+from explorer.execute.kernel import Built, NativeExecutor
 from explorer.graph.recipe import Recipe
 from explorer.progress import Progress
 
 
 def build_ahead(partitions: Sequence[CompiledPartition], setting: Setting, progress: Progress | None) -> None:
     executor = setting.executor
-    if not isinstance(executor, ParallelExecutor):
+    if not isinstance(executor, NativeExecutor):
         return
     left: dict[str, CompiledPartition] = {}
     for partition in partitions:

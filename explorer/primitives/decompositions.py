@@ -179,14 +179,48 @@ def _batch_norm_in_eval(
     return _normalized(x, _widened(x), mean, rstd, weight, bias), *saved
 
 
+def _per_sample_and_channel(values: Tensor, x: Tensor) -> Tensor:
+    return prims.broadcast_in_dim(values.view(x.shape[:2]), x.shape, [0, 1])  # type: ignore[no-any-return]
+
+
+def _by_group(values: Any, x: Tensor, groups: int) -> Tensor:
+    """A weight or a bias as [groups, channels of a group]. With no weight it is ones."""
+    return x.new_ones(groups, x.shape[1] // groups) if values is None else _widened(values).view(groups, -1)
+
+
 @_decomposes(aten.native_group_norm.default)
-def _group_norm(x: Tensor, weight: Any, bias: Any, *settings: Any) -> Any:
-    """On a CPU, torch's applies the weight through as_strided."""
-    if not x.is_cpu or weight is None:
+def _group_norm(x: Tensor, weight: Any, bias: Any, n: int, c: int, area: int, groups: int, eps: float) -> Any:
+    """Statistics for each channel first, so that only small tensors are reshaped."""
+    wide = _widened(x)
+    if area > 1:
+        variances, means = (t.view(n, groups, -1) for t in torch.var_mean(wide, [*range(2, x.ndim)], correction=0))
+    else:
+        variances, means = None, wide.reshape(n, groups, -1)
+    mean = means.mean(2)
+    spread = (apart := means - mean.unsqueeze(2)) * apart
+    rstd = ((spread if variances is None else spread + variances).mean(2) + eps).rsqrt()
+    scale = rstd.unsqueeze(2) * _by_group(weight, wide, groups)
+    shift = -mean.unsqueeze(2) * scale
+    shift = shift if bias is None else shift + _by_group(bias, wide, groups)
+    return (wide * _per_sample_and_channel(scale, x) + _per_sample_and_channel(shift, x)).to(x.dtype), mean, rstd
+
+
+@_decomposes(aten.native_group_norm_backward.default)
+def _group_norm_backward(
+    grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, n: int, c: int, area: int, groups: int, _: Any
+) -> Any:
+    if area == 1:
         return NotImplemented
-    normal, mean, rstd = decomposition_table[aten.native_group_norm.default](_widened(x), None, None, *settings)
-    result = normal * _per_channel(_widened(weight), x)
-    return (result if bias is None else result + _per_channel(_widened(bias), x)).to(x.dtype), mean, rstd
+    dims, wide_grad, wide = [*range(2, x.ndim)], _widened(grad), _widened(x)
+    mean, rstd = _widened(mean).unsqueeze(2), _widened(rstd).unsqueeze(2)
+    plain, with_x = (t.sum(dims).view(n, groups, -1) for t in (wide_grad, wide_grad * wide))
+    centred, scale = (with_x - plain * mean) * rstd, rstd * _by_group(weight, wide, groups)
+    # Spread over the channels by a product, since nvFuser would leave a broadcast for torch to copy.
+    share = _by_group(None, wide, groups) * (-groups / (c * area))
+    slope = (centred * scale).sum(2, keepdim=True) * rstd * share
+    shift = (plain * scale).sum(2, keepdim=True) * share - slope * mean
+    scale, slope, shift = (_per_sample_and_channel(t, x) for t in (scale, slope, shift))
+    return (wide_grad * scale + wide * slope + shift).to(x.dtype), centred.sum(0).view(c), plain.sum(0).view(c)
 
 
 @_decomposes(aten.native_batch_norm_backward.default)

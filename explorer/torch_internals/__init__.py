@@ -80,8 +80,20 @@ def schema_of(op: Any) -> torch.FunctionSchema:
     return op._schema  # type: ignore[no-any-return]
 
 
+_BINDINGS = frozenset(
+    f"aten.{name}"
+    for names in (
+        "view.default t.default transpose.int permute.default expand.default unsqueeze.default squeeze.dim select.int",
+        "mm.default addmm.default bmm.default",
+    )
+    for name in names.split()
+)
+
+
 def fastest_entry(op: Any) -> Any:
-    """An operator's C++ entry point, which saves a Python frame on each call."""
+    """A model calls its views and matrix products by the thousand, and their bindings take half the time."""
+    if str(op) in _BINDINGS:
+        return getattr(torch._C.TensorBase, op.overloadpacket.__name__)
     return op._op if type(op) is torch._ops.OpOverload else op
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from comparing import compiled
 
 import explorer
-from explorer.execute.kernel import Built, ParallelExecutor
+from explorer.execute.kernel import Built, NativeExecutor
 from explorer.execute.nvfuser.compiled_fusion import definition
 from explorer.execute.nvfuser.fusion import Fusion
 from explorer.execute.nvfuser.native import bridge
@@ -45,7 +45,7 @@ def logging(log, ahead):
             log.append("together")
             done(recipe, ahead and Built(ahead(recipe), 7))
 
-    return ParallelExecutor("logging", build, build_together=build_together)
+    return NativeExecutor("logging", build, build_together=build_together, quickened=lambda kernel, *_: kernel)
 
 
 def check_step(fn, fused, x):

@@ -4,6 +4,8 @@ import torch.nn.functional as F
 from comparing import compiled
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import explorer
+
 pytestmark = pytest.mark.gpu
 
 
@@ -61,3 +63,17 @@ def test_each_backward_sees_its_own_forward(in_place):
             expected = torch.autograd.grad(normed(given.sin()), given, grad)
             torch.testing.assert_close(torch.autograd.grad(output, given, grad), expected)
         del outputs, output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("views", ["free", "eager"])
+def test_constants_on_the_cpu_are_recorded(views):
+    def fn(x):
+        picked = x[[2, 0, 1]] * torch.tensor(0.5) + torch.tensor([1.0, 2.0, 3.0, 4.0]).to(x.device)
+        return torch.where(picked > 2, picked.sin(), torch.tensor(3.0).sqrt()) @ x.t()
+
+    x = torch.randn(3, 4, device="cuda", requires_grad=True)
+    fused = explorer.capture(fn, x, backward=True).partition({"views": views}).compile(cuda_graph=True, strict=True)
+    for _ in range(4):
+        x = torch.randn_like(x, requires_grad=True)
+        torch.testing.assert_close(*[(out, *torch.autograd.grad(out.sum(), x)) for out in (fused(x), fn(x))])

@@ -15,10 +15,10 @@ def tuned(monkeypatch, costs):
     """Each kernel states its own cost, so that no clock decides the test. Eager costs 5."""
     clock = {"cost": 5.0}
 
-    def times(self, run):
+    def host_seconds(call):
         clock["cost"] = 5.0
-        run(self._inputs)
-        return 0.0, clock["cost"]
+        call()
+        return clock["cost"]
 
     def kernel(recipe, label):
         def run(tensors):
@@ -33,7 +33,7 @@ def tuned(monkeypatch, costs):
         for label in list(costs)[1:]:
             trial(lambda label=label: kernel(recipe, label))
 
-    monkeypatch.setattr(tuning._Timer, "times", times)
+    monkeypatch.setattr(tuning, "host_seconds", host_seconds)
     x = torch.randn(8)
     fused = compiled(fn, x, executor=explorer.Executor("staged", lambda r, *_: kernel(r, "own"), search), tune=True)
     torch.testing.assert_close(fused(x), fn(x))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from explorer.execute.nvfuser.source import Arrangement
 from explorer.execute.tuning import MIN_GAIN
 from explorer.graph.recipe import Recipe
 
+_RESCUES = 2
 _Compiled = Sequence[CompiledFusion | Scheduled]
 
 
@@ -78,6 +79,12 @@ def search(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options, tri
             label = " and ".join(each.label for each in chosen if each.label)
             if (seconds := trial(partial(_varied, arrangement, chosen, label))) < best_time:
                 best_time, best = seconds, chosen
+
+
+def rescue(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options, trial: Trial) -> None:
+    """The few that would have been tried next, had the default failed."""
+    for arrangement, compiled in islice(_defaults(simplified(recipe), options), 1, 1 + _RESCUES):
+        trial(lambda: assembled(arrangement, compiled(), arrangement.label))  # noqa: B023
 
 
 def assembled(arrangement: Arrangement, compiled: _Compiled, label: str) -> Kernel:

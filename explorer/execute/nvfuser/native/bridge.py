@@ -94,19 +94,19 @@ def _check(error: bytes | None) -> None:
 
 
 def bridge() -> Bridge | None:
-    found = None if _is_off() else _loaded()
+    found = None if is_native_off() else _loaded()
     return found if isinstance(found, Bridge) else None
 
 
 def why_unused() -> str:
     """It builds nothing in order to answer."""
-    if _is_off():
+    if is_native_off():
         return f"{SWITCH} turns it off"
     found = _loaded() if _loaded.cache_info().currsize else None
     return found if isinstance(found, str) else "no kernel needed it"
 
 
-def _is_off() -> bool:
+def is_native_off() -> bool:
     return os.environ.get(SWITCH, "").strip().lower() in ("0", "off", "false", "no")
 
 

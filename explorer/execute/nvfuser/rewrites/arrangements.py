@@ -7,11 +7,16 @@ from dataclasses import replace
 
 from explorer.execute.nvfuser.fusion import Fusion, with_outputs_copied, with_views_as_strides
 from explorer.execute.nvfuser.rewrites.cat import written_in_parts
-from explorer.execute.nvfuser.rewrites.passes import in_passes
+from explorer.execute.nvfuser.rewrites.passes import in_passes, rows_then_columns
 from explorer.execute.nvfuser.rewrites.reductions import (
+    ON_CHIP_ELEMENTS,
     in_two_steps,
+    in_two_steps_over_columns,
     long_sides,
-    reduces_wide_rows_and_columns,
+    normalizes_columns,
+    normalizes_in_groups,
+    row_length_beside_columns,
+    with_plain_sums,
     with_safe_variances,
 )
 from explorer.execute.nvfuser.rewrites.views import with_views_at_inputs, without_last_reshapes, without_reshapes
@@ -20,6 +25,7 @@ from explorer.graph.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES
 
 LARGE_BYTES = 8 << 20  # below this, an extra launch or view costs more than better kernels gain
+SHORT_ROW = 512
 LONG_ROW = 2048  # elements that keep a block of threads busy
 
 
@@ -49,8 +55,19 @@ def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
         for outer_first in (has_short_rows, not has_short_rows):
             label = f"passes, {'outer' if outer_first else 'inner'} dimensions first"
             yield _in_passes(in_two_steps(recipe, outer_first=outer_first), label)
-    if large and reduces_wide_rows_and_columns(recipe):
+    if normalizes_in_groups(recipe):
+        yield _in_passes(with_plain_sums(recipe), "passes of plain sums")
         yield _in_passes(recipe, "a pass for each reduction")
+    elif large and normalizes_columns(recipe):
+        yield _in_passes(with_plain_sums(recipe), "passes of plain sums")
+        for outer_first in (True, False):
+            label = f"passes, {'outer' if outer_first else 'inner'} dimensions first"
+            yield _in_passes(in_two_steps_over_columns(recipe, outer_first=outer_first), label)
+    row = row_length_beside_columns(recipe) if large else None
+    if row and row > ON_CHIP_ELEMENTS // 2:  # one kernel for both would spill its registers
+        yield _in_passes(recipe, "a pass for each reduction")
+    if row and row < SHORT_ROW and (apart := rows_then_columns(recipe)):
+        yield Arrangement(recipe, list(map(_plain, apart)), "rows, and then columns")
     whole = Fusion.whole(recipe)
     if large and (parts := written_in_parts(with_views_as_strides(whole))):
         yield Arrangement(recipe, [parts], "the parts of a cat written in place")

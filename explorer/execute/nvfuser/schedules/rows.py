@@ -41,8 +41,11 @@ class _Rows:
 def thread_counts(fusion: Fusion) -> list[int]:
     """The threads for each row that are worth trying. There are none if the schedule does not fit the fusion."""
     rows = _rows_of(fusion.recipe)
-    if not rows or rows.warps < min(VECTORS_PER_THREAD):
+    if not rows:
         return []
+    if rows.warps < min(VECTORS_PER_THREAD):
+        vectors = rows.shape[-1] // rows.vector
+        return list(dict.fromkeys(math.ceil(vectors / each) for each in (*VECTORS_PER_THREAD, 8, 1)))
     return list(dict.fromkeys(WARP * math.ceil(rows.warps / each) for each in VECTORS_PER_THREAD))
 
 
@@ -122,7 +125,7 @@ def _schedule(recipe: Recipe, threads: int, tensors: Tensors) -> None:
     reference.split(1, rows.vector)
     reference.split(1, threads)
     # Blocks that each take a short row finish faster than the GPU can start them.
-    reference.split(0, 2 if rows.warps <= min(VECTORS_PER_THREAD) else 1)
+    reference.split(0, 128 // threads if threads < WARP else 2 if rows.warps <= min(VECTORS_PER_THREAD) else 1)
     reference.reorder({3: 2})  # [blocks, rows of a block, threads, vectors of a thread, vector]
     for axis, kind in enumerate((nv.ParallelType.grid_x, nv.ParallelType.block_y, nv.ParallelType.block_x)):
         reference.axis(axis).parallelize(kind)

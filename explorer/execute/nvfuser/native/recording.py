@@ -1,0 +1,137 @@
+"""Records what one call of a partition launches, and which tensor each address among the arguments belongs to.
+
+The call is captured in a CUDA graph, which runs nothing. The graph is only read, and never replayed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from explorer.execute.layout import Run
+from explorer.execute.nvfuser.native.driver import Launch, Unsupported, Zeroing, is_device_address, work_in
+from explorer.graph.spec import TensorSpec
+from explorer.torch_internals.cuda import allocations_traced
+
+_ALIGNMENT = 512  # that of torch's allocator
+_KNOWN_KERNELS = ("nvfuser_", "FillFunctor")  # each of their arguments has at most one address, at its start
+
+
+class Place(NamedTuple):
+    """`offset` bytes into an input, an output or the workspace, which are numbered in that order."""
+
+    tensor: int
+    offset: int
+
+
+@dataclass
+class Step:
+    work: Launch | Zeroing
+    places: dict[int, Place] = field(default_factory=dict)  # by the word of the arguments that holds the address
+    random: int | None = None  # the word where the generator's state starts: pointer, seed, pointer, offset
+
+
+@dataclass(frozen=True)
+class Recording:
+    steps: list[Step]
+    workspace_bytes: int
+
+
+class Block(NamedTuple):
+    address: int
+    nbytes: int
+    place: Place
+
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self.address < self.nbytes
+
+
+def recorded(run: Run, inputs: Sequence[torch.Tensor]) -> Recording:
+    inputs = _apart(inputs)
+    graph, stream = torch.cuda.CUDAGraph(keep_graph=True), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())  # a capture resets the random state that graphs share
+    results: list[torch.Tensor] = []
+    try:
+        with torch.cuda.stream(stream), _capturing(graph), allocations_traced() as events:
+            results.extend(run(inputs))
+        work, outputs = work_in(graph.raw_cuda_graph()), [tensor.data_ptr() for tensor in results]
+    finally:
+        del graph, results
+        torch.cuda.empty_cache()  # nothing else can use what the capture allocated
+    given = [Block(t.data_ptr(), _span_bytes(t), Place(at, 0)) for at, t in enumerate(inputs)]
+    return placed(work, given, outputs, events)
+
+
+def placed(
+    work: Sequence[Launch | Zeroing], given: Sequence[Block], outputs: Sequence[int], events: Sequence[tuple[int, int]]
+) -> Recording:
+    """`events` are (address, bytes) for an allocation, and (address, 0) where one is freed.
+
+    Freed memory is used again, so an address alone does not name a tensor. But nvFuser allocates just before a launch
+    and frees just after it. So launches belong to one run of allocations until they have used all of them.
+    """
+    last = {address: at for at, (address, nbytes) in enumerate(events) if nbytes}
+    if not last.keys() >= set(outputs):
+        raise Unsupported("an output is not new memory")
+    results = {last[address]: len(given) + at for at, address in enumerate(outputs)}
+    live = {block.address: block for block in given}
+    steps, waiting, workspace = [], iter(work), 0
+    for is_allocation, run in itertools.groupby(enumerate(events), key=lambda event: event[1][1] > 0):
+        unused = set()
+        for at, (address, nbytes) in run:
+            if not is_allocation:
+                live.pop(address, None)
+                continue
+            place = Place(results[at], 0) if at in results else Place(len(given) + len(outputs), workspace)
+            workspace += 0 if at in results else -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+            live[address] = Block(address, nbytes, place)
+            unused.add(live[address])
+        while unused:
+            if (each := next(waiting, None)) is None:
+                raise Unsupported("it allocates memory that no kernel uses")
+            steps.append(_step(each, list(live.values()), unused))
+    return Recording(steps + [_step(each, list(live.values()), set()) for each in waiting], workspace)
+
+
+def _step(work: Launch | Zeroing, live: Sequence[Block], unused: set[Block]) -> Step:
+    is_nvfusers = isinstance(work, Launch) and _KNOWN_KERNELS[0] in work.name
+    if isinstance(work, Launch) and not any(known in work.name for known in _KNOWN_KERNELS):
+        raise Unsupported("it has one of torch's kernels")
+    words = {0: work.address} if isinstance(work, Zeroing) else {at: work.words[at] for at in work.starts}
+    step, others = Step(work), []
+    for at, word in words.items():
+        if block := next((block for block in live if block.holds(word)), None):
+            step.places[at] = Place(block.place.tensor, block.place.offset + word - block.address)
+            unused -= {block} if is_nvfusers else set()
+        elif is_device_address(word):
+            others.append(at)
+    if len(others) == 2 and others[1] == others[0] + 2 and is_nvfusers:  # under capture that state is on the GPU
+        step.random = others[0]
+    elif others:
+        raise Unsupported("it uses memory of nvFuser's own")
+    return step
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """`torch.cuda.graph` would also wait for the GPU and collect garbage."""
+    graph.capture_begin(capture_error_mode="relaxed")
+    try:
+        yield
+    finally:
+        graph.capture_end()
+
+
+def _span_bytes(tensor: torch.Tensor) -> int:
+    return TensorSpec.of(tensor).span * tensor.itemsize
+
+
+def _apart(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """With a stand-in for each that shares memory with an earlier one, which on a later call it may not."""
+    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    return [t if storages.index(storages[at]) == at else TensorSpec.of(t).empty() for at, t in enumerate(tensors)]

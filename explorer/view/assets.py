@@ -1,4 +1,4 @@
-"""The scripts and styles under web/, joined into what a page needs."""
+"""The scripts and styles under web/."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 
 _WEB = Path(__file__).parent / "web"
-_IMPORT = re.compile(r'^import \{[^}]*\} from "\./(.+)";\n', re.MULTILINE)
 
 
 def read(name: str) -> str:
@@ -15,11 +14,8 @@ def read(name: str) -> str:
 
 
 def script(entry: str) -> str:
-    """One module made of `entry` and all that it imports. They share a scope, so top-level names must differ."""
-    names = [entry]
-    for name in names:
-        names += [found for found in _IMPORT.findall(read(name)) if found not in names]
-    return "\n".join(_IMPORT.sub("", read(name)) for name in reversed(names))
+    """`entry` and all that it imports, as `npm run build` bundled them."""
+    return read(f"bundled/{entry}")
 
 
 def styles(*more: str) -> str:
@@ -28,10 +24,8 @@ def styles(*more: str) -> str:
 
 def static_styles() -> str:
     """graph.css in its light colours with no variables, which many SVG readers lack, and under a class of its own."""
-    sheet = read("graph.css")
-    colours = dict(reversed(re.findall(r"(--[\w-]+): (#\w+);", sheet)))
-    rules = "".join(line for line in sheet.splitlines() if line.startswith(".fx-picture"))
-    return re.sub(r"var\((.+?)\)", lambda match: colours[match[1]], rules).replace(".fx-picture", ".fx-static")
+    rules = "".join(line for line in read("graph.css").splitlines() if line.startswith(".fx-picture"))
+    return re.sub(r"var\(--(.+?)\)", lambda match: colour(match[1]), rules).replace(".fx-picture", ".fx-static")
 
 
 @cache

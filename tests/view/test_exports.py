@@ -13,7 +13,6 @@ from view.programs import Stack, gated, gated_inputs, halves, state_of
 
 import explorer
 from explorer import ExplorerError, Rules
-from explorer.view import assets
 from explorer.view.graph.layout import run_graphviz
 
 QUICK_HAZARDS = {"awkward_labels", "many_inputs", "no_ops"}  # test_folding.py draws long_chain
@@ -156,14 +155,6 @@ def test_a_failed_pygraphviz_import_names_the_system_packages(plan, monkeypatch)
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     with pytest.raises(ExplorerError, match=r"apt-get install libglib2\.0-0 libx11-6"):
         plan.to_svg()
-
-
-@pytest.mark.parametrize("entry", ["live.js", "page.js"])
-def test_joined_scripts_declare_each_name_once(entry):
-    script = assets.script(entry)
-    names = re.findall(r"^(?:export )?(?:async )?(?:const|class|function) (\w+)", script, re.MULTILINE)
-    assert "App" in names and len(names) == len(set(names))
-    assert "\nimport " not in script and "</script" not in script
 
 
 def test_importing_the_package_loads_no_drawing_library():

@@ -113,7 +113,7 @@ def test_a_saved_page_has_every_setting_and_keeps_the_what_ifs(tmp_path):
     for setting, entry in enumerate(stored["plans"]):
         overview = entry["overview"]
         assert overview["settings"]["eager"] == ["silu"]
-        expected = eval(entry["call"], {"program": program, "explorer": explorer}).to_dict()["graphs"]["forward"]
+        expected = program.partition(Rules(**overview["settings"])).to_dict()["graphs"]["forward"]
         assert [row["ops"] for row in overview["partitions"]] == [each["ops"] for each in expected["partitions"]]
         reasons = [archive["pool"][positions[setting]]["text"] for positions in stored["placements"].values()]
         assert reasons == [op["reason"] for op in expected["ops"]]
@@ -125,7 +125,8 @@ def test_a_small_graphs_page_holds_every_answer_as_python_gives_it(tmp_path, eag
     program = explorer.capture(gated, *gated_inputs())
     archive = archive_in(program.partition(Rules(eager=eager)).save_html(tmp_path / "page.html"))
     answers = archive["graphs"]["forward"]["answers"]
-    assert len(answers) == 11 + 11 * 10 // 2
+    assert sum(" " in ops for ops in answers) == 11 * 10 // 2
+    assert {"mm", "split"} <= answers.keys()
     for setting in (0, 7, 13):
         plan = program.partition(Rules(**archive["settings"][setting], eager=eager))
         for ops, positions in answers.items():
@@ -143,7 +144,10 @@ def test_a_saved_page_has_the_timings_of_every_benchmarked_plan(tmp_path):
     overviews = [entry["overview"] for entry in archive["graphs"]["forward"]["plans"]]
     times = {(overview["digest"], overview["summary"]["time"]) for overview in overviews}
     assert len(times) == len(dict(times)) == 2  # every setting gives the partitions of one of the two
-    assert base64.b64decode(archive["results"]["Timings"]["dark"]).startswith(b"\x89PNG")
+    results = archive["results"]
+    assert base64.b64decode(archive["pool"][results[0]["Timings"]]["dark"]).startswith(b"\x89PNG")
+    assert ["Per partition" in each for each in results] == ["time" in overview["summary"] for overview in overviews]
+    assert len({each["Per partition"] for each in results if "Per partition" in each}) == 2
 
 
 def test_a_page_that_cannot_be_written_names_the_cause(tmp_path):

@@ -17,7 +17,7 @@ from explorer.results.timings import Timings
 from explorer.results.values import Row
 from explorer.view.data import answers
 from explorer.view.data.code import code_views
-from explorer.view.data.figures import PIXELS_PER_INCH, png_of, results_of
+from explorer.view.data.figures import PIXELS_PER_INCH, Result, png_of, results_of
 from explorer.view.data.overview import Json, change_part, editable, picture_of, plan_part
 from explorer.view.data.replay import step_change
 from explorer.view.data.rule_help import RULE_CHOICES
@@ -44,16 +44,27 @@ def archive_of(captured: Captured, grouping: Grouping, timings: Timings | None) 
     start, pool = groupings.index(grouping), _Pool()
     shown = {name: [ShownGraph(each, name, timings) for each in groupings] for name in grouping.graphs}
     drawn: dict[str, str | None] = {}
-    graphs = {
+    # The changes of setting that a person can make: those of one rule, and those that `_answers` adds for Apply.
+    moves = {
+        (old, new)
+        for old, new in itertools.permutations(range(len(settings)), 2)
+        if len(settings[old].items() - settings[new].items()) == 1
+    }
+    graphs: dict[str, Json] = {
         name: {
             "index": answers.index(versions[start]),
             "ops": {op: answers.op_details(versions[start], op) for op in versions[start].ops},
             "placements": {op: [pool.add(answers.placement(each, op)) for each in versions] for op in versions[0].ops},
-            "answers": _answers(versions, start, pool),
+            "answers": _answers(versions, _questions(versions, start), moves, pool),
             "plans": [_plan(each, pool, drawn, each is versions[start], captured) for each in versions],
         }
         for name, versions in shown.items()
     }
+    for old, new in sorted(moves):
+        diff = diff_of(groupings[old], groupings[new])
+        for name, graph in graphs.items():
+            graph["plans"][new]["changes"][old] = pool.add(change_part(diff, shown[name][new]))
+    first = next(iter(shown.values()))
     return {
         "controls": [
             [name, title, [[value, *words] for value, words in choices.items()]]
@@ -61,12 +72,9 @@ def archive_of(captured: Captured, grouping: Grouping, timings: Timings | None) 
         ],
         "settings": settings,
         "start": start,
-        "sequence": sequence_of(next(iter(shown.values()))[start]),
+        "sequence": sequence_of(first[start]),
         "graphs": graphs,
-        "changes": [[_change(old, new, shown, pool) for new in groupings] for old in groupings],
-        "results": _results(timings, ShownGraph(grouping, next(iter(grouping.graphs)), timings).row or timings.fused)
-        if timings
-        else {},
+        "results": _results(timings, [each.row for each in first], pool) if timings else [],
         "pool": pool.values,
     }
 
@@ -93,7 +101,7 @@ def _plan(shown: ShownGraph, pool: _Pool, drawn: dict[str, str | None], is_saved
     steps = range(len(shown.steps) + 1) if len(shown.ops) <= MAX_OPS_WITH_REPLAY else ()
     return {
         "overview": plan_part(shown, captured.subject.recompute),
-        "call": f"program.partition(explorer.{shown.grouping.rules!r})",
+        "changes": {},  # by the setting before
         "pictures": [pool.add(picture_of(shown, f, shows_state_at_first(shown))) for f in foldings.values()],
         "partitions": [pool.add(answers.partition_details(shown, id_)) for id_ in ids],
         "code": [{name: pool.add(view) for name, view in code_views(shown, id_, drawn).items()} for id_ in with_code],
@@ -101,44 +109,52 @@ def _plan(shown: ShownGraph, pool: _Pool, drawn: dict[str, str | None], is_saved
     }
 
 
-def _answers(versions: list[ShownGraph], start: int, pool: _Pool) -> dict[str, list[int]]:
-    """`why`, by its ops in alphabetical order. All settings have the same questions, so Apply leads to an answer."""
-    known = {each.grouping.rules: each.partitioning for each in versions}
-    searches = [Remedies(each.partitioning, known, may_fence=each.outline.is_small) for each in versions]
-    what_ifs = [item for item in editable(versions[start].grouping.rules).items() if item[0] not in RULE_CHOICES]
+def _questions(versions: list[ShownGraph], start: int) -> list[tuple[str, ...]]:
+    """The same under every setting, so that Apply leads to an answer. A pair is in alphabetical order.
 
-    def answer(ops: tuple[str, ...], shown: ShownGraph, remedies: Remedies) -> int:
-        found = answers.answer(shown, list(ops), remedies)
-        if "rules" in found and any(found["rules"].get(name) != value for name, value in what_ifs):
-            del found["rules"]  # the page has no such plan to apply
+    Pairs are the cuts, costliest first, then the other edges, and if those are few, the ops that run closest in time.
+    """
+    ops, names = versions[start].ops, list(versions[start].ops)
+    edges = [(cut.producer, cut.consumer) for cut in versions[start].cuts]
+    edges += ((name, user.name) for name, op in ops.items() for user in consumers(op))
+    pairs = dict.fromkeys(tuple(sorted(edge)) for edge in edges if len(ops.keys() & edge) == 2)
+    for gap in range(1, len(names)):
+        if len(pairs) < MIN_PAIRS:
+            pairs |= dict.fromkeys(tuple(sorted(pair)) for pair in zip(names, names[gap:], strict=False))
+    eager = [(name,) for name, op in ops.items() if not all(each.partitioning.partitions_with(op) for each in versions)]
+    return [*eager, *list(pairs)[:MAX_PAIRS]]
+
+
+def _answers(
+    versions: list[ShownGraph], questions: list[tuple[str, ...]], moves: set[tuple[int, int]], pool: _Pool
+) -> dict[str, list[int]]:
+    known = {each.grouping.rules: each.partitioning for each in versions}
+    stored = [editable(rules) for rules in known]
+    searches = [Remedies(each.partitioning, known, may_fence=each.outline.is_small) for each in versions]
+
+    def answer(ops: tuple[str, ...], setting: int) -> int:
+        found = answers.answer(versions[setting], list(ops), searches[setting])
+        if found.get("rules") in stored:
+            moves.add((setting, stored.index(found["rules"])))
+        else:
+            found.pop("rules", None)  # the page has no such plan to apply
         return pool.add(found)
 
-    questions = [*((op,) for op in versions[start].ops), *_pairs(versions[start])]
-    return {" ".join(ops): [answer(ops, *each) for each in zip(versions, searches, strict=True)] for ops in questions}
+    return {" ".join(ops): [answer(ops, setting) for setting in range(len(versions))] for ops in questions}
 
 
-def _pairs(shown: ShownGraph) -> list[tuple[str, ...]]:
-    """The cuts, costliest first, and the other edges. If those are few, then also the ops that run closest in time."""
-    names = list(shown.ops)
-    edges = [(cut.producer, cut.consumer) for cut in shown.cuts]
-    edges += ((name, user.name) for name, op in shown.ops.items() for user in consumers(op))
-    pairs = dict.fromkeys(tuple(sorted(edge)) for edge in edges if len(shown.ops.keys() & edge) == 2)
-    for gap in range(1, len(names)):
-        if len(pairs) >= MIN_PAIRS:
-            break
-        pairs |= dict.fromkeys(tuple(sorted(pair)) for pair in zip(names, names[gap:], strict=False))
-    return list(pairs)[:MAX_PAIRS]
+def _results(timings: Timings, rows: list[Row | None], pool: _Pool) -> list[dict[str, int]]:
+    """For each setting, given its row. A plot that several settings share is drawn once."""
+    drawn: list[tuple[Result, int]] = []
 
-
-def _change(old: Grouping, new: Grouping, shown: dict[str, list[ShownGraph]], pool: _Pool) -> dict[str, int]:
-    diff = None if old is new else diff_of(old, new)
-    return {name: pool.add(change_part(diff, versions[0])) for name, versions in shown.items()}
-
-
-def _results(timings: Timings, row: Row | None) -> Json:
-    results = {}
-    for name, result in results_of(timings, row).items():
+    def position(result: Result) -> int:
+        for other, at in drawn:
+            if other == result:
+                return at
         figures = {theme: result.plot(dark=theme == "dark") for theme in ("light", "dark")}
-        results[name] = {theme: base64.b64encode(png_of(figure)).decode() for theme, figure in figures.items()}
-        results[name] |= {"width": f"{figures['light'].get_figwidth() * PIXELS_PER_INCH:.0f}", "table": result.table()}
-    return results
+        entry = {theme: base64.b64encode(png_of(figure)).decode() for theme, figure in figures.items()}
+        entry |= {"width": f"{figures['light'].get_figwidth() * PIXELS_PER_INCH:.0f}", "table": result.table()}
+        drawn.append((result, pool.add(entry)))
+        return drawn[-1][1]
+
+    return [{name: position(result) for name, result in results_of(timings, row).items()} for row in rows]

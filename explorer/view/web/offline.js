@@ -2,7 +2,7 @@
 
 export class Offline {
   constructor(archive, show) {
-    Object.assign(this, { archive, show, isLive: false, setting: archive.start, previous: archive.start, levels: {} });
+    Object.assign(this, { archive, show, isLive: false, setting: archive.start, levels: {} });
     [this.graphName] = Object.keys(archive.graphs);
   }
 
@@ -23,8 +23,8 @@ export class Offline {
   }
 
   repaint() {
-    const { sequence, pool, changes } = this.archive;
-    const change = pool[changes[this.previous][this.setting][this.graphName]];
+    const { sequence, pool } = this.archive;
+    const change = pool[this.plan.changes[this.previous]] ?? { moved: [] };
     this.show({ ...this.plan.overview, ...change, sequence, picture: this.pictures[this.depth], nextLevel: this.depth + 1 });
   }
 
@@ -110,6 +110,6 @@ export class Offline {
 
   call(method, ...values) {
     const given = [...values.map((value) => JSON.stringify(value)), `graph="${this.graphName}"`];
-    return `${this.plan.call}.${method}(${given.join(", ")})`;
+    return `program.partition(${this.plan.overview.expression}).${method}(${given.join(", ")})`;
   }
 }

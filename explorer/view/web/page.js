@@ -37,10 +37,15 @@ function controlsOf(app, archive) {
   return [rules, hasChoice && h("div", {}, segments("", graphs, graph, (name) => app.act("graph", { name })))];
 }
 
-function showResult(element, results, chosen) {
-  const { light, dark, width, table } = results[chosen];
+// The chosen tab stays across a change of rules, if the new rules have it.
+function showResults(element, backend, wanted = element.dataset.tab) {
+  const results = backend.archive.results[backend.setting];
+  if (!results) return;
+  const chosen = wanted in results ? wanted : Object.keys(results)[0];
+  element.dataset.tab = wanted ?? chosen;
+  const { light, dark, width, table } = backend.archive.pool[results[chosen]];
   const tab = (name) =>
-    button(".tab", name, () => showResult(element, results, name), { "aria-pressed": String(name === chosen) });
+    button(".tab", name, () => showResults(element, backend, name), { "aria-pressed": String(name === chosen) });
   const figures = h(".scrolls");
   figures.innerHTML = table; // escaped by results/tables.py
   refill(element,
@@ -79,13 +84,12 @@ async function start(main) {
     app.show(overview);
     markFixed(app, backend, note);
     refill(controls, controlsOf(app, archive));
+    showResults(results, backend);
   });
   const app = new App(backend);
   fill(main, controls, app.element, note, results);
   followTheme();
   backend.repaint();
-  const [first] = Object.keys(archive.results);
-  if (first) showResult(results, archive.results, first);
 }
 
 const main = document.querySelector("main");

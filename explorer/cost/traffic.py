@@ -13,6 +13,7 @@ from torch import fx
 from explorer.capture.writes import in_place, is_part_write
 from explorer.explain.diff import Diff, moved_ops
 from explorer.graph.ops import Graph, is_view, specs_of
+from explorer.graph.recipe import LOOKUPS
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.rules import names_for
 from explorer.primitives.graph import PrimitiveGraph
@@ -106,15 +107,22 @@ def _touched(regions: list[Region], touched: Iterable[Region]) -> int:
 
 def _kernel_bytes(primitives: PrimitiveGraph, regions: list[Region], members: Iterable[int]) -> int:
     inside = set(members)
-    touched = []
+    touched, read_back = [], 0
     for number in inside:
         node, base = primitives.nodes[number], regions[number].base
         if node.step and base == number and not node.is_getitem:
-            touched += [regions[ref] for ref in node.step.refs if regions[ref].base not in inside]
+            read = [regions[ref] for ref in node.step.refs]
+            if node.step.primitive in LOOKUPS:
+                table = read[0]
+                read[0] = Region(table.base, number, min(node.step.spec.nbytes, table.nbytes))
+                if table.base in inside:  # a table must be in memory, so it is written and then read
+                    touched.append(regions[table.base])
+                    read_back += read[0].nbytes
+            touched += [region for region in read if region.base not in inside]
         # Views at the end run outside the kernel, which writes the tensor behind them.
         if base in inside and (node.is_returned or not inside.issuperset(node.users)):
             touched.append(regions[base])
-    return _touched(regions, touched)
+    return _touched(regions, touched) + read_back
 
 
 def _eager(p: GroupedGraph) -> _Eager:
@@ -147,14 +155,15 @@ def _reads(p: GroupedGraph, op: fx.Node, aten: PrimitiveGraph, regions: list[Reg
         adds = kind.endswith(("_add", "_reduce")) or "reduce" in op.kwargs or op.args[3:] == (True,)
         replaced = [Region(operands[0].base, aten.value[op], write.nbytes)] if adds else []
         return [] if write.is_done else replaced + operands[1:]
+    if kind in _GATHERS or kind in ("aten.nll_loss_forward", "aten.nll_loss2d_forward"):
+        table, chosen = op.all_input_nodes[0], op if kind in _GATHERS else op.all_input_nodes[1]
+        if specs_of(table) and specs_of(chosen):
+            nbytes = specs_of(chosen)[0].numel * specs_of(table)[0].dtype.itemsize
+            operands[0] = Region(operands[0].base, aten.value[op], min(nbytes, operands[0].nbytes))
+        return operands
     if recipe:
         read = {ref for step in recipe.steps for ref in step.refs}
         return [region for ref, region in enumerate(operands) if ref in read]
     if kind.endswith("_like") or kind.startswith("aten.new_"):
         return operands[1:]
-    if kind in _GATHERS or kind == "aten.nll_loss_forward":
-        table, chosen = op.all_input_nodes[0], op if kind in _GATHERS else op.all_input_nodes[1]
-        if specs_of(table) and specs_of(chosen):
-            nbytes = specs_of(chosen)[0].numel * specs_of(table)[0].dtype.itemsize
-            operands[0] = Region(operands[0].base, aten.value[op], min(nbytes, operands[0].nbytes))
     return operands

@@ -96,5 +96,7 @@ def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
     if not expected.is_floating_point():
         return torch.equal(got, expected)
     precision = max(torch.finfo(expected.dtype).eps * _ROUNDINGS_APART, 1e-5 if expected.itemsize == 4 else 0)
+    if expected.itemsize == 1:  # float8 has no arithmetic
+        got, expected = got.float(), expected.float()
     scale = expected.nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(got, expected, rtol=0, atol=precision * scale, equal_nan=True)

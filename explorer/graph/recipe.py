@@ -12,6 +12,8 @@ import torch
 
 from explorer.graph.spec import TensorSpec
 
+LOOKUPS = ("index_select", "gather")  # the primitives that read only some entries of their first operand, the table
+
 
 class Ref(int):
     """A value in a recipe. Inputs are numbered first, then steps."""
@@ -74,7 +76,17 @@ class Recipe:
 
     @property
     def moved_bytes(self) -> int:
-        return sum(spec.nbytes for spec in self.boundary_specs)
+        """A table counts only the entries that are looked up."""
+        moved = [spec.nbytes for spec in self.boundary_specs]
+        for table in {step.args[0] for step in self.steps if step.primitive in LOOKUPS}:
+            if table < len(self.inputs) and (lookups := self.only_lookups_in(table)):
+                moved[table] = min(moved[table], sum(step.spec.nbytes for step in lookups))
+        return sum(moved)
+
+    def only_lookups_in(self, table: int) -> list[Step]:
+        """The steps that read this value, if it is the table of them all."""
+        readers = [step for step in self.steps if table in step.refs]
+        return readers if all(step.primitive in LOOKUPS and step.args[0] == table for step in readers) else []
 
     @property
     def device(self) -> torch.device:

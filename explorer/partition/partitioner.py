@@ -13,6 +13,7 @@ from explorer.partition.decisions import Decision, Drop, Log, Merge, Trim
 from explorer.partition.grouping import Content, GroupedGraph, Grouping
 from explorer.partition.merging import Groups, Reached
 from explorer.partition.rules import Rules, selects
+from explorer.primitives.foreach import is_foreach
 from explorer.primitives.graph import Node, PrimitiveGraph
 from explorer.primitives.lowered import Lowered
 from explorer.primitives.recorded import Recorded
@@ -142,9 +143,10 @@ def _over_limit(primitives: PrimitiveGraph, groups: Groups, at: int, into: int, 
     a, b = groups.of[into], groups.of[other]
     size, arguments = MAX_PRIMITIVES, MAX_ARGUMENTS
     op = primitives.nodes[at].op
-    # Leave room for the rest of the op being visited, so that the cut falls between ops.
+    # Leave room for the rest of the op being visited, so that the cut falls between ops. The rest of a foreach op
+    # is other tensors' work.
     unvisited = at - primitives.members[op].start
-    if unvisited and op is not primitives.nodes[other].op and not is_view(op):
+    if unvisited and op is not primitives.nodes[other].op and not is_view(op) and not is_foreach(op):
         size -= unvisited
         arguments -= len(op.all_input_nodes)
     if a.size + b.size > size:

@@ -11,7 +11,7 @@ from explorer.graph.ops import kind_name, specs_of
 from explorer.graph.spec import dtype_name
 
 _LIBRARY = "which keeps its library kernel in both op sets"
-_GATHER = "it reads at positions that a tensor holds, which neither op set can; slices and torch.where on a mask fuse"
+_GATHER = "it reads by index in a way that neither op set can; index_select, gather and x[index] fuse"
 _SCATTER = "it writes at positions that a tensor holds, which neither op set can; torch.where on a mask fuses"
 _COMPLEX = "complex numbers do not fuse beyond + - * / and abs; real arithmetic on their two parts would"
 REWRITE = "a formula in plainer ops, such as arithmetic, exp, erf and sums, would fuse"
@@ -29,34 +29,25 @@ _CLAUSES = {
     "it searches a tensor; comparisons with a few fixed values fuse": "searchsorted bucketize isin",
     f"it counts into bins, {_LIBRARY}": "*hist* bincount",
     f"it pools, {_LIBRARY}; where windows do not overlap, a view and then mean or amax fuse": "*_pool?d*",
-    f"it resamples, {_LIBRARY}; for whole factors, nearest is an expand and a reshape, which fuse": (
-        "*upsample* grid_sampler*"
-    ),
+    f"it resamples, {_LIBRARY}; nearest upsampling by whole factors fuses": "*upsample* grid_sampler*",
     f"it copies sliding windows, {_LIBRARY}; windows that do not overlap are a view, which fuses": (
         "im2col col2im unfold*"
     ),
     'it pads by indexing; padding with mode="constant" fuses': "reflection_pad* replication_pad*",
-    "it looks up rows by index, which neither op set can; what follows the lookup can fuse": (
-        "embedding _embedding_bag*"
-    ),
-    "it picks each row's class by index, which neither op set can; a sum under the mask arange == target fuses": (
-        "nll_loss*"
-    ),
+    f"it looks up rows and reduces them, {_LIBRARY}; embedding and then a sum fuse": "_embedding_bag*",
     "it repeats by counts that a tensor holds; one count for all, given as an int, fuses": "repeat_interleave",
     "it works on a diagonal through strides; torch.where on a mask of two aranges fuses": (
         "diagonal* trace eye block_diag"
     ),
     "it writes a slice with a step, which neither op set can; torch.stack and then flatten interleave, and fuse": (
-        "slice_backward slice_scatter"
-    ),
-    "it slices with a step, which neither op set can; for a step of 2, unflatten(-1, (-1, 2)).unbind(-1) fuses": (
-        "slice?with?a?step"
+        "slice_scatter"
     ),
     _SCATTER: "*scatter* *index_put* index_add index_copy index_fill index_reduce put max_unpool* embedding_*",
+    "its indices are masks, or are for dimensions that are apart in memory; one integer index fuses": "index.Tensor",
     _GATHER: "gather take index index_select _unsafe_index _unsafe_masked_index",
     "it sets strides by hand, which neither op set can; view, permute, expand and slices fuse": "as_strided*",
-    "it reverses a dimension, which neither op set can; reverse an input once, before the ops that should fuse": "flip",
-    "it rotates a dimension by indexing; torch.cat of the two slices fuses": "roll",
+    "it reverses dimensions that one lookup cannot reach; a flip of one dimension fuses": "flip",
+    "it rotates too many dimensions for one kernel; a roll of up to three fuses": "roll",
     "it shifts bits, which neither op set can; * and // by a power of two fuse": "*[tlr]_shift __?shift__",
     "it reads the same bytes as another dtype, which neither op set can; .to(dtype) converts, and fuses": "view.dtype",
     "neither op set has an extreme that skips NaN; maximum and minimum fuse": "fmax fmin",

@@ -12,11 +12,16 @@ import torch
 from torch import Tensor
 
 from explorer.primitives.definition import HALVES
+from explorer.primitives.definition import widened as _widened
+from explorer.primitives.float8 import CASTS
+from explorer.primitives.indexing import INDEXING
+from explorer.primitives.losses import LOSSES
 from explorer.primitives.numbers import held_as
+from explorer.primitives.table import slice_window
 from explorer.torch_internals import FMA, decomposition_table, private_ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = INDEXING | LOSSES | CASTS
 
 
 def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -25,10 +30,6 @@ def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
         return decomposition
 
     return register
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in HALVES else x
 
 
 # Views and copies
@@ -78,10 +79,13 @@ def _pad_that_also_crops(x: Tensor, widths: Sequence[int], value: Any = 0) -> Te
 @_decomposes(aten.slice_backward.default)
 def _slice_backward(grad: Tensor, sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
     kept = range(sizes[dim])[start:end:step]
-    if step != 1:
-        return NotImplemented
-    later_dims = len(sizes) - 1 - dim % len(sizes)
-    return aten.constant_pad_nd(grad, [0, 0] * later_dims + [kept.start, sizes[dim] - kept.start - len(kept)])
+    dim, first = dim % len(sizes), kept.start
+    later_dims = [0, 0] * (len(sizes) - 1 - dim)
+    if step != 1 and len(kept) > 1:
+        first, before = slice_window(kept.start, step, len(kept), sizes[dim])
+        spaced = aten.constant_pad_nd(grad.unsqueeze(dim + 1), [*later_dims, before, step - 1 - before])
+        grad = spaced.flatten(dim, dim + 1)
+    return aten.constant_pad_nd(grad, [*later_dims, first, sizes[dim] - first - grad.shape[dim]])
 
 
 @_decomposes(aten.select_backward.default)
@@ -120,19 +124,6 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     raised = (wide - wide.amax(dim, keepdim=True)).exp()
     result = raised * raised.sum(dim, keepdim=True).reciprocal()  # one division a row
     return result if half_to_float else result.to(x.dtype)
-
-
-@_decomposes(aten.nll_loss_backward.default)
-def _nll_loss_backward(
-    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
-) -> Any:
-    """A comparison in place of a scatter, so that the gradient is never written out."""
-    if weight is not None or x.ndim != 2:
-        return NotImplemented
-    is_mean = reduction == 1
-    per_row = torch.where(target != ignored, -(grad / total if is_mean else grad), 0.0)
-    classes = torch.arange(x.shape[1], device=x.device)
-    return torch.where(classes == target.unsqueeze(1), per_row.unsqueeze(1), 0.0)
 
 
 # Normalisation. Per-channel factors are folded first, so each element costs one multiply-add or two.

@@ -14,6 +14,8 @@ NVFUSER_DTYPES = {
     torch.bool: "Bool",
     torch.int32: "Int32",
     torch.int64: "Int",
+    torch.float8_e4m3fn: "Float8_e4m3fn",
+    torch.float8_e5m2: "Float8_e5m2",
     torch.float16: "Half",
     torch.bfloat16: "BFloat16",
     torch.float32: "Float",
@@ -24,6 +26,10 @@ NVFUSER_DTYPES = {
 # nvFuser's Python API has no types for these. They are computed in int32 and wrapped around after each step.
 NARROW_INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16})
 HALVES = frozenset({torch.float16, torch.bfloat16})
+
+
+def widened(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.dtype in HALVES else x
 
 
 class Code(str):

@@ -7,13 +7,16 @@ call must be decomposed further.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from explorer.graph.recipe import Cast
-from explorer.torch_internals import private_ops
+from explorer.primitives.float8 import FLOAT8
+from explorer.primitives.lookups import Positions
+from explorer.torch_internals import UNCHECKED_INDEX, private_ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Leaf = tuple[Any, ...] | None
@@ -26,7 +29,7 @@ def _view(x: Tensor, shape: Sequence[int]) -> Leaf:
 def _slice(x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Leaf:
     kept = range(x.shape[dim])[start:end:step]
     if step != 1 and len(kept) > 1:
-        return ("slice with a step", x)
+        return ("strided_slice", x, dim % x.ndim, kept.start, step, x.shape[dim])
     return ("view_of", x) if len(kept) == x.shape[dim] else ("slice", x, dim % x.ndim, kept.start)
 
 
@@ -37,7 +40,30 @@ def _pad(x: Tensor, widths: Sequence[int], value: Any = 0) -> Leaf:
 
 
 def _to_copy(x: Tensor, *, dtype: torch.dtype | None = None, **_: Any) -> Leaf:
-    return ("clone", x) if dtype in (None, x.dtype) else ("convert_element_type", x, Cast.PROMOTION)
+    if dtype in (None, x.dtype):
+        return ("clone", x)
+    if not FLOAT8 & {x.dtype, dtype}:
+        return ("convert_element_type", x, Cast.PROMOTION)
+    return ("to_float8" if dtype in FLOAT8 else "from_float8", x) if torch.float32 in (x.dtype, dtype) else None
+
+
+def _index_select(table: Tensor, dim: int, index: Tensor, rule: Positions = Positions.FROM_START) -> Leaf:
+    if not table.ndim or index.ndim != 1 or index.dtype not in (torch.int32, torch.int64):
+        return None
+    return ("index_select", table, index, dim % table.ndim, table.shape[dim], rule)
+
+
+def _index(rule: Positions, table: Tensor, indices: Sequence[Tensor | None]) -> Leaf:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    return _index_select(table, *given[0], rule) if len(given) == 1 else None
+
+
+def _gather(table: Tensor, dim: int, index: Tensor, **_: Any) -> Leaf:
+    if not table.ndim or table.ndim != index.ndim:
+        return None
+    dim %= table.ndim
+    fits = all(axis == dim or size == table.shape[axis] for axis, size in enumerate(index.shape))
+    return ("gather", table, index, dim, table.shape[dim], Positions.FROM_START) if fits else None
 
 
 def _var_mean(x: Tensor, dim: Sequence[int] | None = None, *, correction: Any = None, keepdim: bool = False) -> Leaf:
@@ -55,6 +81,10 @@ LEAVES: dict[Any, Callable[..., Leaf]] = {
     aten.view.default: _view,
     private_ops.unsafe_view.default: _view,
     aten.slice.Tensor: _slice,
+    aten.index_select.default: _index_select,
+    aten.index.Tensor: partial(_index, Positions.FROM_EITHER_END),
+    UNCHECKED_INDEX: partial(_index, Positions.OWN),
+    aten.gather.default: _gather,
     aten.constant_pad_nd.default: _pad,
     private_ops.to_copy.default: _to_copy,
     aten.var_mean.correction: _var_mean,

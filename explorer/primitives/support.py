@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +12,14 @@ from torch import fx
 
 from explorer.capture.writes import in_place
 from explorer.graph.ops import Graph, is_getitem, is_view, kind_name, specs_of
-from explorer.graph.recipe import Cast, Recipe, Ref
+from explorer.graph.recipe import LOOKUPS, Cast, Recipe, Ref
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.advice import REWRITE, clause_about, complex_clause
 from explorer.primitives.definition import HALVES
+from explorer.primitives.float8 import FLOAT8
+from explorer.primitives.foreach import arguments_at, for_one_tensor, is_foreach, side_by_side
+from explorer.primitives.indexing import INDEXING
+from explorer.primitives.losses import LOSSES, loss_by_lookup
 from explorer.primitives.recorder import NotFunctionalError, Recorder
 from explorer.primitives.table import NVFUSER, NVPRIMS, PRIMITIVES, objection
 from explorer.torch_internals import FakeTensorMode, pytree
@@ -62,10 +66,11 @@ def verdicts_of(graph: Graph) -> dict[fx.Node, Verdict]:
     known: dict[str, Verdict] = {}  # repeated layers repeat their calls
     verdicts = {}
     for op in graph.ops:
-        inputs = op.all_input_nodes
-        arguments = fx.node.map_arg((op.args, op.kwargs), lambda node, inputs=inputs: Ref(inputs.index(node)))  # type: ignore
+        inputs = {node: Ref(number) for number, node in enumerate(op.all_input_nodes)}
+        arguments = fx.node.map_arg((op.args, op.kwargs), inputs.__getitem__)
         operands = [(specs_of(node), _is_lazy(node)) for node in inputs]
-        key = repr((op.target, arguments, operands, specs_of(op), _used_positions(op), bool(in_place(op))))
+        setting = bool(in_place(op)), bool(loss_by_lookup(op))
+        key = repr((op.target, arguments, operands, specs_of(op), _used_positions(op), setting))
         if key not in known:
             reason = _plain_objection(op, graph.device)
             known[key] = Verdict(NONE, reason) if reason else _try_decomposing(op, arguments, fake_mode)
@@ -109,7 +114,9 @@ def _plain_objection(op: fx.Node, device: torch.device) -> str | None:
     for node in op.all_input_nodes:
         if not (isinstance(node.meta.get("val"), torch.Tensor) and specs_of(node)):
             return "one of its operands is not a dense tensor, and only those fuse"
-    if (own := specs_of(op)[0].device) != device:
+    if is_foreach(op) and not for_one_tensor(op):
+        return "it is not pointwise arithmetic, and keeps its one kernel for many tensors in both op sets"
+    for own in {spec.device for spec in specs_of(op)[: None if is_foreach(op) else 1]} - {device}:
         return f"its result is on {own}, and the partitions run on {device}; keep the work on one device"
     for spec in (spec for node in op.all_input_nodes for spec in specs_of(node)):
         if spec.device != device and (spec.shape or spec.device.type != "cpu"):
@@ -131,13 +138,16 @@ def _try_decomposing(op: fx.Node, arguments: Any, fake_mode: FakeTensorMode) -> 
             return _refused(op, "it has no decomposition into primitives")
         what = "" if "." in missing[0] else "the primitive "
         return _refused(op, f"it needs {what}{missing[0]}, which neither op set has", missing)
+    # Other decompositions take several lookups to do the work of one library kernel.
+    if any(step.primitive in LOOKUPS for step in recipe.steps) and not (op.target in INDEXING or op.target in LOSSES):
+        return _refused(op, "its decomposition looks up its operands by index", ["take"])
     for step in recipe.steps:
         if reason := objection(step, recipe.specs):
             # An empty tensor that only the decomposition has would mean nothing to the user.
             is_internal = not step.spec.numel and all(spec.numel for spec in recipe.boundary_specs)
             return Verdict(NONE, (clause_about(op) if is_internal else complex_clause(op)) or reason)
     largest = max(spec.numel for spec in (*recipe.inputs, *specs_of(op)))
-    if any(step.spec.numel > largest for step in recipe.steps) and not _only_broadcasts(op):
+    if any(step.spec.numel > largest for step in recipe.steps) and not _may_grow(op):
         return _refused(op, "its decomposition works on a larger tensor than the op reads or writes")
     names = ", ".join(step.primitive for step in recipe.steps if step.primitive != "getitem")
     newer = _why_not_nvprims(op, recipe)
@@ -148,9 +158,9 @@ def _refused(op: fx.Node, cause: str, missing: Iterable[str] = ()) -> Verdict:
     return Verdict(NONE, clause_about(op, missing) or f"{cause}; {REWRITE}")
 
 
-def _only_broadcasts(op: fx.Node) -> bool:
-    """Losses broadcast their operands and then reduce, in eager too."""
-    return kind_name(op).endswith("_loss")
+def _may_grow(op: fx.Node) -> bool:
+    """Losses broadcast their operands and then reduce, in eager too. A slice's gradient pads by less than one step."""
+    return kind_name(op).endswith(("_loss", ".slice_backward"))
 
 
 def _why_not_nvprims(op: fx.Node, recipe: Recipe) -> str | None:
@@ -160,7 +170,7 @@ def _why_not_nvprims(op: fx.Node, recipe: Recipe) -> str | None:
     kind = kind_name(op)
     if kind in _SKIPPED_BY_NVPRIMS:
         return "it was on nvprims' list of ops to skip"
-    if kind in _NOT_LOWERED_BY_NVPRIMS:
+    if kind in _NOT_LOWERED_BY_NVPRIMS or op.target in INDEXING or is_foreach(op):
         return "PyTorch 2.0 had no decomposition of it into nvprims"
     if kind == "aten.var_mean" and recipe.inputs[0].dtype in HALVES:
         return "nvprims did not lower the casts of a half-precision var_mean"
@@ -171,15 +181,44 @@ def _decompose(op: fx.Node, arguments: Any) -> Recipe:
     device = specs_of(op)[0].device
     # A 0-dim CPU operand is moved to the device when the partition runs.
     specs = tuple(replace(specs_of(node)[0], device=device) for node in op.all_input_nodes)
+    value = op.meta["val"]
+    wanted = {at: TensorSpec.of(value if at is None else value[at]) for at in _used_positions(op)}
+    if not is_foreach(op):
+        return _recorded(op, loss_by_lookup(op), arguments, specs, wanted)
+    known: dict[str, Recipe] = {}  # many parameters have one shape
+    parts = []
+    for position, spec in wanted.items():
+        assert position is not None
+        operands, args = arguments_at(position, arguments[0])
+        own = tuple(specs[ref] for ref in operands)
+        if (key := repr((args, own, spec))) not in known:
+            known[key] = _recorded(op, for_one_tensor(op), (args, arguments[1]), own, {None: spec})
+        parts.append((operands, known[key]))
+    return side_by_side(specs, parts)
+
+
+def _recorded(
+    op: fx.Node,
+    instead: Callable[..., Any] | None,
+    arguments: Any,
+    specs: tuple[TensorSpec, ...],
+    wanted: Mapping[int | None, TensorSpec],
+) -> Recipe:
+    """The primitives of `op`, or of what is called `instead`. `wanted` has eager's results, by position."""
+    first = wanted[None] if None in wanted else specs_of(op)[0]
     inputs = [spec.empty() for spec in specs]
     args, kwargs = pytree.tree_map(lambda arg: inputs[arg] if type(arg) is Ref else arg, arguments)
-    recorder = Recorder(inputs, device, _cast_reason(op, specs))
-    result = recorder.__torch_dispatch__(op.target, (), args, dict(kwargs))
+    recorder = Recorder(inputs, first.device, _cast_reason(op, specs, first))
+    if instead:
+        with recorder:
+            result = instead(*args, **kwargs)
+    else:
+        result = recorder.__torch_dispatch__(op.target, (), args, dict(kwargs))
 
     outputs: list[Ref] = []
-    for position in _used_positions(op):
-        value, traced = (result, op.meta["val"]) if position is None else (result[position], op.meta["val"][position])
-        spec, ref = TensorSpec.of(traced), recorder.ref(value)
+    for position, spec in wanted.items():
+        value = result if position is None else result[position]
+        ref = recorder.ref(value)
         if tuple(value.shape) != spec.shape:
             raise ValueError
         if value.dtype != spec.dtype:
@@ -203,9 +242,9 @@ def _is_view_of_input(recorder: Recorder, ref: Ref, input_count: int) -> bool:
     return True
 
 
-def _cast_reason(op: fx.Node, operands: tuple[TensorSpec, ...]) -> Cast:
-    kind = kind_name(op)
-    leaves_floats = not specs_of(op)[0].dtype.is_floating_point and any(spec.dtype in HALVES for spec in operands)
-    if leaves_floats or kind in _DISCONTINUOUS or op.kwargs.get("rounding_mode"):
+def _cast_reason(op: fx.Node, operands: tuple[TensorSpec, ...], result: TensorSpec) -> Cast:
+    kind = kind_name(op).replace("_foreach_", "")
+    leaves_floats = not result.dtype.is_floating_point and any(spec.dtype in HALVES for spec in operands)
+    if leaves_floats or result.dtype in FLOAT8 or kind in _DISCONTINUOUS or op.kwargs.get("rounding_mode"):
         return Cast.EXACT
     return Cast.USER if kind in ("aten._to_copy", "aten.copy") or op.kwargs.get("dtype") else Cast.PROMOTION

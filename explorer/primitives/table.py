@@ -12,8 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from explorer.graph.recipe import Recipe, Step
+from explorer.graph.recipe import LOOKUPS, Recipe, Step
 from explorer.graph.spec import TensorSpec, dtype_name
+from explorer.primitives import float8, lookups
 from explorer.primitives.definition import HALVES, NARROW_INTEGERS, Code, cast, data_type, operand, operand_as, ops
 
 NVPRIMS, NVFUSER = "nvprims", "nvfuser"
@@ -200,6 +201,47 @@ def _nv_slice(out: TensorSpec, x: Any, dim: int, start: int) -> Any:
     return ops.slice(x, starts, ends, [1] * len(starts), manual_normalization=True)
 
 
+def slice_window(start: int, step: int, count: int, length: int) -> tuple[int, int]:
+    """Where `count` runs of `step` elements begin, and the place in each run of the one that a slice takes.
+
+    The runs pass the end only if the dimension is too short to hold them.
+    """
+    first = max(min(start, length - count * step), 0)
+    return first, start - first
+
+
+def _strided_slice(out: TensorSpec, x: torch.Tensor, dim: int, start: int, step: int, length: int) -> Any:
+    return torch.ops.aten.slice(x, dim, start, start + (out.shape[dim] - 1) * step + 1, step)
+
+
+def _nv_strided_slice(out: TensorSpec, x: Any, dim: int, start: int, step: int, length: int) -> Any:
+    """nvFuser's slice takes no step. So the dimension is folded into runs, and one element is taken from each."""
+    outer, count, inner = out.shape[:dim], out.shape[dim], out.shape[dim + 1 :]
+    first, place = slice_window(start, step, count, length)
+    if count * step > length:
+        x = ops.pad(x, [0, 0] * len(inner) + [0, count * step - length], operand_as(0, out.dtype))
+    elif count * step < length:
+        x = _nv_slice(out.changed(shape=(*outer, count * step, *inner)), x, dim, first)
+    runs = ops.reshape(x, [*outer, count, step, *inner])
+    return ops.squeeze(_nv_slice(out.changed(shape=(*outer, count, 1, *inner)), runs, dim + 1, place), [dim + 1])
+
+
+def _check_strided_slice(out: TensorSpec, *_: Any) -> str | None:
+    if len(out.shape) < MAX_RANK:
+        return None
+    return f"its step needs one more dimension, and nvFuser stops at rank {MAX_RANK}; merge dimensions"
+
+
+def _lookup(name: str) -> Primitive:
+    run, lower = partial(lookups.in_torch, name), partial(lookups.in_nvfuser, name)
+    return Primitive(name, NVFUSER, run, lower, check=lookups.check)
+
+
+def _float8_cast(name: str, in_torch: Callable[..., Any], in_nvfuser: Callable[..., Any]) -> Primitive:
+    dtypes = float8.FLOAT8 | {torch.float32}
+    return Primitive(name, NVFUSER, in_torch, in_nvfuser, dtypes, float8.check, is_pointwise=True)
+
+
 def _nv_where(out: TensorSpec, condition: Any, a: Any, b: Any) -> Any:
     return ops.where(condition, operand_as(a, out.dtype), operand_as(b, out.dtype))
 
@@ -252,6 +294,10 @@ _ROWS = [
         _broadcast,
         lambda out, x, dims: ops.broadcast_in_dim(x, list(out.shape), list(dims)) if out.shape else x,
     ),
+    Primitive("strided_slice", NVFUSER, _strided_slice, _nv_strided_slice, REALS, _check_strided_slice, is_view=True),
+    *map(_lookup, LOOKUPS),
+    _float8_cast("to_float8", float8.narrow_in_torch, float8.narrow_in_nvfuser),
+    _float8_cast("from_float8", lambda out, x: x.float(), float8.widen_in_nvfuser),
     Primitive("getitem", NVPRIMS, lambda out, pair, at: pair[at], lambda out, pair, at: Code(f"{pair}[{at}]")),
     Primitive("clone", NVPRIMS, lambda out, x: x.clone(), lambda out, x: ops.set(x), ANY, is_pointwise=True),
     Primitive("where", NVPRIMS, lambda out, *args: torch.where(*args).to(out.dtype), _nv_where, is_pointwise=True),

@@ -21,7 +21,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
 )
 
-from explorer.torch_internals import Boxed
+from explorer.torch_internals import NEAREST_UPSAMPLING, Boxed
 
 next_autograd_number = torch.autograd._get_sequence_nr
 copy_each = torch._foreach_copy_
@@ -60,6 +60,22 @@ def meta_gradients() -> Iterator[None]:
             op._dispatch_cache.clear()
 
 
+@contextlib.contextmanager
+def _upsampling_kept_whole() -> Iterator[None]:
+    """Tracing would turn it into indexing, and its gradient into a scatter, neither of which eager runs."""
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    packets = [getattr(torch.ops.aten, name) for name in NEAREST_UPSAMPLING]
+    ops = [op for packet in packets for op in (packet.default, packet.vec)]
+    removed = [(op, key, op.py_kernels.pop(key)) for op in ops for key in keys if key in op.py_kernels]
+    for op in ops:
+        op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for op, key, kernel in removed:
+            op.py_impl(key)(kernel)
+
+
 def aot_trace(
     flat_fn: Callable[..., list[torch.Tensor]],
     tensors: Sequence[torch.Tensor],
@@ -91,6 +107,7 @@ def aot_trace(
 
     settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": True, "backward_pass_autocast": "off"}
     with (
+        _upsampling_kept_whole(),
         torch._functorch.config.patch(settings),  # type: ignore[attr-defined]
         torch._dynamo.config.patch(error_on_nested_fx_trace=False),  # compiled parts are traced through
         # With the setting off, torch leaves the list unset, and backward then refuses retain_graph=True.

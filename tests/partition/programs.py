@@ -62,7 +62,7 @@ _STEPS = [
     lambda a, b: [value * b.cos() for value in a.aminmax(dim=0)],
     lambda a, b: [a.sort(1).values],
     lambda a, b: [a.cummax(0).values],
-    lambda a, b: [a.flip(0)],
+    lambda a, b: [a.cumsum(0)],
     lambda a, b: [a.sin() @ b],
 ]
 

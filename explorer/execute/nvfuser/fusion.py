@@ -49,7 +49,7 @@ class Fusion:
 def with_views_as_strides(fusion: Fusion, *, broadcasts: bool = False) -> Fusion:
     """Views of an input become inputs with other strides, which leaves a plainer fusion."""
     recipe = fusion.recipe
-    kinds = ("view", "slice", "transpose", "squeeze", *(["broadcast_in_dim"] if broadcasts else []))
+    kinds = ("view", "slice", "strided_slice", "transpose", "squeeze", *(["broadcast_in_dim"] if broadcasts else []))
     metas = {number: replace(spec, device=torch.device("meta")).empty() for number, spec in enumerate(recipe.inputs)}
     windows = dict(enumerate(fusion.reads))
     for ref, step in recipe.numbered():

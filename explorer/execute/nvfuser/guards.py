@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from explorer.execute.casts import CONVERT
-from explorer.graph.recipe import Recipe, Ref, Step
+from explorer.graph.recipe import LOOKUPS, Recipe, Ref, Step
 from explorer.primitives.definition import HALVES, Code, data_type, operand, ops
 from explorer.primitives.table import PRIMITIVES
 
@@ -31,6 +31,18 @@ def could_lose_nan(recipe: Recipe, extreme: Ref) -> bool:
         if later.primitive in ("pow", "sign") or not later.spec.dtype.is_floating_point or without_nan & {*later.refs}:
             without_nan.add(ref)
     return bool(from_extreme & without_nan)
+
+
+def needs_own_table(recipe: Recipe, step: Step) -> bool:
+    """Whether this is a lookup that must be cut from its table.
+
+    A table must be an input of its kernel. If the kernel also walks along the dimension that is looked up, as in
+    `x + x.flip(0)`, nvFuser takes the two for one.
+    """
+    if step.primitive not in LOOKUPS:
+        return False
+    ways = {(lookup.primitive, lookup.args[2]) for lookup in recipe.only_lookups_in(step.args[0])}
+    return step.args[0] >= len(recipe.inputs) or len(ways) != 1
 
 
 def rounds_twice(recipe: Recipe, step: Step) -> bool:

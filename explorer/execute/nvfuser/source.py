@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.fusion import Fusion, Window
-from explorer.execute.nvfuser.guards import could_lose_nan, rounds_twice, through_float32
+from explorer.execute.nvfuser.guards import could_lose_nan, needs_own_table, rounds_twice, through_float32
 from explorer.graph.recipe import Recipe, Step
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS, Code, call, cast, data_type, operand_as, ops
@@ -62,11 +62,11 @@ def definition_source(fusion: Fusion, name: str) -> str:
     for step in recipe.steps:
         if PRIMITIVES[step.primitive].is_reduction:
             reducers.setdefault(step.args[0], set()).add(step.primitive)
-    resized = {step.args[0] for step in recipe.steps if step.primitive in ("slice", "pad")}
+    resized = {step.args[0] for step in recipe.steps if step.primitive in ("slice", "strided_slice", "pad")}
     depth = [0] * len(recipe.inputs)  # slices and pads in a row, since the last cut
     for ref, step in recipe.numbered():
         args = step.bind(names)
-        is_resize = step.primitive in ("slice", "pad")
+        is_resize = step.primitive in ("slice", "strided_slice", "pad")
         depth.append(max((depth[source] for source in step.refs), default=0) + is_resize)
         if PRIMITIVES[step.primitive].is_reduction and len(reducers[step.args[0]]) > 1:
             args[0] = ops.set(args[0])  # nvFuser pads an operand with one reduction's identity, so each needs a copy
@@ -74,6 +74,8 @@ def definition_source(fusion: Fusion, name: str) -> str:
             args[0] = ops.set(args[0])
         elif rounds_twice(recipe, step):
             args[0] = through_float32(args[0])
+        elif needs_own_table(recipe, step):
+            args[0] = ops.segment_set(args[0])
         value = in_nvfuser(step, args)
         if step.primitive == "normal":  # nvFuser takes the logarithm of 0 where torch takes that of 1, and draws 0
             lines.append(f"{names[ref]} = {value}")

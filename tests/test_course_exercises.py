@@ -23,6 +23,7 @@ RIGHT = [
     (6, "count = 2"),
     (7, "def rewritten(x): y = x.tanh() * 2; return torch.where(y.sum() > 0, y.exp() + 1, y.sin() - 1)"),
     (8, ROTARY),
+    (8, ROTARY.replace("x.float().unflatten(-1, (-1, 2)).unbind(-1)", "x[..., ::2], x[..., 1::2]")),
 ]
 WRONG = [
     (1, "rules = explorer.Rules()", "still fused"),
@@ -46,11 +47,6 @@ WRONG = [
     (6, "count = 1", "Too few"),
     (7, "rewritten = branchy", "torch.where"),
     (7, "def rewritten(x): return (x.tanh() * 2).exp() + 1", "results differ"),
-    (
-        8,
-        ROTARY.replace("x.float().unflatten(-1, (-1, 2)).unbind(-1)", "x[..., ::2], x[..., 1::2]"),
-        "slice with a step",
-    ),
     (8, "real_rotary = rotary", "view_as_complex"),
     (8, ROTARY.replace("a * cos - b", "a * cos + b"), "results differ"),
 ]

@@ -72,7 +72,7 @@ def only_nvprims(fn, original):
 def one_partition(fn, original):
     x = torch.randn(64, 64)
     _same_results(fn, original, x)
-    plan = explorer.capture(fn, x).partition()
+    plan = explorer.capture(fn, x).partition(Rules(ops="nvprims"))
     count, eager = len(_forward(plan)["partitions"]), _eager_ops(plan)
     if count != 1 or len(eager) > 1:
         raise Hint(

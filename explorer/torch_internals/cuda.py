@@ -29,8 +29,7 @@ def allocations_traced() -> Iterator[list[tuple[int, int]]]:
             stack.callback(torch.cuda.memory._record_memory_history, None)
         marker = torch.empty(1, device=stream.device)
         yield events
-        # A pool that does not exist spares it from listing every block.
-        trace = torch._C._cuda_memorySnapshot((2**31, 2**31))["device_traces"][stream.device_index]  # type: ignore[call-arg]
+        trace = torch.cuda.memory._snapshot()["device_traces"][stream.device_index]
     for entry in trace:
         if entry["action"] in ("alloc", "free_requested") and entry["stream"] == stream.cuda_stream:
             events.append((entry["addr"], entry["size"] if entry["action"] == "alloc" else 0))

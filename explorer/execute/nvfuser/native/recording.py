@@ -55,16 +55,16 @@ def recorded(run: Run, inputs: Sequence[torch.Tensor]) -> Recording:
     inputs = _apart(inputs)
     graph, stream = torch.cuda.CUDAGraph(keep_graph=True), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())  # a capture resets the random state that graphs share
+    given = [Block(t.data_ptr(), _span_bytes(t), Place(at, 0)) for at, t in enumerate(inputs)]
     results: list[torch.Tensor] = []
     try:
         with torch.cuda.stream(stream), _capturing(graph), allocations_traced() as events:
             results.extend(run(inputs))
-        work, outputs = work_in(graph.raw_cuda_graph()), [tensor.data_ptr() for tensor in results]
+        # While the graph lives, since the random state that it points to goes with it.
+        return placed(work_in(graph.raw_cuda_graph()), given, [tensor.data_ptr() for tensor in results], events)
     finally:
         del graph, results
         torch.cuda.empty_cache()  # nothing else can use what the capture allocated
-    given = [Block(t.data_ptr(), _span_bytes(t), Place(at, 0)) for at, t in enumerate(inputs)]
-    return placed(work, given, outputs, events)
 
 
 def placed(

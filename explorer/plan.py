@@ -8,6 +8,7 @@ from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from explorer.cost.groups import Group, all_groups
 from explorer.cost.saved import Saved, all_saved
 from explorer.cost.traffic import Traffic, diff_of, total
 from explorer.errors import ExplorerError
@@ -79,6 +80,10 @@ class Plan:
     def cuts(self) -> list[Cut]:
         """Every edge that enters or leaves a partition from or to another op, costliest first."""
         return sorted((cut for p in self._grouping.graphs.values() for cut in cuts(p)), key=lambda cut: -cut.bytes)
+
+    def groups(self) -> list[Group]:
+        """What runs, in order: each partition or generated kernel, and each other op that launches one."""
+        return all_groups(self._grouping)
 
     def traffic(self) -> Traffic:
         """Bytes to and from memory in eager and under this plan, predicted from shapes."""

@@ -57,26 +57,32 @@ def traffic(p: GroupedGraph) -> Traffic:
     return _TRAFFIC[p]
 
 
+def unfused_bytes(p: GroupedGraph) -> dict[fx.Node, int]:
+    """What each op moves outside the partitions: all of its bytes, or those of the primitives that it left there."""
+    regions, found = regions_of(p.primitives), {}
+    for op, nbytes in _eager(p).op_bytes.items():
+        members = p.primitives.members[op]
+        strays = [number for number in members if number not in p.partition_of]
+        if len(strays) == len(members):
+            found[op] = nbytes
+        elif any(regions[number].base == number for number in strays):
+            found[op] = sum(_kernel_bytes(p.primitives, regions, [number]) for number in strays)
+    # Eager's op writes straight to a view. Ours makes a new tensor, which is then copied there.
+    return found | {op: 2 * write.nbytes for op, write in writes_in_place(p.primitives).items() if is_part_write(op)}
+
+
 def _predicted(p: GroupedGraph) -> Traffic:
     eager, regions = _eager(p), regions_of(p.primitives)
     fused = [_kernel_bytes(p.primitives, regions, members) for members in p.partitions]
     replaced = [0] * len(fused)
-    # Eager's op writes straight to a view. Ours makes a new tensor, which is then copied there.
-    outside = sum(2 * write.nbytes for op, write in writes_in_place(p.primitives).items() if is_part_write(op))
     for op, nbytes in eager.op_bytes.items():
         members = p.primitives.members[op]
         places = Counter(p.partition_of.get(number) for number in members if regions[number].base == number)
-        if not any(number in p.partition_of for number in members):
-            outside += nbytes
-            continue
         for id_, count in places.items():  # a split op is shared out by its primitives
             if id_ is not None:
                 replaced[id_] += nbytes * count // places.total()
-        if None in places:
-            strays = (number for number in members if number not in p.partition_of)
-            outside += sum(_kernel_bytes(p.primitives, regions, [number]) for number in strays)
     by_partition: dict[int | tuple[str, int], tuple[int, int]] = dict(enumerate(zip(replaced, fused, strict=True)))
-    return Traffic(sum(eager.op_bytes.values()), outside + sum(fused), eager.floor, by_partition)
+    return Traffic(sum(eager.op_bytes.values()), sum(unfused_bytes(p).values()) + sum(fused), eager.floor, by_partition)
 
 
 def total(grouping: Grouping) -> Traffic:

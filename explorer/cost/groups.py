@@ -1,0 +1,106 @@
+"""What runs, in order: each partition or generated kernel, and each op that is left to launch its own."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import fx
+
+from explorer.cost.traffic import traffic, unfused_bytes
+from explorer.graph.ops import is_view, kind_name
+from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.torch_internals import pytree
+from explorer.wording import format_bytes
+
+KINDS = ("matmul", "convolution", "attention", "fused", "eager")
+_MATMULS = frozenset(
+    f"aten.{name}"
+    for name in "mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation _int_mm _scaled_mm _grouped_mm".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Group:
+    """`kind` is "fused", "matmul", "convolution", "attention" or "eager". `ops` are names, and `bytes` is predicted.
+
+    A fused group has the number of its `partition`.
+    """
+
+    graph: str
+    kind: str
+    ops: tuple[str, ...]
+    bytes: int
+    partition: int | None = None
+    numbers: tuple[int, ...] = field(default=(), compare=False)  # its nodes in the primitive graph
+
+    def __repr__(self) -> str:
+        name = self.kind if self.partition is None else f"{self.kind} P{self.partition}"
+        return f"<{self.graph} {name}: {', '.join(self.ops)}; {format_bytes(self.bytes)}>"
+
+
+class Groups(list[Group]):
+    """A list that prints one group to a line, so that a failed assertion about it can be read."""
+
+    def __repr__(self) -> str:
+        return "[" + ",\n ".join(map(repr, self)) + "]"
+
+
+def kind_of(op: fx.Node) -> str:
+    """The kind of an op that runs by itself."""
+    name = kind_name(op)
+    if name in _MATMULS:
+        return "matmul"
+    if name.startswith("aten.") and "convolution" in name:
+        return "convolution"
+    return "attention" if "attention" in name or "scaled_dot_product" in name else "eager"
+
+
+def gives_tensor(op: fx.Node) -> bool:
+    return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(op.meta.get("val")))
+
+
+def all_groups(grouping: Grouping) -> Groups:
+    return Groups(group for p in grouping.graphs.values() for group in groups_of(p))
+
+
+_GROUPS: WeakKeyDictionary[GroupedGraph, list[Group]] = WeakKeyDictionary()
+
+
+def groups_of(p: GroupedGraph) -> list[Group]:
+    if p not in _GROUPS:
+        _GROUPS[p] = list(_groups(p))
+    return _GROUPS[p]
+
+
+def _groups(p: GroupedGraph) -> Iterator[Group]:
+    unfused, name = dict(unfused_bytes(p)), p.graph.name
+    for number in _running_order(p):
+        op = p.primitives.nodes[number].op
+        if (id_ := p.partition_of.get(number)) is not None:
+            if nbytes := traffic(p).partitions[id_][1]:
+                ops = tuple(each.name for each in p.partition_ops[id_])
+                yield Group(name, "fused", ops, nbytes, id_, p.partitions[id_])
+        elif not is_view(op) and (nbytes := unfused.pop(op, 0)) and gives_tensor(op):
+            numbers = tuple(each for each in p.primitives.members[op] if each not in p.partition_of)
+            yield Group(name, kind_of(op), (op.name,), nbytes, None, numbers)
+
+
+def _running_order(p: GroupedGraph) -> Iterator[int]:
+    """Each node outside the partitions, and each partition's first, as early as its operands allow."""
+    firsts = [min(members) for members in p.partitions]
+    unit = [firsts[p.partition_of[n]] if n in p.partition_of else n for n in range(len(p.primitives.nodes))]
+    order: TopologicalSorter[int] = TopologicalSorter()
+    for own, node in zip(unit, p.primitives.nodes, strict=True):
+        order.add(own, *(unit[source] for source in node.inputs if unit[source] != own))
+    order.prepare()
+    ready: list[int] = []
+    while order.is_active():
+        for number in order.get_ready():
+            heapq.heappush(ready, number)
+        yield (number := heapq.heappop(ready))
+        order.done(number)

@@ -1,0 +1,76 @@
+"""The GPUs that can be named, with the figures of their makers' data sheets."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from explorer.errors import ExplorerError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Card:
+    """Rates are dense and per second. `tf32_flops` is None where the tensor cores take no float32."""
+
+    name: str
+    capability: tuple[int, int]
+    sms: int
+    memory: int  # bytes
+    l2_bytes: int
+    bandwidth: float
+    half_flops: float  # on the tensor cores, summed in float32
+    tf32_flops: float | None
+    float_flops: float
+    double_flops: float
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _card(name: str, cc: int, sms: int, gib: int, l2_mib: int, gb_per_s: int, *tflops: float) -> Card:
+    half, tf32, single, double = (rate * 1e12 for rate in tflops)
+    return Card(name, divmod(cc, 10), sms, gib << 30, l2_mib << 20, gb_per_s * 1e9, half, tf32 or None, single, double)
+
+
+# A name with no suffix is the SXM board, where there is one.
+CARDS = (
+    _card("T4", 75, 40, 16, 4, 320, 65, 0, 8.1, 0.25),
+    _card("V100", 70, 80, 32, 6, 900, 125, 0, 15.7, 7.8),
+    _card("A10", 86, 72, 24, 6, 600, 125, 62.5, 31.2, 0.49),
+    _card("A100", 80, 108, 80, 40, 2039, 312, 156, 19.5, 19.5),
+    _card("A100 40GB", 80, 108, 40, 40, 1555, 312, 156, 19.5, 19.5),
+    _card("L4", 89, 58, 24, 48, 300, 121, 60, 30.3, 0.47),
+    _card("L40S", 89, 142, 48, 96, 864, 362, 183, 91.6, 1.4),
+    _card("RTX 3090", 86, 82, 24, 6, 936, 71, 35.6, 35.6, 0.56),
+    _card("RTX 4090", 89, 128, 24, 72, 1008, 165, 82.6, 82.6, 1.3),
+    _card("H100", 90, 132, 80, 50, 3350, 989, 495, 67, 67),
+    _card("H100 PCIe", 90, 114, 80, 50, 2000, 756, 378, 51, 51),
+    _card("H100 NVL", 90, 132, 94, 50, 3900, 835, 418, 60, 60),
+    _card("H200", 90, 132, 141, 50, 4800, 989, 495, 67, 67),
+    _card("B200", 100, 148, 180, 126, 7700, 2250, 1100, 75, 37),
+)
+# Words that come with a card's name and do not make it another card.
+_FILLER = re.compile(r"nvidia|geforce|tesla|rtx|gpu|tensor|core|hbm\d?e?|sxm\d?|pcie|nvl|\d+gb")
+_WORDS = re.compile(rf"{_FILLER.pattern}|[a-z]?\d+(?:s\b)?|[a-z]+")
+
+
+def card_named(text: object) -> Card:
+    """Takes "H100", "h100-sxm", "rtx4090", or what torch.cuda.get_device_name() gives."""
+    if isinstance(text, Card):
+        return text
+    typed = _words(text) if isinstance(text, str) else set()
+    fits = [card for card in CARDS if _model(typed) == _model(own := _words(card.name)) and own - {"rtx"} <= typed]
+    if not fits:
+        names = [card.name for card in CARDS]
+        close = did_you_mean(str(text).strip().upper(), names)
+        raise ExplorerError(f"gpu={text!r} is not a known card. Those known are {', '.join(names)}.{close}")
+    return max(fits, key=lambda card: len(card.name))
+
+
+def _words(text: str) -> set[str]:
+    text = re.sub(r"(\d+)\s*gi?b?\b", r"\1gb", text.lower().replace("_", " "))
+    return set(_WORDS.findall(re.sub(r"\b([a-z])[\s-]+(?=\d)", r"\1", text)))
+
+
+def _model(words: set[str]) -> set[str]:
+    return {word for word in words if not _FILLER.fullmatch(word)}

@@ -14,7 +14,7 @@ from explorer.view.notebook.kernel import main_loop
 
 _HTML = """<div class="fx-snapshot">
 <style>.jp-OutputArea-child:has(.fx-snapshot) + :not(:has(.fx-widget)) {{ display: none; }}</style>
-<p>This is a picture of the widget as it was last shown. Run the cell to use it.</p>
+<p>The widget is not running, and this is a picture of it. Run the cell to use it.</p>
 <img alt="The graph and its partitions" src="data:image/svg+xml;base64,{}">
 </div>"""
 

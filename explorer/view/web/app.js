@@ -32,7 +32,7 @@ export class App {
     this.notice = h("p.notice", { hidden: true, "aria-live": "assertive" });
     this.legend = h(".legend");
     this.tabs = h(".tabs");
-    this.panel = h(".panel", { tabindex: -1 });
+    this.panel = h(".panel", { tabindex: -1, onscroll: () => (this.isScrolled = this.panel.scrollTop > 0) });
     this.stage = h(".stage", {},
       h(".canvas", {}, this.toolbar.element, this.graph.element, this.sequence.ending),
       h("aside.side", {}, this.tabs, this.panel),
@@ -48,8 +48,8 @@ export class App {
 
   resized() {
     if (!this.graph.element.clientWidth) return;
-    if (this.isPlaced) this.graph.viewport.apply();
-    else this.graph.viewport.open();
+    this.graph.viewport.resized();
+    if (!this.isPlaced) this.graph.viewport.open();
     this.isPlaced = true;
   }
 

@@ -4,6 +4,8 @@ import { cutButton, opChip } from "./details.js";
 import { button, h, plural } from "./dom.js";
 
 const MAX_ROWS = 300;
+const FIRST_ROWS = 20;
+const REST_DELAY = 200; // milliseconds
 
 export function partitionsTab(app) {
   const { partitions } = app.overview;
@@ -26,12 +28,16 @@ export function partitionsTab(app) {
     return h("th", { "aria-sort": direction, title: help }, button("", title, sort));
   });
   const selected = app.selection && app.partitionOf(app.selection);
-  const rows = sorted.slice(0, MAX_ROWS).map((row) => {
+  const rowOf = (row) => {
     const cells = columns.map(([, name, text]) => h("td", {}, name === "id" ? h("button", {}, text(row)) : text(row)));
     const isSelected = row.id === selected;
     return h("tr", { onclick: () => app.jumpToPartition(row.id, true), "aria-current": isSelected && "true" }, cells);
-  });
-  return [h("table.table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, rows)), rest(rows.length, sorted.length)];
+  };
+  // Laying out every row takes longer than all the rest of a toggle, so those out of sight come after the paint.
+  const first = app.isScrolled ? MAX_ROWS : FIRST_ROWS;
+  const body = h("tbody", {}, sorted.slice(0, first).map(rowOf));
+  setTimeout(() => body.isConnected && body.append(...sorted.slice(first, MAX_ROWS).map(rowOf)), REST_DELAY);
+  return [h("table.table", {}, h("thead", {}, h("tr", {}, head)), body), rest(MAX_ROWS, sorted.length)];
 }
 
 export function cutsTab(app) {

@@ -8,15 +8,21 @@ const DRAG_THRESHOLD = 4;
 
 export class Viewport {
   constructor(surface, content) {
-    Object.assign(this, { surface, content, x: 0, y: MARGIN, scale: 1, size: { width: 1, height: 1 } });
+    Object.assign(this, { surface, content, x: 0, y: MARGIN, scale: 1, middle: 0, size: { width: 1, height: 1 } });
     this.dragged = false;
     surface.addEventListener("pointerdown", (event) => this.drag(event));
     surface.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
   }
 
   apply() {
-    const left = this.surface.clientWidth / 2 + this.x - (this.size.width * this.scale) / 2;
+    const left = this.middle + this.x - (this.size.width * this.scale) / 2;
     this.content.setAttribute("transform", `translate(${left} ${this.y}) scale(${this.scale})`);
+  }
+
+  // Measured here and not in apply, where it would force a layout in the middle of every repaint.
+  resized() {
+    this.middle = this.surface.clientWidth / 2;
+    this.apply();
   }
 
   fittingScale() {

@@ -19,6 +19,7 @@ import explorer
 from explorer import ExplorerError, ExplorerWarning, Rules
 from explorer.execute.kernel import Executor
 from explorer.results.values import Kernel
+from explorer.view.notebook.controls import in_words_of_controls
 
 QUICKLY = {"executor": "aten", "in_process": True}
 
@@ -249,6 +250,22 @@ def test_a_sweeps_error_shows_once_beside_its_button_and_names_the_controls():
     assert list(descendants(widget)).count(message) == list(descendants(widget._results.tabs)).count(message) == 1
 
 
+def test_a_sweep_that_cannot_resize_the_inputs_gives_the_call_to_make():
+    widget = explorer.explore(lambda x: x.view(2, 2).sin(), torch.ones(4))
+    control(widget, "in this process").value = True
+    press(widget, "Sweep sizes")
+    assert re.search(r"leading dimension.*widget\.plan in a cell.*plan\.sweep\(lambda", widget._runner.message.value)
+
+
+@pytest.mark.parametrize(("name", "value"), [("cuda_graph", True), ("Executor", "nvfuser")])
+def test_an_option_that_cannot_run_here_is_named_as_its_control(widget, name, value):
+    control(widget, "in this process").value = True
+    control(widget, name).value = value
+    press(widget, "Run")
+    message = widget._runner.message.value
+    assert name in message and not re.search(r"executor=|=True", message)
+
+
 def test_the_rules_to_copy_need_only_import_explorer(widget):
     widget.rules = Rules(views="trim", eager=["aten.silu"])
     assert eval(widget._channel.overview["expression"], {"explorer": explorer}) == widget.rules
@@ -303,8 +320,9 @@ def test_a_fallback_is_marked_with_its_error_and_repro(widget):
     def build(*_args, **_kwargs):
         raise RuntimeError("no <kernel> today")
 
-    with pytest.warns(ExplorerWarning):
+    with pytest.warns(ExplorerWarning) as warned:
         widget.run(executor=Executor("broken", build), in_process=True)
+    assert "Click the partition" in in_words_of_controls(str(warned[0].message))
     overview = widget._channel.overview
     assert "fx-fallback" in overview["picture"]["svg"] and "fell back" in overview["summary"]["warning"]
     assert "no <kernel> today" in ask(widget, "partition", id=0)["error"]

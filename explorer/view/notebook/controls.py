@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
-from explorer.errors import ExplorerError
+from explorer.errors import Advised, ExplorerError
 from explorer.execute.kernel import EXECUTORS
 from explorer.partition.rules import Rules
 from explorer.view.data.rule_help import RULE_CHOICES
@@ -34,16 +34,19 @@ def styled(widget: W, *names: str) -> W:
 
 
 def message_of(error: Exception) -> str:
+    if isinstance(error, Advised) and error.argument in RUN_FLAGS:
+        return f'{error.cause} Tick "{RUN_FLAGS[error.argument][0]}" and try again.'
+    if isinstance(error, Advised):
+        return f"{error.cause} There is no control for this, so use widget.plan in a cell. {error.advice}"
     return str(error) if isinstance(error, ExplorerError) else f"{type(error).__name__}: {error}"
 
 
 def in_words_of_controls(text: str) -> str:
     """Messages are written for a call, and name its arguments."""
     for name, (label, _) in RUN_FLAGS.items():
-        text = text.replace(f"Pass {name}=True", f'Tick "{label}"').replace(f"{name}=True", f'the "{label}" box')
+        text = text.replace(f"{name}=True", f'"{label}"')
     text = re.sub(r"The compiled callable's .*", "Click the partition for the whole error and a repro script.", text)
-    text = re.sub(r'executor="(\w+)"', r"Executor: \1", text)
-    return re.sub(r"(?m)(?:^|(?<=[.:] ))the (?=\")", "The ", text).replace("plan.sweep(", "widget.plan.sweep(")
+    return re.sub(r'executor="(\w+)"', r"Executor: \1", text)
 
 
 class RuleControls:

@@ -55,6 +55,13 @@ def test_a_toggle_changes_the_partitions_and_keeps_viewport_and_selection(notebo
     assert notebook.value("widget.rules.ops") == "nvprims"
 
 
+def test_a_small_graph_stays_whole_when_a_toggle_makes_it_taller(show):
+    screen = show(HALVES)
+    screen.press("nvprims")
+    expect(screen.boxes).to_have_count(2)
+    assert screen.shows(screen.surface.locator(".fx-picture"))
+
+
 def test_cancel_and_then_run_shows_the_plot(notebook, show):
     screen = show(HALVES)
     screen.root.get_by_label("Executor").select_option("aten")
@@ -155,7 +162,7 @@ def test_expand_search_and_sort_in_a_model(show):
     screen.surface.locator(".fx-box-title .fx-close").click()
     expect(folds).to_contain_text("layers.0–11 ×12")
 
-    for typed, found in ((" SILU_9 ", "silu_9"), ("layers.1.norm", "native_layer_norm_1"), ("softmax(-1)", "view_")):
+    for typed, found in ((" SILU_9 ", "silu_9"), ("layers.1.up", "addmm_3"), ("softmax(-1)", "addmm_25")):
         screen.search(typed)
         screen.expect_marked("selected", [found])
         expect(screen.root.locator(".fx-app")).to_have_attribute("aria-busy", "false")
@@ -168,6 +175,18 @@ def test_expand_search_and_sort_in_a_model(show):
     screen.press("Id")
     screen.press("Id")
     expect(screen.panel.locator("tbody tr").last).to_contain_text("P0")
+
+
+def test_a_long_table_of_partitions_fills_in_and_keeps_its_place_over_a_toggle(show):
+    screen = show(STACK.replace("12", "30"))
+    rows = screen.panel.locator("tbody tr")
+    count = int(re.search(r"(\d+) partitions", screen.summary.inner_text())[1])
+    expect(rows).to_have_count(count)
+    rows.last.scroll_into_view_if_needed()
+    scrolled = screen.panel.evaluate("panel => panel.scrollTop")
+    screen.root.get_by_label("Single-op fusion").check()
+    expect(screen.summary).to_contain_text("single_op=True")
+    assert screen.panel.evaluate("panel => panel.scrollTop") == scrolled > 0
 
 
 def test_two_widgets_keep_their_own_rules_and_selection(show):

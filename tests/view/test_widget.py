@@ -18,6 +18,7 @@ from view.programs import gated, gated_inputs, halves
 import explorer
 from explorer import ExplorerError, ExplorerWarning, Rules
 from explorer.execute.kernel import Executor
+from explorer.measure.wall import NOISY_NOTE
 from explorer.results.values import Kernel
 from explorer.view.notebook.controls import in_words_of_controls
 
@@ -260,6 +261,7 @@ def test_a_sweep_that_cannot_resize_the_inputs_gives_the_call_to_make():
 @pytest.mark.parametrize(("name", "value"), [("cuda_graph", True), ("Executor", "nvfuser")])
 def test_an_option_that_cannot_run_here_is_named_as_its_control(widget, name, value):
     control(widget, "in this process").value = True
+    control(widget, "Executor").value = "aten"
     control(widget, name).value = value
     press(widget, "Run")
     message = widget._runner.message.value
@@ -327,6 +329,14 @@ def test_a_fallback_is_marked_with_its_error_and_repro(widget):
     assert "fx-fallback" in overview["picture"]["svg"] and "fell back" in overview["summary"]["warning"]
     assert "no <kernel> today" in ask(widget, "partition", id=0)["error"]
     assert "import" in ask(widget, "code", id=0)["Repro"]["html"]
+
+
+def test_the_summary_says_when_its_time_is_unreliable(widget):
+    timings = widget.run(**QUICKLY)
+    for notes, warning in [((), ""), ((NOISY_NOTE,), "⚠ unreliable times")]:
+        widget.clear_timings()
+        widget._record(replace(timings, notes=notes))
+        assert widget._channel.overview["summary"]["warning"] == warning
 
 
 def test_kernels_and_cuda_source_are_shown_once_a_run_has_them(widget):

@@ -29,9 +29,8 @@ def index(shown: ShownGraph) -> Json:
     ops = []
     for op in graph.ops:
         origin = graph.origins.get(op.name)
-        ops.append(
-            [op.name, target_name(op), origin.module if origin else "", origin and places[origin.file, origin.line]]
-        )
+        module, place = (origin.module, places[origin.file, origin.line]) if origin else ("", None)
+        ops.append([op.name, target_name(op), module, place, is_view(op)])
     return {"ops": ops, "places": [[str(origins[place]), origins[place].text()] for place in places]}
 
 

@@ -27,8 +27,12 @@ def summary_of(shown: ShownGraph) -> dict[str, str]:
         what = f"wall time, {shown.scope}," if shown.scope else "wall time"
         how = ", ".join([row.executor, *(name for name in LEVERS if row.options and row.options[name])])
         summary["time"] = f"{timings.provenance} {what} {before} → {after} ({how}, {timings.hardware})"
-        fallbacks = f"⚠ {counted(len(row.fallbacks), 'partition')} fell back to eager" if row.fallbacks else ""
-        summary["warning"] = "; ".join(filter(None, ["⚠ wrong result" if row.is_wrong else "", fallbacks]))
+        troubles = {
+            "wrong result": row.is_wrong,
+            f"{counted(len(row.fallbacks), 'partition')} fell back to eager": row.fallbacks,
+            "unreliable times": any(note.startswith("UNRELIABLE") for note in timings.notes),
+        }
+        summary["warning"] = "; ".join(f"⚠ {text}" for text, holds in troubles.items() if holds)
     return summary
 
 

@@ -77,8 +77,9 @@ export class App {
       this.selection = null;
       this.code.hide();
       this.search.reset();
-      this.graph.viewport.open();
     }
+    // A small graph stays whole as it grows, unless the user has chosen a part of it.
+    if (isNewGraph || (isNewPlan && overview.isSmall && !this.graph.viewport.isMoved)) this.graph.viewport.open();
     if (isNewPlan) {
       this.problem.hidden = true;
       this.path = [];

@@ -44,7 +44,8 @@ export function matches(index, typed) {
   const text = typed.trim().toLowerCase().replace(/^torch\.ops\./, "");
   if (!text) return [];
   const line = text.match(/^(?:line\s*|:)?(\d+)$/)?.[1];
-  const rows = index.ops.map(([name, target, module, place]) => {
+  const viewsLast = index.ops.toSorted((a, b) => a[4] - b[4]); // or a module would open at its weight's transpose
+  const rows = viewsLast.map(([name, target, module, place]) => {
     const [where, code] = index.places[place] ?? ["", ""];
     return { name, fields: [name, target, module, where, code].map((field) => field.toLowerCase()) };
   });

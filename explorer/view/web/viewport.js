@@ -33,6 +33,7 @@ export class Viewport {
 
   fit(least = 0) {
     this.scale = Math.max(this.fittingScale(), least);
+    this.isMoved = false;
     this.x = 0;
     this.y = Math.max(MARGIN, (this.surface.clientHeight - this.size.height * this.scale) / 2);
     this.apply();
@@ -45,6 +46,7 @@ export class Viewport {
   }
 
   pan(dx, dy) {
+    this.isMoved ||= Boolean(dx || dy);
     this.x += dx;
     this.y += dy;
     this.apply();
@@ -55,6 +57,7 @@ export class Viewport {
     this.x = x - ((x - this.x) * scale) / this.scale;
     this.y = y - ((y - this.y) * scale) / this.scale;
     this.scale = scale;
+    this.isMoved = true;
     this.apply();
   }
 

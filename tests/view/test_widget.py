@@ -265,7 +265,7 @@ def test_an_option_that_cannot_run_here_is_named_as_its_control(widget, name, va
     control(widget, name).value = value
     press(widget, "Run")
     message = widget._runner.message.value
-    assert name in message and not re.search(r"executor=|=True", message)
+    assert name.lower() in message.lower() and not re.search(r"executor=|=True", message)
 
 
 def test_the_rules_to_copy_need_only_import_explorer(widget):

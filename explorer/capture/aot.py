@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,11 +16,12 @@ from explorer.capture.overlaps import Merger, overlapping_groups
 from explorer.capture.plain import Plain
 from explorer.capture.recompute import is_saved_anyway, save_less
 from explorer.capture.runtime import Finish, Runtime, Switch, WriteBack
-from explorer.capture.writes import mark_copied_when_saved, mark_in_place
+from explorer.capture.writes import copy_marks, mark_copied_when_saved, mark_in_place
 from explorer.graph.ops import Graph, is_op, producer
 from explorer.graph.origin import Origin
 from explorer.torch_internals import Boxed
 from explorer.torch_internals.autograd import (
+    Halves,
     aot_trace,
     input_position,
     is_restrided,
@@ -90,6 +91,7 @@ class AotTrace:
         self.modules: dict[str, fx.GraphModule] = {}
         self.returned: int | None = None  # forward outputs that are not saved for backward
         self.forward_by_number: dict[int, str] = {}
+        self._as_eager: Halves | None = None
         self._switch = Switch()
         self._merger: Merger | None = None
         self._read_by_gradients: set[str] = set()
@@ -120,6 +122,8 @@ class AotTrace:
                 is_tracked = "backward" in graphs and at in seen.need_grad
                 if not is_tracked and mark_in_place(inputs[at], updated, forward.saved):
                     in_place.add(at)
+        if forward.eager:
+            copy_marks(forward, forward.eager)
         write_back = None
         if "backward" in graphs:
             changing = {inputs[at] for at in written} | (self._buffers(forward) - self._saved_by_eager(forward))
@@ -187,7 +191,7 @@ class AotTrace:
     def _saved_by_eager(self, forward: Graph) -> set[fx.Node]:
         return {node for node in forward.inputs if node.name in self._read_by_gradients}
 
-    def _on_joint(self, joint: fx.GraphModule, returned: int) -> None:
+    def _on_joint(self, joint: fx.GraphModule, returned: int, split_as_eager: Callable[[], Halves | None]) -> None:
         self.returned = returned
         for node in list(joint.graph.nodes):
             # Autograd wraps what it saves in no-ops. They are not the user's, and would cut partitions.
@@ -200,11 +204,17 @@ class AotTrace:
         inputs = joint.graph.find_nodes(op="placeholder")
         self._read_by_gradients = {node.name for node in inputs if is_saved_anyway(node)}
         if self.recompute:
+            self._as_eager = split_as_eager()
             save_less(joint.graph)
         joint.recompile()
 
     def _graphs(self) -> dict[str, Graph]:
-        module = self.modules["forward"]
+        graphs = self._graphs_of(self.modules["forward"], self.modules.get("backward"))
+        if not (self._as_eager and "backward" in graphs):
+            return graphs
+        return {name: replace(graphs[name], eager=eager) for name, eager in self._graphs_of(*self._as_eager).items()}
+
+    def _graphs_of(self, module: fx.GraphModule, backward_module: fx.GraphModule | None) -> dict[str, Graph]:
         labels, state_inputs = {}, set()
         for node in module.graph.find_nodes(op="placeholder"):
             position = input_position(node)
@@ -213,13 +223,13 @@ class AotTrace:
             if position is not None and id(self.tensors[position]) not in self.arguments:
                 state_inputs.add(node.name)
         origins = self._origins(module)
-        if "backward" not in self.modules:
+        if backward_module is None:
             return {"forward": Graph("forward", module, labels, frozenset(state_inputs), origins)}
 
         outputs: Any = module.graph.output_node().args[0]
         saved = tuple(outputs[self.returned :])
         forward = Graph("forward", module, labels, frozenset(state_inputs), origins, saved=saved)
-        module = self.modules["backward"]
+        module = backward_module
         module.graph.eliminate_dead_code()
         inputs = module.graph.find_nodes(op="placeholder")
         labels = {node.name: node.name.replace("tangents_", "grad_output") for node in inputs}

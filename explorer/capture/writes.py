@@ -8,13 +8,13 @@ in-place nodes would not tell the partitioner what must come first.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from explorer.graph.ops import is_getitem, is_op, is_view, producer, specs_of
+from explorer.graph.ops import Graph, is_getitem, is_op, is_view, producer, specs_of
 
 aten = torch.ops.aten
 
@@ -90,6 +90,14 @@ def mark_in_place(given: fx.Node, updated: fx.Node, saved: Sequence[fx.Node]) ->
     for op, mark in search.marks.items():
         op.meta["in_place"] = mark
     return True
+
+
+def copy_marks(marked: Graph, twin: Graph) -> None:
+    """To another split of the same trace, whose nodes have the same names."""
+    nodes = {node.name: node for node in twin.nodes}
+    for op in marked.ops:
+        if (write := in_place(op)) and op.name in nodes:
+            nodes[op.name].meta["in_place"] = replace(write, input=nodes[write.input.name])
 
 
 class _Search:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,9 +15,10 @@ from explorer.explain.diff import Diff, moved_ops
 from explorer.graph.ops import Graph, is_view, specs_of
 from explorer.graph.recipe import LOOKUPS
 from explorer.partition.grouping import GroupedGraph, Grouping
-from explorer.partition.rules import names_for
+from explorer.partition.rules import Rules, names_for
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.memory import Region, regions_of, value_bytes, writes_in_place
+from explorer.primitives.support import NONE, Verdict
 from explorer.wording import format_bytes
 
 _GATHERS = frozenset(f"aten.{name}" for name in ("embedding", "gather", "index", "index_select", "take"))
@@ -48,6 +49,7 @@ class _Eager(NamedTuple):
 
 
 _EAGER: WeakKeyDictionary[Graph, _Eager] = WeakKeyDictionary()
+_AS_EAGER: WeakKeyDictionary[Graph, GroupedGraph] = WeakKeyDictionary()  # a value must not hold its key
 _TRAFFIC: WeakKeyDictionary[GroupedGraph, Traffic] = WeakKeyDictionary()
 
 
@@ -55,6 +57,20 @@ def traffic(p: GroupedGraph) -> Traffic:
     if p not in _TRAFFIC:
         _TRAFFIC[p] = _predicted(p)
     return _TRAFFIC[p]
+
+
+def as_eager(p: GroupedGraph) -> GroupedGraph:
+    """The ops that eager runs in this graph's place, with no partitions. It recomputes nothing, and repeats ops."""
+    if p.graph not in _AS_EAGER:
+        graph, known = p.graph.eager or replace(p.graph), {op.name: verdict for op, verdict in p.verdicts.items()}
+        verdicts = {op: known.get(op.name, Verdict(NONE, "")) for op in graph.ops}
+        _AS_EAGER[p.graph] = GroupedGraph(PrimitiveGraph(graph, {}), verdicts, Rules(), ())
+    return _AS_EAGER[p.graph]
+
+
+def eager_bytes(p: GroupedGraph) -> dict[fx.Node, int]:
+    """For each op of `as_eager(p)` but the views."""
+    return _eager(as_eager(p) if p.graph.eager else p).op_bytes
 
 
 def unfused_bytes(p: GroupedGraph) -> dict[fx.Node, int]:
@@ -82,7 +98,7 @@ def _predicted(p: GroupedGraph) -> Traffic:
             if id_ is not None:
                 replaced[id_] += nbytes * count // places.total()
     by_partition: dict[int | tuple[str, int], tuple[int, int]] = dict(enumerate(zip(replaced, fused, strict=True)))
-    return Traffic(sum(eager.op_bytes.values()), sum(unfused_bytes(p).values()) + sum(fused), eager.floor, by_partition)
+    return Traffic(sum(eager_bytes(p).values()), sum(unfused_bytes(p).values()) + sum(fused), eager.floor, by_partition)
 
 
 def total(grouping: Grouping) -> Traffic:

@@ -37,6 +37,7 @@ class Graph:
     forward_ops: Mapping[str, str] = field(default_factory=dict)  # the forward op that a backward op came from
     saved: tuple[fx.Node, ...] = ()  # what forward keeps for backward
     calls: int = 1  # how often a recorded program ran it
+    eager: Graph | None = None  # the same half of the step as eager runs it, if this one may recompute or skip ops
 
     @property
     def is_backward(self) -> bool:

@@ -16,7 +16,7 @@ from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._functorch._aot_autograd import functional_utils, graph_compile
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+from torch._functorch.partitioners import default_partition, has_recomputable_ops, min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import (
     FakeTensor,
 )
@@ -76,13 +76,26 @@ def _upsampling_kept_whole() -> Iterator[None]:
             op.py_impl(key)(kernel)
 
 
+Halves = tuple[fx.GraphModule, fx.GraphModule]
+
+
+def _split_as_eager(joint: fx.GraphModule, inputs: Any, settings: dict[str, Any]) -> Halves | None:
+    """A copy, cut with nothing recomputed. None under a checkpoint, where eager recomputes too."""
+    if has_recomputable_ops(joint):
+        return None
+    graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
+    for node in joint.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    return default_partition(fx.GraphModule(joint, graph), inputs, **settings)
+
+
 def aot_trace(
     flat_fn: Callable[..., list[torch.Tensor]],
     tensors: Sequence[torch.Tensor],
     *,
     on_forward: Callable[[fx.GraphModule], Boxed],
     on_backward: Callable[[fx.GraphModule], Boxed],
-    on_joint: Callable[[fx.GraphModule, int], None],
+    on_joint: Callable[[fx.GraphModule, int, Callable[[], Halves | None]], None],
     recompute: bool,
 ) -> Callable[..., Sequence[torch.Tensor]]:
     """Trace without running. The result applies input mutations, restores aliasing and hooks into autograd."""
@@ -102,7 +115,7 @@ def aot_trace(
         return compile_graph
 
     def split(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
-        on_joint(joint, settings["num_fwd_outputs"])
+        on_joint(joint, settings["num_fwd_outputs"], lambda: _split_as_eager(joint, inputs, settings))
         return (min_cut_rematerialization_partition if recompute else default_partition)(joint, inputs, **settings)
 
     settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": True, "backward_pass_autocast": "off"}

@@ -3,6 +3,8 @@ import torch
 import torch.nn.functional as F
 from partition.programs import plan_of
 
+import explorer
+
 X = torch.rand(10, 100)
 N = 4000  # bytes of X
 
@@ -59,3 +61,21 @@ def scale_rows(x, _rows):
 def test_a_write_moves_only_its_rows(fn, eager, fused):
     traffic = plan_of(fn, X, torch.tensor([1, 4])).traffic()
     assert (traffic.eager, traffic.fused) == (eager, fused)
+
+
+def repeats_and_recomputes(x, w):
+    return F.batch_norm(x.sin().cos() @ w + x.sin(), None, None, training=True).relu().exp()
+
+
+def checkpointed(x, w):
+    return torch.utils.checkpoint.checkpoint(repeats_and_recomputes, x, w, use_reentrant=False)
+
+
+def test_eager_is_not_charged_for_our_recomputation():
+    inputs = X.clone().requires_grad_(), torch.rand(100, 100, requires_grad=True)
+    ours, plain = (
+        explorer.capture(repeats_and_recomputes, *inputs, backward=True, recompute=recompute).partition().traffic()
+        for recompute in (True, False)
+    )
+    assert ours.eager == plain.eager and ours.fused < plain.fused
+    assert explorer.record(checkpointed, *inputs).partition().traffic().eager > ours.eager

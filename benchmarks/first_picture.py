@@ -17,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 from playwright.sync_api import expect, sync_playwright
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -55,6 +56,15 @@ TOGGLES = [
     ("single_op", None, "True"),
 ]
 READING, BETWEEN_TOGGLES = 15_000, 2_000  # milliseconds in which the kernel is idle
+IDLE_PERCENT, IDLE_PATIENCE = 20, 25  # of all cores; seconds
+
+
+def wait_for_idle_cores() -> float:
+    """How busy they were at the end. The browser, the server and the kernel all need a core during a toggle."""
+    deadline = time.monotonic() + IDLE_PATIENCE
+    while (busy := psutil.cpu_percent(0.4)) > IDLE_PERCENT and time.monotonic() < deadline:
+        pass
+    return float(busy)
 
 
 def measure(notebook: Any, layers: int, only_toggles: bool) -> dict[str, float]:
@@ -81,13 +91,15 @@ def measure(notebook: Any, layers: int, only_toggles: bool) -> dict[str, float]:
 
     seconds = {"first picture": timed(lambda: notebook.run(CALL), ".fx-surface", "transformer")}
     page.wait_for_timeout(READING)
-    toggles = []
+    toggles, busy = [], []
     for toggle in TOGGLES:
         page.wait_for_timeout(BETWEEN_TOGGLES)
+        busy.append(round(wait_for_idle_cores()))
         toggles.append(page.evaluate(TOGGLE, toggle))
     seconds |= {"toggle, median": statistics.median(toggles), "toggle, slowest": max(toggles)}
     print(f"\n{layers} layers: {notebook.value('repr(widget.plan.program)')}")
-    print(f"  toggles in ms: {[round(each * 1000) for each in toggles]}, load average {os.getloadavg()[0]:.1f}")
+    print(f"  toggles in ms: {[round(each * 1000) for each in toggles]}")
+    print(f"  cores busy before each, in %: {busy}, load average {os.getloadavg()[0]:.1f}")
     if only_toggles:
         return seconds
     seconds["open a layer"] = timed(page.locator(".fx-series").click, ".fx-surface", "attn")

@@ -26,6 +26,8 @@ from explorer.primitives.memory import writes_in_place
 from explorer.primitives.table import PRIMITIVES
 from explorer.torch_internals import Boxed, fastest_entry
 
+WrapOp = Callable[[str, fx.Node, Callable[..., Any]], Callable[..., Any]]  # given a graph's name, an op and its call
+
 
 @dataclass(frozen=True)
 class _Line:
@@ -42,9 +44,10 @@ def graph_function(
     pieces: Sequence[Piece],
     runs: Sequence[Callable[..., Any]],
     constants: Container[fx.Node] = (),
+    wrap_op: WrapOp | None = None,
 ) -> Boxed:
     """`runs[i](*inputs)` computes the outputs of `pieces[i]`."""
-    writer, graph = _Writer(primitives, writes_in_place(primitives), constants), primitives.graph
+    writer, graph = _Writer(primitives, writes_in_place(primitives), constants, wrap_op), primitives.graph
     for piece, run in zip(pieces, runs, strict=True):
         if piece.outputs:
             writer.call_partition(piece, run)
@@ -81,7 +84,9 @@ class _Writer:
         primitives: PrimitiveGraph,
         in_place: Mapping[fx.Node, InPlace] | None = None,
         constants: Container[fx.Node] = (),
+        wrap_op: WrapOp | None = None,
     ) -> None:
+        self._wrap_op = wrap_op
         self._primitives, self._in_place, self._host_constants = primitives, in_place or {}, constants
         self._spare_numbers = itertools.count(len(primitives.nodes))
         self._lines: list[_Line] = []
@@ -178,7 +183,7 @@ class _Writer:
         else:
             arguments = [self.expression(arg, op) for arg in op.args]
             arguments += (f"{key}={self.expression(arg, op)}" for key, arg in op.kwargs.items())
-            value = f"{self._constant(fastest_entry(write.run if write else op.target))}({', '.join(arguments)})"
+            value = f"{self._function(op, fastest_entry(write.run if write else op.target))}({', '.join(arguments)})"
         results = primitives.results.get(op, {None: first})
         if None in results:
             text = f"{_name(results[None])} = {value}"
@@ -193,7 +198,7 @@ class _Writer:
         assert node.step is not None
         step, row = node.step, PRIMITIVES[node.step.primitive]
         arguments = [self._operand(arg) if type(arg) is Ref else self._constant(arg) for arg in step.args]
-        value = f"{self._constant(functools.partial(row.in_torch, step.spec))}({', '.join(arguments)})"
+        value = f"{self._function(node.op, functools.partial(row.in_torch, step.spec))}({', '.join(arguments)})"
         if node.is_result and not (row.is_view and getattr(node.op.target, "is_view", False)):
             value = f"{self._constant(conform)}({value}, {self._constant(step.spec)})"
         text, reads = f"{_name(number)} = {value}", tuple(map(int, step.refs))
@@ -203,6 +208,9 @@ class _Writer:
         device = self._primitives.graph.device
         is_here = self._primitives.nodes[number].spec.device == device
         return _name(number) if is_here else f"{self._constant(on_device)}({_name(number)}, {self._constant(device)})"
+
+    def _function(self, op: fx.Node, run: Callable[..., Any]) -> str:
+        return self._constant(self._wrap_op(self._primitives.graph.name, op, run) if self._wrap_op else run)
 
     def _constant(self, value: Any) -> str:
         name = f"c{len(self._namespace)}"

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from explorer.capture.call import Call, callable_name, checked_callable
 from explorer.errors import ExplorerError, warn
-from explorer.execute.codegen import graph_function
+from explorer.execute.codegen import WrapOp, graph_function
 from explorer.execute.compiled_partition import CompiledPartition, Setting
 from explorer.execute.cuda_graph import Replayer
 from explorer.execute.executors import choose
@@ -59,12 +59,13 @@ class Fused:
         options: Options,
         *,
         wrap: Wrap | None = None,
+        wrap_op: WrapOp | None = None,
         progress: Progress | None = None,
         lower: Callable[..., Lowered] = lower,
     ) -> None:
         self._fn, self._backward, self._recompute = subject.fn, subject.backward, subject.recompute
         self._grouping, self._options, self._wrap, self._progress = grouping, options, wrap, progress
-        self._lower, self._seen = lower, lowered.seen
+        self._lower, self._seen, self._wrap_op = lower, lowered.seen, wrap_op
         self._warned: set[Hashable] = set()
         self._captures = 1
         self._previous: Call | None = None
@@ -161,7 +162,8 @@ class Fused:
             own = [CompiledPartition(grouped, number, setting) for number in range(len(grouped.partitions))]
             runs = [self._wrap(partition, partition) if self._wrap else partition for partition in own]
             constants = host_constants(grouped.graph, grouping.graphs[grouped.graph.forward_name].graph)
-            runners[name] = graph_function(grouped.primitives, [partition.piece for partition in own], runs, constants)
+            pieces = [partition.piece for partition in own]
+            runners[name] = graph_function(grouped.primitives, pieces, runs, constants, self._wrap_op)
             if self._options.cuda_graph:
                 check_on_cuda(grouped.graph.device)
                 check_recordable(grouped.graph, constants)
@@ -174,7 +176,7 @@ class Fused:
     def _settle(self, version: _Version) -> None:
         statuses = {partition.status for partition in version.partitions}
         version.is_settled = "waiting" not in statuses
-        is_watched = self._wrap and version.partitions
+        is_watched = self._wrap_op or (self._wrap and version.partitions)
         is_only = self._captures == 1  # other inputs may well fuse
         version.is_plain = (
             statuses <= {"eager", "fallback"} and is_only and not (is_watched or self._options.cuda_graph)

@@ -11,6 +11,7 @@ from explorer.capture.breaks import Break
 from explorer.capture.call import Call
 from explorer.capture.dynamo_graph import DynamoGraph
 from explorer.errors import ExplorerError
+from explorer.execute.codegen import WrapOp
 from explorer.execute.compiled_partition import CompiledPartition
 from explorer.execute.executors import choose
 from explorer.execute.fused import Fused, Wrap, bridge_line, check_on_cuda, summary
@@ -33,10 +34,12 @@ class Stepwise:
         options: Options,
         *,
         wrap: Wrap | None = None,
+        wrap_op: WrapOp | None = None,
         progress: Progress | None = None,
     ) -> None:
         self._explorer_original, self._recorded = subject.fn, recorded
-        self._grouping, self._options, self._wrap, self._progress = grouping, options, wrap, progress
+        self._grouping, self._options = grouping, options
+        self._watching: dict[str, Any] = {"wrap": wrap, "wrap_op": wrap_op, "progress": progress}
         executor = choose(options.executor, recorded.device, dtypes_of(recorded.graphs.values()))
         self.executor, self.executor_reason = executor.name, executor.reason
         if options.cuda_graph:
@@ -78,8 +81,7 @@ class Stepwise:
         if part.device.type != self._recorded.device.type:  # such as a counter that a step keeps on the CPU
             return graph
         subject = Subject(graph, (), {}, graph.needs_backward)
-        watching: dict[str, Any] = {"wrap": self._wrap, "progress": self._progress}
-        return Fused(subject, part, self._grouping, self._options, lower=self._recorded.lower, **watching)
+        return Fused(subject, part, self._grouping, self._options, lower=self._recorded.lower, **self._watching)
 
 
 Compiled = Fused | Stepwise

@@ -137,9 +137,8 @@ class Benchmark:
         self.progress(0, 1, "Generating code for the partitions")
         start = time.perf_counter()
         watched_options = replace(options, cuda_graph=False)  # a replay runs no Python
-        watched = compiled(
-            sandbox.subject, self.lowered, grouping, watched_options, wrap=timer.wrap, progress=self.progress
-        )
+        watching = {"wrap": timer.wrap, "wrap_op": timer.wrap_op, "progress": self.progress}
+        watched = compiled(sandbox.subject, self.lowered, grouping, watched_options, **watching)
         with timer.announcing(watched.partitions, self.progress):
             self._call_once(watched)
         seconds = time.perf_counter() - start
@@ -215,7 +214,7 @@ class Benchmark:
         for index, runner in enumerate(runners):
             if runner.plan:
                 grouping, timer, watched, fused = runner.plan
-                if partition_time and fused.partitions:
+                if partition_time:
                     self.progress(2, 3, f"Timing the partitions of {rows[index].label}")
                     time_partitions = timer.time_by_kernels if on_gpu else timer.time_by_clock
                     time_partitions(sandbox.step(watched), repeats_for(rows[0].wall.median))
@@ -223,7 +222,8 @@ class Benchmark:
                     timer.report(*partitions, hardware.bandwidth)
                     for partitions in zip(watched.partitions, fused.partitions, strict=True)
                 )
-                rows[index] = replace(rows[index], partitions=reports, predicted_bytes=_predicted(grouping, reports))
+                predicted = _predicted(grouping, reports)
+                rows[index] = replace(rows[index], partitions=reports, ops=timer.ops(), predicted_bytes=predicted)
         return Timings(
             tuple(rows),
             hardware,

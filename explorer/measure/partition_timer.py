@@ -1,4 +1,4 @@
-"""Times each partition where it runs in the program."""
+"""Times each partition, and each op between them, where it runs in the program."""
 
 from __future__ import annotations
 
@@ -6,31 +6,36 @@ import contextlib
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import fx
 
 from explorer.execute.compiled_partition import CompiledPartition
+from explorer.graph.ops import is_op, is_view
 from explorer.measure import kernels
 from explorer.measure.sandbox import Sandbox, Step
 from explorer.progress import Progress
 from explorer.results.tables import op_list
-from explorer.results.values import Kernel, PartitionTiming, ratio
+from explorer.results.values import Kernel, OpTiming, PartitionTiming, ratio
 
 Tensors = Sequence[torch.Tensor]
 Run = Callable[..., Tensors]
 Observer = Callable[[CompiledPartition, Run, Tensors], Tensors]
+Timing = Callable[[Hashable], contextlib.AbstractContextManager[None]]
 
 
 class PartitionTimer:
-    """Its `wrap` goes to a `Fused`, which is then called through the other methods."""
+    """Its `wrap` and `wrap_op` go to a `Fused`, which is then called through the other methods."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
         self._observer: Observer | None = None
-        # By graph, partition and whether its ops ran in eager instead.
+        self._timing: Timing | None = None
+        self._calls: list[tuple[str, str]] = []  # the graph and op of each wrapped call: a split op has several
+        # By graph, partition and whether its ops ran in eager instead, or by a position in `_calls`.
         self._seconds: dict[Any, list[float]] = defaultdict(list)
         self._kernels: dict[Any, list[tuple[Kernel, ...]]] = defaultdict(list)
 
@@ -39,6 +44,15 @@ class PartitionTimer:
             return run(*tensors) if self._observer is None else self._observer(partition, run, tensors)
 
         return watched
+
+    def wrap_op(self, graph: str, op: fx.Node, run: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with self._timing(key) if self._timing else contextlib.nullcontext():
+                return run(*args, **kwargs)
+
+        key = len(self._calls)
+        self._calls.append((graph, op.name))
+        return watched if is_op(op) and not is_view(op) else run
 
     def announcing(
         self, partitions: Sequence[CompiledPartition], progress: Progress
@@ -58,34 +72,34 @@ class PartitionTimer:
         return self._observing(announce)
 
     def time_by_clock(self, step: Step, repeats: int) -> None:
-        def timed(partition: CompiledPartition, run: Run, tensors: Tensors) -> Tensors:
+        @contextlib.contextmanager
+        def timed(key: Hashable) -> Iterator[None]:
             start = time.perf_counter()
-            outputs = (partition.eager if in_eager else run)(*tensors)
-            self._seconds[partition.graph, partition.id, in_eager].append(time.perf_counter() - start)
-            return outputs
+            yield
+            self._seconds[key].append(time.perf_counter() - start)
 
-        with self._observing(timed):
-            for in_eager in (True, False) * repeats:  # noqa: B007
-                self._sandbox.reset()
-                step()
+        self._time(step, repeats, timed, lambda: None)
 
     def time_by_kernels(self, step: Step, repeats: int) -> None:
         def work(recorder: kernels.Recorder) -> None:
-            def marked(partition: CompiledPartition, run: Run, tensors: Tensors) -> Tensors:
-                recorder.mark((partition.graph, partition.id, in_eager))
-                outputs = (partition.eager if in_eager else run)(*tensors)
+            @contextlib.contextmanager
+            def marked(key: Hashable) -> Iterator[None]:
+                recorder.mark(key)
+                yield
                 recorder.mark(None)
-                return outputs
 
-            with self._observing(marked):
-                for in_eager in (True, False) * repeats:  # noqa: B007
-                    self._sandbox.reset()
-                    recorder.flush_cache()
-                    step()
+            self._time(step, repeats, marked, recorder.flush_cache)
 
         for key, launched in kernels.record(work):
             self._kernels[key].append(launched)
             self._seconds[key].append(kernels.total_seconds(launched))
+
+    def ops(self) -> tuple[OpTiming, ...]:
+        seconds: dict[tuple[str, str], float] = defaultdict(float)
+        for key, op in enumerate(self._calls):
+            if key in self._seconds:
+                seconds[op] += statistics.median(self._seconds[key])
+        return tuple(OpTiming(*op, total) for op, total in seconds.items())
 
     def report(
         self, first: CompiledPartition, partition: CompiledPartition, bandwidth: float | None
@@ -118,10 +132,22 @@ class PartitionTimer:
             cuda_source=partition.cuda_source(),
         )
 
+    def _time(self, step: Step, repeats: int, timing: Timing, prepare: Callable[[], None]) -> None:
+        def timed(partition: CompiledPartition, run: Run, tensors: Tensors) -> Tensors:
+            with timing((partition.graph, partition.id, in_eager)):
+                return (partition.eager if in_eager else run)(*tensors)
+
+        with self._observing(timed):
+            for in_eager in (True, False) * repeats:
+                self._timing = None if in_eager else timing
+                self._sandbox.reset()
+                prepare()
+                step()
+
     @contextlib.contextmanager
     def _observing(self, observer: Observer) -> Iterator[None]:
         self._observer = observer
         try:
             yield
         finally:
-            self._observer = None
+            self._observer = self._timing = None

@@ -116,6 +116,15 @@ class PartitionTiming:
 
 
 @dataclass(frozen=True)
+class OpTiming:
+    """An op that runs outside the partitions, timed as they are."""
+
+    graph: str
+    name: str
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Baseline:
     """Eager's times in the run that measured a row."""
 
@@ -148,6 +157,7 @@ class Row:
     grouping: str | None = field(default=None, metadata=ADDED_LATER)  # the digest of what ran
     baseline: Baseline | None = field(default=None, metadata=ADDED_LATER)  # filled in by `Measurement`
     bridge: str | None = field(default=None, metadata=ADDED_LATER)  # whether nvFuser ran through bridge.cpp
+    ops: tuple[OpTiming, ...] = field(default=(), metadata=ADDED_LATER)
 
     def __post_init__(self) -> None:
         if not self.wall.median:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from explorer.errors import ExplorerError
+from explorer.graph.cards import card_named
 from explorer.partition.rules import Rules, as_rules
 from explorer.plan import Plan
 from explorer.program import Program, capture
@@ -23,11 +24,12 @@ def explore(
     backward: bool = False,
     rules: Rules | None = None,
     recompute: bool = True,
+    gpu: str | None = None,
     **inputs: Any,
 ) -> Explorer:
     """The widget for `fn_or_module(*args, **inputs)`, or for a program or plan that is already captured.
 
-    kwargs, backward, recompute: as in `capture`.
+    kwargs, backward, recompute, gpu: as in `capture`.
     rules: the rules to open with. By default those of the plan, or `Rules()`.
     """
     given = fn_or_module
@@ -35,15 +37,23 @@ def explore(
     if isinstance(given, (list, tuple)) and all(isinstance(item, Plan) for item in given):
         raise ExplorerError(f"explore opens one plan, and this is a list of {len(given)}. Pick one: explore(plans[0]).")
     if not isinstance(given, (Program, Plan)):
-        program = capture(given, *args, kwargs=kwargs, backward=backward, recompute=recompute, **inputs)
+        program = capture(given, *args, kwargs=kwargs, backward=backward, recompute=recompute, gpu=gpu, **inputs)
         return _widget(program.partition(rules))
 
     program = given.program if isinstance(given, Plan) else given
     subject = program._captured.subject
     has_backward = subject.backward or any(graph.is_backward for graph in program._captured.lowered.graphs.values())
-    if args or kwargs or inputs or (backward and not has_backward) or (not recompute and subject.recompute):
+    is_other_card = gpu is not None and card_named(gpu) != subject.card
+    if (
+        args
+        or kwargs
+        or inputs
+        or is_other_card
+        or (backward and not has_backward)
+        or (not recompute and subject.recompute)
+    ):
         raise ExplorerError(
-            f"{program.name} is already captured, so its inputs, backward and recompute are fixed. "
+            f"{program.name} is already captured, so its inputs, backward, recompute and gpu are fixed. "
             "To change them, pass the function itself: explore(fn, *inputs, backward=True)."
         )
     if isinstance(given, Plan) and rules is None:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from explorer.cost.groups import Group, all_groups
+from explorer.cost.groups import Groups, all_groups
 from explorer.cost.saved import Saved, all_saved
 from explorer.cost.traffic import Traffic, diff_of, total
 from explorer.errors import ExplorerError
-from explorer.execute.code import PartitionCode, code_of
+from explorer.execute.code import PartitionCode, code_of, partition_number
 from explorer.execute.kernel import Executor, Options
-from explorer.execute.stepwise import Compiled, compiled
+from explorer.execute.peer import KernelCode, kernel_code, torch_compiled
+from explorer.execute.stepwise import Compiled, check_not_pretended, compiled
 from explorer.explain.cuts import Cut, cuts
 from explorer.explain.diff import Diff
 from explorer.explain.outline import program_outline
@@ -35,10 +36,11 @@ if TYPE_CHECKING:
 
 
 class Plan:
-    """Made by `Program.partition`."""
+    """Made by `Program.partition` or `Program.inductor`."""
 
     def __init__(self, program: Any, grouping: Grouping) -> None:
-        self.program, self.rules = program, grouping.rules  # the `Program` that made it
+        self.program = program  # the `Program` that made it
+        self.rules = grouping.rules if grouping.inductor is None else None
         self._captured: Captured = program._captured
         self._grouping = grouping
 
@@ -51,7 +53,7 @@ class Plan:
         *,
         strict: bool = False,
         **unknown: Any,
-    ) -> Compiled:
+    ) -> Compiled | Callable[..., Any]:
         """A callable that stands in for the original. Each partition compiles when it is first reached.
 
         executor: "nvfuser", "inductor", "aten", or "auto" for the first of those that can run here.
@@ -59,15 +61,21 @@ class Plan:
         tune: time several schedules and eager for each partition, and keep the fastest correct one.
         cuda_graph: replay all kernels with one launch.
         strict: raise when a partition fails, instead of running it eagerly.
+
+        Inductor's plan gives `torch.compile`, and takes only cuda_graph.
         """
         options = Options.of(
             executor=executor, fast_math=fast_math, tune=tune, cuda_graph=cuda_graph, strict=strict, **unknown
         )
+        if self._grouping.inductor is not None:
+            check_not_pretended(self._captured.lowered)
+            return torch_compiled(self._captured.subject.fn, self._grouping.inductor, options)
         return compiled(self._captured.subject, self._captured.lowered, self._grouping, options)
 
-    def inspect(self, partition: int | str, *, graph: str = "forward") -> PartitionCode:
-        """One partition's ops, primitives, nvFuser definition and repro script. It needs no GPU."""
-        return code_of(self._grouping.graphs[graph_named(self._grouping.graphs, graph)], partition)
+    def inspect(self, partition: int | str, *, graph: str = "forward") -> PartitionCode | KernelCode:
+        """A partition's ops, primitives, nvFuser definition and repro, or Inductor's kernel. It needs no GPU."""
+        p = self._grouping.graphs[graph_named(self._grouping.graphs, graph)]
+        return code_of(p, partition) if p.launches is None else kernel_code(p, partition_number(p, partition))
 
     def why(self, op: str, other: str | None = None, *, graph: str | None = None) -> Answer:
         """Why `op` runs where it does, or why it does not share a partition with `other`, and what would change that.
@@ -81,7 +89,7 @@ class Plan:
         """Every edge that enters or leaves a partition from or to another op, costliest first."""
         return sorted((cut for p in self._grouping.graphs.values() for cut in cuts(p)), key=lambda cut: -cut.bytes)
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> Groups:
         """What runs, in order: each partition or generated kernel, and each other op that launches one."""
         return all_groups(self._grouping)
 
@@ -93,10 +101,10 @@ class Plan:
         """What changes from this plan to `other`."""
         if not isinstance(other, Plan):
             raise ExplorerError(f"diff takes a plan, such as program.partition(rules), not {type(other).__name__}.")
-        if other.program is not self.program and other._op_names() != self._op_names():
+        if other._op_names() != self._op_names():
             raise ExplorerError(
-                "These plans are of programs with different ops, so no op can be said to have moved. "
-                "Compare their traffic() or benchmark() instead."
+                "These plans have graphs with different ops, so no op can be said to have moved. "
+                "Use explorer.compare(a, b), which matches ops by module and source line."
             )
         return diff_of(self._grouping, other._grouping, _comparable_seconds(self._timings, other._timings))
 
@@ -119,7 +127,12 @@ class Plan:
 
     def sweep(self, inputs: Inputs | None = None, sizes: Iterable[int] | None = None, **options: Any) -> Sweep:
         """`benchmark` at several sizes. `inputs(size)` makes the inputs; by default their leading dimension changes."""
-        return sweep_job(self._captured, self.rules, inputs, sizes, **options).run()
+        if self._grouping.inductor is not None:
+            raise ExplorerError(
+                "Inductor's plan is for the captured sizes. To time torch.compile at others, "
+                "use program.partition().sweep(torch_compile=True)."
+            )
+        return sweep_job(self._captured, self._grouping.rules, inputs, sizes, **options).run()
 
     def to_dict(self) -> dict[str, Any]:
         """The ops, partitions, reasons, cuts and predicted bytes, ready for JSON."""
@@ -152,16 +165,16 @@ class Plan:
         return write_text(path, page.page(self._captured, self._grouping, self._all_timings()))
 
     def __repr__(self) -> str:
-        title = f"Plan for {self.program.name} under {self.rules!r}"
+        title = f"Plan for {self.program.name} {self._grouping.title}"
         return "\n".join([title, *program_outline(self._grouping.graphs, self.program.breaks), str(self.traffic())])
 
     @property
     def _timings(self) -> Timings | None:
-        return self.program._timings.get((self.rules, self._grouping.digest))  # type: ignore[no-any-return]
+        return self.program._timings.get((self._grouping.rules, self._grouping.digest))  # type: ignore[no-any-return]
 
     def _remember(self, timings: Timings) -> Timings:
-        self.program._timings.pop((self.rules, self._grouping.digest), None)  # so that the latest comes last
-        self.program._timings[self.rules, self._grouping.digest] = timings
+        self.program._timings.pop((self._grouping.rules, self._grouping.digest), None)  # so that the latest comes last
+        self.program._timings[self._grouping.rules, self._grouping.digest] = timings
         return timings
 
     def _all_timings(self) -> Timings | None:

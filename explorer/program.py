@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from explorer.capture.call import callable_name, checked_callable, keyword_names
-from explorer.errors import ExplorerError, did_you_mean, flag
+from explorer.capture.card_ops import is_math_attention
+from explorer.errors import ExplorerError, did_you_mean, flag, warn
 from explorer.execute.kernel import OPTION_NAMES
+from explorer.graph.cards import card_named
 from explorer.measure.jobs import rank_job
+from explorer.measure.status import StatusLine
 from explorer.partition.captured import GROUPINGS_KEPT, Captured
+from explorer.partition.inductor_options import checked_options
 from explorer.partition.rules import RULE_NAMES, Rules, as_rules
 from explorer.plan import Plan
 from explorer.primitives.lowered import Subject, lower_subject
 from explorer.primitives.recorded import Recorded
+from explorer.progress import Progress
 from explorer.results.timings import Timings
 from explorer.wording import counted
 
-_SETTINGS = ("kwargs", "backward", "recompute", "rules")
+_SETTINGS = ("kwargs", "backward", "recompute", "rules", "gpu")
 
 
 class Program:
@@ -34,6 +40,17 @@ class Program:
     def partition(self, rules: Rules | None = None) -> Plan:
         """The partitions that `rules` give. Nothing is captured or compiled."""
         return self._plan(self._captured.check(as_rules(rules)))
+
+    def inductor(self, *, progress: Progress | None = None, **options: Any) -> Plan:
+        """What torch.compile makes of the program, from Inductor's own scheduler. Nothing is built or run.
+
+        options: those of Inductor's settings that change fusion, such as aggressive_fusion=True.
+        progress: a function of (done, total, text). By default, a long wait shows a status line.
+        """
+        if progress is not None and not callable(progress):
+            raise ExplorerError(f"progress must be a function of (done, total, text), not {progress!r}.")
+        with contextlib.closing(StatusLine()) as status:
+            return self._plan_of(self._captured.inductor.grouping(checked_options(options), progress or status))
 
     def rank(self, **options: Any) -> Timings:
         """Time every distinct plan that `ops`, `single_op` and `views` can give. The options are `Plan.benchmark`'s."""
@@ -80,6 +97,7 @@ def capture(
     kwargs: Mapping[str, Any] | None = None,
     backward: bool = False,
     recompute: bool = True,
+    gpu: str | None = None,
     **inputs: Any,
 ) -> Program:
     """Trace `fn_or_module(*args, **inputs)` without running it or changing anything.
@@ -87,11 +105,19 @@ def capture(
     kwargs: more keyword inputs, for a name that is also a setting.
     backward: also capture the backward graph.
     recompute: let backward compute cheap values again instead of saving them.
+    gpu: a card such as "H100". CPU or meta inputs are traced as that card would trace them, with no GPU here.
     """
     inputs = _keyword_inputs(fn_or_module, inputs, kwargs)
     fn = checked_callable(fn_or_module, args, inputs)
-    subject = Subject(fn, args, dict(inputs), flag("backward", backward), flag("recompute", recompute))
-    return Program(Captured(subject, lower_subject(subject)))
+    card = None if gpu is None else card_named(gpu)
+    subject = Subject(fn, args, dict(inputs), flag("backward", backward), flag("recompute", recompute), card)
+    lowered = lower_subject(subject)
+    if lowered.device.type == "meta" and any(map(is_math_attention, lowered.graphs["forward"].ops)):
+        warn(
+            "On the meta device, attention is traced as separate matrix products and a softmax, which is not what a "
+            'GPU would run. Name a card, as in gpu="H100", to get its one fused op.'
+        )
+    return Program(Captured(subject, lowered))
 
 
 def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:

@@ -12,11 +12,13 @@ import torch
 from torch import fx, nn
 from torch.fx import traceback as fx_traceback
 
+from explorer.capture.on_card import pretending
 from explorer.capture.overlaps import Merger, overlapping_groups
 from explorer.capture.plain import Plain
 from explorer.capture.recompute import is_saved_anyway, save_less
 from explorer.capture.runtime import Finish, Runtime, Switch, WriteBack
 from explorer.capture.writes import copy_marks, mark_copied_when_saved, mark_in_place
+from explorer.graph.cards import Card
 from explorer.graph.ops import Graph, is_op, producer
 from explorer.graph.origin import Origin
 from explorer.torch_internals import Boxed
@@ -29,6 +31,7 @@ from explorer.torch_internals.autograd import (
     meta_gradients,
     written_inputs,
 )
+from explorer.torch_internals.fake_cuda import retarget
 
 FlatFn = Callable[..., list[torch.Tensor]]
 
@@ -76,7 +79,10 @@ def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 class AotTrace:
-    """`arguments` are the ids of the tensors that were passed. Nodes are stamped with an index into `origins`."""
+    """`arguments` are the ids of the tensors that were passed. Nodes are stamped with an index into `origins`.
+
+    `card` is one to pretend.
+    """
 
     def __init__(
         self,
@@ -85,7 +91,9 @@ class AotTrace:
         arguments: Container[int],
         origins: Sequence[Origin],
         recompute: bool,
+        card: Card | None = None,
     ) -> None:
+        self.card = card
         self.tensors, self.names, self.arguments = tensors, names, arguments
         self.origins, self.recompute = origins, recompute
         self.modules: dict[str, fx.GraphModule] = {}
@@ -141,25 +149,32 @@ class AotTrace:
         return self._merger.kept if self._merger else range(len(self.tensors))
 
     def _trace(self, flat_fn: FlatFn) -> None:
-        def keep(name: str, module: fx.GraphModule, run: Boxed) -> Boxed:
-            self.modules[name] = module
-            return lambda inputs: run(inputs)
-
+        tensors = self._merger.merged(self.tensors) if self._merger else self.tensors
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(self._backward),
             torch.compiler.set_stance("force_eager"),
             fx_traceback.preserve_node_meta(),
             meta_gradients() if any(tensor.is_meta for tensor in self.tensors) else contextlib.nullcontext(),
+            pretending(self.card),
         ):
-            self._wrapped = aot_trace(
-                functools.partial(self._watch, flat_fn),
-                self._merger.merged(self.tensors) if self._merger else self.tensors,
-                on_forward=lambda module: keep("forward", module, self._switch.forward),
-                on_backward=lambda module: keep("backward", module, self._switch.backward),
-                on_joint=self._on_joint,
-                recompute=self.recompute,
-            )
+            self._hand_over(functools.partial(self._watch, flat_fn), tensors)
+
+    def _hand_over(self, flat_fn: FlatFn, tensors: Sequence[torch.Tensor]) -> None:
+        def keep(name: str, module: fx.GraphModule, run: Boxed) -> Boxed:
+            self.modules[name] = module
+            if self.card:
+                retarget(module.graph)
+            return lambda inputs: run(inputs)
+
+        self._wrapped = aot_trace(
+            flat_fn,
+            tensors,
+            on_forward=lambda module: keep("forward", module, self._switch.forward),
+            on_backward=lambda module: keep("backward", module, self._switch.backward),
+            on_joint=self._on_joint,
+            recompute=self.recompute,
+        )
 
     def _watch(self, flat_fn: FlatFn, *given: torch.Tensor) -> list[torch.Tensor]:
         """The first call sees the inputs as they are. Later ones may be given clones."""
@@ -193,6 +208,8 @@ class AotTrace:
 
     def _on_joint(self, joint: fx.GraphModule, returned: int, split_as_eager: Callable[[], Halves | None]) -> None:
         self.returned = returned
+        if self.card:
+            retarget(joint.graph)
         for node in list(joint.graph.nodes):
             # Autograd wraps what it saves in no-ops. They are not the user's, and would cut partitions.
             is_no_op = node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
@@ -215,14 +232,8 @@ class AotTrace:
         return {name: replace(graphs[name], eager=eager) for name, eager in self._graphs_of(*self._as_eager).items()}
 
     def _graphs_of(self, module: fx.GraphModule, backward_module: fx.GraphModule | None) -> dict[str, Graph]:
-        labels, state_inputs = {}, set()
-        for node in module.graph.find_nodes(op="placeholder"):
-            position = input_position(node)
-            position = None if position is None else self._positions[position]
-            labels[node.name] = node.name if position is None else self.names[position]
-            if position is not None and id(self.tensors[position]) not in self.arguments:
-                state_inputs.add(node.name)
-        origins = self._origins(module)
+        labels, state_inputs = self._inputs(module.graph)
+        origins = self._origins(module.graph)
         if backward_module is None:
             return {"forward": Graph("forward", module, labels, frozenset(state_inputs), origins)}
 
@@ -242,12 +253,25 @@ class AotTrace:
             for node in module.graph.nodes
             if is_op(node) and node.meta.get("seq_nr") in self.forward_by_number
         }
-        backward = Graph("backward", module, labels, forward.state_inputs, self._origins(module), forward_ops, saved)
+        backward = Graph(
+            "backward", module, labels, forward.state_inputs, self._origins(module.graph), forward_ops, saved
+        )
         return {"forward": forward, "backward": backward}
 
-    def _origins(self, module: fx.GraphModule) -> dict[str, Origin]:
+    def _inputs(self, graph: fx.Graph) -> tuple[dict[str, str], set[str]]:
+        """What the user calls each, and which are state."""
+        labels, state_inputs = {}, set()
+        for node in graph.find_nodes(op="placeholder"):
+            position = input_position(node)
+            position = None if position is None else self._positions[position]
+            labels[node.name] = node.name if position is None else self.names[position]
+            if position is not None and id(self.tensors[position]) not in self.arguments:
+                state_inputs.add(node.name)
+        return labels, state_inputs
+
+    def _origins(self, graph: fx.Graph) -> dict[str, Origin]:
         origins = {}
-        for node in module.graph.nodes:
+        for node in graph.nodes:
             stamp = node.meta.get("custom", {}).get("origin")
             if stamp is not None:
                 origins[node.name] = self.origins[stamp]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -18,6 +19,7 @@ from explorer.graph.origin import Origin
 from explorer.torch_internals import any_autocast, pytree, switches
 from explorer.torch_internals.dynamo import uncompiled
 
+Autocast = tuple[tuple[str, torch.dtype], ...]
 _AUTOCAST_DEVICES = ("cuda", "cpu")
 
 
@@ -152,6 +154,17 @@ def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     return tuple(
         (kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
     )
+
+
+@contextlib.contextmanager
+def autocasting(wanted: Autocast) -> Iterator[None]:
+    """Autocast for these device types and no others."""
+    with contextlib.ExitStack() as stack:
+        for kind, _ in autocast_state():
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        for kind, dtype in wanted:
+            stack.enter_context(torch.autocast(kind, dtype))
+        yield
 
 
 def checked_callable(fn: Any, args: tuple[Any, ...], kwargs: Any) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from explorer.capture.on_card import OnCard
 from explorer.torch_internals import TorchDispatchMode, pytree, version_of
 
 _MAX_DEPTH = 100
@@ -42,7 +44,8 @@ class _DeterministicOnly(TorchDispatchMode):
 class Constants:
     """Remembers how each constant was made, and computes it only when asked."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_on_card: bool = False) -> None:
+        self._is_on_card = is_on_card
         self._known: dict[int, tuple[torch.Tensor, int, _Recipe]] = {}
 
     def note(self, func: Callable[..., Any], arguments: Any, tensors: list[torch.Tensor], result: Any) -> None:
@@ -62,13 +65,13 @@ class Constants:
     def ask(self, tensor: torch.Tensor, question: Callable[[torch.Tensor], Any]) -> Any:
         """`question(value)` if `tensor` is a constant, else None."""
         recipe = self._recipe(tensor)
-        if recipe is None or tensor.is_meta:
+        if recipe is None or (tensor.is_meta and not self._is_on_card):
             return None
         expected = tensor.dtype, tensor.shape
 
         def answer() -> Any:
             try:
-                with _DeterministicOnly():
+                with _DeterministicOnly(), OnCard("cpu") if self._is_on_card else contextlib.nullcontext():
                     value = recipe.evaluate({})
             except _NotConstantError:
                 return None

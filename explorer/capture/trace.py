@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import operator
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import nn
 from explorer.capture.aot import AotTrace
 from explorer.capture.call import Call, callable_name, name_and_place, start_of
 from explorer.capture.holders import Owner
+from explorer.capture.on_card import OnCard
 from explorer.capture.outputs import Outputs, Result
 from explorer.capture.refusals import NotOneGraph, Refusal, failure
 from explorer.capture.runtime import Runtime
@@ -24,6 +26,7 @@ from explorer.capture.state import Place, PythonState, Untouchable
 from explorer.capture.tracer import MAX_OPS, Retrace, Tracer, too_many_ops
 from explorer.capture.watcher import Interrupts, Watcher
 from explorer.errors import ExplorerError, warn
+from explorer.graph.cards import Card
 from explorer.graph.ops import Graph
 from explorer.torch_internals import Boxed, is_tensor_view, mark_as_parameter, pytree
 from explorer.torch_internals.dynamo import pretend_compiling
@@ -51,14 +54,27 @@ class Capture:
         return self.outputs.deliver(call.state, self.runtime.run(call.tensors[: self.inputs] + self.strays, runners))
 
 
-def trace(call: Call, *, backward: bool, recompute: bool = True) -> tuple[Capture, Call]:
-    """The capture, and the call again with all the state that its code turned out to reach."""
+def trace(call: Call, *, backward: bool, recompute: bool = True, card: Card | None = None) -> tuple[Capture, Call]:
+    """The capture, and the call again with all the state that its code turned out to reach. `card` is pretended."""
+    attempt = _settled(call, functools.partial(AotTrace, recompute=recompute, card=card), backward, card)
+    call = attempt.wider_call()
+    return attempt.capture(call), call
+
+
+def trace_as_compiled(call: Call, make: Callable[..., AotTrace], *, backward: bool, card: Card | None) -> AotTrace:
+    """Runs the trace that `make` gives on what torch.compile would see: libraries build other graphs for it."""
+    return _settled(call, make, backward, card, for_torch_compile=True).aot
+
+
+def _settled(
+    call: Call, make: Callable[..., AotTrace], backward: bool, card: Card | None, *, for_torch_compile: bool = False
+) -> _Attempt:
     call.check_tensors()
     with Interrupts() as interrupts:
-        tracer = Tracer(call.state.module_paths, interrupts)
-        as_compiled = False
+        tracer = Tracer(call.state.module_paths, interrupts, is_on_card=bool(card), keeps_masks=for_torch_compile)
+        as_compiled = for_torch_compile
         for _ in range(_MAX_ATTEMPTS):
-            attempt = _Attempt(call, tracer, backward, recompute)
+            attempt = _Attempt(call, tracer, backward, make)
             try:
                 with pretend_compiling() if as_compiled else contextlib.nullcontext():
                     attempt.run()
@@ -72,8 +88,7 @@ def trace(call: Call, *, backward: bool, recompute: bool = True) -> tuple[Captur
             except Exception as error:
                 raise failure(error, call.args, attempt.tensors, attempt.names) from error
             else:
-                call = attempt.wider_call()
-                return attempt.capture(call), call
+                return attempt
             call = attempt.wider_call()
     raise ExplorerError(
         f"{callable_name(call.fn)} uses a tensor that is made anew on each call, outside torch's view "
@@ -84,7 +99,7 @@ def trace(call: Call, *, backward: bool, recompute: bool = True) -> tuple[Captur
 class _Attempt:
     """One run of AOT Autograd, which calls `flat_fn` more than once."""
 
-    def __init__(self, call: Call, tracer: Tracer, backward: bool, recompute: bool) -> None:
+    def __init__(self, call: Call, tracer: Tracer, backward: bool, make: Callable[..., AotTrace]) -> None:
         self.call, self.tracer, self.backward = call, tracer, backward
         self.state = PythonState(call.roots(), call.seen)  # its own, since it grows
         self.watcher = Watcher(self.state, call.seen)
@@ -94,7 +109,7 @@ class _Attempt:
         self.tensors = call.tensors + self.strays
         self.names = call.tensor_names() + [f"constant{index}" for index in range(len(self.strays))]
         self.frozen: dict[str, None] = {}
-        self.aot = AotTrace(self.tensors, self.names, call.arguments(), tracer.origins, recompute)
+        self.aot = make(self.tensors, self.names, call.arguments(), tracer.origins)
         self.stand_ins: dict[int, Any] = {}
         self.assigned: dict[Place, torch.Tensor] = {}
         self.passes = 0
@@ -138,7 +153,8 @@ class _Attempt:
         passed = pytree.tree_leaves((args, kwargs))
         self.tracer.begin(self.stand_ins)
         try:
-            with self.tracer, self.watcher.watching() if self.passes == 1 else contextlib.nullcontext():
+            on_card = OnCard() if self.tracer.is_on_card else contextlib.nullcontext()
+            with on_card, self.tracer, self.watcher.watching() if self.passes == 1 else contextlib.nullcontext():
                 result = contextvars.copy_context().run(self.call.fn, *args, **kwargs)
             self._take_apart(result)
             tensors = [self.tracer.traced(tensor) for tensor in (*self.result.tensors, *self.assigned.values())]

@@ -52,8 +52,11 @@ def too_many_ops() -> str:
 class Tracer(TorchFunctionMode):
     """Stamps origins on nodes, swaps real tensors for traced ones, and refuses what a graph cannot hold."""
 
-    def __init__(self, module_paths: Mapping[int, str], interrupts: Interrupts) -> None:
+    def __init__(
+        self, module_paths: Mapping[int, str], interrupts: Interrupts, *, is_on_card: bool, keeps_masks: bool
+    ) -> None:
         super().__init__()
+        self.is_on_card, self._keeps_masks = is_on_card, keeps_masks
         self.origins: list[Origin] = []
         self.strays: dict[int, torch.Tensor] = {}  # real tensors that the state walk did not reach
         self.needs_grad = False
@@ -64,7 +67,7 @@ class Tracer(TorchFunctionMode):
 
     def begin(self, stand_ins: Mapping[int, torch.Tensor]) -> None:
         self._stand_ins = stand_ins
-        self._constants = Constants()
+        self._constants = Constants(self.is_on_card)
         self._calls = 0
         self._shortcuts: dict[Hashable, Any] = {}
         self._found_stray = False
@@ -107,7 +110,7 @@ class Tracer(TorchFunctionMode):
         if name in _READS_VALUES and (answer := self._constants.ask(args[0], func)) is not None:
             return answer
         self._screen(func, name, args)
-        if func is F.scaled_dot_product_attention:
+        if func is F.scaled_dot_product_attention and not self._keeps_masks:
             args, kwargs = self._without_needless_mask(*args, **kwargs)
         if self._calls > COUNT_FIRST_ABOVE and not self._size_is_known:
             result = self._shortcut(func, args, kwargs, leaves)

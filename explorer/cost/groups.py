@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from weakref import WeakKeyDictionary
@@ -12,10 +12,12 @@ import torch
 from torch import fx
 
 from explorer.cost.traffic import traffic, unfused_bytes
-from explorer.graph.ops import is_view, kind_name
-from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.errors import choice
+from explorer.graph.ops import Graph, is_view, kind_name
+from explorer.partition.grouping import GroupedGraph, Grouping, Launch
+from explorer.partition.lookup import graph_named
 from explorer.torch_internals import pytree
-from explorer.wording import format_bytes
+from explorer.wording import counted, format_bytes, listed
 
 KINDS = ("matmul", "convolution", "attention", "fused", "eager")
 _MATMULS = frozenset(
@@ -38,21 +40,46 @@ class Group:
     partition: int | None = None
     numbers: tuple[int, ...] = field(default=(), compare=False)  # its nodes in the primitive graph
 
+    @property
+    def name(self) -> str:
+        return self.kind if self.partition is None else f"{self.kind} P{self.partition}"
+
     def __repr__(self) -> str:
-        name = self.kind if self.partition is None else f"{self.kind} P{self.partition}"
-        return f"<{self.graph} {name}: {', '.join(self.ops)}; {format_bytes(self.bytes)}>"
+        return f"<{self.graph} {self.name}: {', '.join(self.ops)}; {format_bytes(self.bytes)}>"
 
 
 class Groups(list[Group]):
     """A list that prints one group to a line, so that a failed assertion about it can be read."""
 
+    graphs: Mapping[str, Graph]
+
     def __repr__(self) -> str:
         return "[" + ",\n ".join(map(repr, self)) + "]"
+
+    def expect(self, count: int, *, graph: str | None = None, kind: str | None = None) -> None:
+        """For a test: an AssertionError that lists them, unless there are `count` in that graph and of that kind."""
+        __tracebackhide__ = True  # pytest then shows the caller's line
+        graph = graph and graph_named(self.graphs, graph)
+        kind = kind and choice("kind", kind, KINDS)
+        found = [group for group in self if graph in (None, group.graph) and kind in (None, group.kind)]
+        if len(found) != count:
+            wanted = counted(count, f"{kind} group" if kind else "group") + (f" in {graph}" if graph else "")
+            lines = (f"  {self._line(group, names_graph=not graph)}" for group in found)
+            raise AssertionError("\n".join([f"Expected {wanted}, and found {len(found)}:", *lines]))
+
+    def _line(self, group: Group, *, names_graph: bool) -> str:
+        origins = self.graphs[group.graph].origins
+        lines = listed(dict.fromkeys(str(origins[op]) for op in group.ops if op in origins))
+        where = f"{group.graph} " if names_graph and len(self.graphs) > 1 else ""
+        return f"{where}{group.name}: {', '.join(group.ops)} ({lines})"
 
 
 def kind_of(op: fx.Node) -> str:
     """The kind of an op that runs by itself."""
-    name = kind_name(op)
+    return _kind_named(kind_name(op))
+
+
+def _kind_named(name: str) -> str:
     if name in _MATMULS:
         return "matmul"
     if name.startswith("aten.") and "convolution" in name:
@@ -65,7 +92,9 @@ def gives_tensor(op: fx.Node) -> bool:
 
 
 def all_groups(grouping: Grouping) -> Groups:
-    return Groups(group for p in grouping.graphs.values() for group in groups_of(p))
+    groups = Groups(group for p in grouping.graphs.values() for group in groups_of(p))
+    groups.graphs = {name: p.graph for name, p in grouping.graphs.items()}
+    return groups
 
 
 _GROUPS: WeakKeyDictionary[GroupedGraph, list[Group]] = WeakKeyDictionary()
@@ -73,8 +102,14 @@ _GROUPS: WeakKeyDictionary[GroupedGraph, list[Group]] = WeakKeyDictionary()
 
 def groups_of(p: GroupedGraph) -> list[Group]:
     if p not in _GROUPS:
-        _GROUPS[p] = list(_groups(p))
+        _GROUPS[p] = list(_groups(p)) if p.launches is None else [_launched(p, launch) for launch in p.launches]
     return _GROUPS[p]
+
+
+def _launched(p: GroupedGraph, launch: Launch) -> Group:
+    kind = _kind_named(".".join(launch.name.split(".")[:2])) if launch.partition is None else "fused"
+    ops = tuple(op.name for op in p.ops_in(launch.numbers))
+    return Group(p.graph.name, kind, ops, launch.bytes, launch.partition, launch.numbers)
 
 
 def _groups(p: GroupedGraph) -> Iterator[Group]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,7 +14,7 @@ from explorer.capture.writes import in_place, is_part_write
 from explorer.explain.diff import Diff, moved_ops
 from explorer.graph.ops import Graph, is_view, specs_of
 from explorer.graph.recipe import LOOKUPS
-from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.partition.grouping import GroupedGraph, Grouping, Launch
 from explorer.partition.rules import Rules, names_for
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.memory import Region, regions_of, value_bytes, writes_in_place
@@ -55,12 +55,13 @@ _TRAFFIC: WeakKeyDictionary[GroupedGraph, Traffic] = WeakKeyDictionary()
 
 def traffic(p: GroupedGraph) -> Traffic:
     if p not in _TRAFFIC:
-        _TRAFFIC[p] = _predicted(p)
+        _TRAFFIC[p] = _predicted(p) if p.launches is None else _launched(p, p.launches)
     return _TRAFFIC[p]
 
 
 def as_eager(p: GroupedGraph) -> GroupedGraph:
     """The ops that eager runs in this graph's place, with no partitions. It recomputes nothing, and repeats ops."""
+    p = p.unfused or p
     if p.graph not in _AS_EAGER:
         graph, known = p.graph.eager or replace(p.graph), {op.name: verdict for op, verdict in p.verdicts.items()}
         verdicts = {op: known.get(op.name, Verdict(NONE, "")) for op in graph.ops}
@@ -70,6 +71,7 @@ def as_eager(p: GroupedGraph) -> GroupedGraph:
 
 def eager_bytes(p: GroupedGraph) -> dict[fx.Node, int]:
     """For each op of `as_eager(p)` but the views."""
+    p = p.unfused or p
     return _eager(as_eager(p) if p.graph.eager else p).op_bytes
 
 
@@ -99,6 +101,20 @@ def _predicted(p: GroupedGraph) -> Traffic:
                 replaced[id_] += nbytes * count // places.total()
     by_partition: dict[int | tuple[str, int], tuple[int, int]] = dict(enumerate(zip(replaced, fused, strict=True)))
     return Traffic(sum(eager_bytes(p).values()), sum(unfused_bytes(p).values()) + sum(fused), eager.floor, by_partition)
+
+
+def _launched(p: GroupedGraph, launches: Sequence[Launch]) -> Traffic:
+    """The fuser has counted its own bytes. An op that is in several launches shares out its bytes in eager."""
+    eager = _eager(p.unfused or p)
+    op_bytes = {op.name: nbytes for op, nbytes in eager_bytes(p).items()}
+    ops = [[op.name for op in p.ops_in(launch.numbers)] for launch in launches]
+    shares = Counter(name for names in ops for name in names)
+    partitions: dict[int | tuple[str, int], tuple[int, int]] = {
+        launch.partition: (sum(op_bytes.get(name, 0) // shares[name] for name in names), launch.bytes)
+        for launch, names in zip(launches, ops, strict=True)
+        if launch.partition is not None
+    }
+    return Traffic(sum(op_bytes.values()), sum(launch.bytes for launch in launches), eager.floor, partitions)
 
 
 def total(grouping: Grouping) -> Traffic:

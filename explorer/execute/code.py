@@ -43,13 +43,17 @@ class PartitionCode:
         return self.primitives
 
 
-def code_of(grouped: GroupedGraph, number: object) -> PartitionCode:
+def partition_number(grouped: GroupedGraph, number: object) -> int:
     """`number` is 0 or "P0"."""
     count = len(grouped.partitions)
     text = str(number).strip().upper().removeprefix("P")
     if not (text.isdecimal() and int(text) < count):
         has = f"P0 to P{count - 1}" if count > 1 else "only P0" if count else "none"
         raise ExplorerError(f"There is no partition {number!r}: the {grouped.graph.name} graph has {has}.")
-    members = grouped.partitions[int(text)]
+    return int(text)
+
+
+def code_of(grouped: GroupedGraph, number: object) -> PartitionCode:
+    members = grouped.partitions[partition_number(grouped, number)]
     ops = tuple(op.name for op in grouped.ops_in(members))
     return PartitionCode(ops, simplified(extract(grouped.primitives, members).recipe))

@@ -87,9 +87,18 @@ class Stepwise:
 Compiled = Fused | Stepwise
 
 
+def check_not_pretended(lowered: Lowered | Recorded) -> None:
+    if isinstance(lowered, Lowered) and lowered.pretended:
+        raise ExplorerError(
+            f'This program was traced as on a GPU (gpu="{lowered.pretended}"), and its inputs are not on one, so it '
+            "cannot run. Capture it with inputs on CUDA, or without gpu= to run it on the CPU."
+        )
+
+
 def compiled(
     subject: Subject, lowered: Lowered | Recorded, grouping: Grouping, options: Options, **watching: Any
 ) -> Compiled:
+    check_not_pretended(lowered)
     if isinstance(lowered, Recorded):
         return Stepwise(subject, lowered, grouping, options, **watching)
     return Fused(subject, lowered, grouping, options, **watching)

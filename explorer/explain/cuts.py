@@ -11,7 +11,6 @@ from explorer.graph.ops import producer, specs_of
 from explorer.partition.grouping import GroupedGraph
 from explorer.partition.merging import Edge
 from explorer.primitives.memory import regions_of
-from explorer.primitives.table import PRIMITIVES
 from explorer.wording import format_bytes
 
 
@@ -55,7 +54,7 @@ def cuts(p: GroupedGraph) -> list[Cut]:
     for _, source, user, giver, taker, nbytes in crossings(p):
         if (source, taker) in found:
             continue
-        reason = reason_for(p, nodes[user].op) if giver == taker else edge_reason(p, source, user)
+        reason = reason_for(p, nodes[user].op) if giver == taker and not p.inductor else edge_reason(p, source, user)
         if _is_input(p, source):
             reason = f"{reason} The cut costs nothing, since the tensor is a view of an input."
         tensor = str(nodes[source].spec) if nodes[source].step or specs_of(nodes[source].op) else "no dense tensor"
@@ -67,7 +66,7 @@ def crossings(p: GroupedGraph) -> Iterator[Crossing]:
     nodes, regions = p.primitives.nodes, regions_of(p.primitives)
     for number, node in enumerate(nodes):
         for given in node.inputs:
-            if p.partition_of.get(given) == p.partition_of.get(number):
+            if p.partition_of.get(given) == p.partition_of.get(number) or p.is_removed(node.op):
                 continue
             for source, user in _ends(p, given, number):
                 if (op := producer(nodes[source].op)).op == "call_function":
@@ -88,7 +87,7 @@ def _ends(p: GroupedGraph, source: int, user: int) -> list[Edge]:
 
     def beyond(number: int, side: str) -> list[int]:
         node = nodes[number]
-        if node.op is op and number not in p.partition_of and node.step and PRIMITIVES[node.step.primitive].is_view:
+        if node.op is op and number not in p.partition_of and node.step and node.is_view:
             return [far for near in getattr(node, side) for far in beyond(near, side)]
         return [number]
 

@@ -8,7 +8,7 @@ from torch import fx
 
 from explorer.capture.breaks import Break
 from explorer.explain.sequence import reason_of, running_order
-from explorer.partition.grouping import GroupedGraph
+from explorer.partition.grouping import GroupedGraph, Launch
 from explorer.wording import counted, listed
 
 _MAX_LINES = 8
@@ -25,7 +25,26 @@ def program_outline(partitionings: Mapping[str, GroupedGraph], breaks: Sequence[
     return lines
 
 
+def launch_counts(p: GroupedGraph) -> str:
+    """`3 kernels + 2 library calls`, for a fuser that gives its launches."""
+    calls = len(p.launches or ()) - len(p.partitions)
+    return f"{counted(len(p.partitions), 'kernel')} + {counted(calls, 'library call')}"
+
+
+def _launches_outline(p: GroupedGraph, launches: Sequence[Launch]) -> list[str]:
+    lines = [f"{p.graph.name}: {counted(len(p.graph.ops), 'op')} → {launch_counts(p)}"]
+    for launch in launches[: 2 * _MAX_LINES]:
+        name = "library" if launch.partition is None else f"P{launch.partition}, {launch.shape}"
+        lines.append(f"  {name}: {listed(op.name for op in p.ops_in(launch.numbers))}")
+    if len(launches) > 2 * _MAX_LINES:
+        lines.append(f"  and {len(launches) - 2 * _MAX_LINES:,} more")
+    removed = [op.name for op in p.graph.ops if p.is_removed(op)]
+    return [*lines, f"  removed: {listed(removed)}"] if removed else lines
+
+
 def outline(p: GroupedGraph) -> list[str]:
+    if p.launches is not None:
+        return _launches_outline(p, p.launches)
     eager = [op.name for op in p.graph.ops if not p.partitions_with(op)]
     ops, partitions = counted(len(p.graph.ops), "op"), counted(len(p.partitions), "partition")
     lines = [f"{p.graph.name}: {ops} → {partitions} + {len(eager):,} eager"]
@@ -37,5 +56,8 @@ def outline(p: GroupedGraph) -> list[str]:
 
 def primitive_names(p: GroupedGraph, op: fx.Node) -> list[str]:
     """What `op` decomposes into, whether or not these rules let it."""
+    if p.inductor:
+        nodes = (p.primitives.nodes[number] for number in p.primitives.members[op])
+        return list(dict.fromkeys(node.step.primitive for node in nodes if node.step and not node.is_view))
     recipe = p.verdicts[op].recipe
     return [step.primitive for step in recipe.steps if step.primitive != "getitem"] if recipe else []

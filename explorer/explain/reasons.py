@@ -1,8 +1,45 @@
 """All that is asked of the fuser that made a grouping. Nothing else reaches into a fuser's own folder."""
 
-from explorer.explain.partitioner.apart import why_apart
-from explorer.explain.partitioner.reasons import edge_reason, reason_for
-from explorer.explain.partitioner.remedy import Remedies
-from explorer.explain.partitioner.replay import ReplayStep, replay
+from __future__ import annotations
 
-__all__ = ["Remedies", "ReplayStep", "edge_reason", "reason_for", "replay", "why_apart"]
+from torch import fx
+
+from explorer.errors import ExplorerError
+from explorer.explain.inductor import apart as their_apart
+from explorer.explain.inductor import reasons as theirs
+from explorer.explain.inductor.remedy import InductorRemedies
+from explorer.explain.partitioner import apart as our_apart
+from explorer.explain.partitioner import reasons as ours
+from explorer.explain.partitioner import replay as our_replay
+from explorer.explain.partitioner.remedy import Remedies
+from explorer.explain.partitioner.replay import ReplayStep
+from explorer.partition.grouping import GroupedGraph
+
+__all__ = ["Remedies", "ReplayStep", "edge_reason", "reason_for", "remedies_for", "replay", "shares_call", "why_apart"]
+
+
+def reason_for(p: GroupedGraph, op: fx.Node) -> str:
+    return (theirs if p.inductor else ours).reason_for(p, op)  # type: ignore[no-any-return]
+
+
+def edge_reason(p: GroupedGraph, source: int, user: int) -> str:
+    return (theirs if p.inductor else ours).edge_reason(p, source, user)  # type: ignore[no-any-return]
+
+
+def why_apart(p: GroupedGraph, first: fx.Node, last: fx.Node) -> tuple[list[str], list[fx.Node]]:
+    return (their_apart if p.inductor else our_apart).why_apart(p, first, last)  # type: ignore[no-any-return]
+
+
+def shares_call(p: GroupedGraph, first: fx.Node, last: fx.Node) -> bool:
+    """Whether the fuser rewrote both ops into one library call."""
+    return p.inductor is not None and their_apart.shares_call(p, first, last)
+
+
+def remedies_for(p: GroupedGraph) -> Remedies | InductorRemedies:
+    return InductorRemedies(p) if p.inductor else Remedies(p)
+
+
+def replay(p: GroupedGraph) -> list[ReplayStep]:
+    if p.inductor:
+        raise ExplorerError("Only our partitioner has a replay. For Inductor's refusals, use why() and cuts().")
+    return our_replay.replay(p)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from torch import fx
 
 from explorer.capture.breaks import Break
-from explorer.explain.reasons import Remedies, reason_for, why_apart
+from explorer.explain.reasons import Remedies, reason_for, remedies_for, shares_call, why_apart
 from explorer.explain.sequence import breaks_between, place_of, reason_of, running_order
 from explorer.graph.ops import is_op, label
 from explorer.partition.grouping import GroupedGraph
@@ -26,6 +26,7 @@ class Answer:
     together: whether the ops share a partition, or whether the one op is in any.
     path: the ops that keep them apart, in order.
     rules, change: rules under which they were seen to fuse, and the difference in words.
+    options: in place of `rules` for Inductor's plan, the keywords of `program.inductor`.
     """
 
     text: str
@@ -35,6 +36,7 @@ class Answer:
     path: tuple[str, ...] = ()
     rules: Rules | None = None
     change: str | None = None
+    options: Mapping[str, bool | int] | None = None
 
     def __repr__(self) -> str:
         return self.text
@@ -60,11 +62,13 @@ def why(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None, *, remedies: Reme
     names, ops = tuple(op.name for op in asked), sorted(asked)
     if shared := sorted(set(p.partitions_with(ops[0])).intersection(p.partitions_with(ops[-1]))):
         return Answer(_together(p, ops, shared), p.graph.name, names, True)
+    if shares_call(p, ops[0], ops[-1]):
+        return Answer(reason_for(p, ops[0]), p.graph.name, names, True)
 
     causes, path = why_apart(p, *ops) if len(ops) == 2 else ([], [])
-    fix = (remedies or Remedies(p)).find(ops)
-    text = " ".join(dict.fromkeys([*_apart(p, ops), *causes, fix.sentence]))
-    return Answer(text, p.graph.name, names, False, tuple(op.name for op in path if is_op(op)), fix.rules, fix.change)
+    fix = (remedies or remedies_for(p)).find(ops)
+    text = " ".join(dict.fromkeys([*_apart(p, ops), *causes, fix.sentence])).rstrip()
+    return Answer(text, p.graph.name, names, False, tuple(op.name for op in path if is_op(op)), *fix[1:])
 
 
 def _together(p: GroupedGraph, ops: Sequence[fx.Node], shared: list[int]) -> str:

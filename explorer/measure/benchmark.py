@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,7 @@ from explorer.capture.call import callable_name
 from explorer.cost.traffic import Traffic, total
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.kernel import Options
+from explorer.execute.peer import torch_compiled
 from explorer.execute.stepwise import Compiled, compiled
 from explorer.graph.spec import TensorSpec
 from explorer.measure import kernels
@@ -26,7 +27,9 @@ from explorer.measure.recapture import CaptureFacts, current_capture
 from explorer.measure.sandbox import Sandbox, Step, sandbox_for
 from explorer.measure.wall import noise_notes, repeats_for, wall_times
 from explorer.measure.worker import during, is_worker
+from explorer.partition import inductor_options
 from explorer.partition.grouping import Grouping
+from explorer.partition.inductor_options import as_arguments
 from explorer.partition.rules import Rules, settings_of
 from explorer.primitives.lowered import Lowered, Subject
 from explorer.primitives.recorded import Recorded
@@ -43,6 +46,14 @@ _OTHER_GRAPHS = (
     "This call ran other graphs than the recorded one did, as a branch or an optimizer's first step can cause. "
     "The times are this call's, and its new graphs have new names. Record it again to see them."
 )
+
+
+class PeerPlan(NamedTuple):
+    """What a run needs of a plan that Inductor made."""
+
+    settings: inductor_options.Options
+    digest: str
+    traffic: Traffic
 
 
 @dataclass
@@ -164,8 +175,8 @@ class Benchmark:
         self._runners[0].described["predicted_bytes"] = self._traffic.eager
         self._runners.append(_Runner(fused, described, seconds, (grouping, timer, watched, fused)))
 
-    def add_torch_compile(self) -> None:
-        """If it fails, the other rows are still worth having."""
+    def add_torch_compile(self, plan: PeerPlan | None = None, options: Options | None = None) -> None:
+        """With a `plan` of Inductor's, that is what is timed. Without, a failure leaves the other rows worth having."""
         self.progress(0, 1, "Compiling with torch.compile")
         fn = self.sandbox.subject.fn
         if is_worker() and isinstance(self.lowered, Lowered):  # a recording lives in Dynamo's caches
@@ -173,17 +184,24 @@ class Benchmark:
         else:
             fn = with_own_cache(fn)
         start = time.perf_counter()
-        peer = torch.compile(fn, dynamic=False)
+        peer = torch_compiled(fn, plan.settings if plan else (), options or Options())
         try:
             self._call_once(peer)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
+            if plan:
+                raise
             self.sandbox.synchronize()  # raises after a CUDA fault
             self._notes.append(f"torch.compile failed, and has no row: {' '.join(str(error).split()):.300}")
             warnings.warn(self._notes[-1], ExplorerWarning, stacklevel=2)
             return
-        described = {"label": "torch.compile", "kind": "torch.compile", "executor": "torch.compile"}
+        described: dict[str, Any] = {"label": "torch.compile", "kind": "torch.compile", "executor": "torch.compile"}
+        if plan:
+            levers = [as_arguments(plan.settings), "cuda_graph" if options and options.cuda_graph else ""]
+            label = ", ".join(["torch.compile", *filter(None, levers)])
+            described |= {"label": label, "grouping": plan.digest, "predicted_bytes": plan.traffic.fused}
+            self._traffic, self._runners[0].described["predicted_bytes"] = plan.traffic, plan.traffic.eager
         self._runners.append(_Runner(peer, described, time.perf_counter() - start))
 
     def check(self) -> list[Agreement]:

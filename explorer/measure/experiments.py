@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.kernel import Options
-from explorer.measure.benchmark import Benchmark, benchmark_for
+from explorer.measure.benchmark import Benchmark, PeerPlan, benchmark_for
 from explorer.measure.recapture import CaptureFacts, capture_again
 from explorer.measure.resize import Inputs, default_sizes, leading_dimension, with_inputs
 from explorer.measure.worker import Cancelled
@@ -25,6 +25,13 @@ from explorer.results.timings import Timings
 def time_plan(rules: Rules, content: Content, benchmark: Benchmark, options: Options, torch_compile: bool) -> Timings:
     benchmark.add_plan(carried_to(benchmark.lowered, rules, content), options)
     if torch_compile:
+        benchmark.add_torch_compile()
+    return benchmark.measure()
+
+
+def time_peer(plan: PeerPlan, benchmark: Benchmark, options: Options, torch_compile: bool) -> Timings:
+    benchmark.add_torch_compile(plan, options)
+    if torch_compile and (plan.settings or options.cuda_graph):
         benchmark.add_torch_compile()
     return benchmark.measure()
 

@@ -19,11 +19,12 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from explorer.capture.call import whole_state
+from explorer.cost.traffic import total
 from explorer.errors import Advised, ExplorerError, ExplorerWarning, flag
 from explorer.execute.kernel import Options
 from explorer.measure import pickling
-from explorer.measure.benchmark import benchmark_for
-from explorer.measure.experiments import rank_plans, sweep_sizes, time_plan
+from explorer.measure.benchmark import PeerPlan, benchmark_for
+from explorer.measure.experiments import rank_plans, sweep_sizes, time_peer, time_plan
 from explorer.measure.recapture import CaptureFacts, Changed, call_of, check_runnable, current_capture, fits
 from explorer.measure.resize import Inputs, checked_sizes
 from explorer.measure.settings import Settings
@@ -235,6 +236,10 @@ def _waiting_jobs() -> queue.SimpleQueue[Job[Any]]:
 
 
 def benchmark_job(captured: Captured, grouping: Grouping, /, **options: Any) -> Job[Timings]:
+    if grouping.inductor is not None:
+        return Job(
+            captured, partial(time_peer, PeerPlan(grouping.inductor, grouping.digest, total(grouping))), **options
+        )
     return Job(captured, partial(time_plan, grouping.rules, grouping.content), **options)
 
 

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
-from explorer.capture.call import Call, autocast_state
+from explorer.capture.call import Autocast, Call, autocasting
 from explorer.capture.walk import Seen
 from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.execute.stepwise import check_not_pretended
 from explorer.graph.ops import specs_of
 from explorer.primitives.lowered import Lowered, Subject, lower_subject
 from explorer.primitives.recorded import Recorded
-
-Autocast = tuple[tuple[str, torch.dtype], ...]
 
 
 class Changed(ExplorerError):
@@ -53,6 +51,7 @@ class CaptureFacts:
 
 
 def check_runnable(lowered: Lowered | Recorded) -> None:
+    check_not_pretended(lowered)
     kind = lowered.device.type
     if kind == "meta":
         raise ExplorerError("Meta tensors hold no data, so there is nothing to run. Capture with real tensors to time.")
@@ -86,14 +85,3 @@ def current_capture(subject: Subject, facts: CaptureFacts, known: Lowered | None
             "Its code, mode (train or eval), attributes or inputs have changed since. Capture it again."
         )
     return lowered
-
-
-@contextlib.contextmanager
-def autocasting(wanted: Autocast) -> Iterator[None]:
-    """Autocast for these device types and no others."""
-    with contextlib.ExitStack() as stack:
-        for kind, _ in autocast_state():
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        for kind, dtype in wanted:
-            stack.enter_context(torch.autocast(kind, dtype))
-        yield

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from explorer.capture.call import Call, checked_callable
+from explorer.capture.call import Autocast, Call, checked_callable
 from explorer.errors import Advised, ExplorerError
 from explorer.graph.ops import is_view, specs_of
-from explorer.measure.recapture import Autocast, capture_again, check_runnable
+from explorer.measure.recapture import capture_again, check_runnable
 from explorer.primitives.lowered import Subject
 
 Inputs = Callable[[int], Any]

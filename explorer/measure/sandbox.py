@@ -11,11 +11,11 @@ from typing import Any
 import numpy
 import torch
 
-from explorer.capture.call import Call, whole_state
+from explorer.capture.call import Call, autocasting, whole_state
 from explorer.capture.outputs import Result
 from explorer.capture.state import PythonState, Untouchable
 from explorer.errors import ExplorerError
-from explorer.measure.recapture import CaptureFacts, autocasting
+from explorer.measure.recapture import CaptureFacts
 from explorer.primitives.lowered import Lowered, Subject
 from explorer.torch_internals import pytree, version_of, versions_kept
 

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from explorer.capture.breaks import Break
 from explorer.capture.call import callable_name
+from explorer.errors import ExplorerError
+from explorer.graph.cards import Card, card_named
 from explorer.partition.grouping import Grouping
+from explorer.partition.inductor.plans import InductorPlans
 from explorer.partition.lookup import check_selectors
 from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import SELECTORS, Rules
@@ -24,6 +30,8 @@ class Captured:
         self.subject, self.lowered, self.breaks = subject, lowered, tuple(breaks)
         self._groupings: dict[Rules, Grouping] = {}  # least recently used first
         self._lock = threading.Lock()
+        self.card = subject.card or _real_card(lowered.device)
+        self.inductor = InductorPlans(subject, lowered, self._titled)
 
     def check(self, rules: Rules) -> Rules:
         """Refuses a selector that picks no op, unless earlier rules had it: those may be meant for several graphs."""
@@ -42,4 +50,14 @@ class Captured:
 
     def _partitioned(self, rules: Rules) -> Grouping:
         earlier = [p for grouping in self._groupings.values() for p in grouping.graphs.values()]
-        return replace(partition_all(self.lowered, rules, earlier), name=self.name, breaks=self.breaks)
+        return self._titled(partition_all(self.lowered, rules, earlier))
+
+    def _titled(self, grouping: Grouping) -> Grouping:
+        return replace(grouping, name=self.name, breaks=self.breaks, card=self.card)
+
+
+def _real_card(device: torch.device) -> Card | None:
+    with contextlib.suppress(ExplorerError):  # it is not in the table
+        if device.type == "cuda" and torch.cuda.is_available():
+            return card_named(torch.cuda.get_device_name(device))
+    return None

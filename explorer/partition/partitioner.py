@@ -145,7 +145,7 @@ def _over_limit(primitives: PrimitiveGraph, groups: Groups, at: int, into: int, 
     op = primitives.nodes[at].op
     # Leave room for the rest of the op being visited, so that the cut falls between ops. The rest of a foreach op
     # is other tensors' work.
-    unvisited = at - primitives.members[op].start
+    unvisited = at - primitives.members[op][0]
     if unvisited and op is not primitives.nodes[other].op and not is_view(op) and not is_foreach(op):
         size -= unvisited
         arguments -= len(op.all_input_nodes)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import fx
 
-from explorer.graph.ops import Graph, is_getitem, specs_of
+from explorer.graph.ops import Graph, is_getitem, is_view, producer, specs_of
 from explorer.graph.recipe import Step
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.support import Verdict
+from explorer.primitives.table import PRIMITIVES
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +28,12 @@ class Node:
         return self.step.primitive == "getitem" if self.step else is_getitem(self.op)
 
     @property
+    def is_view(self) -> bool:
+        if not self.step:
+            return is_view(producer(self.op))
+        return self.step.primitive in PRIMITIVES and PRIMITIVES[self.step.primitive].is_view
+
+    @property
     def spec(self) -> TensorSpec:
         return self.step.spec if self.step else specs_of(self.op)[0]
 
@@ -37,7 +44,7 @@ class PrimitiveGraph:
     def __init__(self, graph: Graph, lowered: Mapping[fx.Node, Verdict]) -> None:
         self.graph = graph
         self.nodes: list[Node] = []
-        self.members: dict[fx.Node, range] = {}
+        self.members: dict[fx.Node, Sequence[int]] = {}
         self.value: dict[fx.Node, int] = {}  # the node that holds an aten value
         self.results: dict[fx.Node, dict[int | None, int]] = {}  # for a lowered op: node by position
         for op in graph.nodes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,8 +12,10 @@ import torch
 from torch import fx
 
 from explorer.capture.call import Call, autocast_state
+from explorer.capture.on_card import pretending
 from explorer.capture.trace import Capture, trace
 from explorer.capture.walk import Seen
+from explorer.graph.cards import Card
 from explorer.graph.ops import Graph, digest
 from explorer.primitives.support import Verdict, verdicts_of
 
@@ -26,6 +29,7 @@ class Subject:
     kwargs: dict[str, Any]
     backward: bool = False
     recompute: bool = True
+    card: Card | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +40,7 @@ class Lowered:
     overlaps: Hashable
     autocast: tuple[tuple[str, torch.dtype], ...]
     seen: tuple[Seen, ...]  # the code that ran, which a call needs to have this key
+    pretended: Card | None = None  # traced as on this card, from inputs that are not on CUDA
 
     @property
     def graphs(self) -> Mapping[str, Graph]:
@@ -66,11 +71,14 @@ class Lowered:
         return replace(self, capture=replace(self.capture, graphs=graphs), verdicts=verdicts)
 
 
-def lower(call: Call, *, backward: bool, recompute: bool) -> Lowered:
-    capture, call = trace(call, backward=backward, recompute=recompute)
-    verdicts = {name: verdicts_of(graph) for name, graph in capture.graphs.items()}
-    return Lowered(capture, verdicts, call.key, call.overlaps(), autocast_state(), call.seen)
+def lower(call: Call, *, backward: bool, recompute: bool, card: Card | None = None) -> Lowered:
+    pretended = None if any(tensor.is_cuda for tensor in call.tensors) else card
+    capture, call = trace(call, backward=backward, recompute=recompute, card=pretended)
+    with pretending(pretended), torch.autocast("cuda", enabled=False) if pretended else contextlib.nullcontext():
+        verdicts = {name: verdicts_of(graph) for name, graph in capture.graphs.items()}
+    return Lowered(capture, verdicts, call.key, call.overlaps(), autocast_state(), call.seen, pretended)
 
 
 def lower_subject(subject: Subject) -> Lowered:
-    return lower(Call(subject.fn, subject.args, subject.kwargs), backward=subject.backward, recompute=subject.recompute)
+    call = Call(subject.fn, subject.args, subject.kwargs)
+    return lower(call, backward=subject.backward, recompute=subject.recompute, card=subject.card)

@@ -8,10 +8,9 @@ from weakref import WeakKeyDictionary
 from torch import fx
 
 from explorer.capture.writes import InPlace, in_place
-from explorer.graph.ops import is_view, producer, specs_of
+from explorer.graph.ops import specs_of
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.graph import PrimitiveGraph
-from explorer.primitives.table import PRIMITIVES
 
 
 class Region(NamedTuple):
@@ -39,11 +38,8 @@ def value_bytes(node: fx.Node) -> int:
 def _regions(primitives: PrimitiveGraph) -> list[Region]:
     regions: list[Region] = []
     for number, node in enumerate(primitives.nodes):
-        if node.step:
-            nbytes, aliases = _stored(node.step.spec), PRIMITIVES[node.step.primitive].is_view
-        else:
-            nbytes, aliases = value_bytes(node.op), is_view(producer(node.op))
-        if not aliases:
+        nbytes = _stored(node.step.spec) if node.step else value_bytes(node.op)
+        if not (node.is_view and node.inputs):
             regions.append(Region(number, number, nbytes))
         else:
             whole = regions[node.inputs[0]]

@@ -14,6 +14,7 @@ from explorer.capture.breaks import Break, Breaks
 from explorer.capture.call import Call, autocast_state, callable_name, whole_state
 from explorer.capture.dynamo_graph import DynamoGraph
 from explorer.capture.rewind import Rewind
+from explorer.capture.spent_call import SpentCall
 from explorer.capture.splitter import Splitter
 from explorer.capture.tracer import MAX_OPS, too_many_ops
 from explorer.errors import ExplorerError
@@ -35,6 +36,7 @@ class Recorded:
         self.autocast, self.grad_enabled = autocast_state(), torch.is_grad_enabled()
         self.names = dict(names or {})  # by the graph's fingerprint, and its place among those that share it
         self._lines: dict[str, list[list[Origin]]] = defaultdict(list)  # what tells those apart
+        self.calls_of: dict[str, SpentCall] = {}  # by the name of the forward graph
         self._captures: dict[Any, deque[Lowered]] = defaultdict(lambda: deque(maxlen=_SHAPES_KEPT))
         run, state = _Run(self), whole_state(subject.fn, subject.args, subject.kwargs)
         try:
@@ -75,6 +77,7 @@ class Recorded:
         alike += [lines] * (lines not in alike)
         identity = f"{part.fingerprint} {alike.index(lines)}"  # another process may see other lines
         known.append(part.named(self.names.setdefault(identity, f"forward_{len(self.names)}".removesuffix("_0"))))
+        self.calls_of.setdefault(known[-1].name, SpentCall.of(call, backward, part.capture.has_effects))
         return known[-1]
 
 

@@ -237,7 +237,7 @@ class Measurement:
         """The setting that was run last, or the winner of a ranking."""
         rows = [row for _, row in reversed(self.ranking())] if self.is_ranking else self.rows
         for row in reversed(rows):
-            if row.kind == "fused":
+            if row.kind == "fused" or row.grouping:  # Inductor's plan runs as torch.compile
                 return row
         raise ExplorerError("These timings have no fused row.")
 

@@ -22,6 +22,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -63,6 +64,20 @@ _SWITCHES = (
 def switches() -> tuple[Any, ...]:
     """The settings of torch's C++ side that choose which ops a call becomes, apart from autocast and the grad mode."""
     return *map(operator.call, _SWITCHES), torch._C._len_torch_function_stack() and torch.get_default_device()
+
+
+def attention_order(*, prefers_cudnn: bool) -> list[SDPBackend]:
+    """The attention backends that are turned on, in the order that CUDA tries them."""
+    cuda, order = torch.backends.cuda, [SDPBackend(number) for number in torch._C._get_sdp_priority_order()]
+    if prefers_cudnn and order[:3] == [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]:
+        order.insert(0, SDPBackend.CUDNN_ATTENTION)
+    is_on = {
+        SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled(),
+        SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled(),
+        SDPBackend.MATH: cuda.math_sdp_enabled(),
+    }
+    return [backend for backend in order if is_on.get(backend)]
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:

@@ -11,6 +11,7 @@ from torch import fx
 
 from explorer.explain.diff import moved_ops
 from explorer.explain.paths import consumers, neighbours, path_from, path_through, producers, reached, shortest
+from explorer.explain.remedy import Remedy
 from explorer.graph.ops import is_op, producer
 from explorer.partition.grouping import GroupedGraph
 from explorer.partition.partitioner import partition
@@ -19,14 +20,6 @@ from explorer.primitives.support import NONE
 from explorer.wording import listed
 
 MAX_FENCE = 12  # ops that a suggestion may keep eager: a longer list is no help, and each costs a partitioning
-
-
-class Remedy(NamedTuple):
-    """`rules` and `change` are None if none was found. `sentence` claims no more than was tried or proved."""
-
-    sentence: str
-    rules: Rules | None = None
-    change: str | None = None
 
 
 class _Edit(NamedTuple):

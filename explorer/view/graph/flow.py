@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ class Flow:
             number = primitives.value[end.value]
             self.links.append(Link(owners[number], end, number))
 
-    def _add_pieces(self, op: fx.Node, numbers: range) -> dict[int, Piece]:
+    def _add_pieces(self, op: fx.Node, numbers: Sequence[int]) -> dict[int, Piece]:
         shares: dict[int | None, list[int]] = {}
         for number in numbers:
             shares.setdefault(self.partitioning.partition_of.get(number), []).append(number)

@@ -1,0 +1,1 @@
+"""Inductor's records as sentences. They claim no more than Inductor said or did."""

@@ -1,0 +1,1 @@
+"""Inductor's decisions as a grouping of the program's own ops."""

@@ -1,0 +1,86 @@
+"""One of Inductor's compilations as grouped graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from torch import fx
+
+from explorer.capture.inductor_trace import Traced
+from explorer.partition.decisions import InductorLog
+from explorer.partition.grouping import GroupedGraph, Launch
+from explorer.partition.inductor.graphs import OpGraphs
+from explorer.partition.inductor.parts import Parts
+from explorer.partition.inductor_options import Options
+from explorer.partition.rules import Rules
+from explorer.primitives.memory import value_bytes
+from explorer.primitives.support import Verdict
+from explorer.torch_internals.scheduler.schedule import Schedule, stamps_in
+
+GENERATED, LIBRARY, NO_KERNEL = "generated", "library", "free"  # the `support` of an op under Inductor
+
+
+def grouped_graphs(
+    traced: Traced, unfused: Mapping[str, GroupedGraph], options: Options, under: Callable[..., GroupedGraph]
+) -> dict[str, GroupedGraph]:
+    """`unfused` has the captured "forward" and "backward". `under(name, options)` groups a graph again."""
+    found, compilation = OpGraphs(traced, [p.graph for p in unfused.values()]), traced.compilation
+    early = {found.names.get(name) for name in stamps_in(compilation.schedules["forward"].graph)}
+    lost = {found.names[name]: stage for name, stage in compilation.lost.items() if name in found.names}
+    guessed = frozenset(found.names[name] for name in compilation.guessed_padding if name in found.names)
+    grouped = {}
+    for side, schedule in compilation.schedules.items():
+        captured = unfused.get(side, unfused["forward"])
+        name = unfused["forward"].graph.name.replace("forward", side)
+        graph = replace(found.graphs[side], name=name, calls=captured.graph.calls)
+        parts = Parts(graph, schedule, found.owners[side])
+        launches, partitions = _launches(parts, schedule)
+        log = InductorLog(
+            options,
+            lambda options, name=name: under(name, options),  # type: ignore[misc]
+            tuple(parts.place),
+            schedule.refusals,
+            tuple(launch.buffers for launch in schedule.launches),
+            {n: check for node, check in schedule.stored.items() if (n := parts.stored_at(node)) is not None},
+            frozenset(parts.recomputed),
+            {
+                op: lost.get(op.name, "forward" if op.name in early else "rewrite")
+                for op in graph.ops
+                if parts.is_removed(op)
+            },
+            guessed,
+            schedule.no_source,
+        )
+        verdicts = {op: _verdict(op, parts, launches) for op in graph.ops}
+        grouped[name] = GroupedGraph(
+            parts, verdicts, Rules(), partitions, launches=launches, unfused=captured, inductor=log
+        )
+    return grouped
+
+
+def _launches(parts: Parts, schedule: Schedule) -> tuple[tuple[Launch, ...], tuple[tuple[int, ...], ...]]:
+    members: list[list[int]] = [[] for _ in schedule.launches]
+    for number, place in enumerate(parts.place):
+        if place is not None:
+            members[place].append(number)
+    launches, partitions = list[Launch](), list[tuple[int, ...]]()
+    for theirs, numbers in zip(schedule.launches, members, strict=True):
+        nbytes, partition = theirs.bytes, None
+        if theirs.language:
+            partition = len(partitions)
+            partitions.append(tuple(numbers))
+        elif theirs.results:
+            nbytes = sum(map(value_bytes, {*theirs.nodes, *theirs.nodes[0].all_input_nodes}))
+        else:  # it adds up a kernel's partial sums, whose number only the code generator knows
+            nbytes = 2 * value_bytes(theirs.nodes[0])
+        facts = theirs.kind, theirs.name, theirs.sizes, nbytes, theirs.has_lowering, theirs.language, theirs.source
+        launches.append(Launch(tuple(numbers), partition, *facts, theirs.role))
+    return tuple(launches), tuple(partitions)
+
+
+def _verdict(op: fx.Node, parts: Parts, launches: tuple[Launch, ...]) -> Verdict:
+    own = [launches[place] for number in parts.members[op] if (place := parts.place[number]) is not None]
+    if any(launch.partition is None for launch in own):
+        return Verdict(LIBRARY, "")
+    return Verdict(GENERATED if own else NO_KERNEL, "")

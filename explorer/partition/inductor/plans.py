@@ -1,0 +1,76 @@
+"""The grouping that Inductor gives a program under each set of options, worked out once."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import warnings
+from collections.abc import Callable
+
+from explorer.capture.call import Call, autocasting
+from explorer.capture.inductor_trace import through_inductor
+from explorer.capture.spent_call import SpentCall
+from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.partition.inductor.grouped import grouped_graphs
+from explorer.partition.inductor_options import Options
+from explorer.partition.rules import Rules
+from explorer.primitives.graph import PrimitiveGraph
+from explorer.primitives.lowered import Lowered, Subject, lower_subject
+from explorer.primitives.recorded import Recorded
+from explorer.progress import Progress
+
+_STEPS, _BACKWARD_STEPS = 6, 3  # how often one compilation reports
+
+
+class InductorPlans:
+    def __init__(self, subject: Subject, lowered: Lowered | Recorded, titled: Callable[[Grouping], Grouping]) -> None:
+        self._subject, self._lowered, self._titled = subject, lowered, titled
+        self.known: dict[Options, Grouping] = {}
+        self._lock = threading.Lock()
+
+    def grouping(self, options: Options, progress: Progress | None = None) -> Grouping:
+        with self._lock:
+            if options not in self.known:
+                self.known[options] = self._titled(self._scheduled(options, progress))
+            return self.known[options]
+
+    def _scheduled(self, options: Options, progress: Progress | None) -> Grouping:
+        lowered, steps, graphs = self._lowered, itertools.count(), dict[str, GroupedGraph]()
+        if lowered.device.type == "meta":
+            raise ExplorerError('Inductor compiles for a device, and meta is none. Capture with a card: gpu="H100".')
+        total = sum(_BACKWARD_STEPS if graph.is_backward else _STEPS for graph in lowered.graphs.values())
+
+        def report(text: str) -> None:
+            if progress:
+                progress(min(next(steps), total), total, f"Inductor: {text[0].lower()}{text[1:]}")
+
+        for name, spent in self._calls().items():
+            with autocasting(spent.autocast):
+                traced = through_inductor(
+                    spent.again(),
+                    backward=spent.backward,
+                    card=self._subject.card,
+                    options=dict(options),
+                    report=report,
+                )
+            sides = {side: name.replace("forward", side) for side in ("forward", "backward")}
+            unfused = {side: self._unfused(each) for side, each in sides.items() if each in lowered.graphs}
+            graphs |= grouped_graphs(traced, unfused, options, lambda name, other: self.grouping(other).graphs[name])
+        return Grouping("", lowered.fingerprint, Rules(), graphs, inductor=options)
+
+    def _calls(self) -> dict[str, SpentCall]:
+        lowered, subject = self._lowered, self._subject
+        if isinstance(lowered, Recorded):
+            return {name: spent for name, spent in lowered.calls_of.items() if name in lowered.graphs}
+        with autocasting(lowered.autocast), warnings.catch_warnings(action="ignore", category=ExplorerWarning):
+            call = Call(subject.fn, subject.args, subject.kwargs, lowered.seen)
+            if call.key != lowered.key and lower_subject(subject).fingerprint != lowered.fingerprint:
+                raise ExplorerError(
+                    "The program no longer gives the ops that were captured, and Inductor has to trace it again. "
+                    "Its code, mode (train or eval), inputs or torch's settings have changed since. Capture it again."
+                )
+        return {"forward": SpentCall(subject.fn, subject.args, subject.kwargs, subject.backward, lowered.autocast)}
+
+    def _unfused(self, name: str) -> GroupedGraph:
+        return GroupedGraph(PrimitiveGraph(self._lowered.graphs[name], {}), self._lowered.verdicts[name], Rules(), ())

@@ -1,0 +1,169 @@
+"""Fake tensors that are on CUDA as far as Python can tell, with no driver and in a CPU-only build.
+
+Autograd and torch's bindings ask the driver about any tensor that C++ believes to be on CUDA. So C++ is told "meta".
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._dynamo.convert_frame import compile_lock
+from torch._prims_common import suggest_memory_format
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from explorer.torch_internals.autograd import meta_gradients
+
+CUDA, META = torch.device("cuda", 0), torch.device("meta")
+_Key = torch._C.DispatchKey
+_RMS_NORM = torch.ops.aten._fused_rms_norm.default  # one op on CUDA, and a composite elsewhere
+_THREADS_PER_SM = {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536}
+_DEVICE = torch.ops.prim.device.default
+
+
+@contextlib.contextmanager
+def fakes_on_cuda(card: Any, composites: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Every fake tensor made inside is on `card`, a row of the table of cards.
+
+    `composites` replace the ops that look at the device in C++.
+    """
+    new, dispatch = FakeTensor.__new__, FakeTensor.__torch_dispatch__.__func__  # type: ignore[attr-defined]
+
+    def made(cls: Any, mode: Any, elem: Any, device: Any, *args: Any, **kwargs: Any) -> FakeTensor:
+        tensor = new(cls, mode, elem, META, *args, **kwargs)
+        tensor.fake_device = CUDA
+        return tensor
+
+    def dispatched(cls: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+        return META if func is _DEVICE else dispatch(cls, func, *args, **kwargs)
+
+    with (
+        compile_lock,  # these changes hold for every thread
+        mock.patch.object(FakeTensor, "__new__", staticmethod(made)),
+        mock.patch.object(FakeTensor, "__torch_dispatch__", classmethod(dispatched)),
+        mock.patch.object(FakeTensor, "is_cuda", True),
+        mock.patch.object(FakeTensor, "is_meta", False),
+        mock.patch.dict(fake_tensor._DISPATCH_META_HANDLERS, {_DEVICE: lambda _: META}),
+        mock.patch.object(fake_tensor, "init_gpu_context", lambda _: None),
+        mock.patch.object(FakeTensorMode, "cache", {}),
+        mock.patch.multiple(torch.cuda, **_answers(card)),
+        mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda _: False),  # an RNN would repack its weights
+        mock.patch.object(torch._C, "_conv_determine_backend_memory_format", _cudnn_memory_format),
+        meta_gradients(),
+        _overridden(_Key.AutogradMeta, {**composites, _RMS_NORM: functools.partial(_RMS_NORM._op_dk, _Key.Autograd)}),
+        mock.patch.object(_RMS_NORM, "decompose", lambda *_, **__: NotImplemented),
+    ):
+        yield
+
+
+def _answers(card: Any) -> dict[str, Any]:
+    properties = types.SimpleNamespace(
+        name=card.name,
+        gcnArchName=card.name,
+        major=card.capability[0],
+        minor=card.capability[1],
+        multi_processor_count=card.sms,
+        max_threads_per_multi_processor=_THREADS_PER_SM.get(card.capability, 2048),
+        max_threads_per_block=1024,
+        regs_per_multiprocessor=65536,
+        warp_size=32,
+        total_memory=card.memory,
+        L2_cache_size=card.l2_bytes,
+    )
+    return {"get_device_properties": lambda device=None: properties, "current_device": lambda: 0}
+
+
+def retarget(graph: fx.Graph) -> None:
+    """C++ has written its own idea of the device into the ops that make tensors."""
+    for node in graph.nodes:
+        if any(isinstance(value, torch.device) and value != CUDA for value in (*node.args, *node.kwargs.values())):
+            moved = fx.node.map_aggregate((node.args, node.kwargs), lambda v: CUDA if type(v) is torch.device else v)
+            node.args, node.kwargs = moved  # type: ignore[assignment, misc]
+
+
+def _cudnn_memory_format(input: torch.Tensor, weight: torch.Tensor, _backend: Any) -> torch.memory_format:
+    formats = [suggest_memory_format(tensor) for tensor in (input, weight) if tensor.dtype != torch.float64]
+    return next((each for each in formats if each != torch.contiguous_format), torch.contiguous_format)
+
+
+@contextlib.contextmanager
+def _overridden(key: Any, kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for op, kernel in kernels.items():
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
+            op._dispatch_cache.clear()
+        yield
+
+
+@contextlib.contextmanager
+def cuda_autocast() -> Iterator[None]:
+    """Autocast for any device is CUDA's, with CUDA's lists of ops, and applies to the fake tensors."""
+
+    def for_cuda(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: function(*("cuda" if arg in ("cpu", "meta") else arg for arg in args))
+
+    outer = next((kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)), None)
+    dtype = torch.get_autocast_dtype(outer or "cuda")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        for name in ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"):
+            stack.enter_context(mock.patch.object(torch, name, for_cuda(getattr(torch, name))))
+        stack.enter_context(mock.patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False))
+        stack.enter_context(mock.patch.object(torch.cuda, "is_bf16_supported", lambda *_, **__: True))
+        stack.enter_context(torch.autocast("cuda", dtype, enabled=bool(outer)))
+        stack.enter_context(torch._C._IncludeDispatchKeyGuard(_Key.AutocastCUDA))
+        stack.enter_context(
+            _overridden(_Key.AutocastCUDA, {op: functools.partial(_cast, op) for op in _autocast_ops()})
+        )
+        yield
+
+
+@functools.cache
+def _autocast_ops() -> list[Any]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+    paths = (name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::"))
+    return [getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in paths]
+
+
+def _cast(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Asks torch's own autocast what it would call, by showing it probes in place of the tensors."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode():
+        probes = tree_map_only(torch.Tensor, lambda tensor: _Probe(tensor, tensor.dtype), (args, kwargs))
+        try:
+            with torch._C._DisablePythonDispatcher():
+                op(*probes[0], **probes[1])
+        except _Called as called:
+            op, *probes = called.args
+    with torch._C._DisableAutocast():
+        args, kwargs = tree_map_only(_Probe, lambda probe: probe.tensor.to(probe.dtype), probes)
+        return op(*args, **kwargs)
+
+
+class _Called(Exception):
+    pass
+
+
+class _Probe(torch.Tensor):
+    tensor: torch.Tensor
+
+    @staticmethod
+    def __new__(cls: Any, tensor: torch.Tensor, dtype: torch.dtype) -> Any:
+        probe = torch.Tensor._make_wrapper_subclass(cls, tensor.shape, dtype=dtype, device=CUDA)
+        probe.tensor = tensor
+        return probe
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.to.dtype:
+            return _Probe(args[0].tensor, args[1])
+        raise _Called(func, args, kwargs or {})

@@ -1,0 +1,65 @@
+"""What Inductor decided, as plain values over the nodes of its own graphs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import fx
+
+OPS = "explorer_ops"  # in a node's meta: the names of the traced ops that it came from
+
+
+def stamps_in(graph: fx.Graph) -> set[str]:
+    """A saved value keeps its stamp as an input of backward, and that does not count."""
+    return {name for node in graph.nodes if node.op == "call_function" for name in node.meta.get(OPS, ())}
+
+
+@dataclass(eq=False)
+class Launch:
+    """A generated kernel, whose `kind` is "pointwise", "reduction", "scan", "sort" or "foreach", or a "library" call.
+
+    sizes: the results that it loops over, and for a reduction the values that go into each.
+    nodes: all that it computes. It writes those in `results` to memory, unless it alone reads them.
+    has_lowering: for a library call, whether Inductor chose it. If not, it knows no other way to run the op.
+    """
+
+    kind: str
+    name: str = ""
+    sizes: tuple[int, ...] = ()
+    bytes: int = 0
+    nodes: list[fx.Node] = field(default_factory=list)
+    results: list[fx.Node] = field(default_factory=list)
+    buffers: frozenset[str] = frozenset()
+    writes: frozenset[str] = frozenset()
+    has_lowering: bool = True
+    role: str = ""  # for a library call that only serves a kernel, what it does
+    language: str = ""
+    source: str | None = None
+
+    def is_call_for(self, node: fx.Node) -> bool:
+        return self.kind == "library" and node in self.results and not self.role
+
+
+@dataclass(eq=False)
+class Schedule:
+    """refusals: by two positions in `launches`, Inductor's last word on fusing them. It is "" if it gave no reason.
+
+    stored: why a value that could have been computed by its readers was given a buffer, and Inductor's own check.
+    """
+
+    graph: fx.Graph
+    launches: list[Launch] = field(default_factory=list)
+    refusals: dict[tuple[int, int], str] = field(default_factory=dict)
+    stored: dict[fx.Node, str] = field(default_factory=dict)
+    no_source: str | None = None  # why the code generator failed
+
+
+@dataclass(eq=False)
+class Compilation:
+    """`traced` holds forward and backward before any decomposition. `lost` is the stage at which each op vanished."""
+
+    traced: fx.Graph = field(default_factory=fx.Graph)
+    returned: int | None = None  # forward outputs that are not saved for backward
+    schedules: dict[str, Schedule] = field(default_factory=dict)
+    lost: dict[str, str] = field(default_factory=dict)
+    guessed_padding: set[str] = field(default_factory=set)  # matrix products whose padding Inductor would time

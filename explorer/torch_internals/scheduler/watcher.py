@@ -1,0 +1,222 @@
+"""Watches one graph being lowered, scheduled and turned into source. It asks nothing, so it changes no decision."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._inductor import dependencies, ir, lowering, scheduler
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+
+from explorer.torch_internals.scheduler.schedule import Launch, Schedule
+
+_CHECKS = ("mark_reuse", "realize_hint", "mark_buffer_mutated", "realize_input", "run_node")
+_NO_KERNEL = (ir.MultiOutput, ir.AssertScalar, ir.DynamicScalar, ir.SetSourceTensorKernel)
+_WRONG_WAY_ROUND = "node1 must go before node2"
+_LOOPS = ((ir.Scan, "scan"), (ir.Sort, "sort"), (ir.Reduction, "reduction"))
+
+
+class Watcher:
+    """Inductor's own `origins` leak into neighbouring kernels, so each loop body is made to say whose it is."""
+
+    def __init__(self) -> None:
+        self._computing: list[fx.Node] | None = None  # while a loop body is being read
+        self._made_by: dict[str, fx.Node] = {}  # by an operation's name
+        self._stored: dict[fx.Node, str] = {}
+        self._said: list[tuple[str, tuple[Any, ...]]] = []
+        self._verdicts: dict[tuple[Any, Any], tuple[str, tuple[Any, ...]]] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with (
+            _wrapped(ir.Loops, "__post_init__", self._sign),
+            _wrapped(GraphLowering, "register_operation", self._note_operation),
+            _wrapped(ir.StorageBox, "realize", self._note_store),
+            _wrapped(scheduler.Scheduler, "can_fuse", self._note_verdict),
+            _wrapped(scheduler.WhyNoFuse, "__init__", self._note_pair),
+            _wrapped(scheduler.WhyNoFuse, "__call__", self._note_refusal),
+        ):
+            yield
+
+    def schedule(self, graph: Any, on_scheduled: Callable[[], None]) -> Schedule:
+        """Call it in place of `compile_to_module`."""
+        found, launches = Schedule(graph.module.graph), dict[Any, list[Launch]]()
+        is_scheduled = False
+
+        def read(update: Callable[..., None]) -> None:
+            nonlocal is_scheduled
+            update()
+            for node in graph.scheduler.nodes:
+                if launch := self._launch(node):
+                    launches[node] = [launch, *_finishing(node)]
+            is_scheduled = True
+            on_scheduled()
+            _note_sources(graph, {node: own[0] for node, own in launches.items()})
+
+        try:
+            with _wrapped(graph, "_update_scheduler", read):
+                graph.codegen()
+        except Exception as error:
+            if not is_scheduled:
+                raise
+            found.no_source = f"{type(error).__name__}: {error}".partition("\n")[0]
+        position = {}
+        for node, own in launches.items():
+            if own[0].name or found.no_source:  # the code generator drops the second half of some split reductions
+                position[node] = len(found.launches)
+                found.launches += own
+        for pair, (text, values) in self._verdicts.items():
+            if pair[0] in position and pair[1] in position and text != _WRONG_WAY_ROUND:
+                first, second = sorted(map(position.__getitem__, pair))
+                found.refusals[first, second] = text % values
+        found.stored, self._stored, self._verdicts = self._stored, {}, {}
+        return found
+
+    def _sign(self, post_init: Callable[..., None], loops: Any) -> None:
+        post_init(loops)
+        node, body = _call_behind(getattr(V.graph, "current_node", None)), loops.inner_fn
+
+        def signed(*args: Any, **kwargs: Any) -> Any:
+            if self._computing is not None and node is not None:
+                self._computing.append(node)
+            return body(*args, **kwargs)
+
+        signed.node = node  # type: ignore[attr-defined]
+        object.__setattr__(loops, "inner_fn", signed)
+
+    def _note_operation(self, register: Callable[..., str], graph: GraphLowering, operation: Any) -> str:
+        name = register(graph, operation)
+        self._made_by[name] = _call_behind(graph.current_node)
+        return name
+
+    def _note_store(self, realize: Callable[..., Any], box: Any) -> Any:
+        if isinstance(box.data, ir.Pointwise) and (node := getattr(box.data.inner_fn, "node", None)):
+            callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe(2))][:6]
+            self._stored.setdefault(node, next((name for name in callers if name in _CHECKS), callers[0]))
+        return realize(box)
+
+    def _note_verdict(
+        self, can_fuse: Callable[..., bool], owner: Any, a: Any, b: Any, *args: Any, **kwargs: Any
+    ) -> bool:
+        self._said = []
+        said = self._said
+        allowed = can_fuse(owner, a, b, *args, **kwargs)
+        self._verdicts[a, b] = said[-1] if said and not allowed else ("", ())
+        return allowed
+
+    def _note_pair(self, initialize: Callable[..., None], why: Any, a: Any, b: Any) -> None:
+        initialize(why, a, b)
+        self._pair = a, b
+
+    def _note_refusal(self, say: Callable[..., None], why: Any, text: str, *values: Any) -> None:
+        self._said.append((text, values))
+        if text == "will create cycle":  # found after `can_fuse` has said yes
+            self._verdicts[self._pair] = text, values
+
+    def _launch(self, node: Any) -> Launch | None:
+        buffers = frozenset(node.used_buffer_names())
+        if node.is_extern():
+            return self._library_call(node.node, buffers)
+        if isinstance(node, scheduler.NopKernelSchedulerNode):
+            return None
+        parts = [part.node for part in node.get_nodes()]
+        loops = [getattr(part, "data", None) for part in parts]
+        kind = next((name for cls, name in _LOOPS if any(isinstance(each, cls) for each in loops)), "pointwise")
+        main = max(node.get_nodes(), key=lambda part: part.is_reduction())
+        sizes = [V.graph.sizevars.simplify(size) for size in _sizes(main, kind)]
+        return Launch(
+            "foreach" if node.is_foreach() else kind,
+            sizes=() if node.is_foreach() else tuple(int(size) for size in sizes if size.is_number),
+            bytes=node.get_read_write_buffers_sizes(),
+            nodes=list(dict.fromkeys(each for part in parts for each in self._computed_by(part))),
+            results=[self._owner(part) for part in parts],
+            buffers=buffers,
+            writes=frozenset(node.get_buffer_names()),
+            language="C++" if node.get_device().type == "cpu" else "Triton",
+        )
+
+    def _library_call(self, call: Any, buffers: frozenset[str]) -> Launch | None:
+        op = call.op_overload
+        name = str(op or call.python_kernel_name or type(call).__name__)
+        if isinstance(call, _NO_KERNEL) or getattr(op, "is_view", False) or "empty" in name:
+            return None
+        node = self._made_by[call.get_operation_name()]
+        has_lowering = not (isinstance(call, ir.FallbackKernel) and node.target in lowering.fallbacks)
+        launch = Launch("library", name, nodes=[node], results=[node], buffers=buffers, has_lowering=has_lowering)
+        launch.role = "draws the seeds for all the graph's random numbers" * isinstance(call, ir.RandomSeeds)
+        return launch
+
+    def _owner(self, buffer: Any) -> fx.Node:
+        body = getattr(getattr(buffer, "data", None), "inner_fn", None)
+        return getattr(body, "node", None) or self._made_by[buffer.get_operation_name()]
+
+    def _computed_by(self, buffer: Any) -> list[fx.Node]:
+        self._computing = computing = [self._owner(buffer)]
+        if isinstance(buffer, ir.ComputedBuffer):
+            loops: Any = buffer.data
+            dependencies.extract_free_symbols(loops.inner_fn, *loops.inner_fn_args())
+        self._computing = None
+        return computing
+
+
+def _call_behind(node: Any) -> Any:
+    """A copy of an input, an output or one of a call's results counts as the work of the call that it is for."""
+    if node and node.op != "call_function":
+        calls = [each for each in (*node.users, *node.all_input_nodes) if each.op == "call_function"]
+        node = next(
+            (each for each in calls if each.target in lowering.needs_realized_inputs), calls[0] if calls else node
+        )
+    while node and node.target is operator.getitem:
+        node = node.args[0]
+    return node
+
+
+def _sizes(part: Any, kind: str) -> list[Any]:
+    outer, inner = (torch._inductor.utils.sympy_product(ranges) for ranges in part.get_ranges())
+    return [outer] if kind == "pointwise" else [outer, inner]
+
+
+def _finishing(node: Any) -> list[Launch]:
+    """A kernel that reduces along both rows and columns leaves partial sums, which the wrapper adds up with aten."""
+    if type(node) is not scheduler.FusedMixOrderReductions:
+        return []
+    columns: Any = node.node2 if scheduler.MixOrderReduction.is_contiguous_node(node.node1) else node.node1
+    reductions = [part.node.data.inner_fn.node for part in columns.get_nodes() if part.is_reduction()]
+    return [
+        Launch("library", "aten.sum.dim_IntList", nodes=[each], role="adds up its partial sums") for each in reductions
+    ]
+
+
+def _note_sources(graph: GraphLowering, launches: dict[Any, Launch]) -> None:
+    """A Triton kernel is called as its node is reached. One C++ function holds the loops since the last call."""
+    wrapper, sources = graph.wrapper_code, {}
+    define, call = wrapper.define_kernel, wrapper.generate_kernel_call
+
+    def defined(kernel_name: str, kernel_body: str, *args: Any, **kwargs: Any) -> None:
+        sources[kernel_name] = kernel_body.partition("'''")[2].rpartition("'''")[0].strip() + "\n"
+        define(kernel_name, kernel_body, *args, **kwargs)
+
+    def called(kernel_name: str, *args: Any, **kwargs: Any) -> None:
+        done, current = graph.scheduler.completed_operations, graph.scheduler.current_node
+        is_cpp = kernel_name.startswith("cpp_")
+        waiting = (node for node, launch in launches.items() if launch.language == "C++" and not launch.name)
+        for node in [node for node in waiting if node.get_operation_names() <= done] if is_cpp else [current]:
+            if node in launches and launches[node].language:
+                launches[node].name, launches[node].source = kernel_name, sources.get(kernel_name)
+        call(kernel_name, *args, **kwargs)
+
+    wrapper.define_kernel, wrapper.generate_kernel_call = defined, called  # type: ignore[method-assign, assignment]
+
+
+def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """`wrapper` is given the original first."""
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))

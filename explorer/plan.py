@@ -8,7 +8,11 @@ from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from explorer.cost.advice.item import Ranked
+from explorer.cost.advice.ranking import advice_for
 from explorer.cost.groups import Groups, all_groups
+from explorer.cost.prediction import Prediction, predict
+from explorer.cost.pricing import Pricing
 from explorer.cost.saved import Saved, all_saved
 from explorer.cost.traffic import Traffic, diff_of, total
 from explorer.errors import ExplorerError
@@ -96,6 +100,17 @@ class Plan:
     def traffic(self) -> Traffic:
         """Bytes to and from memory in eager and under this plan, predicted from shapes."""
         return total(self._grouping)
+
+    def predict(self, gpu: PathLike | None = None) -> Prediction:
+        """Time, launches and peak memory for one call, in eager and under this plan. It needs no GPU.
+
+        gpu: a card's name, or a file from `python -m explorer.calibrate`. By default the program's card, or an H100.
+        """
+        return predict(self._grouping, Pricing.of(self._grouping, gpu))
+
+    def advice(self, gpu: PathLike | None = None) -> Ranked:
+        """What to change, largest predicted gain first. `gpu` is as in `predict`."""
+        return advice_for(self._grouping, Pricing.of(self._grouping, gpu), self._captured.grouping)
 
     def diff(self, other: Plan) -> Diff:
         """What changes from this plan to `other`."""

@@ -74,6 +74,10 @@ class _Seen:
         )
 
 
+def _is_backwards_own(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride()
 
@@ -234,21 +238,24 @@ class AotTrace:
     def _graphs_of(self, module: fx.GraphModule, backward_module: fx.GraphModule | None) -> dict[str, Graph]:
         labels, state_inputs = self._inputs(module.graph)
         origins = self._origins(module.graph)
+        written = len(written_inputs(module.graph))
+        forward = Graph("forward", module, labels, frozenset(state_inputs), origins, written=written)
         if backward_module is None:
-            return {"forward": Graph("forward", module, labels, frozenset(state_inputs), origins)}
+            return {"forward": forward}
 
         outputs: Any = module.graph.output_node().args[0]
         saved = tuple(outputs[self.returned :])
-        forward = Graph("forward", module, labels, frozenset(state_inputs), origins, saved=saved)
+        forward = replace(forward, saved=saved)
         module = backward_module
-        module.graph.eliminate_dead_code()
+        # A plain split leaves an unused copy of each of forward's random ops here, attention among them.
+        module.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=_is_backwards_own(node)))
         inputs = module.graph.find_nodes(op="placeholder")
         labels = {node.name: node.name.replace("tangents_", "grad_output") for node in inputs}
         for node, kept in zip(inputs, saved, strict=False):
             labels[node.name] = forward.input_labels.get(kept.name, producer(kept).name)
         forward_ops = {
             node.name: self.forward_by_number[node.meta["seq_nr"]]
-            if node.meta.get("partitioner_tag") == "is_backward"
+            if _is_backwards_own(node)
             else node.name  # recomputed
             for node in module.graph.nodes
             if is_op(node) and node.meta.get("seq_nr") in self.forward_by_number

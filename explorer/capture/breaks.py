@@ -9,12 +9,19 @@ from typing import Any
 from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals.dynamo import Stack
 
+_BRANCHES, _READS = "It branches on tensor data", "It reads tensor data into Python"
+_SHAPES, _BACKWARD = (
+    "It makes a tensor whose shape depends on data",
+    "It calls backward(), which runs the backward graphs",
+)
+_OPTIMIZER = "Torch keeps an optimizer's work out of the graphs around it."
+_ZERO_GRAD = "Torch runs an optimizer's zero_grad() outside any graph."
 # What a break means for the program, by a pattern in Dynamo's message. Dynamo's own words follow.
 _MEANINGS = {
-    r"Data-dependent branching|generic_jump|Data-dependent assertion": "It branches on tensor data",
-    r"Tensor\.(item|tolist)|Data dependent operator|data-dependent expression": "It reads tensor data into Python",
-    r"Dynamic shape operator|Dynamic slicing": "It makes a tensor whose shape depends on data",
-    r"Tensor\.backward|autograd\.backward": "It calls backward(), which runs the backward graphs",
+    r"Data-dependent branching|generic_jump|Data-dependent assertion": _BRANCHES,
+    r"Tensor\.(item|tolist)|Data dependent operator|data-dependent expression": _READS,
+    r"Dynamic shape operator|Dynamic slicing": _SHAPES,
+    r"Tensor\.backward|autograd\.backward": _BACKWARD,
     r"builtin operator `print`": "It prints",
     r"(?i)numpy": "It uses NumPy",
 }
@@ -43,6 +50,20 @@ class Break:
         if abandoned and not is_torchs(stack[-1].filename):
             reason += f" {_ABANDONED} `{abandoned}` runs eagerly, and only the functions that it calls have graphs."
         return cls(str(origin), reason, None, origin)
+
+    @property
+    def calls_backward(self) -> bool:
+        return self.reason.startswith(_BACKWARD)
+
+    @property
+    def reads_data(self) -> bool:
+        """Whether the host must wait here for the GPU."""
+        return self.reason.startswith((_BRANCHES, _READS, _SHAPES))
+
+    @property
+    def is_routine(self) -> bool:
+        """Every training step has it."""
+        return self.reason.startswith((_BACKWARD, _OPTIMIZER, _ZERO_GRAD))
 
     def __str__(self) -> str:
         return f"{self.source}: {self.reason}"
@@ -82,9 +103,9 @@ class Breaks:
 
 def _reason(message: str, stack: Stack) -> str:
     if re.search(r"optim[/\\]\w+\.py$", stack[-1].filename) and is_torchs(stack[-1].filename):
-        return "Torch keeps an optimizer's work out of the graphs around it."
+        return _OPTIMIZER
     if "Optimizer.zero_grad" in message:
-        return "Torch runs an optimizer's zero_grad() outside any graph."
+        return _ZERO_GRAD
     found = re.search(r"^(.*)\n\s*Explanation: (.*)", message, re.MULTILINE)
     if not found and not message.strip():
         return "Dynamo gives no reason."

@@ -76,10 +76,10 @@ class Groups(list[Group]):
 
 def kind_of(op: fx.Node) -> str:
     """The kind of an op that runs by itself."""
-    return _kind_named(kind_name(op))
+    return kind_named(kind_name(op))
 
 
-def _kind_named(name: str) -> str:
+def kind_named(name: str) -> str:
     if name in _MATMULS:
         return "matmul"
     if name.startswith("aten.") and "convolution" in name:
@@ -107,7 +107,7 @@ def groups_of(p: GroupedGraph) -> list[Group]:
 
 
 def _launched(p: GroupedGraph, launch: Launch) -> Group:
-    kind = _kind_named(".".join(launch.name.split(".")[:2])) if launch.partition is None else "fused"
+    kind = kind_named(".".join(launch.name.split(".")[:2])) if launch.partition is None else "fused"
     ops = tuple(op.name for op in p.ops_in(launch.numbers))
     return Group(p.graph.name, kind, ops, launch.bytes, launch.partition, launch.numbers)
 

@@ -63,14 +63,15 @@ def as_eager(p: GroupedGraph) -> GroupedGraph:
     """The ops that eager runs in this graph's place, with no partitions. It recomputes nothing, and repeats ops."""
     p = p.unfused or p
     if p.graph not in _AS_EAGER:
-        graph, known = p.graph.eager or replace(p.graph), {op.name: verdict for op, verdict in p.verdicts.items()}
+        graph = replace(p.graph.eager or p.graph, calls=p.graph.calls, eager=None)
+        known = {op.name: verdict for op, verdict in p.verdicts.items()}
         verdicts = {op: known.get(op.name, Verdict(NONE, "")) for op in graph.ops}
         _AS_EAGER[p.graph] = GroupedGraph(PrimitiveGraph(graph, {}), verdicts, Rules(), ())
     return _AS_EAGER[p.graph]
 
 
 def eager_bytes(p: GroupedGraph) -> dict[fx.Node, int]:
-    """For each op of `as_eager(p)` but the views."""
+    """For each op that eager runs, but the views."""
     p = p.unfused or p
     return _eager(as_eager(p) if p.graph.eager else p).op_bytes
 

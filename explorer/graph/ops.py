@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +38,10 @@ class Graph:
     saved: tuple[fx.Node, ...] = ()  # what forward keeps for backward
     calls: int = 1  # how often a recorded program ran it
     eager: Graph | None = None  # the same half of the step as eager runs it, if this one may recompute or skip ops
+    written: int = 0  # how many of its first outputs are the new values of inputs
+    held_bytes: int | None = None  # if recorded: its inputs that outlive the call, less those of earlier graphs
+    passing_inputs: frozenset[str] = frozenset()  # if recorded: those that the call itself made
+    follows_backward: bool = False  # if recorded: a backward pass ran since the graph before it
 
     @property
     def is_backward(self) -> bool:
@@ -47,6 +51,9 @@ class Graph:
     def forward_name(self) -> str:
         """Its own name, or for `backward_1` that of the graph that it differentiates: `forward_1`."""
         return self.name.replace("backward", "forward")
+
+    def named(self, name: str) -> Graph:
+        return replace(self, name=name, eager=self.eager and self.eager.named(name))
 
     @cached_property
     def nodes(self) -> tuple[fx.Node, ...]:

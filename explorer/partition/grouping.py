@@ -40,6 +40,8 @@ class Launch:
     language: str
     source: str | None
     role: str = ""  # for a library call that only serves a kernel, what it does
+    call: fx.Node | None = None  # a library call as the fuser has it, perhaps padded or rewritten
+    is_channels_last: bool = False
 
     @property
     def shape(self) -> str:

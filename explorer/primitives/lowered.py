@@ -66,7 +66,7 @@ class Lowered:
     def named(self, forward: str) -> Lowered:
         """With graphs such as `forward_1` and `backward_1`."""
         names = {"forward": forward, "backward": forward.replace("forward", "backward")}
-        graphs = {names[old]: replace(graph, name=names[old]) for old, graph in self.graphs.items()}
+        graphs = {names[old]: graph.named(names[old]) for old, graph in self.graphs.items()}
         verdicts = {names[old]: verdicts for old, verdicts in self.verdicts.items()}
         return replace(self, capture=replace(self.capture, graphs=graphs), verdicts=verdicts)
 

@@ -13,6 +13,7 @@ from torch import fx
 from explorer.capture.breaks import Break, Breaks
 from explorer.capture.call import Call, autocast_state, callable_name, whole_state
 from explorer.capture.dynamo_graph import DynamoGraph
+from explorer.capture.residents import Residents
 from explorer.capture.rewind import Rewind
 from explorer.capture.spent_call import SpentCall
 from explorer.capture.splitter import Splitter
@@ -53,7 +54,7 @@ class Recorded:
             causes = "".join(f"\n  {found}" for found in self.breaks)
             raise ExplorerError(f"{callable_name(subject.fn)} ran, and Dynamo found no graph of tensor ops.{causes}")
         self.graphs: Mapping[str, Graph] = {
-            name: replace(graph, calls=run.calls[part.name])
+            name: replace(run.residents.marked(graph), calls=run.calls[part.name])
             for part in run.parts.values()
             for name, graph in part.graphs.items()
         }
@@ -89,6 +90,7 @@ class _Run:
         self.parts: dict[str, Lowered] = {}
         self.calls: Counter[str] = Counter()
         self.breaks = Breaks()
+        self.residents = Residents()
         self.hooks: list[Any] = []
         self.calls_backward = False
         self._ops = 0
@@ -104,20 +106,22 @@ class _Run:
         if not self.is_too_large:  # the call goes on to its end even so: half a step would be damage
             self._capture(graph, inputs)
         outputs = graph(*inputs)
+        self.residents.note_outputs(pytree.tree_leaves(outputs))
         nodes = (getattr(output, "grad_fn", None) for output in pytree.tree_leaves(outputs))
         self.hooks += [node.register_prehook(self._note_backward) for node in nodes if node]
         return outputs
 
     def _capture(self, graph: DynamoGraph, inputs: tuple[Any, ...]) -> None:
         try:
-            part = self._recorded.lower(Call(graph, inputs, {}), backward=graph.needs_backward)
+            part = self._recorded.lower(call := Call(graph, inputs, {}), backward=graph.needs_backward)
         except ExplorerError as error:
             self.breaks.add(graph.uncaptured(error))
             return
         if self.parts.setdefault(part.name, part) is part and not self.calls[part.name]:
             self._ops += sum(len(each.ops) for each in part.graphs.values())
         self.calls[part.name] += 1
+        self.residents.note_inputs(part.name, call.tensors[: part.capture.inputs] + part.capture.strays)
         self.breaks.after_graph(part.name, graph.ending)
 
     def _note_backward(self, _gradients: Any) -> None:
-        self.calls_backward = True
+        self.calls_backward = self.residents.backward_ran = True

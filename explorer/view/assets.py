@@ -19,7 +19,7 @@ def script(entry: str) -> str:
 
 
 def styles(*more: str) -> str:
-    return "\n".join(map(read, ("graph.css", "marks.css", "app.css", "sequence.css", *more)))
+    return "\n".join(map(read, ("graph.css", "marks.css", "app.css", "sequence.css", "budget.css", *more)))
 
 
 def static_styles() -> str:

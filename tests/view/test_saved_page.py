@@ -1,6 +1,7 @@
 """The file that save_html writes, in a browser with the network off."""
 
 import io
+import re
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from view.screen import Screen
 
 import explorer
 from explorer.view.export import archive
+from explorer.wording import format_seconds
 
 pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("no_script_errors")]
 
@@ -221,3 +223,26 @@ def test_a_recorded_program_is_walked_graph_by_graph(visit, tmp_path):
     expect(screen.root.locator(".fx-ending")).to_be_hidden()
     screen.press("nvprims")
     expect(screen.summary).to_contain_text("all 5 graphs")
+
+
+def test_the_time_budget_leads_to_the_ops_and_sets_measured_beside_predicted(visit, tmp_path):
+    plan = explorer.capture(lambda x, w: ((x @ w).relu() + 1).cumsum(0), *torch.randn(2, 512, 512)).partition()
+    plan.benchmark(executor="aten", in_process=True)
+    screen = Screen(visit(plan.save_html(tmp_path / "budget.html")))
+    budget = screen.root.locator(".fx-budget")
+    expect(budget.get_by_label("Card")).to_be_hidden()  # a small graph's first screen stays plain
+    screen.press("Time budget")
+    expect(budget).to_contain_text(f"{plan.predict().label}: {format_seconds(plan.predict().eager)} →")
+    expect(budget.locator("th").nth(2)).to_have_text("Measured on the CPU")
+    expect(budget.locator("td:nth-child(3)")).to_have_text([re.compile(r"\d [µm]s")] * 3)
+    budget.get_by_label("This plan, matmul").click()
+    screen.expect_marked("found", ["mm"])
+    budget.locator("tbody tr").click()
+    screen.expect_marked("selected", ["mm"])
+    screen.root.get_by_label("Shade by time").check()
+    expect(screen.node("mm")).to_have_class(re.compile("fx-timed"))
+    screen.press("Advice")
+    expect(screen.panel).to_contain_text("set_float32_matmul_precision")
+    budget.get_by_label("Card").select_option("T4")
+    expect(budget).to_contain_text("T4 (uncalibrated")
+    expect(screen.panel).to_contain_text("torch.float16")

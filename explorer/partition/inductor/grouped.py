@@ -75,7 +75,8 @@ def _launches(parts: Parts, schedule: Schedule) -> tuple[tuple[Launch, ...], tup
         else:  # it adds up a kernel's partial sums, whose number only the code generator knows
             nbytes = 2 * value_bytes(theirs.nodes[0])
         facts = theirs.kind, theirs.name, theirs.sizes, nbytes, theirs.has_lowering, theirs.language, theirs.source
-        launches.append(Launch(tuple(numbers), partition, *facts, theirs.role))
+        call = None if theirs.language or theirs.role else theirs.nodes[0]
+        launches.append(Launch(tuple(numbers), partition, *facts, theirs.role, call, theirs.is_channels_last))
     return tuple(launches), tuple(partitions)
 
 

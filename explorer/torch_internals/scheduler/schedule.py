@@ -32,6 +32,7 @@ class Launch:
     buffers: frozenset[str] = frozenset()
     writes: frozenset[str] = frozenset()
     has_lowering: bool = True
+    is_channels_last: bool = False  # a convolution may be, whatever its node says
     role: str = ""  # for a library call that only serves a kernel, what it does
     language: str = ""
     source: str | None = None

@@ -152,6 +152,9 @@ class Watcher:
         has_lowering = not (isinstance(call, ir.FallbackKernel) and node.target in lowering.fallbacks)
         launch = Launch("library", name, nodes=[node], results=[node], buffers=buffers, has_lowering=has_lowering)
         launch.role = "draws the seeds for all the graph's random numbers" * isinstance(call, ir.RandomSeeds)
+        if "convolution" in name:
+            strides = (each.get_stride() for each in call.inputs[:2])
+            launch.is_channels_last = any(len(steps) == 4 and steps[1] == 1 != steps[3] for steps in strides)
         return launch
 
     def _owner(self, buffer: Any) -> fx.Node:

@@ -14,6 +14,7 @@ from explorer.partition.grouping import Grouping
 from explorer.partition.lookup import graph_named
 from explorer.partition.rules import Rules
 from explorer.view.data import answers
+from explorer.view.data.budget import advice, budget
 from explorer.view.data.code import code_views
 from explorer.view.data.overview import Json, change_part, picture_of, plan_part
 from explorer.view.data.replay import replay_step
@@ -36,6 +37,7 @@ QUESTIONS: dict[str, Callable[..., Json]] = {
     "partition": answers.partition_details,
     "replay": replay_step,
     "code": code_views,
+    "budget": budget,
 }
 
 
@@ -92,6 +94,9 @@ class ViewState:
 
     def ask(self, question: str, graph: str, **details: Any) -> Json:
         return QUESTIONS[question](self.shown(graph), **details)
+
+    def advice(self, card: str | None) -> Json:
+        return advice(self.grouping, self.captured.grouping, card)
 
     def act(self, action: str, **details: Any) -> None:
         """What the canvas can change."""

@@ -16,6 +16,7 @@ from explorer.partition.grouping import Grouping
 from explorer.results.timings import Timings
 from explorer.results.values import Row
 from explorer.view.data import answers
+from explorer.view.data.budget import advice, budget
 from explorer.view.data.code import code_views
 from explorer.view.data.figures import PIXELS_PER_INCH, Result, png_of, results_of
 from explorer.view.data.overview import Json, change_part, editable, picture_of, plan_part
@@ -26,6 +27,7 @@ from explorer.view.graph.compose import shows_state_at_first
 from explorer.view.graph.folding import LEVELS, Folding
 from explorer.view.graph.shown import ShownGraph
 
+OTHER_CARDS = ("T4", "L4", "RTX 4090", "A100", "H100", "H200", "B200")
 MIN_PAIRS = 780  # every pair of 40 ops
 MAX_PAIRS = 2000
 MAX_OPS_WITH_REPLAY = 2000
@@ -75,6 +77,7 @@ def archive_of(captured: Captured, grouping: Grouping, timings: Timings | None) 
         "sequence": sequence_of(first[start]),
         "graphs": graphs,
         "results": _results(timings, [each.row for each in first], pool) if timings else [],
+        "budgets": [_budgets(each, groupings, captured, pool, each is first[start]) for each in first],
         "pool": pool.values,
     }
 
@@ -107,6 +110,17 @@ def _plan(shown: ShownGraph, pool: _Pool, drawn: dict[str, str | None], is_saved
         "code": [{name: pool.add(view) for name, view in code_views(shown, id_, drawn).items()} for id_ in with_code],
         "steps": [pool.add(step_change(shown, count)) for count in steps],
     }
+
+
+def _budgets(shown: ShownGraph, known: list[Grouping], captured: Captured, pool: _Pool, is_saved: bool) -> Json:
+    """By card, the program's own first: the plan's budget, eager's groups and the advice."""
+    stored: Json = {}
+    for card in (None, *(OTHER_CARDS if is_saved else ())):
+        if card not in stored:
+            found = budget(shown, card)
+            parts = found | {"eager": None}, found["eager"], advice(shown.grouping, captured.grouping, card, known)
+            stored[found["card"]] = list(map(pool.add, parts))
+    return stored
 
 
 def _questions(versions: list[ShownGraph], start: int) -> list[tuple[str, ...]]:

@@ -136,7 +136,7 @@ class _Composer:
         if group.kind == "partition":
             box.title = f"{box.title} · {self._size(group)}"
             box.classes = ("fallback",) if self.shown.fell_back(group.partition) else ()
-            box.partition, box.seconds = group.partition, self.shown.seconds(group.partition)
+            box.partition = group.partition
         return box
 
     def _closed(self, group: Group, module: str) -> Node:
@@ -164,7 +164,6 @@ class _Composer:
             ops=[op.name for op in ops],
             partition=group.partition,
             partitions=ids,
-            seconds=self._seconds(group),
         )
         self.nodes.update(dict.fromkeys(group.pieces, node))
         return node

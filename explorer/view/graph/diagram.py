@@ -23,7 +23,6 @@ class Node:
     mix: dict[str, int] = field(default_factory=dict)  # how many ops of each support a closed group has
     ops: list[str] = field(default_factory=list)
     partition: int | None = None
-    seconds: float | None = None
     partitions: list[int] = field(default_factory=list)  # those that a closed group hides
     far: str | None = None  # the node at the other end of a connector
 
@@ -36,7 +35,6 @@ class Box:
     classes: tuple[str, ...] = ()
     children: list[Node | Box] = field(default_factory=list)
     partition: int | None = None
-    seconds: float | None = None
 
     def walk(self) -> Iterator[Node | Box]:
         for child in self.children:

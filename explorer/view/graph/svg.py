@@ -14,7 +14,6 @@ GLYPHS = {"nvprims": "●", "nvfuser": "◆", "none": "✕"}
 def draw(diagram: Diagram, layout: Layout, *, interactive: bool) -> str:
     """The contents of an <svg>. An interactive one has what the canvas needs to tie elements to ops."""
     numbers = {item: number for number, item in enumerate(diagram.root.walk())}
-    longest = max((item.seconds or 0 for item in numbers), default=0)
 
     def group(classes: list[str], item: Node | Box | Edge, hint: str, body: str) -> str:
         data = ""
@@ -22,8 +21,6 @@ def draw(diagram: Diagram, layout: Layout, *, interactive: bool) -> str:
             data = f' data-from="{numbers[item.source]}" data-to="{numbers[item.target]}"'
         elif interactive and not isinstance(item, Edge):
             data = f' data-item="{numbers[item]}"'
-            if item.seconds and longest:
-                classes, data = [*classes, "timed"], f'{data} style="--heat:{item.seconds / longest:.2f}"'
         title = f"<title>{text_of(hint)}</title>" if hint and interactive else ""
         return f'<g class="{" ".join(f"fx-{name}" for name in (*classes, *item.classes))}"{data}>{title}{body}</g>'
 

@@ -206,6 +206,8 @@ class Explorer(widgets.VBox):
                     self._snapshots.update(to_svg([self._state.diagram()]))
                 case "download":
                     return self._download(**details)
+                case "advice":
+                    return self._state.advice(**details)
                 case _ if question in QUESTIONS:
                     return self._state.ask(question, graph, **details)
                 case _:

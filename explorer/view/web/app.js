@@ -1,6 +1,8 @@
 // Ties the parts together and holds the selection. A backend gives it overviews and answers:
 // a kernel (live.js) or the data in a saved page (offline.js).
 
+import { adviceTab } from "./advice.js";
+import { Budget } from "./budget.js";
 import { Toolbar, downloads, legendOf, summaryOf } from "./chrome.js";
 import { CodeDrawer } from "./code.js";
 import { detailsOf } from "./details.js";
@@ -16,7 +18,7 @@ const MIN_HEIGHT = 400;
 const MIN_SEQUENCE_HEIGHT = 520; // the first graph says little about the size of the others
 const MAX_HEIGHT = 680;
 const ROOM_ROUND_STAGE = 240; // the notebook's bars, the summary and the legend
-const ABOUT_THE_PLAN = ["placement", "why", "partition", "code"];
+const ABOUT_THE_PLAN = ["placement", "why", "partition", "code", "budget", "advice"];
 
 export class App {
   constructor(backend) {
@@ -27,6 +29,7 @@ export class App {
     this.code = new CodeDrawer(this);
     this.toolbar = new Toolbar(this);
     this.sequence = new Sequence(this);
+    this.budget = new Budget(this);
     this.summary = h(".summary", { role: "status" });
     this.problem = h("pre.error", { role: "alert", hidden: true });
     this.notice = h("p.notice", { hidden: true, "aria-live": "assertive" });
@@ -41,6 +44,7 @@ export class App {
     const onkeydown = (event) => event.ctrlKey || event.metaKey || event.stopPropagation();
     this.element = h(".app", { onkeydown },
       this.notice, this.summary, this.problem, this.sequence.element, this.stage, this.legend, this.code.element,
+      this.budget.element,
     );
     this.resizes = new ResizeObserver(() => this.resized());
     this.resizes.observe(this.graph.element);
@@ -88,6 +92,7 @@ export class App {
     if (was) this.keepSelectionInView();
     if (was?.kind === "op" && isNewPlan && this.selection.type !== "ops") this.reveal(this.selection.ops.slice(0, 2));
     const hasNewAnswers = isNewPlan || before.summary.time !== overview.summary.time;
+    this.budget.update(overview, hasNewAnswers);
     if (hasNewAnswers) this.code.update();
     if (hasNewAnswers || this.tab === "Replay") this.showTab();
   }
@@ -229,6 +234,7 @@ export class App {
       Details: () => null,
       Partitions: () => partitionsTab(this),
       Cuts: () => cutsTab(this),
+      Advice: () => adviceTab(this),
       Replay: () => this.replay.tab(),
       "What if": () => whatIfTab(this),
       ...(this.overview.saved && { Saved: () => savedTab(this) }),

@@ -21,7 +21,7 @@ export function summaryOf({ name, summary, expression, change, hasTimings }, lis
 
 export function legendOf({ legend }) {
   const entry = ([name, glyph, text]) => h(`span.key-${name}`, {}, h(`span.swatch.${name}`, {}, glyph), text);
-  return [...legend, ["heat", "", "time in partitions"]].map(entry);
+  return [...legend, ["heat", "", "time"]].map(entry);
 }
 
 export function downloads(app) {
@@ -47,8 +47,11 @@ export class Toolbar {
     );
     this.state = checkbox("Parameters", (show) => app.act("state", { show }));
     this.state.title = "Draw parameters, buffers, their gradients and saved tensors";
-    this.applyShade = () => app.element.classList.toggle("fx-shaded", this.shade.firstChild.checked && !this.shade.hidden);
-    this.shade = checkbox("Shade by time", this.applyShade);
+    this.app = app;
+    this.shade = checkbox("Shade by time", () => {
+      this.offerShade(true);
+      app.budget.shade();
+    });
     this.element = fill(h(".toolbar"),
       app.search.element,
       h("span.tools", {},
@@ -65,8 +68,14 @@ export class Toolbar {
     this.state.hidden = !overview.hasState || !isLive;
     this.state.lastChild.textContent = overview.saved ? "Parameters, saved" : "Parameters";
     this.state.firstChild.checked = overview.showsState;
-    this.shade.hidden = !overview.measured;
-    this.shade.title = overview.measured ?? "";
-    this.applyShade();
+  }
+
+  get isShaded() {
+    return this.shade.firstChild.checked && !this.shade.hidden;
+  }
+
+  offerShade(isOffered) {
+    this.shade.hidden = !isOffered;
+    this.app.element.classList.toggle("fx-shaded", this.isShaded);
   }
 }

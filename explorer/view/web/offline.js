@@ -88,6 +88,18 @@ export class Offline {
     return this.archive.pool[this.plan.partitions[id]];
   }
 
+  // Other cards are stored only for the rules that the page was saved with.
+  budget({ card }) {
+    const stored = this.archive.budgets[this.setting];
+    const [plan, eager] = (stored[card] ?? Object.values(stored)[0]).map((position) => this.archive.pool[position]);
+    return { ...plan, eager, cards: Object.keys(stored) };
+  }
+
+  advice({ card }) {
+    const stored = this.archive.budgets[this.setting];
+    return this.archive.pool[(stored[card] ?? Object.values(stored)[0])[2]];
+  }
+
   code({ id }) {
     const views = this.plan.code[id];
     if (!views) throw new Error(`This page does not hold the code of P${id}. In Python:\n${this.call("inspect", id)}`);

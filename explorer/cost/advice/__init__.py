@@ -1,0 +1,1 @@
+"""What to change. Each module finds one kind of fault, and prices the program with and without it."""

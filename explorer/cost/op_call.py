@@ -1,0 +1,90 @@
+"""One call of an aten op, by shapes alone: what the cost model reads, and what advice varies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.flop_counter import flop_registry
+
+from explorer.graph.ops import specs_of, target_name
+from explorer.graph.spec import TensorSpec
+from explorer.torch_internals import pytree, schema_of
+
+
+@dataclass(frozen=True, eq=False)
+class OpCall:
+    """`op` is as in "aten.mm.default". Each tensor stands as its spec, and `bytes` is the op's traffic."""
+
+    op: str
+    args: Any
+    kwargs: Mapping[str, Any]
+    result: Any
+    bytes: float
+
+    @classmethod
+    def of(cls, op: fx.Node, nbytes: float) -> OpCall:
+        args, kwargs = fx.map_arg((op.args, op.kwargs), _first_spec)
+        result = pytree.tree_map_only(torch.Tensor, _spec_or_none, op.meta.get("val"))
+        return cls(target_name(op), args, kwargs, result, nbytes)
+
+    @cached_property
+    def name(self) -> str:
+        """`mm`"""
+        return [*self.op.split("."), self.op][1]
+
+    @cached_property
+    def operands(self) -> list[TensorSpec]:
+        return _specs_in((self.args, self.kwargs))
+
+    @cached_property
+    def results(self) -> list[TensorSpec]:
+        return _specs_in(self.result)
+
+    @cached_property
+    def overload(self) -> Any:
+        """None unless it is an aten op."""
+        space, *names = self.op.split(".")
+        return getattr(getattr(torch.ops.aten, names[0], None), names[1], None) if space == "aten" else None
+
+    @cached_property
+    def named(self) -> dict[str, Any]:
+        """The arguments that were given, under the schema's names."""
+        arguments = schema_of(self.overload).arguments if self.overload else ()
+        return {each.name: value for each, value in zip(arguments, self.args, strict=False)} | dict(self.kwargs)
+
+    @cached_property
+    def flops(self) -> int:
+        """By torch's own counter, or 0 where it has no formula."""
+        formula = flop_registry.get(getattr(torch.ops.aten, self.name, None))
+        args, kwargs, result = pytree.tree_map_only(
+            TensorSpec, meta_tensor, (self.args, dict(self.kwargs), self.result)
+        )
+        return formula(*args, **kwargs, out_val=result) if formula else 0
+
+    def changed(self, change: Callable[[TensorSpec], TensorSpec]) -> OpCall:
+        """With each tensor changed, and the traffic scaled to match."""
+        args, kwargs, result = pytree.tree_map_only(TensorSpec, change, (self.args, dict(self.kwargs), self.result))
+        new = OpCall(self.op, args, kwargs, result, 0)
+        before, after = (sum(spec.nbytes for spec in (*call.operands, *call.results)) for call in (self, new))
+        return replace(new, bytes=self.bytes * after / max(before, 1))
+
+
+def _first_spec(node: fx.Node) -> Any:
+    return next(iter(specs_of(node)), None)
+
+
+def _specs_in(tree: Any) -> list[TensorSpec]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, TensorSpec)]
+
+
+def _spec_or_none(tensor: torch.Tensor) -> TensorSpec | None:
+    return TensorSpec.of(tensor) if tensor.layout == torch.strided else None
+
+
+def meta_tensor(spec: TensorSpec) -> torch.Tensor:
+    return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device="meta")

@@ -1,0 +1,117 @@
+"""Each group of a graph with the time that it should take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import zip_longest
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import fx
+
+from explorer.capture.writes import in_place
+from explorer.cost.calibration import DEFAULT_CARD, Calibration, calibration_for
+from explorer.cost.eager_work import eager_work
+from explorer.cost.fused_work import Body, fused_work
+from explorer.cost.groups import Group, gives_tensor, groups_of, kind_named, kind_of
+from explorer.cost.library_work import attention_work, convolution_work, matmul_work
+from explorer.cost.op_call import OpCall
+from explorer.cost.traffic import as_eager, eager_bytes
+from explorer.cost.work import Work, channels_last
+from explorer.graph.cards import Card
+from explorer.graph.ops import producer, specs_of
+from explorer.partition.grouping import GroupedGraph, Grouping, Launch
+from explorer.primitives.memory import value_bytes
+
+
+def work_of(subject: OpCall | Body, card: Card, matmul_tf32: bool, convolution_tf32: bool) -> Work:
+    if isinstance(subject, Body):
+        return fused_work(subject, card)
+    match kind_named(subject.op.rpartition(".")[0]) if subject.overload and subject.results else "eager":
+        case "matmul":
+            return matmul_work(subject, card, matmul_tf32)
+        case "convolution":
+            return convolution_work(subject, card, convolution_tf32)
+        case "attention":
+            return attention_work(subject, card)
+    return eager_work(subject, card)
+
+
+@dataclass(frozen=True)
+class Pricing:
+    """A card, and the switches of torch that decide which of its units multiply float32."""
+
+    calibration: Calibration
+    matmul_tf32: bool
+    convolution_tf32: bool
+
+    @classmethod
+    def of(cls, grouping: Grouping, gpu: object = None) -> Pricing:
+        """With the switches as they are now. A program that has no card is priced on the default one."""
+        calibration = calibration_for((grouping.card or DEFAULT_CARD) if gpu is None else gpu)
+        switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        return cls(calibration, *(switch.fp32_precision == "tf32" for switch in switches))
+
+    def work(self, subject: OpCall | Body) -> Work:
+        return work_of(subject, self.calibration.card, self.matmul_tf32, self.convolution_tf32)
+
+    def seconds(self, subject: OpCall | Body) -> float:
+        return self.calibration.seconds(self.work(subject))
+
+
+@dataclass(frozen=True, eq=False)
+class Priced:
+    group: Group
+    ops: list[fx.Node]
+    subject: OpCall | Body
+    seconds: float
+    kernels: int
+
+
+_PRICED: WeakKeyDictionary[GroupedGraph, tuple[Pricing, list[Priced]]] = WeakKeyDictionary()
+
+
+def priced(p: GroupedGraph, pricing: Pricing) -> list[Priced]:
+    if p not in _PRICED or _PRICED[p][0] != pricing:
+        pairs = zip_longest((*groups_of(p), *_write_back(p)), p.launches or ())
+        _PRICED[p] = pricing, [_priced(p, group, pricing, launch) for group, launch in pairs]
+    return _PRICED[p][1]
+
+
+def priced_eager(p: GroupedGraph, pricing: Pricing) -> list[Priced]:
+    """The groups of `as_eager(p)`."""
+    eager = as_eager(p)
+    if eager not in _PRICED or _PRICED[eager][0] != pricing:
+        members = eager.primitives.members
+        ops = [(op, nbytes) for op, nbytes in eager_bytes(eager).items() if nbytes and gives_tensor(op)]
+        groups = (Group(p.graph.name, kind_of(op), (op.name,), nbytes, None, tuple(members[op])) for op, nbytes in ops)
+        _PRICED[eager] = pricing, [_priced(eager, group, pricing) for group in groups]
+    return _PRICED[eager][1]
+
+
+def _priced(p: GroupedGraph, group: Group, pricing: Pricing, launch: Launch | None = None) -> Priced:
+    ops = p.ops_in(group.numbers)
+    subject: OpCall | Body
+    if launch and launch.call:
+        subject = OpCall.of(launch.call, group.bytes)
+        subject = subject.changed(channels_last) if launch.is_channels_last else subject
+    elif launch or group.kind == "fused" or not ops:
+        subject = Body.of(p.primitives, group.numbers, group.bytes)
+    else:
+        subject = OpCall.of(ops[0], group.bytes)
+    if ops and p.graph.device.type == "cuda" and _is_on_host(ops):
+        return Priced(group, ops, subject, 0.0, 0)
+    work = pricing.work(subject)
+    rates = pricing.calibration.rates_for(work)
+    return Priced(group, ops, subject, rates.seconds(work), max(round(rates.kernels), 1))
+
+
+def _is_on_host(ops: list[fx.Node]) -> bool:
+    nodes = (node for op in ops for node in (op, *op.all_input_nodes))
+    return all(spec.device.type == "cpu" for node in nodes for spec in specs_of(node))
+
+
+def _write_back(p: GroupedGraph) -> list[Group]:
+    """Eager writes to an input where it lies. A plan makes the new values, and then copies them there."""
+    copied = [value for value in p.graph.outputs[: p.graph.written] if not in_place(producer(value))]
+    return [Group(p.graph.name, "eager", (), 2 * sum(map(value_bytes, copied)))] if copied else []

@@ -1,0 +1,125 @@
+"""The time budget and the advice of a whole program, ready for JSON."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from explorer.cost.advice.ranking import advice_for
+from explorer.cost.groups import KINDS
+from explorer.cost.prediction import KIND_NAMES, predict
+from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
+from explorer.cost.traffic import as_eager
+from explorer.graph.cards import CARDS
+from explorer.graph.ops import Graph
+from explorer.graph.origin import Origin
+from explorer.partition.grouping import Grouping
+from explorer.partition.rules import Rules
+from explorer.primitives.memory import value_bytes
+from explorer.view.data.places import places_of
+from explorer.view.graph.compose import kinds_of
+from explorer.view.graph.outline import main_ops
+from explorer.view.graph.shown import ShownGraph
+from explorer.wording import format_bytes, format_seconds
+
+Json = dict[str, Any]
+CARD_NAMES = [card.name for card in CARDS]
+
+
+@dataclass(frozen=True)
+class _Line:
+    graph: Graph
+    priced: Priced
+
+    @property
+    def seconds(self) -> float:
+        return self.priced.seconds * self.graph.calls
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        """The one whose ops would write most."""
+        sizes: Counter[Origin] = Counter()
+        for op in main_ops(self.priced.ops):
+            if op.name in self.graph.origins:
+                sizes[self.graph.origins[op.name]] += value_bytes(op)
+        return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def budget(shown: ShownGraph, card: str | None = None) -> Json:
+    """A group's `place` is a position in `places`: its module, or its line where the program has no modules."""
+    grouping = shown.grouping
+    pricing = Pricing.of(grouping, card)
+    found, graphs = predict(grouping, pricing), grouping.graphs.values()
+    eager = [_Line(as_eager(p).graph, each) for p in graphs for each in priced_eager(p, pricing)]
+    plan = [_Line(p.graph, each) for p in graphs for each in priced(p, pricing)]
+    title, names = places_of([(line.origin, line.seconds) for line in (*eager, *plan)])
+    places = list(dict.fromkeys(names.values()))
+    measured = _measured(shown)
+
+    def rows(lines: Sequence[_Line], times: Mapping[tuple[str, int | str], float]) -> list[Json]:
+        ranked = sorted(lines, key=lambda line: -line.seconds)
+        return [_row(line, grouping, places.index(names[line.origin]), times) for line in ranked if line.seconds]
+
+    limits = {"gpu": "the GPU", "host": "the host"}
+    return {
+        "card": found.gpu,
+        "cards": CARD_NAMES,
+        "headline": f"kernel time {found.label}: {format_seconds(found.eager)} → {format_seconds(found.fused)}",
+        "facts": [
+            ["Launches", f"{found.eager_launches:,} → {found.launches:,}"],
+            ["Wall time", f"{format_seconds(found.eager_wall)} → {format_seconds(found.wall)}"],
+            ["Limited by", " → ".join(dict.fromkeys([limits[found.eager_limit], limits[found.limit]]))],
+            ["Peak memory", f"{format_bytes(found.eager_peak_bytes)} → {format_bytes(found.peak_bytes)}"],
+        ],
+        "notes": found.notes,
+        "kinds": [KIND_NAMES[kind] for kind in KINDS],
+        "placeTitle": title,
+        "places": places,
+        "measured": _measured_title(shown) if measured else None,
+        "measuredColumn": "Measured" if shown.row and shown.row.kernel else "Measured on the CPU",
+        "eager": rows(eager, {}),
+        "plan": rows(plan, measured),
+    }
+
+
+def advice(
+    grouping: Grouping, regroup: Callable[[Rules], Grouping], card: str | None = None, known: Sequence[Grouping] = ()
+) -> Json:
+    ranked = advice_for(grouping, Pricing.of(grouping, card), regroup, known)
+    items = [item.to_dict() | {"gain": f"{format_seconds(item.seconds)} of {item.clock} time"} for item in ranked]
+    return {"headline": ranked.headline, "items": items}
+
+
+def _row(line: _Line, grouping: Grouping, place: int, measured: Mapping[tuple[str, int | str], float]) -> Json:
+    group, drawn = line.priced.group, grouping.graphs[line.graph.name].graph.origins
+    seconds = measured.get((group.graph, next(iter(group.ops), "") if group.partition is None else group.partition))
+    name = next(iter(group.ops), "write-back") if group.partition is None else f"P{group.partition}"
+    return {
+        "graph": group.graph,
+        "kind": KINDS.index(group.kind),
+        "place": place,
+        "partition": group.partition,
+        "name": name + (f" ×{line.graph.calls}" if line.graph.calls > 1 else ""),
+        "holds": "" if group.partition is None else kinds_of(main_ops(line.priced.ops)),
+        "ops": [op for op in group.ops if op in drawn] if group.partition is None else group.ops,
+        "source": str(line.origin or ""),
+        "predicted": float(f"{line.seconds:.4g}"),
+        "measured": None if seconds is None else float(f"{seconds * line.graph.calls:.4g}"),
+    }
+
+
+def _measured(shown: ShownGraph) -> dict[tuple[str, int | str], float]:
+    if not shown.row:
+        return {}
+    times: dict[tuple[str, int | str], float] = {(op.graph, op.name): op.seconds for op in shown.row.ops}
+    times |= {(each.graph, each.id): each.seconds for each in shown.row.partitions if each.seconds is not None}
+    return times
+
+
+def _measured_title(shown: ShownGraph) -> str:
+    assert shown.row and shown.timings
+    clock = "kernel time" if shown.row.kernel else "wall time"
+    return f"{clock} {shown.timings.provenance} with {shown.row.executor}, {shown.timings.hardware}"

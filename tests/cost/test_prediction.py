@@ -1,0 +1,124 @@
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import explorer
+from explorer import ExplorerError
+from explorer.calibrate.__main__ import main as calibrate
+from explorer.cost.calibration import SHIPPED
+
+MB = 2**20
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+
+
+def block(x, w):
+    heads = F.gelu(x @ w + 1).view(8, 2048, 16, 128).transpose(1, 2)
+    return F.scaled_dot_product_attention(heads, heads, heads).cumsum(-1)
+
+
+@pytest.fixture(scope="module")
+def program():
+    return explorer.capture(block, meta(16384, 2048), meta(2048, 2048), backward=True, gpu="H200")
+
+
+def test_the_kinds_add_up_and_it_says_what_it_is(program):
+    found = program.partition().predict()
+    assert (found.gpu, found.calibrated, found.limit) == ("H200", False, "gpu")
+    assert sum(found.kinds.values()) == pytest.approx(found.fused) and found.fused < found.eager
+    assert [kind for kind, seconds in found.kinds.items() if not seconds] == ["convolution"]
+    assert found.kinds["attention"] == found.eager_kinds["attention"] and found.launches < found.eager_launches
+    assert str(found).startswith("Predicted for the H200")
+    assert json.loads(json.dumps(found.to_dict()))["provenance"] == "predicted"
+
+
+def test_other_cards_follow_their_data_sheets(program):
+    found = [program.partition().predict(gpu) for gpu in ("b200", "NVIDIA H100 80GB HBM3", "A100", "l4")]
+    assert [each.calibrated for each in found] == [False] * 4 and "uncalibrated" in str(found[0])
+    assert sorted(found, key=lambda each: each.fused) == found
+
+
+def test_eager_is_the_same_whoever_fuses_and_whatever_is_recomputed(program):
+    def noisy(x, w):
+        return F.dropout((x.sin() @ w).relu()).cos()
+
+    plans = (explorer.capture(noisy, meta(64, 64), meta(64, 64), backward=True, recompute=each) for each in (0, 1))
+    first, second = (each.partition().predict() for each in plans)
+    assert (first.eager, first.eager_launches) == (second.eager, second.eager_launches)
+    ours, theirs = program.partition().predict(), program.inductor().predict()
+    assert theirs.eager == ours.eager and theirs.fused == pytest.approx(ours.fused, rel=0.2)
+    assert theirs.peak_bytes == pytest.approx(ours.peak_bytes, rel=0.3)
+
+
+def test_backward_does_not_run_forwards_random_ops_again():
+    program = explorer.capture(block, meta(16384, 2048), meta(2048, 2048), backward=True, gpu="H100", recompute=False)
+    assert [group.graph for group in program.partition().groups() if group.kind == "attention"] == [
+        "forward",
+        "backward",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("backward", "eager", "fused"),
+    [
+        pytest.param(False, 3, 2, id="the input, and one or two results at a time"),
+        pytest.param(True, 6, 4, id="with the saved values, the output and two gradients"),
+    ],
+)
+def test_peak_memory(backward, eager, fused):
+    x = meta(MB // 4, dtype=torch.float32)
+    found = explorer.capture(lambda x: x.sin().tanh().exp(), x, backward=backward).partition().predict()
+    assert (found.eager_peak_bytes, found.peak_bytes) == (eager * MB, fused * MB)
+
+
+def test_a_recorded_step_holds_each_weight_once_and_counts_each_call():
+    layers = [torch.nn.Linear(512, 512, bias=False) for _ in range(3)]
+    adam = torch.optim.Adam([layer.weight for layer in layers])
+
+    def layer_of(layer, x):
+        return layer(x).relu()
+
+    def step(x):
+        for layer in layers:
+            x = layer_of(layer, x)
+            print(end="")
+        x.sum().backward()
+        adam.step()
+
+    plan = explorer.record(step, torch.randn(1, 512)).partition()
+    found, one = plan.predict(), explorer.capture(layers[0], torch.randn(1, 512)).partition().predict()
+    assert 4 * 3 * MB < found.eager_peak_bytes < 6 * 3 * MB  # weights, gradients, two moments and some temporaries
+    assert found.eager_kinds["matmul"] > 5 * one.eager and found.limit == "host"
+
+
+def test_a_model_that_does_not_fit_says_so():
+    plan = explorer.capture(torch.relu, meta(2**17, 2**16), gpu="T4").partition()
+    assert "would not fit in the T4" in str(plan.predict()) and not plan.predict("H100").notes
+
+
+def test_a_calibration_of_ones_own(program, tmp_path):
+    data = json.loads((SHIPPED / "H100.json").read_text())
+    data["versions"] = {"torch": "2.11"}
+    data["card"] |= {"name": "Half an H100", "half_flops": data["card"]["half_flops"] / 2}
+    (tmp_path / "own.json").write_text(json.dumps(data))
+    own, usual = (program.partition().predict(gpu) for gpu in (tmp_path / "own.json", "H100"))
+    assert own.calibrated and own.gpu == "Half an H100" and own.kinds["matmul"] > 1.5 * usual.kinds["matmul"]
+
+
+@pytest.mark.parametrize("text", [None, "", "[]", '{"format": 2}', '{"format": 1, "card": {"name": 1}}'])
+def test_a_file_that_is_no_calibration(program, tmp_path, text):
+    if text is not None:
+        (tmp_path / "bad.json").write_text(text)
+    with pytest.raises(ExplorerError, match=r"Cannot read|is not a calibration"):
+        program.partition().predict(str(tmp_path / "bad.json"))
+
+
+def test_calibrating_from_a_bad_file_leaves_the_old_one(tmp_path, capsys):
+    out, raw = tmp_path / "own.json", tmp_path / "raw.gz"
+    out.write_text("mine"), raw.write_text("no samples")
+    assert calibrate(["-o", str(out), "--samples", str(raw)]) == 2
+    assert "Cannot read samples" in capsys.readouterr().err and out.read_text() == "mine"

@@ -1,6 +1,7 @@
 """See which PyTorch ops fuse, why the others do not, and what it costs."""
 
 from explorer.backends import compiled_plans
+from explorer.comparison import compare
 from explorer.entry import explore
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.kernel import Executor, Kernel
@@ -18,6 +19,7 @@ __all__ = [
     "Sweep",
     "Timings",
     "capture",
+    "compare",
     "compiled_plans",
     "explore",
     "record",

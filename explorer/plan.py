@@ -142,12 +142,7 @@ class Plan:
 
     def sweep(self, inputs: Inputs | None = None, sizes: Iterable[int] | None = None, **options: Any) -> Sweep:
         """`benchmark` at several sizes. `inputs(size)` makes the inputs; by default their leading dimension changes."""
-        if self._grouping.inductor is not None:
-            raise ExplorerError(
-                "Inductor's plan is for the captured sizes. To time torch.compile at others, "
-                "use program.partition().sweep(torch_compile=True)."
-            )
-        return sweep_job(self._captured, self._grouping.rules, inputs, sizes, **options).run()
+        return sweep_job(self._captured, self._grouping, inputs, sizes, **options).run()
 
     def to_dict(self) -> dict[str, Any]:
         """The ops, partitions, reasons, cuts and predicted bytes, ready for JSON."""

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from explorer.capture.card_ops import card_ops
 from explorer.graph.cards import Card
 from explorer.torch_internals import pytree
+from explorer.torch_internals.dynamo import compile_lock
 from explorer.torch_internals.fake_cuda import CUDA, cuda_autocast, fakes_on_cuda
 
 _ANSWERS = {"device": CUDA, "is_cuda": True, "is_cpu": False, "is_meta": False}
@@ -20,10 +21,11 @@ _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_ten
 
 @contextlib.contextmanager
 def pretending(card: Card | None) -> Iterator[None]:
-    if card is None:
-        yield
-        return
-    with fakes_on_cuda(card, card_ops(card)), cuda_autocast():
+    """It changes fake tensors for every thread, so no other trace may run meanwhile."""
+    with compile_lock, contextlib.ExitStack() as stack:
+        if card:
+            stack.enter_context(fakes_on_cuda(card, card_ops(card)))
+            stack.enter_context(cuda_autocast())
         yield
 
 

@@ -38,8 +38,10 @@ def _launches_outline(p: GroupedGraph, launches: Sequence[Launch]) -> list[str]:
         lines.append(f"  {name}: {listed(op.name for op in p.ops_in(launch.numbers))}")
     if len(launches) > 2 * _MAX_LINES:
         lines.append(f"  and {len(launches) - 2 * _MAX_LINES:,} more")
-    removed = [op.name for op in p.graph.ops if p.is_removed(op)]
-    return [*lines, f"  removed: {listed(removed)}"] if removed else lines
+    stages = p.inductor.removed if p.inductor else {}
+    early = [op.name for op, stage in stages.items() if stage == "forward"]
+    others = {"computed in forward": early, "removed": [op.name for op in stages if op.name not in early]}
+    return lines + [f"  {title}: {listed(names)}" for title, names in others.items() if names]
 
 
 def outline(p: GroupedGraph) -> list[str]:

@@ -15,7 +15,19 @@ from explorer.explain.partitioner.remedy import Remedies
 from explorer.explain.partitioner.replay import ReplayStep
 from explorer.partition.grouping import GroupedGraph
 
-__all__ = ["Remedies", "ReplayStep", "edge_reason", "reason_for", "remedies_for", "replay", "shares_call", "why_apart"]
+AnyRemedies = Remedies | InductorRemedies
+
+__all__ = [
+    "AnyRemedies",
+    "Remedies",
+    "ReplayStep",
+    "edge_reason",
+    "reason_for",
+    "remedies_for",
+    "replay",
+    "shares_call",
+    "why_apart",
+]
 
 
 def reason_for(p: GroupedGraph, op: fx.Node) -> str:
@@ -35,8 +47,8 @@ def shares_call(p: GroupedGraph, first: fx.Node, last: fx.Node) -> bool:
     return p.inductor is not None and their_apart.shares_call(p, first, last)
 
 
-def remedies_for(p: GroupedGraph) -> Remedies | InductorRemedies:
-    return InductorRemedies(p) if p.inductor else Remedies(p)
+def remedies_for(p: GroupedGraph, *, may_compile: bool = True) -> AnyRemedies:
+    return InductorRemedies(p, may_compile) if p.inductor else Remedies(p)
 
 
 def replay(p: GroupedGraph) -> list[ReplayStep]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from torch import fx
 
 from explorer.capture.breaks import Break
-from explorer.explain.reasons import Remedies, reason_for, remedies_for, shares_call, why_apart
+from explorer.explain.reasons import AnyRemedies, reason_for, remedies_for, shares_call, why_apart
 from explorer.explain.sequence import breaks_between, place_of, reason_of, running_order
 from explorer.graph.ops import is_op, label
 from explorer.partition.grouping import GroupedGraph
@@ -56,7 +56,7 @@ def why_in_program(
     return replace(answer, text=f"In {name}: {answer.text}") if is_one_of_many else answer
 
 
-def why(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None, *, remedies: Remedies | None = None) -> Answer:
+def why(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None, *, remedies: AnyRemedies | None = None) -> Answer:
     """Questions that are given the same `remedies` share the work of looking for other rules."""
     asked = [a] if b is None or b is a else [a, b]
     names, ops = tuple(op.name for op in asked), sorted(asked)

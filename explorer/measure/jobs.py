@@ -32,7 +32,6 @@ from explorer.measure.status import StatusLine
 from explorer.measure.worker import Cancelled, Notice, Worker
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
-from explorer.partition.rules import Rules
 from explorer.primitives.lowered import Lowered
 from explorer.progress import Progress
 from explorer.results import tables
@@ -244,13 +243,19 @@ def benchmark_job(captured: Captured, grouping: Grouping, /, **options: Any) -> 
 
 
 def sweep_job(
-    captured: Captured, rules: Rules, /, inputs: Inputs | None = None, sizes: Any = None, **options: Any
+    captured: Captured, grouping: Grouping, /, inputs: Inputs | None = None, sizes: Any = None, **options: Any
 ) -> Job[Sweep]:
+    if grouping.inductor is not None:
+        raise ExplorerError(
+            "Inductor's plan has no size sweep. Sweep a plan of our partitioner, with torch_compile=True."
+        )
     if inputs is not None and not callable(inputs):
         raise ExplorerError("inputs must be a function from a size to the inputs. For sizes alone: sweep(sizes=[...]).")
     if not isinstance(captured.lowered, Lowered):
         raise ExplorerError("A recorded program has no size sweep. Record it at each size, and benchmark each plan.")
-    return Job(captured, partial(sweep_sizes, rules, inputs, () if sizes is None else checked_sizes(sizes)), **options)
+    return Job(
+        captured, partial(sweep_sizes, grouping.rules, inputs, () if sizes is None else checked_sizes(sizes)), **options
+    )
 
 
 def rank_job(captured: Captured, /, **options: Any) -> Job[Timings]:

@@ -85,6 +85,12 @@ class GroupedGraph:
     def is_removed(self, op: fx.Node) -> bool:
         return self.inductor is not None and op in self.inductor.removed
 
+    def is_recomputed(self, op: fx.Node, partition: int) -> bool:
+        """Whether all that the partition computes of the op, another computes too."""
+        nodes = self.primitives.nodes
+        own = [n for n in self.primitives.members[op] if self.partition_of.get(n) == partition and not nodes[n].is_view]
+        return self.inductor is not None and bool(own) and self.inductor.recomputed.issuperset(own)
+
     def ops_in(self, numbers: Iterable[int]) -> list[fx.Node]:
         return sorted({self.primitives.nodes[number].op for number in numbers})
 

@@ -14,6 +14,11 @@ from explorer.primitives.support import Verdict
 from explorer.primitives.table import PRIMITIVES
 
 
+def is_view_primitive(name: str) -> bool:
+    """Another fuser's primitives are not in our table, apart from its views."""
+    return name in PRIMITIVES and PRIMITIVES[name].is_view
+
+
 @dataclass(slots=True, eq=False)
 class Node:
     op: fx.Node  # the aten op, getitem or input that it belongs to
@@ -29,9 +34,7 @@ class Node:
 
     @property
     def is_view(self) -> bool:
-        if not self.step:
-            return is_view(producer(self.op))
-        return self.step.primitive in PRIMITIVES and PRIMITIVES[self.step.primitive].is_view
+        return is_view_primitive(self.step.primitive) if self.step else is_view(producer(self.op))
 
     @property
     def spec(self) -> TensorSpec:

@@ -19,13 +19,14 @@ from torch import fx
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame, pgo, symbolic_convert
 from torch._dynamo.backends.registry import register_backend
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TorchDynamoException, TorchRuntimeError, unimplemented
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import get_fake_value
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.optimizer import OptimizerVariable
 
-__all__ = ["register_backend"]
+__all__ = ["compile_lock", "register_backend"]
 
 Stack = Sequence[traceback.FrameSummary]  # outermost first
 

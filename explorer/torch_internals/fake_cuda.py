@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,7 +15,6 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo.convert_frame import compile_lock
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -47,7 +47,6 @@ def fakes_on_cuda(card: Any, composites: Mapping[Any, Callable[..., Any]]) -> It
         return META if func is _DEVICE else dispatch(cls, func, *args, **kwargs)
 
     with (
-        compile_lock,  # these changes hold for every thread
         mock.patch.object(FakeTensor, "__new__", staticmethod(made)),
         mock.patch.object(FakeTensor, "__torch_dispatch__", classmethod(dispatched)),
         mock.patch.object(FakeTensor, "is_cuda", True),
@@ -55,8 +54,9 @@ def fakes_on_cuda(card: Any, composites: Mapping[Any, Callable[..., Any]]) -> It
         mock.patch.dict(fake_tensor._DISPATCH_META_HANDLERS, {_DEVICE: lambda _: META}),
         mock.patch.object(fake_tensor, "init_gpu_context", lambda _: None),
         mock.patch.object(FakeTensorMode, "cache", {}),
-        mock.patch.multiple(torch.cuda, **_answers(card)),
-        mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda _: False),  # an RNN would repack its weights
+        in_this_thread(torch.cuda, "get_device_properties", lambda device=None: _properties(card)),
+        in_this_thread(torch.cuda, "current_device", lambda: 0),
+        in_this_thread(torch.backends.cudnn, "is_acceptable", lambda _: False),  # an RNN would repack its weights
         mock.patch.object(torch._C, "_conv_determine_backend_memory_format", _cudnn_memory_format),
         meta_gradients(),
         _overridden(_Key.AutogradMeta, {**composites, _RMS_NORM: functools.partial(_RMS_NORM._op_dk, _Key.Autograd)}),
@@ -65,8 +65,18 @@ def fakes_on_cuda(card: Any, composites: Mapping[Any, Callable[..., Any]]) -> It
         yield
 
 
-def _answers(card: Any) -> dict[str, Any]:
-    properties = types.SimpleNamespace(
+def in_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """For a function that eager code calls too, which may be running in another thread."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    return mock.patch.object(owner, name, chosen)
+
+
+def _properties(card: Any) -> types.SimpleNamespace:
+    return types.SimpleNamespace(
         name=card.name,
         gcnArchName=card.name,
         major=card.capability[0],
@@ -79,7 +89,6 @@ def _answers(card: Any) -> dict[str, Any]:
         total_memory=card.memory,
         L2_cache_size=card.l2_bytes,
     )
-    return {"get_device_properties": lambda device=None: properties, "current_device": lambda: 0}
 
 
 def retarget(graph: fx.Graph) -> None:
@@ -117,9 +126,9 @@ def cuda_autocast() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.autocast("cpu", enabled=False))
         for name in ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"):
-            stack.enter_context(mock.patch.object(torch, name, for_cuda(getattr(torch, name))))
-        stack.enter_context(mock.patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False))
-        stack.enter_context(mock.patch.object(torch.cuda, "is_bf16_supported", lambda *_, **__: True))
+            stack.enter_context(in_this_thread(torch, name, for_cuda(getattr(torch, name))))
+        stack.enter_context(in_this_thread(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False))
+        stack.enter_context(in_this_thread(torch.cuda, "is_bf16_supported", lambda *_, **__: True))
         stack.enter_context(torch.autocast("cuda", dtype, enabled=bool(outer)))
         stack.enter_context(torch._C._IncludeDispatchKeyGuard(_Key.AutocastCUDA))
         stack.enter_context(

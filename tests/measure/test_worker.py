@@ -182,7 +182,7 @@ def test_cancel_stops_a_sweep_in_this_process_in_the_middle_of_a_step(plan, monk
             job.cancel()
 
     job = sweep_job(
-        plan._captured, plan.rules, sizes=[2, 4], executor="aten", in_process=True, progress=cancel_while_timing
+        plan._captured, plan._grouping, sizes=[2, 4], executor="aten", in_process=True, progress=cancel_while_timing
     )
     with pytest.raises(Cancelled):
         job.start().result()
@@ -194,7 +194,7 @@ def test_an_interrupt_of_the_process_group_stops_a_sweep_that_no_cell_waits_for(
         if "Compiling" in text:
             os.kill(worker_id(), signal.SIGINT)
 
-    job = sweep_job(plan._captured, plan.rules, sizes=[2, 4], executor=Executor("slow", hang), progress=interrupt)
+    job = sweep_job(plan._captured, plan._grouping, sizes=[2, 4], executor=Executor("slow", hang), progress=interrupt)
     with pytest.raises(Cancelled, match="interrupted"):
         job.start().result()
 

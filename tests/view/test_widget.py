@@ -63,12 +63,12 @@ def training():
 
 
 def test_controls_and_the_rules_property_follow_each_other(widget):
-    control(widget, "Ops").value = "nvprims"
+    control(widget, "Fuser").value = "nvprims"
     assert widget.rules == widget.plan.rules == Rules(ops="nvprims")
     assert widget._channel.overview["summary"]["counts"] == "5 ops → 2 partitions + 1 eager"
     assert "split" in widget._channel.overview["moved"]
     widget.rules = Rules(views="trim", single_op=True)
-    assert [control(widget, name).value for name in ("Ops", "Views", "Single-op fusion")] == ["nvfuser", "trim", True]
+    assert [control(widget, name).value for name in ("Fuser", "Views", "Single-op fusion")] == ["nvfuser", "trim", True]
     assert widget._channel.overview["serial"] == 2
 
 

@@ -17,8 +17,8 @@ MAX_OPS_TRIED = 150  # each try compiles the whole program
 
 
 class InductorRemedies:
-    def __init__(self, p: GroupedGraph) -> None:
-        self._p = p
+    def __init__(self, p: GroupedGraph, may_compile: bool) -> None:
+        self._p, self._may_compile = p, may_compile and len(p.graph.ops) <= MAX_OPS_TRIED
 
     def find(self, ops: Sequence[fx.Node]) -> Remedy:
         p, options = self._p, dict(log_of(self._p).options)
@@ -26,8 +26,8 @@ class InductorRemedies:
         changes = [change for change in changes if options | change != options]
         if not changes:
             return Remedy("")
-        if len(p.graph.ops) > MAX_OPS_TRIED:
-            return Remedy("No other setting was tried, since each would compile this large program again.")
+        if not self._may_compile:
+            return Remedy("No other setting was tried, since each would compile the whole program again.")
         them = "them" if len(ops) == 2 else "it"
         for change in changes:
             other = log_of(p).under(tuple(sorted((options | change).items())))

@@ -73,7 +73,7 @@ class Parts(PrimitiveGraph):
             is_again = bool(earlier) and call is None and not self._goes_on(node, place)
             if earlier and not is_again:
                 inputs = inputs + earlier if place == call else earlier[-1:]
-            step = Step("reshape" if is_alias and inputs else kind_name(node), (), _spec(value))
+            step = Step("view" if is_alias and inputs else kind_name(node), (), _spec(value))
             if not (is_alias or place is None):
                 inputs += [self._new(op, step, (), place, node) for op in ops[:-1] if not self._is_in(op, place)]
             self._numbers[node][place] = self._new(ops[-1], step, tuple(dict.fromkeys(inputs)), place, node)

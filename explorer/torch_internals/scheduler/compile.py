@@ -24,7 +24,7 @@ from torch._inductor.graph import GraphLowering
 from torch.fx import traceback as fx_traceback
 from torch.utils import checkpoint
 
-from explorer.torch_internals.fake_cuda import retarget
+from explorer.torch_internals.fake_cuda import in_this_thread, retarget
 from explorer.torch_internals.scheduler.absent_card import absent_card
 from explorer.torch_internals.scheduler.schedule import Compilation, Schedule, stamps_in
 from explorer.torch_internals.scheduler.stamps import decompose, rewrites_stamped
@@ -183,5 +183,5 @@ def _checkpoints_tagged() -> Iterator[None]:
             for key in tags:
                 fx_traceback.get_current_meta().pop(key, None)
 
-    with mock.patch.object(checkpoint, "_checkpoint_without_reentrant_generator", tagged):
+    with in_this_thread(checkpoint, "_checkpoint_without_reentrant_generator", tagged):
         yield

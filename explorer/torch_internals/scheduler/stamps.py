@@ -136,7 +136,16 @@ def rewrites_stamped() -> Iterator[None]:
 
         return applied
 
+    def replaced(
+        old: fx.Node, new: fx.Node, *args: Any, replace: Any = fx.Node.replace_all_uses_with, **kwargs: Any
+    ) -> Any:
+        users = replace(old, new, *args, **kwargs)
+        if isinstance(new, fx.Node) and new.op == "call_function" and OPS in old.meta:
+            new.meta.setdefault(OPS, old.meta[OPS])
+        return users
+
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(fx.Node, "replace_all_uses_with", replaced))
         for kind in ("Lowering", "Graph", "Replacement"):
             entry = getattr(pattern_matcher, f"{kind}PatternEntry")
             stack.enter_context(mock.patch.object(entry, "apply", stamping(entry.apply)))

@@ -6,14 +6,16 @@ import contextlib
 import operator
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-import torch
+import sympy
 from torch import fx
 from torch._inductor import dependencies, ir, lowering, scheduler
 from torch._inductor.graph import GraphLowering
+from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
 from explorer.torch_internals.scheduler.schedule import Launch, Schedule
@@ -131,11 +133,10 @@ class Watcher:
         loops = [getattr(part, "data", None) for part in parts]
         kind = next((name for cls, name in _LOOPS if any(isinstance(each, cls) for each in loops)), "pointwise")
         main = max(node.get_nodes(), key=lambda part: part.is_reduction())
-        sizes = [V.graph.sizevars.simplify(size) for size in _sizes(main, kind)]
         return Launch(
             "foreach" if node.is_foreach() else kind,
-            sizes=() if node.is_foreach() else tuple(int(size) for size in sizes if size.is_number),
-            bytes=node.get_read_write_buffers_sizes(),
+            sizes=() if node.is_foreach() else tuple(map(_number, _sizes(main, kind))),
+            bytes=_bytes(node),
             nodes=list(dict.fromkeys(each for part in parts for each in self._computed_by(part))),
             results=[self._owner(part) for part in parts],
             buffers=buffers,
@@ -182,8 +183,31 @@ def _call_behind(node: Any) -> Any:
     return node
 
 
+def _bytes(node: Any) -> int:
+    """Each access moves what its loop covers, and all of a buffer's accesses together no more than the buffer."""
+    own, fused = node.get_buffer_names(), node.get_operation_names()
+    reads = {dep for part in node.get_nodes() for dep in part.read_writes.reads if dep.name not in own}
+    writes = {dep for part in node.get_nodes() for dep in part.read_writes.writes}
+    writes = {dep for dep in writes if not node.scheduler.can_buffer_be_removed_through_fusion(dep.name, fused)}
+    touched: Counter[str] = Counter()
+    for dep in (*reads, *writes):
+        if isinstance(dep, dependencies.MemoryDep):
+            sizes = (
+                size for symbol, size in dep.ranges.items() if dep.is_indirect() or symbol in dep.index.free_symbols
+            )
+            touched[dep.name] += _number(sympy_product(sizes))
+    limits = {name: _number(V.graph.get_numel(name)) for name in touched}
+    return sum(min(count, limits[name]) * V.graph.get_dtype(name).itemsize for name, count in touched.items())
+
+
+def _number(size: Any) -> int:
+    """A size that depends on data counts as none."""
+    size = V.graph.sizevars.simplify(sympy.sympify(size))
+    return int(size) if size.is_number else 0
+
+
 def _sizes(part: Any, kind: str) -> list[Any]:
-    outer, inner = (torch._inductor.utils.sympy_product(ranges) for ranges in part.get_ranges())
+    outer, inner = (sympy_product(ranges) for ranges in part.get_ranges())
     return [outer] if kind == "pointwise" else [outer, inner]
 
 

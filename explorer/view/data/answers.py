@@ -6,17 +6,18 @@ import textwrap
 from functools import lru_cache
 
 from explorer.cost.traffic import traffic
+from explorer.execute.peer import kernel_code
 from explorer.explain.outline import primitive_names
 from explorer.explain.paths import neighbours
-from explorer.explain.reasons import Remedies, reason_for
+from explorer.explain.reasons import AnyRemedies, reason_for
 from explorer.explain.why import why
 from explorer.graph.ops import Graph, is_view, kind_name, producer, specs_of, target_name
 from explorer.graph.origin import Origin
 from explorer.results import tables
 from explorer.view.data.overview import Json, cut_entry, editable, modules_of
-from explorer.view.graph.compose import SUPPORT_NAMES
+from explorer.view.graph.compose import support_name
 from explorer.view.graph.shown import ShownGraph
-from explorer.wording import counted, format_bytes, listed
+from explorer.wording import counted, format_bytes, listed, tallied
 
 CONTEXT_LINES = 3
 MAX_LISTED = 8
@@ -43,7 +44,7 @@ def op_details(shown: ShownGraph, name: str) -> Json:
         "target": target_name(op),
         "kind": kind_name(op).lower(),
         "support": support,
-        "supportName": SUPPORT_NAMES[support],
+        "supportName": support_name(support),
         "isView": is_view(op),
         "takes": _first_few(takes),
         "gives": _first_few([str(spec) for spec in specs_of(op)]),
@@ -68,11 +69,13 @@ def placement(shown: ShownGraph, name: str) -> Json:
     }
 
 
-def answer(shown: ShownGraph, ops: list[str], remedies: Remedies | None = None) -> Json:
+def answer(shown: ShownGraph, ops: list[str], remedies: AnyRemedies | None = None) -> Json:
     found = why(shown.partitioning, *(shown.ops[name] for name in ops), remedies=remedies)
     reply: Json = {"text": found.text, "together": found.together, "path": list(found.path)}
     if found.rules:
         reply |= {"rules": editable(found.rules), "change": found.change}
+    if found.options:
+        reply |= {"options": dict(found.options), "change": found.change}
     return reply
 
 
@@ -85,6 +88,10 @@ def partition_details(shown: ShownGraph, id: int) -> Json:
         ["Modules", listed(modules_of(shown, id))],
         ["Traffic", f"{format_bytes(eager)} in eager → {format_bytes(fused)}, predicted"],
     ]
+    if p.inductor:
+        kernel = kernel_code(p, id)
+        shape = next(launch.shape for launch in p.launches or () if launch.partition == id)
+        facts = [["Kind", shape], ["Lines", listed(kernel.lines)], *facts, ["Computes", tallied(kernel.primitives)]]
     if (timing := shown.measured.get(id)) and shown.timings and shown.row:
         against = f", against {tables.duration(timing.eager_seconds)} in eager" if timing.eager_seconds else ""
         facts += [
@@ -100,6 +107,7 @@ def partition_details(shown: ShownGraph, id: int) -> Json:
     inside = set(ops)
     return {
         "size": f"{counted(len(ops), 'op')}, {counted(primitives, 'primitive')}",
+        "views": [kernel.language] if p.inductor else ["Primitives", "nvFuser", "Kernels", "CUDA", "Repro"],
         "ops": ops,
         "facts": facts,
         "error": timing.error if timing and shown.fell_back(id) else None,

@@ -9,6 +9,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
 from explorer.execute.code import code_of
+from explorer.execute.peer import kernel_code
 from explorer.graph.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES
 from explorer.results import tables
@@ -18,12 +19,15 @@ from explorer.view.graph.diagram import Box, Diagram, Edge, Node, shortened
 from explorer.view.graph.layout import lay_out
 from explorer.view.graph.shown import ShownGraph
 from explorer.view.graph.svg import draw
+from explorer.wording import partition_names
 
 MAX_PRIMITIVES_DRAWN = 150
 
 
 def code_views(shown: ShownGraph, id: int, drawn: dict[str, str | None] | None = None) -> Json:
     """`drawn` keeps the pictures of recipes between calls, since layers repeat them."""
+    if shown.partitioning.inductor:
+        return _kernel_views(shown, id)
     code, timing = code_of(shown.partitioning, id), shown.measured.get(id)
     drawn = {} if drawn is None else drawn
     if code.recipe.key not in drawn:
@@ -49,6 +53,21 @@ def code_views(shown: ShownGraph, id: int, drawn: dict[str, str | None] | None =
             "html": _highlighted((timing and timing.repro) or code.repro, "python"),
             "file": f"repro_{stem}.py",
         },
+    }
+
+
+def _kernel_views(shown: ShownGraph, id: int) -> Json:
+    kernel, log = kernel_code(shown.partitioning, id), shown.partitioning.inductor
+    if not kernel.source:
+        return {kernel.language: {"note": f"Inductor could not generate its source here: {log and log.no_source}"}}
+    lexer, suffix = ("python", "py") if kernel.language == "Triton" else ("cpp", "cpp")
+    sharers = [launch.partition for launch in shown.partitioning.launches or () if launch.name == kernel.name]
+    holds = f" This one function holds the loops of {partition_names(sharers)}." * (lexer == "cpp" and len(sharers) > 1)  # type: ignore[arg-type]
+    head, mark, body = kernel.source.rpartition(f"@triton.jit\ndef {kernel.name}")
+    cut = f" Its imports and launch settings are in plan.inspect({id}).source." * bool(head)
+    note = f"Generated {shown.grouping.title}.{holds}{cut}"
+    return {
+        kernel.language: {"note": note, "html": _highlighted(mark + body, lexer), "file": f"{kernel.name}.{suffix}"}
     }
 
 

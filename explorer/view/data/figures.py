@@ -33,7 +33,7 @@ class Result(NamedTuple):
 def results_of(timings: Timings, row: Row | None) -> dict[str, Result]:
     """`row` is the run of the setting on screen."""
     results = {"Timings": Result(timings)}
-    if row:
+    if row and row.kind == "fused":
         results["Per partition"] = Result(replace(timings, rows=(timings.eager, row)), "partitions")
     return results | {"Kernel timeline": Result(timings, "timeline")}
 

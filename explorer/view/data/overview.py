@@ -10,6 +10,7 @@ from explorer.cost.traffic import traffic
 from explorer.explain.cuts import Cut
 from explorer.explain.diff import Diff
 from explorer.graph.ops import producer
+from explorer.partition.inductor_options import as_arguments
 from explorer.partition.rules import SELECTORS, Rules, settings_of
 from explorer.view.data.summary import legend_of, summary_of
 from explorer.view.graph.compose import compose, kinds_of
@@ -36,7 +37,12 @@ def plan_part(shown: ShownGraph, recompute: bool) -> Json:
         "graph": shown.name,
         "forward": shown.graph.forward_name,
         "settings": editable(grouping.rules),
-        "expression": f"explorer.{grouping.rules!r}",
+        "expression": f"explorer.{grouping.rules!r}"
+        if grouping.inductor is None
+        else f"program.inductor({as_arguments(grouping.inductor)})",
+        "inductor": None
+        if grouping.inductor is None
+        else {"options": dict(grouping.inductor), "title": grouping.title},
         "digest": grouping.digest,
         "summary": summary_of(shown),
         "hasTimings": shown.timings is not None,
@@ -133,6 +139,7 @@ def _saved(shown: ShownGraph, recompute: bool) -> Json | None:
     keeper, tensors = forward.name.capitalize(), counted(len(saved), "tensor")
     kept = f"{keeper} keeps {tensors} for backward, {format_bytes(extra)} beyond its inputs."
     rest = "Backward recomputes what is cheap; recompute=False saves that too." if recompute else "None is recomputed."
+    rest = "Inductor chose them, and backward recomputes the rest." if shown.forward.inductor else rest
     return {
         "summary": f"{kept} {rest}",
         "count": len(saved),

@@ -5,7 +5,7 @@ from typing import Any
 # For each rule: its title, and for each value a label and a line of help.
 RULE_CHOICES: dict[str, tuple[str, dict[Any, tuple[str, str]]]] = {
     "ops": (
-        "Ops",
+        "Fuser",
         {
             "nvfuser": ("nvFuser today", "nvprims, plus slice, split, cat, pad and more."),
             "nvprims": ("nvprims", "Only the 66 primitives of PyTorch 2.0."),

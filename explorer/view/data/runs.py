@@ -29,7 +29,9 @@ class Runs:
             timings = (self.timings or run).merged(run)
         except ExplorerError:  # the program, the hardware or the thread count has changed
             return replace(Runs().plus(run), restarted=True)
-        options = run.fused.options or {}
+        if not run.fused.options:  # Inductor's plan, which has no executor
+            return replace(self, timings=timings, restarted=False)
+        options = run.fused.options
         executors = {**self.executors, options["executor"]: run.fused.executor}
         return Runs(options, timings, run if run.is_ranking else self.ranking, self.sweeps, executors)
 
@@ -39,7 +41,7 @@ class Runs:
 
     def _fits(self, row: Row) -> bool:
         if row.kind != "fused" or not row.options:
-            return row.kind == "eager"
+            return row.kind == "eager" or (row.kind == "torch.compile" and bool(row.grouping))
         asked = self.options["executor"]
         is_same = all(row.options[name] == self.options[name] for name in LEVERS)
         return is_same and row.executor == self.executors.get(asked, asked)

@@ -16,6 +16,7 @@ from explorer.partition.rules import Rules
 from explorer.view.data import answers
 from explorer.view.data.budget import advice, budget
 from explorer.view.data.code import code_views
+from explorer.view.data.inductor import change_across
 from explorer.view.data.overview import Json, change_part, picture_of, plan_part
 from explorer.view.data.replay import replay_step
 from explorer.view.data.rule_help import RULE_CHOICES
@@ -44,6 +45,7 @@ QUESTIONS: dict[str, Callable[..., Json]] = {
 class ViewState:
     def __init__(self, captured: Captured, grouping: Grouping) -> None:
         self.captured, self.grouping = captured, grouping
+        self.rules = grouping.rules  # those to go back to from Inductor's plan
         self.graph = next(iter(grouping.graphs))
         self._previous: Grouping | None = None
         self._foldings: dict[str, Folding] = {}
@@ -78,7 +80,9 @@ class ViewState:
     def ahead(self) -> Iterator[object]:
         """Works out, a step at a time, what each setting of the three main rules would show. The nearest come first."""
         rules = self.grouping.rules
-        if rules.supported_by or sum(len(p.graph.ops) for p in self.grouping.graphs.values()) > MAX_OPS_AHEAD:
+        if self.grouping.inductor is not None or rules.supported_by:
+            return
+        if sum(len(p.graph.ops) for p in self.grouping.graphs.values()) > MAX_OPS_AHEAD:
             return
         choices = itertools.product(*(values for _, values in RULE_CHOICES.values()))
         settings = [dict(zip(RULE_CHOICES, values, strict=True)) for values in choices]
@@ -88,9 +92,16 @@ class ViewState:
             yield self._overview(self.grouping, shown, self._folding_for(shown))
 
     def set_rules(self, rules: Rules) -> None:
-        grouping = self.captured.grouping(self.captured.check(rules))
-        if grouping is not self.grouping:
-            self._previous, self.grouping = self.grouping, grouping
+        self.set_grouping(self.captured.grouping(self.captured.check(rules)))
+
+    def set_grouping(self, grouping: Grouping) -> None:
+        if grouping is self.grouping:
+            return
+        if (grouping.inductor is None) != (self.grouping.inductor is None):
+            self._foldings.clear()
+        self._previous, self.grouping = self.grouping, grouping
+        self.rules = grouping.rules if grouping.inductor is None else self.rules
+        self.graph = self.graph if self.graph in grouping.graphs else next(iter(grouping.graphs))
 
     def ask(self, question: str, graph: str, **details: Any) -> Json:
         return QUESTIONS[question](self.shown(graph), **details)
@@ -130,6 +141,8 @@ class ViewState:
     def _change(self, previous: Grouping | None, shown: ShownGraph) -> Json:
         if previous is None:
             return change_part(None, shown)
+        if previous.inductor is not None or shown.grouping.inductor is not None:
+            return change_across(previous, shown)
         before, after = self._shown(previous, shown.name).row, shown.row
         seconds = (before.wall.median, after.wall.median) if before and after and before is not after else None
         return change_part(diff_of(previous, shown.grouping, seconds), shown)

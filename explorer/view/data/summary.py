@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from explorer.cost.traffic import traffic
+from explorer.explain.outline import launch_counts
 from explorer.results import tables
 from explorer.view.data.runs import LEVERS
-from explorer.view.graph.compose import SUPPORT_NAMES
+from explorer.view.graph.compose import INDUCTOR_NAMES, SUPPORT_NAMES
 from explorer.view.graph.shown import ShownGraph
 from explorer.view.graph.svg import GLYPHS
 from explorer.wording import counted, format_bytes
@@ -15,6 +16,8 @@ def summary_of(shown: ShownGraph) -> dict[str, str]:
     p, predicted = shown.partitioning, traffic(shown.partitioning)
     eager = len(p.graph.ops) - len({op for ops in p.partition_ops for op in ops})
     counts = f"{counted(len(p.graph.ops), 'op')} → {counted(len(p.partitions), 'partition')} + {eager:,} eager"
+    if p.inductor:
+        counts = f"{counted(len(p.graph.ops), 'op')} → {launch_counts(p)}"
     summary = {
         "counts": f"{shown.name}: {counts}" if shown.scope else counts,
         "traffic": f"predicted traffic {format_bytes(predicted.eager)} → {format_bytes(predicted.fused)}",
@@ -38,8 +41,9 @@ def summary_of(shown: ShownGraph) -> dict[str, str]:
 
 def legend_of(shown: ShownGraph) -> list[tuple[str, str, str]]:
     """Each entry's style, glyph and words."""
-    entries = [(support, GLYPHS[support], name) for support, name in SUPPORT_NAMES.items()]
-    entries += [("view", "", "view"), ("partition", "", "partition"), ("cut", "", "cut, with its bytes")]
+    names, box = (INDUCTOR_NAMES, "kernel") if shown.partitioning.inductor else (SUPPORT_NAMES, "partition")
+    entries = [(support, GLYPHS[support], name) for support, name in names.items()]
+    entries += [("view", "", "view"), ("partition", "", box), ("cut", "", "cut, with its bytes")]
     if any(map(shown.fell_back, shown.measured)):
         entries.append(("fallback", "⚠", "fell back to eager"))
     return entries

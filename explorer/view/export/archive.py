@@ -10,15 +10,17 @@ from typing import Any
 
 from explorer.cost.traffic import diff_of
 from explorer.explain.paths import consumers
-from explorer.explain.reasons import Remedies
+from explorer.explain.reasons import Remedies, remedies_for
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
+from explorer.partition.rules import Rules
 from explorer.results.timings import Timings
 from explorer.results.values import Row
 from explorer.view.data import answers
 from explorer.view.data.budget import advice, budget
 from explorer.view.data.code import code_views
 from explorer.view.data.figures import PIXELS_PER_INCH, Result, png_of, results_of
+from explorer.view.data.inductor import FUSER_CHOICE, change_across, toggles
 from explorer.view.data.overview import Json, change_part, editable, picture_of, plan_part
 from explorer.view.data.replay import step_change
 from explorer.view.data.rule_help import RULE_CHOICES
@@ -36,11 +38,22 @@ MAX_OPS_WITH_CODE = 150  # above this, only the plan that was saved has its part
 
 
 def archive_of(captured: Captured, grouping: Grouping, timings: Timings | None) -> Json:
-    """What depends on the rules is a list with an entry for each of `settings`."""
-    settings = [
-        dict(zip(RULE_CHOICES, values, strict=True))
-        for values in itertools.product(*(choices for _, choices in RULE_CHOICES.values()))
-    ]
+    """With an archive of the same form in `others` for the other fuser, and for each plan that Inductor has made."""
+    archives = {grouping: _archive(captured, grouping, timings, is_saved=True)}
+    others = [*captured.inductor.known.values(), *([] if grouping.inductor is None else [captured.grouping(Rules())])]
+    archives |= {other: _archive(captured, other, timings, is_saved=False) for other in others if other is not grouping}
+    for before, after in itertools.permutations(archives, 2):
+        for name, graph in archives[after]["graphs"].items():
+            graph["changesFrom"][archives[before]["key"]] = len(archives[after]["pool"])
+            archives[after]["pool"].append(change_across(before, ShownGraph(after, name)))
+    return archives.pop(grouping) | {"others": list(archives.values())}
+
+
+def _archive(captured: Captured, grouping: Grouping, timings: Timings | None, *, is_saved: bool) -> Json:
+    """What depends on the rules is a list with an entry for each of `settings`. Inductor's plan has one."""
+    choices = itertools.product(*(choices for _, choices in RULE_CHOICES.values()))
+    settings = [dict(zip(RULE_CHOICES, values, strict=True)) for values in choices]
+    settings = settings if grouping.inductor is None else [{}]
     rules = [replace(grouping.rules, **setting) for setting in settings]
     groupings = [grouping if each == grouping.rules else captured.grouping(each) for each in rules]
     start, pool = groupings.index(grouping), _Pool()
@@ -57,7 +70,8 @@ def archive_of(captured: Captured, grouping: Grouping, timings: Timings | None) 
             "index": answers.index(versions[start]),
             "ops": {op: answers.op_details(versions[start], op) for op in versions[start].ops},
             "placements": {op: [pool.add(answers.placement(each, op)) for each in versions] for op in versions[0].ops},
-            "answers": _answers(versions, _questions(versions, start), moves, pool),
+            "answers": _answers(versions, _questions(versions, start), moves, pool, is_saved),
+            "changesFrom": {},  # by the key of the archive before
             "plans": [_plan(each, pool, drawn, each is versions[start], captured) for each in versions],
         }
         for name, versions in shown.items()
@@ -72,6 +86,10 @@ def archive_of(captured: Captured, grouping: Grouping, timings: Timings | None) 
             [name, title, [[value, *words] for value, words in choices.items()]]
             for name, (title, choices) in RULE_CHOICES.items()
         ],
+        "key": grouping.title,
+        "inductor": None if grouping.inductor is None else dict(grouping.inductor),
+        "fuser": FUSER_CHOICE,
+        "toggles": toggles(),
         "settings": settings,
         "start": start,
         "sequence": sequence_of(first[start]),
@@ -101,7 +119,8 @@ def _plan(shown: ShownGraph, pool: _Pool, drawn: dict[str, str | None], is_saved
     ids = range(len(shown.partitioning.partitions))
     has_code = is_saved or shown.row is not None or len(shown.ops) <= MAX_OPS_WITH_CODE
     with_code = ids[:MAX_PARTITIONS_WITH_CODE] if has_code else ()
-    steps = range(len(shown.steps) + 1) if len(shown.ops) <= MAX_OPS_WITH_REPLAY else ()
+    has_replay = len(shown.ops) <= MAX_OPS_WITH_REPLAY and not shown.partitioning.inductor
+    steps = range(len(shown.steps) + 1) if has_replay else ()
     return {
         "overview": plan_part(shown, captured.subject.recompute),
         "changes": {},  # by the setting before
@@ -140,11 +159,20 @@ def _questions(versions: list[ShownGraph], start: int) -> list[tuple[str, ...]]:
 
 
 def _answers(
-    versions: list[ShownGraph], questions: list[tuple[str, ...]], moves: set[tuple[int, int]], pool: _Pool
+    versions: list[ShownGraph],
+    questions: list[tuple[str, ...]],
+    moves: set[tuple[int, int]],
+    pool: _Pool,
+    is_saved: bool,
 ) -> dict[str, list[int]]:
     known = {each.grouping.rules: each.partitioning for each in versions}
     stored = [editable(rules) for rules in known]
-    searches = [Remedies(each.partitioning, known, may_fence=each.outline.is_small) for each in versions]
+    searches = [
+        remedies_for(each.partitioning, may_compile=is_saved and each.outline.is_small)
+        if each.partitioning.inductor
+        else Remedies(each.partitioning, known, may_fence=each.outline.is_small)
+        for each in versions
+    ]
 
     def answer(ops: tuple[str, ...], setting: int) -> int:
         found = answers.answer(versions[setting], list(ops), searches[setting])

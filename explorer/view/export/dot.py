@@ -30,7 +30,7 @@ def to_dot(pictures: Sequence[Picture]) -> Digraph:
     first = pictures[0][0]
     font = {"fontname": "monospace", "fontsize": "11"}
     legend = "   ".join(f"{glyph} {words}" for _, glyph, words in legend_of(first) if glyph)
-    heading = _text(f"{first.grouping.name} under {first.grouping.rules!r}", f"{legend}   dashed: view")
+    heading = _text(f"{first.grouping.name} {first.grouping.title}", f"{legend}   dashed: view")
     dot = Digraph(
         "plan",
         comment="Fusion Explorer, format 1",

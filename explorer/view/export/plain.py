@@ -10,6 +10,7 @@ from torch import fx
 from explorer.capture.breaks import Break
 from explorer.cost.saved import all_saved
 from explorer.cost.traffic import traffic
+from explorer.execute.peer import kernel_code
 from explorer.explain.cuts import cuts
 from explorer.explain.outline import primitive_names
 from explorer.explain.reasons import reason_for
@@ -22,7 +23,9 @@ def grouping_dict(grouping: Grouping) -> dict[str, Any]:
     return {
         "format": 1,
         "name": grouping.name,
-        "rules": settings_of(grouping.rules),
+        "rules": settings_of(grouping.rules) if grouping.inductor is None else None,
+        "inductor": None if grouping.inductor is None else dict(grouping.inductor),
+        "gpu": grouping.card and grouping.card.name,
         "grouping": grouping.digest,
         "graphs": {name: graph_dict(p) for name, p in grouping.graphs.items()},
         "breaks": list(map(break_dict, grouping.breaks)),
@@ -42,7 +45,7 @@ def graph_dict(p: GroupedGraph) -> dict[str, Any]:
             for node in p.graph.inputs
         ],
         "ops": [_op_dict(p, op) for op in p.graph.ops],
-        "partitions": [{"id": id_, "ops": [op.name for op in ops]} for id_, ops in enumerate(p.partition_ops)],
+        "partitions": [_partition_dict(p, id_) for id_ in range(len(p.partitions))],
         "cuts": [asdict(cut) for cut in cuts(p)],
         "predicted_bytes": {
             "eager": predicted.eager,
@@ -51,6 +54,12 @@ def graph_dict(p: GroupedGraph) -> dict[str, Any]:
             "partitions": [{"eager": eager, "fused": fused} for eager, fused in predicted.partitions.values()],
         },
     }
+
+
+def _partition_dict(p: GroupedGraph, id_: int) -> dict[str, Any]:
+    entry = {"id": id_, "ops": [op.name for op in p.partition_ops[id_]]}
+    kernel = kernel_code(p, id_) if p.inductor else None
+    return entry | {"name": kernel.name, "kind": kernel.kind, "sizes": list(kernel.sizes)} if kernel else entry
 
 
 def _op_dict(p: GroupedGraph, op: fx.Node) -> dict[str, Any]:

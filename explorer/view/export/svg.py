@@ -21,7 +21,7 @@ def to_svg(pictures: Sequence[Picture]) -> str:
     first = pictures[0][0]
     legend, width = _legend(first)
     name = shortened(first.grouping.name)
-    heading = textwrap.wrap(f"{name} under {first.grouping.rules!r}", int(width / TITLE_WIDTH))
+    heading = textwrap.wrap(f"{name} {first.grouping.title}", int(width / TITLE_WIDTH))
     heading += filter(None, [summary_of(first).get("breaks")])
     parts = [label(0, LINE * number, line, "title") for number, line in enumerate(heading, 1)]
     top: float = LINE * len(heading) + 10

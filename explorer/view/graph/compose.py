@@ -9,8 +9,10 @@ from collections.abc import Iterable
 from torch import fx
 
 from explorer.graph.ops import is_view, kind_name, specs_of, target_name
+from explorer.partition.grouping import GroupedGraph
+from explorer.partition.inductor.grouped import GENERATED, LIBRARY
 from explorer.partition.partitioner import counts_as_view
-from explorer.primitives.table import PRIMITIVES
+from explorer.primitives.graph import is_view_primitive
 from explorer.view.graph.connectors import shorten_edges
 from explorer.view.graph.diagram import Box, Diagram, Edge, Node, shortened
 from explorer.view.graph.flow import End, Link, Piece
@@ -20,6 +22,7 @@ from explorer.view.graph.shown import ShownGraph
 from explorer.wording import counted, format_bytes, format_seconds, listed
 
 SUPPORT_NAMES = {"nvprims": "nvprims", "nvfuser": "nvFuser only", "none": "unsupported"}
+INDUCTOR_NAMES = {"generated": "generated", "library": "library call", "free": "no kernel"}
 ROLE_NAMES = {
     "input": "An input",
     "parameter": "A parameter or buffer",
@@ -52,6 +55,18 @@ def kinds_of(ops: Iterable[fx.Node]) -> str:
 
 def _tally(names: Iterable[str]) -> str:
     return ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in Counter(names).items())
+
+
+def support_name(support: str) -> str:
+    return (SUPPORT_NAMES | INDUCTOR_NAMES)[support]
+
+
+def _note(p: GroupedGraph, piece: Piece) -> str:
+    if p.is_removed(piece.op):
+        return "(in forward)" if p.inductor and p.inductor.removed[piece.op] == "forward" else "(removed)"
+    if piece.primitives and piece.partition is not None and p.is_recomputed(piece.op, piece.partition):
+        return "(recomputed)"
+    return "(part)" if piece.primitives and not (p.inductor and is_view(piece.op)) else shortened(spec_text(piece.op))
 
 
 def spec_text(node: fx.Node) -> str:
@@ -100,17 +115,20 @@ class _Composer:
         return children
 
     def _op(self, piece: Piece, module: str) -> Node:
-        op, support = piece.op, self.partitioning.verdicts[piece.op].support
-        place = "eager" if piece.partition is None else f"in P{piece.partition}"
+        p, op = self.partitioning, piece.op
+        support = GENERATED if p.inductor and piece.partition is not None else p.verdicts[op].support
+        place = f", in P{piece.partition}" if piece.partition is not None else "" if p.inductor else ", eager"
         origin = self.shown.graph.origins.get(op.name)
-        has_only_views = piece.primitives and all(PRIMITIVES[name].is_view for name in piece.primitives)
+        has_only_views = piece.primitives and all(map(is_view_primitive, piece.primitives))
         node = self.nodes[piece] = Node(
             piece.key,
             "op",
             shortened(op.name, 30),
-            note="(part)" if piece.primitives else shortened(spec_text(op)),
-            detail=shortened(_tally(piece.primitives)),
-            hint=f"{op.name}: {target_name(op)}\n{SUPPORT_NAMES[support]}, {place}" + (f"\n{origin}" if origin else ""),
+            note=_note(p, piece),
+            detail=""
+            if p.inductor and is_view(op)
+            else shortened(_tally(n.rpartition(".")[2] for n in piece.primitives)),
+            hint=f"{op.name}: {target_name(op)}\n{support_name(support)}{place}" + (f"\n{origin}" if origin else ""),
             classes=("view",) if has_only_views or counts_as_view(op, self.partitioning.rules) else (),
             support=support,
             ops=[op.name],
@@ -126,7 +144,7 @@ class _Composer:
         views = [piece.op.name for piece in group.pieces if piece.op.name != group.label]
         node.key, node.kind, node.note = group.key, "eager", f"+ {counted(len(views), 'view')}"
         node.ops += views
-        node.hint += f"\nClick to open, with the eager views {listed(views)}"
+        node.hint += f"\nClick to open, with the {'' if self.partitioning.inductor else 'eager '}views {listed(views)}"
         self.nodes.update(dict.fromkeys(group.pieces, node))
         return node
 
@@ -147,7 +165,10 @@ class _Composer:
         if ids and group.partition is None:
             eager = sum(piece.partition is None and not piece.primitives for piece in group.pieces)
             detail = f"{counted(len(ids), 'partition')} + {eager:,} eager" + (f", ⚠ {fallbacks}" if fallbacks else "")
-        elif not ids:
+            if self.partitioning.inductor:
+                calls = sum(self.partitioning.verdicts[op].support == LIBRARY for op in ops)
+                detail = f"{counted(len(ids), 'kernel')} + {calls:,} library"
+        elif not (ids or self.partitioning.inductor):
             detail = f"eager: {detail}"
         title = self._title(group, module)
         node = Node(
@@ -172,7 +193,7 @@ class _Composer:
         if group.kind == "partition":
             return group.label + (" ⚠ fell back" if self.shown.fell_back(group.partition) else "")
         if group.kind == "eager":
-            return "eager"
+            return "with its views" if self.partitioning.inductor else "eager"
         return shortened(_relative(group.label, module))
 
     def _size(self, group: Group) -> str:

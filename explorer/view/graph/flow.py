@@ -53,7 +53,7 @@ class Flow:
         for op, numbers in primitives.members.items():
             if is_op(op):
                 owners |= self._add_pieces(op, numbers)
-            elif op.op in ("placeholder", "get_attr"):
+            elif op.op in ("placeholder", "get_attr") and numbers:
                 owners[numbers[0]] = self._add_source(op)
             elif numbers:  # the getitem of an op that was not lowered
                 owners[numbers[0]] = owners[primitives.nodes[numbers[0]].inputs[0]]

@@ -11,13 +11,17 @@ import ipywidgets as widgets
 
 from explorer.errors import Advised, ExplorerError
 from explorer.execute.kernel import EXECUTORS
+from explorer.partition.inductor_options import TOGGLES, Options
 from explorer.partition.rules import Rules
+from explorer.view.data.inductor import FUSER_CHOICE
 from explorer.view.data.rule_help import RULE_CHOICES
 from explorer.view.data.runs import LEVERS
 
 W = TypeVar("W", bound=widgets.DOMWidget)
 _TOOLTIP = "tooltip" if hasattr(widgets.Checkbox, "tooltip") else "description_tooltip"  # Colab has ipywidgets 7
 
+INDUCTOR = "inductor"
+_FOR_INDUCTOR = ("cuda_graph", "in_process")
 RUN_FLAGS = {
     "fast_math": ("fast_math", "Allow approximate division and transcendentals. The error is shown beside the speed"),
     "tune": ("tune", "Time several schedules and eager for each partition, and keep the fastest correct one"),
@@ -51,32 +55,62 @@ def in_words_of_controls(text: str) -> str:
 
 class RuleControls:
     def __init__(
-        self, graphs: Sequence[str], on_rule: Callable[[str, Any], None], on_graph: Callable[[str], None]
+        self,
+        graphs: Sequence[str],
+        on_rule: Callable[[str, Any], None],
+        on_graph: Callable[[str], None],
+        on_inductor: Callable[[dict[str, Any]], None],
     ) -> None:
         self._is_syncing = False
         self._inputs = {
-            "ops": widgets.ToggleButtons(description="Ops", options=_options("ops")),
+            "ops": widgets.ToggleButtons(description="Fuser", options=[*_options("ops"), (FUSER_CHOICE[0], INDUCTOR)]),
             "views": widgets.Dropdown(description="Views", options=_options("views")),
             "single_op": widgets.Checkbox(description=RULE_CHOICES["single_op"][0], indent=False),
         }
         self._help = {name: styled(widgets.HTML(), "help") for name in self._inputs}
         self._graph = widgets.ToggleButtons(options=[(name.capitalize(), name) for name in graphs])
+        self._inductor: dict[str, Any] = {}  # its options, which are kept while our plan is shown
+        self._toggles = {
+            name: widgets.Checkbox(
+                description=toggle.label, indent=False, **{_TOOLTIP: f"{toggle.help} ({name}={toggle.flipped})"}
+            )
+            for name, toggle in TOGGLES.items()
+        }
+
+        def on_change(name: str, value: Any) -> None:
+            on_inductor(self._inductor) if value == INDUCTOR else on_rule(name, value)
+
+        def on_toggle(name: str, is_on: bool) -> None:
+            others = {other: value for other, value in self._inductor.items() if other != name}
+            on_inductor(others | ({name: TOGGLES[name].flipped} if is_on else {}))
+
         for name, control in self._inputs.items():
-            self._on_user_change(control, partial(on_rule, name))
+            self._on_user_change(control, partial(on_change, name))
+        for name, control in self._toggles.items():
+            self._on_user_change(control, partial(on_toggle, name))
         self._on_user_change(self._graph, on_graph)
         self.columns = [
             styled(widgets.VBox([control, self._help[name]]), f"rule-{name}") for name, control in self._inputs.items()
         ]
+        self.columns.append(styled(widgets.HBox(list(self._toggles.values())), "toggles"))
         display = None if len(graphs) > 1 else "none"
         self.columns.append(styled(widgets.VBox([self._graph], layout={"display": display}), "graphs"))
 
-    def show(self, rules: Rules, graph: str) -> None:
+    def show(self, rules: Rules, inductor: Options | None, graph: str) -> None:
         self._is_syncing = True
         try:
             self._graph.value = graph if self._graph.options else None
             for name, control in self._inputs.items():
-                control.value = getattr(rules, name)
-                self._help[name].value = RULE_CHOICES[name][1][control.value][1]
+                is_theirs = name == "ops" and inductor is not None
+                control.value = INDUCTOR if is_theirs else getattr(rules, name)
+                self._help[name].value = (FUSER_CHOICE if is_theirs else RULE_CHOICES[name][1][control.value])[1]
+            self._inductor = self._inductor if inductor is None else dict(inductor)
+            for name, control in self._toggles.items():
+                control.value = self._inductor.get(name) == TOGGLES[name].flipped
+            *ours, theirs = self.columns[1:-1]
+            for column in ours:
+                column.layout.display = None if inductor is None else "none"
+            theirs.layout.display = "none" if inductor is None else None
         finally:
             self._is_syncing = False
 
@@ -96,6 +130,13 @@ class RunOptions:
 
     def values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self._inputs.items()}
+
+    def for_inductor(self) -> dict[str, Any]:
+        return {name: self._inputs[name].value for name in _FOR_INDUCTOR}
+
+    def show(self, is_inductor: bool) -> None:
+        for name, control in self._inputs.items():
+            control.layout.display = "none" if is_inductor and name not in _FOR_INDUCTOR else None
 
 
 def _options(rule: str) -> list[tuple[str, Any]]:

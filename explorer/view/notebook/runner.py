@@ -13,7 +13,7 @@ from explorer.measure.jobs import Cancelled, Job
 from explorer.view.notebook.controls import in_words_of_controls, message_of, styled
 from explorer.view.notebook.kernel import on_idle_interrupt
 
-MakeJob = Callable[..., Job[Any]]  # takes progress=
+MakeJob = Callable[..., Any]  # takes progress=, and gives a `Job` or a `Scheduling`
 OnResult = Callable[[Any], None]
 
 IN_BACKGROUND: set[Runner] = set()  # of all widgets
@@ -44,13 +44,22 @@ class Runner:
         """Wait for the job, and raise what it raises."""
         if self._job:
             raise ExplorerError("This widget is already running. Wait for it, or press Cancel.")
-        job = make_job(progress=self._report)
+        job: Job[Any] = make_job(progress=self._report)
         self._move_to(self.status)
         self._set_busy(job)
         try:
             on_result(job.run())
         finally:
             self._set_busy(None)
+
+    def start(self, make_job: MakeJob, on_result: OnResult, on_end: Callable[[], None]) -> None:
+        """As a button would. `on_end` is called however it ends, and at once if another job is running."""
+        if self._job:
+            self.say("This widget is already running. Wait for it, or press Cancel.")
+        elif job := self._start(make_job, on_result, self.status):
+            job.add_done_callback(lambda _job: on_end())
+            return
+        on_end()
 
     def cancel(self) -> None:
         if job := self._job:
@@ -74,20 +83,21 @@ class Runner:
         if place is not self._place:
             place.children, self._place.children, self._place = self._place.children, (), place
 
-    def _start(self, make_job: MakeJob, on_result: OnResult, place: widgets.Box) -> None:
+    def _start(self, make_job: MakeJob, on_result: OnResult, place: widgets.Box) -> Job[Any] | None:
         if self._job:  # a second click can arrive before the button is disabled
-            return
+            return None
         self._move_to(place)
         try:
-            job = make_job(progress=self._report)
+            job: Job[Any] = make_job(progress=self._report)
         except Exception as error:
             self.say(message_of(error))
-            return
+            return None
         self._set_busy(job)
         IN_BACKGROUND.add(self)
         on_idle_interrupt(_cancel_all)
         job.add_done_callback(lambda job: self._finish(job, on_result))
         job.start()
+        return job
 
     def _finish(self, job: Job[Any], on_result: OnResult) -> None:
         try:

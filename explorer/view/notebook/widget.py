@@ -6,6 +6,7 @@ import json
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from explorer.files import PathLike, write_text
 from explorer.measure.jobs import Job, benchmark_job, rank_job, sweep_job
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
+from explorer.partition.inductor_options import checked_options
 from explorer.partition.rules import Rules, as_rules
 from explorer.results.sweep import Sweep
 from explorer.results.timings import Timings
@@ -30,6 +32,7 @@ from explorer.view.notebook.controls import RuleControls, RunOptions, message_of
 from explorer.view.notebook.kernel import when_idle
 from explorer.view.notebook.results import Results
 from explorer.view.notebook.runner import IN_BACKGROUND, Runner
+from explorer.view.notebook.scheduling import Scheduling
 from explorer.view.notebook.snapshot import Snapshots
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -59,7 +62,9 @@ class Explorer(widgets.VBox):
         self._canvas = Canvas(channel=self._channel)
         # A program in several pieces has its graphs on the canvas, among its breaks.
         graphs = [] if self._channel.overview["sequence"] else list(grouping.graphs)
-        self._rule_controls = RuleControls(graphs, self._on_rule, lambda name: self._respond("graph", name, name=name))
+        self._rule_controls = RuleControls(
+            graphs, self._on_rule, lambda name: self._respond("graph", name, name=name), self._on_inductor
+        )
         self._options = RunOptions(lambda: self._set_runs(replace(self._state.runs, options=self._options.values())))
         self._runner = runner = Runner()
         run = runner.button("Run", self._benchmark, self._record, button_style="primary", icon="play")
@@ -73,7 +78,7 @@ class Explorer(widgets.VBox):
             }
         )
         self._channel.observe(lambda change: self._results.set_dark(change.new), "dark")
-        self._rule_controls.show(grouping.rules, self._state.graph)
+        self._show_controls()
         rules_bar = styled(widgets.HBox(self._rule_controls.columns), "rules")
         run_bar = styled(widgets.HBox([*self._options.controls, run]), "run")
         super().__init__([rules_bar, run_bar, runner.status, self._canvas, self._results.tabs])
@@ -93,8 +98,8 @@ class Explorer(widgets.VBox):
 
     @property
     def rules(self) -> Rules:
-        """Set it to change the picture, as the controls do."""
-        return self._state.grouping.rules
+        """Set it to change the picture, as the controls do. Under Inductor, they are those last shown."""
+        return self._state.rules
 
     @rules.setter
     def rules(self, rules: Rules) -> None:
@@ -140,11 +145,12 @@ class Explorer(widgets.VBox):
 
     def _benchmark(self, **options: Any) -> Job[Timings]:
         self._running = self._state.grouping
-        return benchmark_job(self._state.captured, self._running, **self._options.values() | options)
+        chosen = self._options.values() if self._running.inductor is None else self._options.for_inductor()
+        return benchmark_job(self._state.captured, self._running, **chosen | options)
 
     def _sweep(self, **options: Any) -> Job[Sweep]:
         self._running = self._state.grouping
-        return sweep_job(self._state.captured, self.rules, **self._options.values() | options)
+        return sweep_job(self._state.captured, self._running, **self._options.values() | options)
 
     def _rank(self, **options: Any) -> Job[Timings]:
         return rank_job(self._state.captured, **self._options.values() | options)
@@ -170,9 +176,12 @@ class Explorer(widgets.VBox):
 
     def _repaint(self) -> None:
         self._channel.show(self._state.overview())
-        self._rule_controls.show(self.rules, self._state.graph)
+        self._show_controls()
         runs = self._state.runs
-        others = {"Ranking": runs.ranking, "Size sweep": runs.sweeps.get(self.rules)}
+        others = {
+            "Ranking": runs.ranking,
+            "Size sweep": self._state.grouping.inductor is None and runs.sweeps.get(self.rules),
+        }
         results = {name: Result(measured) for name, measured in others.items() if measured}
         self._clear.layout.display = None if runs.timings or runs.sweeps else "none"
         self._results.show(results | (results_of(runs.timings, self._state.shown().row) if runs.timings else {}))
@@ -204,6 +213,8 @@ class Explorer(widgets.VBox):
                         self._runner.cancel()
                 case "snapshot":
                     self._snapshots.update(to_svg([self._state.diagram()]))
+                case "inductor":
+                    self._on_inductor(**details)
                 case "download":
                     return self._download(**details)
                 case "advice":
@@ -229,7 +240,24 @@ class Explorer(widgets.VBox):
             self.rules = replace(self.rules, **{name: value})
         except Exception as error:
             self._runner.say(message_of(error))
-            self._rule_controls.show(self.rules, self._state.graph)
+            self._show_controls()
+
+    def _on_inductor(self, options: dict[str, Any]) -> None:
+        captured, checked = self._state.captured, checked_options(options)
+        if known := captured.inductor.known.get(checked):
+            self._show_grouping(known)
+        else:
+            self._runner.start(partial(Scheduling, captured, checked), self._show_grouping, self._show_controls)
+
+    def _show_grouping(self, grouping: Grouping) -> None:
+        with self._lock:
+            self._state.set_grouping(grouping)
+            self._repaint()
+
+    def _show_controls(self) -> None:
+        inductor = self._state.grouping.inductor
+        self._rule_controls.show(self.rules, inductor, self._state.graph)
+        self._options.show(inductor is not None)
 
 
 def _close_children(widget: widgets.Widget) -> None:

@@ -5,6 +5,7 @@ import { adviceTab } from "./advice.js";
 import { Budget } from "./budget.js";
 import { Toolbar, downloads, legendOf, summaryOf } from "./chrome.js";
 import { CodeDrawer } from "./code.js";
+import { compareTab } from "./compare.js";
 import { detailsOf } from "./details.js";
 import { button, fill, h, refill } from "./dom.js";
 import { GraphView } from "./graph.js";
@@ -59,7 +60,7 @@ export class App {
 
   show(overview) {
     const before = this.overview;
-    const isNewGraph = before?.graph !== overview.graph;
+    const isNewGraph = before?.graph !== overview.graph || !before.inductor !== !overview.inductor;
     const isNewPlan = !before || planOf(before) !== planOf(overview);
     const [was] = isNewGraph ? [] : this.selected().filter((item) => this.graph.isInView(item));
     this.overview = overview;
@@ -68,7 +69,8 @@ export class App {
       this.stage.style.height = `${Math.max(overview.sequence ? MIN_SEQUENCE_HEIGHT : MIN_HEIGHT, wanted)}px`;
     }
     this.tab ??= overview.isSmall ? "Details" : "Partitions";
-    if (this.tab === "Saved" && !overview.saved) this.tab = "Details";
+    const isOffered = { Saved: overview.saved, Compare: overview.comparison, Replay: !overview.inductor };
+    if (this.tab in isOffered && !isOffered[this.tab]) this.tab = "Details";
     fill(this.summary, summaryOf(overview, () => this.sequence.list(null)));
     this.sequence.update(overview);
     refill(this.legend, legendOf(overview), this.backend.isLive && downloads(this));
@@ -144,7 +146,8 @@ export class App {
   }
 
   async index() {
-    return (this.indexes[this.overview.graph] ??= await this.ask("index"));
+    const { graph, inductor, expression } = this.overview;
+    return (this.indexes[inductor ? `${graph} ${expression}` : graph] ??= await this.ask("index"));
   }
 
   async reveal(ops, insidePartitions = true) {
@@ -235,7 +238,8 @@ export class App {
       Partitions: () => partitionsTab(this),
       Cuts: () => cutsTab(this),
       Advice: () => adviceTab(this),
-      Replay: () => this.replay.tab(),
+      ...(this.overview.comparison && { Compare: () => compareTab(this) }),
+      ...(!this.overview.inductor && { Replay: () => this.replay.tab() }),
       "What if": () => whatIfTab(this),
       ...(this.overview.saved && { Saved: () => savedTab(this) }),
       ...(this.overview.summary.breaks && { Breaks: () => this.sequence.tab() }),

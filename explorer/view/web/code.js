@@ -22,11 +22,12 @@ export class CodeDrawer {
 
   // The drawer follows its partition through changes of rules, and is away while those ops are eager.
   async update() {
-    const { selection, chosen } = this;
+    const { selection } = this;
     const id = selection ? this.app.partitionOf(selection) : undefined;
     if (id === undefined) return void (this.element.hidden = true);
     const views = await this.app.ask("code", { id });
     if (selection !== this.selection) return;
+    const chosen = this.chosen in views ? this.chosen : Object.keys(views)[0];
     const view = views[chosen];
     const code = h("pre.code");
     code.innerHTML = view.html ?? ""; // escaped by Pygments

@@ -41,9 +41,9 @@ function introduction(app) {
   return [
     h("h4", {}, "Ask the graph"),
     h("ul.tips", {},
-      h("li", {}, h("b", {}, "Click an op"), " to see why it fused or stayed eager."),
+      h("li", {}, h("b", {}, "Click an op"), app.overview.inductor ? " to see where Inductor put it." : " to see why it fused or stayed eager."),
       h("li", {}, h("b", {}, "Shift-click another"), " to see what keeps the two apart."),
-      h("li", {}, h("b", {}, "Click a partition"), " for its primitives and code."),
+      h("li", {}, h("b", {}, app.overview.inductor ? "Click a kernel" : "Click a partition"), " for its primitives and code."),
       h("li", {}, h("b", {}, "Drag"), " to pan. Once the graph is clicked, the wheel zooms and the arrow keys move."),
     ),
     cut && [h("h4", {}, "The costliest cut"), cutButton(app, cut)],
@@ -60,8 +60,9 @@ export function cutButton(app, cut) {
 }
 
 function remedy(app, answer) {
-  if (!answer.rules) return null;
-  return button(".button.primary.apply", `Apply: ${answer.change}`, () => app.act("rules", { settings: answer.rules }));
+  if (!answer.rules && !answer.options) return null;
+  const apply = () => (answer.rules ? app.act("rules", { settings: answer.rules }) : app.act("inductor", { options: answer.options }));
+  return button(".button.primary.apply", `Apply: ${answer.change}`, apply);
 }
 
 async function opDetails(app, { ops: [name] }) {
@@ -71,8 +72,8 @@ async function opDetails(app, { ops: [name] }) {
   if (answer.partitions.every((id) => id === null)) {
     app.ask("why", { ops: [name] }).then((full) => fill(reason, sentences(full.text), remedy(app, full)));
   }
-  const where = answer.partitions.map((id) => (id === null ? h("span.pill", {}, "eager") : partitionChip(app, id)));
-  const shares = answer.shares.map(([id, names]) => h("div", {}, `${id === null ? "eager" : `P${id}`}: ${names}`));
+  const where = answer.partitions.map((id) => (id === null ? !app.overview.inductor && h("span.pill", {}, "eager") : partitionChip(app, id)));
+  const shares = answer.shares.map(([id, names]) => h("div", {}, `${id === null ? (app.overview.inductor ? "library" : "eager") : `P${id}`}: ${names}`));
   return [
     h(".heading", {}, h("h3", {}, name), h(`span.pill.${op.support}`, {}, op.supportName), where),
     reason,
@@ -88,7 +89,7 @@ async function opDetails(app, { ops: [name] }) {
     op.source && source(app, op.source),
     h("h4", {}, "Why not fused with…"),
     otherOp(app, name, op.neighbours),
-    app.backend.isLive && whatIfFor(app, name, op),
+    app.backend.isLive && !app.overview.inductor && whatIfFor(app, name, op),
   ];
 }
 
@@ -143,7 +144,7 @@ async function partitionDetails(app, selection) {
     h(".heading", {}, h("h3", {}, `P${id}`), h("span.muted", {}, details.size),
       details.error && h("span.pill.apart", {}, "⚠ fell back to eager")),
     details.error && h("pre.error", {}, details.error),
-    h(".chips", {}, ["Primitives", "nvFuser", "Kernels", "CUDA", "Repro"].map(open)),
+    h(".chips", {}, details.views.map(open)),
     facts(details.facts),
     h("h4", {}, "Ops"),
     opChips(app, details.ops),

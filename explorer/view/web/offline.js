@@ -4,6 +4,7 @@ export class Offline {
   constructor(archive, show) {
     Object.assign(this, { archive, show, isLive: false, setting: archive.start, levels: {} });
     [this.graphName] = Object.keys(archive.graphs);
+    this.archives = [archive, ...archive.others]; // our partitioner's, and one for each of Inductor's plans
   }
 
   get stored() {
@@ -24,7 +25,7 @@ export class Offline {
 
   repaint() {
     const { sequence, pool } = this.archive;
-    const change = pool[this.plan.changes[this.previous]] ?? { moved: [] };
+    const change = pool[this.plan.changes[this.previous] ?? this.stored.changesFrom[this.previous]] ?? { moved: [] };
     this.show({ ...this.plan.overview, ...change, sequence, picture: this.pictures[this.depth], nextLevel: this.depth + 1 });
   }
 
@@ -33,10 +34,27 @@ export class Offline {
   }
 
   rules({ settings }) {
+    const archive = this.archives.find((each) => !each.inductor);
     const fits = (stored) => Object.entries(stored).every(([name, value]) => settings[name] === value);
-    const setting = this.archive.settings.findIndex(fits);
-    if (setting === this.setting) return;
-    [this.previous, this.setting] = [this.setting, setting];
+    this.moveTo(archive, archive.settings.findIndex(fits));
+  }
+
+  inductor({ options }) {
+    this.moveTo(this.archiveWith(options), 0);
+  }
+
+  archiveWith(options) {
+    const text = (values) => String(Object.entries(values).sort());
+    return this.archives.find((each) => each.inductor && text(each.inductor) === text(options));
+  }
+
+  // A change across archives is stored for the plans that they start with.
+  moveTo(archive, setting) {
+    if (archive === this.archive && setting === this.setting) return;
+    const isStored = this.setting === this.archive.start && setting === archive.start;
+    this.previous = archive === this.archive ? this.setting : isStored && this.archive.key;
+    Object.assign(this, { archive, setting });
+    if (!(this.graphName in archive.graphs)) [this.graphName] = Object.keys(archive.graphs);
     this.repaint();
   }
 
@@ -122,6 +140,7 @@ export class Offline {
 
   call(method, ...values) {
     const given = [...values.map((value) => JSON.stringify(value)), `graph="${this.graphName}"`];
-    return `program.partition(${this.plan.overview.expression}).${method}(${given.join(", ")})`;
+    const { expression, inductor } = this.plan.overview;
+    return `${inductor ? expression : `program.partition(${expression})`}.${method}(${given.join(", ")})`;
   }
 }

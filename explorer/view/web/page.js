@@ -1,7 +1,7 @@
 // The entry of a saved page: reads its archive, and puts controls and results round the app.
 
 import { App } from "./app.js";
-import { button, fill, h, refill } from "./dom.js";
+import { button, checkbox, fill, h, refill } from "./dom.js";
 import { Offline } from "./offline.js";
 
 const FORMAT = 1;
@@ -25,22 +25,45 @@ function segments(title, choices, current, choose) {
   return h(".segments", { role: "group", "aria-label": title || "Graph" }, title && h("b", {}, title), choices.map(option));
 }
 
-function controlsOf(app, archive) {
-  const { settings, graph } = app.overview;
-  const rules = archive.controls.map(([name, title, choices]) => {
-    const choose = (value) => app.act("rules", { settings: { ...settings, [name]: value } });
-    const [, , help] = choices.find(([value]) => value === settings[name]);
-    return h("div", {}, segments(title, choices, settings[name], choose), h("p.muted", {}, help));
+function controlsOf(app, backend) {
+  const { archive, archives } = backend;
+  const { settings, graph, inductor } = app.overview;
+  const ours = archives.find((each) => !each.inductor);
+  const theirs = archives.find((each) => each.inductor);
+  const current = inductor ? { ...ours.settings[ours.start], ops: "inductor" } : settings;
+  const rules = ours.controls.slice(0, inductor ? 1 : undefined).map(([name, title, own]) => {
+    const choices = name === "ops" && theirs ? [...own, ["inductor", ...theirs.fuser]] : own;
+    const choose = (value) =>
+      value === "inductor"
+        ? app.act("inductor", { options: inductor?.options ?? theirs.inductor })
+        : app.act("rules", { settings: { ...current, [name]: value } });
+    const [, , help] = choices.find(([value]) => value === current[name]);
+    return h("div", {}, segments(title, choices, current[name], choose), h("p.muted", {}, help));
   });
   const graphs = Object.keys(archive.graphs).map((name) => [name, name[0].toUpperCase() + name.slice(1)]);
   const hasChoice = graphs.length > 1 && !archive.sequence;
-  return [rules, hasChoice && h("div", {}, segments("", graphs, graph, (name) => app.act("graph", { name })))];
+  return [
+    rules,
+    inductor && h(".toggles", {}, archive.toggles.map((toggle) => toggleOf(app, backend, toggle))),
+    hasChoice && h(".graphs", {}, segments("", graphs, graph, (name) => app.act("graph", { name }))),
+  ];
+}
+
+// The page has only those of Inductor's plans that had been made when it was saved.
+function toggleOf(app, backend, { name, flipped, label, help }) {
+  const { [name]: value, ...others } = app.overview.inductor.options;
+  const options = value === flipped ? others : { ...others, [name]: flipped };
+  const isStored = Boolean(backend.archiveWith(options));
+  const element = checkbox(label, () => app.act("inductor", { options }), value === flipped);
+  element.firstChild.disabled = !isStored;
+  element.title = `${help} (${name})`;
+  return (isStored || value === flipped) && element;
 }
 
 // The chosen tab stays across a change of rules, if the new rules have it.
 function showResults(element, backend, wanted = element.dataset.tab) {
   const results = backend.archive.results[backend.setting];
-  if (!results) return;
+  if (!results) return fill(element);
   const chosen = wanted in results ? wanted : Object.keys(results)[0];
   element.dataset.tab = wanted ?? chosen;
   const { light, dark, width, table } = backend.archive.pool[results[chosen]];
@@ -83,7 +106,7 @@ async function start(main) {
   const backend = new Offline(archive, (overview) => {
     app.show(overview);
     markFixed(app, backend, note);
-    refill(controls, controlsOf(app, archive));
+    refill(controls, controlsOf(app, backend));
     showResults(results, backend);
   });
   const app = new App(backend);

@@ -9,7 +9,7 @@ const REST_DELAY = 200; // milliseconds
 
 export function partitionsTab(app) {
   const { partitions } = app.overview;
-  if (!partitions.length) return h("p.muted", {}, "These rules form no partition. Click an op to see why.");
+  if (!partitions.length) return h("p.muted", {}, `${app.overview.inductor ? "Inductor generates no kernel" : "These rules form no partition"}. Click an op to see why.`);
   const columns = [
     ["Id", "id", (row) => `P${row.id}${row.fellBack ? " ⚠" : ""}`],
     ["Holds", "kinds", (row) => [h("div", {}, row.kinds), h(".muted", {}, row.module)]],

@@ -33,8 +33,8 @@ export function whatIfFor(app, name, op) {
 export function whatIfTab(app) {
   const { expression, settings } = app.overview;
   const code = h("pre.expression", {}, expression);
-  const heading = h(".row", {}, h("h4", {}, "These rules in Python"), copyButton(() => expression, () => code));
-  if (!app.backend.isLive) return [heading, code];
+  const heading = h(".row", {}, h("h4", {}, app.overview.inductor ? "This plan in Python" : "These rules in Python"), copyButton(() => expression, () => code));
+  if (!app.backend.isLive || app.overview.inductor) return [heading, code];
   const editors = Object.entries(LISTS).map(([list, [title, help]]) => {
     const input = h("input", { type: "text", placeholder: "add silu_1 or aten.silu", "aria-label": title });
     input.addEventListener("keydown", (event) => {

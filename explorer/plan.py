@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,7 @@ from explorer.explain.outline import program_outline
 from explorer.explain.reasons import ReplayStep, replay
 from explorer.explain.why import Answer, why_in_program
 from explorer.files import PathLike, write_text
+from explorer.measure.batches import at_other_batches
 from explorer.measure.jobs import benchmark_job, sweep_job
 from explorer.measure.resize import Inputs
 from explorer.partition.captured import Captured
@@ -47,6 +48,7 @@ class Plan:
         self.rules = grouping.rules if grouping.inductor is None else None
         self._captured: Captured = program._captured
         self._grouping = grouping
+        self._batches = cache(partial(at_other_batches, self._captured, grouping))
 
     def compile(
         self,
@@ -79,7 +81,9 @@ class Plan:
     def inspect(self, partition: int | str, *, graph: str = "forward") -> PartitionCode | KernelCode:
         """A partition's ops, primitives, nvFuser definition and repro, or Inductor's kernel. It needs no GPU."""
         p = self._grouping.graphs[graph_named(self._grouping.graphs, graph)]
-        return code_of(p, partition) if p.launches is None else kernel_code(p, partition_number(p, partition))
+        if p.launches is None:
+            return code_of(p, partition, self._batches)
+        return kernel_code(p, partition_number(p, partition))
 
     def why(self, op: str, other: str | None = None, *, graph: str | None = None) -> Answer:
         """Why `op` runs where it does, or why it does not share a partition with `other`, and what would change that.

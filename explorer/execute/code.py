@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from explorer.errors import ExplorerError
 from explorer.execute.algebra import simplified
 from explorer.execute.executors import choose
-from explorer.execute.extract import extract
+from explorer.execute.export.module import ONLY_ONE, Names, fixed_module, module_source
+from explorer.execute.extract import Piece, extract
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements
 from explorer.execute.repro import repro_script
+from explorer.files import PathLike, as_path, write_text
+from explorer.graph.ops import is_view, kind_name
 from explorer.graph.recipe import Recipe
-from explorer.partition.grouping import GroupedGraph
+from explorer.partition.grouping import GroupedGraph, Grouping
 
 _ONLY_VIEWS = "# This partition holds only views. They move no data, so nothing is compiled.\n"
+
+
+@dataclass(frozen=True)
+class Batches:
+    """One program's grouping at several batch sizes, of which `captured` is the user's."""
+
+    captured: int
+    groupings: Mapping[int, Grouping]
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,6 +36,7 @@ class PartitionCode:
 
     ops: tuple[str, ...]
     recipe: Recipe
+    _module: Callable[[], str] = field(compare=False)
 
     @property
     def primitives(self) -> str:
@@ -39,6 +54,16 @@ class PartitionCode:
         device = self.recipe.device
         return repro_script(self.recipe, "aten" if device.type == "meta" else choose("auto", device).name)
 
+    def save(self, path: PathLike) -> Path:
+        """Write a module that needs only torch and nvFuser. Its `run` takes other batch sizes where it can."""
+        if (target := as_path(path)).suffix != ".py":
+            raise ExplorerError(f"Python imports a module from a file that ends in .py, and {target} does not.")
+        if not self.recipe.outputs:
+            raise ExplorerError("This partition holds only views. They move no data, so there is no kernel to export.")
+        if any(spec.numel == 0 for spec in self.recipe.specs):
+            raise ExplorerError('This partition has an empty tensor that only a CPU makes. Capture with gpu="H100".')
+        return write_text(target, self._module())
+
     def __repr__(self) -> str:
         return self.primitives
 
@@ -53,7 +78,51 @@ def partition_number(grouped: GroupedGraph, number: object) -> int:
     return int(text)
 
 
-def code_of(grouped: GroupedGraph, number: object) -> PartitionCode:
-    members = grouped.partitions[partition_number(grouped, number)]
-    ops = tuple(op.name for op in grouped.ops_in(members))
-    return PartitionCode(ops, simplified(extract(grouped.primitives, members).recipe))
+def code_of(
+    grouped: GroupedGraph, number: object, batches: Callable[[], Batches | str] = lambda: "No other size was traced."
+) -> PartitionCode:
+    """`batches` is called only for an export. It may give a sentence that says why there are none."""
+    id_ = partition_number(grouped, number)
+    ops = tuple(op.name for op in grouped.ops_in(grouped.partitions[id_]))
+    recipe = extract(grouped.primitives, grouped.partitions[id_]).recipe
+    return PartitionCode(ops, simplified(recipe), lambda: _exported(grouped, id_, ops, batches()))
+
+
+def _exported(grouped: GroupedGraph, id_: int, ops: tuple[str, ...], batches: Batches | str) -> str:
+    piece, nodes, labels = _piece(grouped, id_), grouped.primitives.nodes, grouped.graph.input_labels
+    inputs = tuple(labels.get(nodes[number].op.name, nodes[number].op.name) for number in piece.inputs)
+    names = Names(ops, inputs, tuple(nodes[number].op.name for number in piece.outputs))
+    if isinstance(batches, str):
+        return fixed_module(names, piece.recipe, batches)
+    others = {batch: grouping.graphs.get(grouped.graph.name) for batch, grouping in batches.groupings.items()}
+    recipes = {
+        batch: _piece(other, id_).recipe
+        for batch, other in others.items()
+        if other and id_ < len(other.partitions) and _role(other, id_) == _role(grouped, id_)
+    }
+    if others.keys() - recipes.keys() - {1}:
+        reason = ONLY_ONE if batches.captured == 1 else "At other batch sizes the program has other partitions."
+        return fixed_module(names, piece.recipe, reason)
+    return module_source(names, recipes, batches.captured)
+
+
+def _piece(grouped: GroupedGraph, id_: int) -> Piece:
+    """With its inputs in the graph's order, which for a whole function is that of its arguments."""
+    piece = extract(grouped.primitives, grouped.partitions[id_])
+    recipe, inputs = piece.recipe, tuple(sorted(piece.inputs))
+    place = {old: inputs.index(number) for old, number in enumerate(piece.inputs)}
+    specs = tuple(recipe.inputs[piece.inputs.index(number)] for number in inputs)
+    steps = tuple(step.renumbered(lambda ref: place.get(ref, ref)) for step in recipe.steps)
+    return replace(piece, recipe=Recipe(specs, steps, recipe.outputs), inputs=inputs)
+
+
+def _role(grouped: GroupedGraph, id_: int) -> Hashable:
+    """What a partition does, and to what. A batch of 1 needs fewer copies, which renumbers the ops."""
+    piece, origins = _piece(grouped, id_), grouped.graph.origins
+    work = [op for op in grouped.partition_ops[id_] if not is_view(op) and "clone" not in kind_name(op)]
+    edges = [grouped.primitives.nodes[number].op for number in (*piece.inputs, *piece.outputs)]
+    return (
+        tuple((kind_name(op), origins.get(op.name)) for op in work),
+        tuple(origins.get(op.name) or re.sub(r"_\d+$", "", op.name) for op in edges),
+        tuple(spec.dtype for spec in piece.recipe.boundary_specs),
+    )

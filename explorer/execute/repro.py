@@ -61,7 +61,7 @@ def repro_script(recipe: Recipe, executor: str, fast_math: bool = False) -> str:
     """For an executor of the user's own, the script runs the primitives in PyTorch."""
     device = next((spec.device for spec in recipe.specs if spec.device.type == "cuda"), torch.device("cpu"))
     executor = executor if executor in ("nvfuser", "inductor") else "aten"
-    recipe = _moved(recipe if executor == "aten" else simplified(recipe), device)
+    recipe = moved(recipe if executor == "aten" else simplified(recipe), device)
     script = _HEAD.format(
         executor=executor,
         imports="from nvfuser_direct import DataType, FusionDefinition\n" if executor == "nvfuser" else "",
@@ -82,7 +82,7 @@ def repro_script(recipe: Recipe, executor: str, fast_math: bool = False) -> str:
     return script + _RANDOM * any(PRIMITIVES[step.primitive].is_random for step in recipe.steps) + _COMPARE
 
 
-def _moved(recipe: Recipe, device: torch.device) -> Recipe:
+def moved(recipe: Recipe, device: torch.device) -> Recipe:
     steps = tuple(replace(step, spec=replace(step.spec, device=device)) for step in recipe.steps)
     return replace(recipe, inputs=tuple(replace(spec, device=device) for spec in recipe.inputs), steps=steps)
 

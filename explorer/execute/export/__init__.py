@@ -1,0 +1,1 @@
+"""A partition as a module that needs only torch and nvFuser."""

@@ -125,4 +125,4 @@ def choose(wanted: str | Executor, device: torch.device, dtypes: Collection[torc
         if not (problem := why_not(device, dtypes)):
             break
         skipped.append(f"{executor.name} cannot run: {problem[0]}")
-    return replace(executor, reason="; ".join(skipped) or "it is the first choice, and it can run here")
+    return replace(executor, reason="; ".join(skipped) or "it is the first choice")

@@ -136,16 +136,22 @@ def _method(timings: Measurement) -> list[str]:
     notes = [f"{row.label} is also the plan of: {'; '.join(row.same_plan)}." for row in rows if row.same_plan]
     checked = [row.agreement for row in rows if row.kind == "fused" and row.agreement and not row.is_wrong]
     notes += [agreement.detail for agreement in checked[-1:]]
-    notes += dict.fromkeys(f"Executor {row.executor}: {row.executor_reason}" for row in rows if row.executor_reason)
+    notes += dict.fromkeys(_executor_note(timings, row) for row in rows if row.executor_reason)
     if any(map(timings._has_other_eager, rows)):
         notes.append('A row from another run has its speed-up against the eager of that run, shown as "its eager".')
     if timings.floor_seconds:
         notes.append(
             f"Memory floor: {duration(timings.floor_seconds)}, for {size(timings.floor_bytes)} "
-            f"at the {size(timings.hardware.bandwidth)}/s that a copy reached on this GPU."
+            f"at the {size(timings.hardware.bandwidth)}/s that a copy reached on the {timings.hardware}."
         )
     on_cpu = " These are CPU timings, which have no kernel time." if timings.hardware.device == "cpu" else ""
     return [*notes, f"Medians per call, ± half the interquartile range.{on_cpu}"]
+
+
+def _executor_note(timings: Measurement, row: Row) -> str:
+    """A reason is about the machine that ran, which for a recording is not the reader's."""
+    reason = row.executor_reason.removesuffix(", and it can run here")  # as older files put it
+    return f"Executor {row.executor}{' (when recorded)' * (timings.provenance == 'recorded')}: {reason}"
 
 
 def of_partitions(timings: Measurement, row: Row) -> Table:

@@ -69,7 +69,8 @@ def attention_backend(
         and (mask is None or mask.stride(-1) == 1),
         SDPBackend.MATH: True,
     }
-    for backend in attention_order(prefers_cudnn=major in (9, 10)):
+    # Torch prefers cuDNN on these cards once it is newer than 9.15, which its default build has from 2.11 on.
+    for backend in attention_order(prefers_cudnn=major in (9, 10) and torch.__version__ >= "2.11"):
         if takes.get(backend):
             return backend
     raise RuntimeError(f"No attention kernel that is turned on takes these operands on the {card}.")

@@ -25,7 +25,8 @@ from explorer.torch_internals.autograd import meta_gradients
 
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
 _Key = torch._C.DispatchKey
-_RMS_NORM = torch.ops.aten._fused_rms_norm.default  # one op on CUDA, and a composite elsewhere
+# Each is one op on CUDA, and a composite on the meta device.
+_WHOLE = [getattr(torch.ops.aten, name).default for name in ("_fused_rms_norm", "silu_backward", "mish_backward")]
 _THREADS_PER_SM = {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536}
 _DEVICE = torch.ops.prim.device.default
 
@@ -59,9 +60,13 @@ def fakes_on_cuda(card: Any, composites: Mapping[Any, Callable[..., Any]]) -> It
         in_this_thread(torch.backends.cudnn, "is_acceptable", lambda _: False),  # an RNN would repack its weights
         mock.patch.object(torch._C, "_conv_determine_backend_memory_format", _cudnn_memory_format),
         meta_gradients(),
-        _overridden(_Key.AutogradMeta, {**composites, _RMS_NORM: functools.partial(_RMS_NORM._op_dk, _Key.Autograd)}),
-        mock.patch.object(_RMS_NORM, "decompose", lambda *_, **__: NotImplemented),
+        _overridden(
+            _Key.AutogradMeta, {**composites, **{op: functools.partial(op._op_dk, _Key.Autograd) for op in _WHOLE}}
+        ),
+        contextlib.ExitStack() as stack,
     ):
+        for op in _WHOLE:
+            stack.enter_context(mock.patch.object(op, "decompose", lambda *_, **__: NotImplemented))
         yield
 
 

@@ -48,3 +48,21 @@ def test_checkpointed_ops_are_recomputed():
         return checkpoint(lambda x, w: (F.gelu(x @ w) @ w).cos(), x, w, use_reentrant=False).sum()
 
     assert_same_kernels(fn, [torch.randn(16, 16, requires_grad=True) for _ in "xw"], True)
+
+
+@pytest.mark.gpu
+def test_a_real_card_agrees_with_the_pretended_one_and_still_compiles():
+    def fn(x, w):
+        return F.silu(F.layer_norm(x, (256,)) @ w).softmax(-1).sum(0)
+
+    def launches(plan):
+        return [(group.graph, group.kind, group.ops, group.bytes) for group in plan.groups()]
+
+    inputs = [torch.randn(256, 256, requires_grad=True) for _ in "xw"]
+    pretended = explorer.capture(fn, *inputs, backward=True, gpu=torch.cuda.get_device_name()).inductor()
+    inputs = [tensor.detach().cuda().requires_grad_() for tensor in inputs]
+    real = explorer.capture(fn, *inputs, backward=True).inductor()
+    named = explorer.capture(fn, *inputs, backward=True, gpu=torch.cuda.get_device_name()).inductor()
+    assert launches(real) == launches(pretended) == launches(named)
+    with torch.no_grad():
+        torch.testing.assert_close(real.compile()(*inputs), fn(*inputs), rtol=1e-3, atol=1e-3)

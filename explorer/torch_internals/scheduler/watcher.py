@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import sympy
+import torch
 from torch import fx
 from torch._inductor import dependencies, ir, lowering, scheduler
 from torch._inductor.graph import GraphLowering
@@ -215,7 +216,9 @@ def _finishing(node: Any) -> list[Launch]:
     """A kernel that reduces along both rows and columns leaves partial sums, which the wrapper adds up with aten."""
     if type(node) is not scheduler.FusedMixOrderReductions:
         return []
-    columns: Any = node.node2 if scheduler.MixOrderReduction.is_contiguous_node(node.node1) else node.node1
+    count, length = scheduler.MixOrderReduction.get_numel_rnumel(node.node1)
+    is_swapped = torch.__version__ < "2.11" and count <= length  # later versions sort the halves themselves
+    columns: Any = node.node1 if is_swapped else node.node2
     reductions = [part.node.data.inner_fn.node for part in columns.get_nodes() if part.is_reduction()]
     return [
         Launch("library", "aten.sum.dim_IntList", nodes=[each], role="adds up its partial sums") for each in reductions

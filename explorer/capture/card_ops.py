@@ -41,6 +41,7 @@ def attention_backend(
     size, widest = query.shape[-1], max(query.shape[-1], value.shape[-1])
     is_dense = (
         all(each.ndim == 4 and each.numel() and (each.stride(-1) == 1 or size == 1) for each in operands)
+        and (mask is None or mask.stride(-1) == 1)
         and query.shape[0] == key.shape[0] == value.shape[0]
         and key.shape[1] == value.shape[1]
         and query.dtype == key.dtype == value.dtype
@@ -53,9 +54,10 @@ def attention_backend(
     step = 16 // query.dtype.itemsize if major >= 8 or query.dtype in _HALVES else 1
     takes = {
         SDPBackend.CUDNN_ATTENTION: is_half
-        and widest <= 128
+        and widest <= (256 if major == 9 else 128)
         and not (size % _ALIGNMENT or value.shape[-1] % _ALIGNMENT)
         and key.shape[-2] > 1
+        and (query.shape[-2] > 1 or not dropout)
         and not (mask is not None and mask.requires_grad),
         SDPBackend.FLASH_ATTENTION: is_half
         and mask is None
@@ -65,8 +67,7 @@ def attention_backend(
         SDPBackend.EFFICIENT_ATTENTION: is_dense
         and query.dtype in dtypes
         and query.shape[1] == key.shape[1]
-        and not (size % step or value.shape[-1] % step)
-        and (mask is None or mask.stride(-1) == 1),
+        and not (size % step or value.shape[-1] % step),
         SDPBackend.MATH: True,
     }
     # Torch prefers cuDNN on these cards once it is newer than 9.15, which its default build has from 2.11 on.

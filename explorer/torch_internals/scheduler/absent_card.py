@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_map_only
 from explorer.torch_internals.fake_cuda import CUDA, retarget
 from explorer.torch_internals.scheduler.schedule import OPS
 
+_LARGE_PRODUCT = 2**27  # multiplications; a smaller one takes no longer than the launch of a padding kernel
+
 
 @contextlib.contextmanager
 def absent_card(card: Any, guessed_padding: set[str]) -> Iterator[None]:
@@ -84,9 +86,10 @@ def absent_card(card: Any, guessed_padding: set[str]) -> Iterator[None]:
 
 
 def _padding_pays(operands: tuple[Any, ...]) -> bool:
-    """Inductor times the product both ways. Padding wins where rows of half precision are misaligned."""
+    """Inductor times the product both ways. Padding wins on a large one whose rows of half precision are misaligned."""
     left, right = operands[:2]
-    return left.dtype.itemsize == 2 and bool(left.shape[-1] % 8 or right.shape[-1] % 8)
+    is_misaligned = left.shape[-1] % 8 or right.shape[-1] % 8 or (left.stride(-1) > 1 and left.shape[-2] % 2)
+    return left.dtype.itemsize == 2 and bool(is_misaligned) and left.numel() * right.shape[-1] >= _LARGE_PRODUCT
 
 
 class _OnCpu(TorchDispatchMode):

@@ -39,7 +39,8 @@ def decompose(module: fx.GraphModule, table: Mapping[Any, Callable[..., Any]]) -
                 raise
             # A decomposition gave other strides than its op. Inductor turns every view into a reshape in any case.
             target, value = aten.reshape.default, aten.reshape.default(*operands)
-        node = graph.call_function(target, tuple(args), dict(kwargs))
+        name = getattr(target, "overloadpacket", target).__name__  # as the tracer names it
+        node = graph.create_node("call_function", target, tuple(args), dict(kwargs), name)
         node.meta = {**op.meta, "val": value, OPS: _names(op)}
         node.meta.pop("tensor_meta", None)
         if isinstance(value, FakeTensor):
@@ -72,7 +73,10 @@ def decompose(module: fx.GraphModule, table: Mapping[Any, Callable[..., Any]]) -
             if op.target is operator.getitem and not isinstance(args[0], fx.Node):
                 values[op] = args[0][args[1]]
             elif op.target in table and not _is_symbolic(op):
-                values[op] = inline(op, args, kwargs)
+                values[op], wanted = inline(op, args, kwargs), op.meta.get("val")
+                # That of `bernoulli_` gives bools, which torch casts as it writes them in place.
+                if isinstance(wanted, torch.Tensor) and values[op].meta["val"].dtype != wanted.dtype:
+                    values[op] = call(op, torch.ops.prims.convert_element_type.default, (values[op], wanted.dtype), {})
             elif _can_run(op):
                 values[op] = call(op, op.target, args, kwargs)
             else:

@@ -15,7 +15,7 @@ from torch.fx import traceback as fx_traceback
 from explorer.capture.on_card import pretending
 from explorer.capture.overlaps import Merger, overlapping_groups
 from explorer.capture.plain import Plain
-from explorer.capture.recompute import is_saved_anyway, save_less
+from explorer.capture.recompute import is_saved_anyway, save_less, untie
 from explorer.capture.runtime import Finish, Runtime, Switch, WriteBack
 from explorer.capture.writes import copy_marks, mark_copied_when_saved, mark_in_place
 from explorer.graph.cards import Card
@@ -166,6 +166,7 @@ class AotTrace:
 
     def _hand_over(self, flat_fn: FlatFn, tensors: Sequence[torch.Tensor]) -> None:
         def keep(name: str, module: fx.GraphModule, run: Boxed) -> Boxed:
+            untie(module)
             self.modules[name] = module
             if self.card:
                 retarget(module.graph)

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from explorer.graph.ops import is_getitem, is_view, kind_name, specs_of
+from explorer.graph.ops import is_getitem, is_view, kind_name, producer, specs_of
 from explorer.torch_internals import private_ops
 
 aten = torch.ops.aten
@@ -17,6 +17,8 @@ _TRAINING_BATCH_NORMS = {  # where each has its `training` flag
     private_ops.batch_norm_functional.default: 5,
     private_ops.batch_norm.no_stats: 3,
 }
+_CONVOLUTIONS = {aten.convolution.default: 1, aten.convolution_backward.default: 2}  # where each has its weight
+_TIE = "after"
 MANY_CLASSES = 1024
 MANY_ELEMENTS = 2**20
 _LOSS_OPS = ("aten.nll_loss_forward", "aten.nll_loss_backward", "aten._log_softmax_backward_data")
@@ -30,13 +32,35 @@ def save_less(joint: fx.Graph) -> None:
             _for_cross_entropy(node)
         elif node.target in _SMOOTH_GRADIENTS:
             _for_group_norm(node)
+        elif node.target is aten.native_group_norm.default and node.all_input_nodes[0].target is aten.clone.default:
+            _recomputed(node.all_input_nodes[0])  # on CUDA it copies a channels_last input
+    _for_convolutions(joint)
 
 
 def _for_cross_entropy(log_softmax: fx.Node) -> None:
     """The loss reads one number from each row. Saving them all would be its only large write."""
-    is_large = specs_of(log_softmax)[0].shape[-1:] >= (MANY_CLASSES,)
-    if is_large and all(kind_name(user) in _LOSS_OPS for user in log_softmax.users):
+    spec, users = specs_of(log_softmax)[0], list(log_softmax.users)
+    if spec.shape[-1:] < (MANY_CLASSES,) or any(kind_name(user) not in _LOSS_OPS for user in users):
+        return
+    if spec.numel < MANY_ELEMENTS or "recompute" in log_softmax.meta:
         _recomputed(log_softmax)
+        return
+    # With two numbers saved for each row, backward has no reduction left.
+    call, (x, dim, _) = functools.partial(_call, log_softmax), log_softmax.args
+    with log_softmax.graph.inserting_before(log_softmax):
+        wide = _cast(log_softmax, x, torch.promote_types(spec.dtype, torch.float32))
+        shifted = _recomputed(call(aten.sub.Tensor, wide, most := call(aten.amax.default, wide, [dim], True)))
+        total = call(aten.log.default, call(aten.sum.dim_IntList, call(aten.exp.default, shifted), [dim], True))
+        again = _cast(log_softmax, _recomputed(call(aten.sub.Tensor, shifted, total)), spec.dtype)
+    if specs_of(again) == [spec]:
+        _saved_before(log_softmax, most, total)
+        log_softmax.replace_all_uses_with(again, lambda user: kind_name(user) != _LOSS_OPS[0])
+
+
+def _cast(user: fx.Node, value: Any, dtype: torch.dtype) -> Any:
+    if value.meta["val"].dtype == dtype:
+        return value
+    return _recomputed(_call(user, private_ops.to_copy.default, value, dtype=dtype))
 
 
 def _for_group_norm(gradient: fx.Node) -> None:
@@ -49,18 +73,64 @@ def _for_group_norm(gradient: fx.Node) -> None:
     if spec.numel < MANY_ELEMENTS or not {1, 2} <= statistics.keys():
         return
     x, weight, bias, batch, channels, _, groups, _ = norm.args
-    call, wide = functools.partial(_call, gradient), torch.promote_types(spec.dtype, torch.float32)
-    with gradient.graph.inserting_before(gradient):
+    activation, wide = min(value.users), torch.promote_types(spec.dtype, torch.float32)
+    call = functools.partial(_call, activation)
+    with gradient.graph.inserting_before(activation):
         mean, rstd = (call(aten.unsqueeze.default, statistics[at], 2) for at in (1, 2))
         weight, bias = (call(aten.view.default, each, [groups, -1]) for each in (weight, bias))
         scale = call(aten.mul.Tensor, call(private_ops.to_copy.default, rstd, dtype=wide), weight)
         shift = call(aten.sub.Tensor, bias, call(aten.mul.Tensor, mean, scale))
+    call = functools.partial(_call, gradient)
+    with gradient.graph.inserting_before(gradient):
         shape = [batch, channels] + [1] * (len(spec.shape) - 2)
         scaled = _recomputed(call(aten.mul.Tensor, x, call(aten.view.default, scale, shape)))
         again = _recomputed(call(aten.add.Tensor, scaled, call(aten.view.default, shift, shape)))
-        again = again if wide == spec.dtype else _recomputed(call(private_ops.to_copy.default, again, dtype=spec.dtype))
+        again = _cast(gradient, again, spec.dtype)
     if specs_of(again) == [spec]:
         gradient.update_arg(1, again)
+        _saved_before(activation, scale, shift)
+
+
+def _for_convolutions(joint: fx.Graph) -> None:
+    """One that runs in channels_last copies any other operand, in forward and again in backward.
+
+    Spelled out, that copy is saved in the operand's place, and joins the kernel that makes it.
+    """
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in list(joint.nodes):
+        if node.target not in _CONVOLUTIONS:
+            continue
+        *operands, weight = node.all_input_nodes[: _CONVOLUTIONS[node.target] + 1]
+        for operand in operands if _is_channels_last(weight) and weight.meta["val"].is_cuda else ():
+            maker = producer(operand)
+            is_fused = "group_norm" in str(maker.target) or torch.Tag.pointwise in getattr(maker.target, "tags", ())
+            if is_fused and not _is_channels_last(operand) and operand.meta["val"].numel() >= MANY_ELEMENTS:
+                if operand not in copies:
+                    with joint.inserting_before(node):
+                        copies[operand] = _call(node, aten.clone.default, operand, memory_format=torch.channels_last)
+                    if node.target is aten.convolution.default:
+                        copies[operand].meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+                node.replace_input_with(operand, copies[operand])
+
+
+def _is_channels_last(node: fx.Node) -> bool:
+    value = node.meta["val"]
+    return bool(value.is_contiguous(memory_format=torch.channels_last) and not value.is_contiguous())
+
+
+def _saved_before(op: fx.Node, *values: fx.Node) -> None:
+    """Min-cut would compute in backward whatever forward does not need. So an op of forward's is made to need them."""
+    op.update_kwarg(_TIE, values)
+    for value in values:
+        value.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def untie(module: fx.GraphModule) -> None:
+    """After the split."""
+    for node in module.graph.nodes:
+        if _TIE in node.kwargs:
+            node.kwargs = {name: value for name, value in node.kwargs.items() if name != _TIE}
+    module.recompile()
 
 
 def _recomputed(node: fx.Node) -> fx.Node:
@@ -95,7 +165,7 @@ def is_saved_anyway(value: fx.Node, apart_from: fx.Node | None = None) -> bool:
 def _call(user: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """A new node that counts as part of `user`."""
     node = user.graph.call_function(op, args, kwargs)
-    with user.meta["val"].fake_mode:
+    with args[0].meta["val"].fake_mode:
         value = op(*fx.node.map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
     node.meta = {name: item for name, item in user.meta.items() if name != "tensor_meta"} | {"val": value}
     return node

@@ -9,6 +9,8 @@ import torch
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import is_tensor_view
 
+VECTOR_BYTES = 16  # the most that a GPU's thread loads at once
+
 Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.kernel import Executor, Options
-from explorer.gallery.models import MODELS
+from explorer.gallery.models import CONVOLUTIONAL, DECODERS, MODELS
 from explorer.gallery.workloads import MAX_SCALE, WORKLOADS
 from explorer.measure.benchmark import Benchmark, benchmark_for
 from explorer.measure.recapture import CaptureFacts
@@ -39,6 +39,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 _AGAINST_EAGER = ("unfused", "fallback")
 _BY_KERNEL_TIME = ("workloads", "tuned")
+ALL_MODELS = MODELS | DECODERS
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Case:
 
     @property
     def is_model(self) -> bool:
-        return self.name in MODELS
+        return self.name in ALL_MODELS
 
     @property
     def size(self) -> str:
@@ -111,9 +112,14 @@ class Case:
     def _subject(self, device: str) -> Subject:
         torch.manual_seed(0)
         if self.is_model:
-            model, kwargs = MODELS[self.name](device, self.scale > 1)
+            model, kwargs = ALL_MODELS[self.name](device, self.scale > 1)
             model = model.to(getattr(torch, self.dtype)) if self.dtype else model
-            return Subject(Loss(model), (), {name: self._cast(value) for name, value in kwargs.items()}, self.backward)
+            kwargs = {name: self._cast(value) for name, value in kwargs.items()}
+            if self.name in CONVOLUTIONAL:
+                last = torch.channels_last
+                model = model.to(memory_format=last)  # type: ignore[call-overload]
+                kwargs = {name: t.contiguous(memory_format=last) if t.ndim == 4 else t for name, t in kwargs.items()}
+            return Subject(Loss(model) if self.backward else model, (), kwargs, self.backward)
         fn, args = WORKLOADS[self.name](device, self.scale)
         # Batch norm's float32 weights suit every dtype.
         cast = (self._cast(arg) if arg.dtype == torch.bfloat16 else arg for arg in args)

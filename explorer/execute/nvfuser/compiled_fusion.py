@@ -8,13 +8,11 @@ from typing import Any
 
 import torch
 
-from explorer.execute.layout import dimension_order
+from explorer.execute.layout import VECTOR_BYTES, dimension_order
 from explorer.execute.nvfuser.fusion import Fusion
 from explorer.execute.nvfuser.native.bridge import Bridge, bridge, options_lock
 from explorer.execute.nvfuser.source import definition_source
 from explorer.graph.spec import TensorSpec
-
-VECTOR_BYTES = 16
 
 StandIn = Callable[[TensorSpec, int], torch.Tensor]  # gives a tensor of this spec, at this offset in its memory
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from explorer.execute.builder import Builder
+from explorer.execute.nvfuser.loops.tiling import Tiling
 from explorer.graph.recipe import Recipe, Ref, Step
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS
@@ -23,6 +24,15 @@ class Window:
     offset: int = 0
 
 
+@dataclass(frozen=True)
+class Loops:
+    """For a fusion that is a loop nest: how many of its dimensions are outer, and then how many are its strip."""
+
+    outer: int
+    strip: int
+    tiling: Tiling
+
+
 @dataclass(frozen=True, eq=False)
 class Fusion:
     """An output whose window has a `spec` is written into a part of a tensor in `allocates`."""
@@ -31,6 +41,7 @@ class Fusion:
     reads: tuple[Window, ...]
     writes: tuple[Window, ...]
     allocates: tuple[tuple[int, TensorSpec], ...] = ()
+    loops: Loops | None = None
 
     @classmethod
     def whole(cls, recipe: Recipe) -> Fusion:

@@ -44,9 +44,16 @@ class Arrangement:
                 f"{[_opened(window) for window in fusion.writes if not window.spec]} = fusions[{number}]({given})"
             )
             for window, spec in zip(fusion.writes, fusion.recipe.output_specs, strict=True):
-                wanted = self.recipe.specs[window.source]
-                if not window.spec and spec.shape != wanted.shape:
-                    lines.append(f"{_opened(window)} = {_opened(window)}.reshape({wanted.shape})")
+                if window.spec or window.source >= len(self.recipe.specs):
+                    continue
+                name, wanted = _opened(window), self.recipe.specs[window.source]
+                if fusion.loops:
+                    wanted = (
+                        wanted.packed() if window.source in self.recipe.outputs else wanted.changed(shape=wanted.shape)
+                    )
+                    lines.append(f"{name} = {name}.as_strided({wanted.shape}, {wanted.stride})")
+                elif spec.shape != wanted.shape:
+                    lines.append(f"{name} = {name}.reshape({wanted.shape})")
         results = [
             Code(f"v{ref:d}" + f".to({spec.dtype})" * (spec.dtype in NARROW_INTEGERS))
             for ref, spec in zip(self.recipe.outputs, self.recipe.output_specs, strict=True)

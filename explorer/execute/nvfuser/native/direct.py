@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 from explorer.execute.kernel import Kernel
-from explorer.execute.layout import Run
-from explorer.execute.nvfuser.compiled_fusion import VECTOR_BYTES
+from explorer.execute.layout import VECTOR_BYTES, Run
 from explorer.execute.nvfuser.native.bridge import is_native_off
 from explorer.execute.nvfuser.native.driver import Unsupported, Zeroing, library
 from explorer.execute.nvfuser.native.recording import Place, Recording, recorded

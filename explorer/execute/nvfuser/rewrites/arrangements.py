@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from explorer.execute.nvfuser.fusion import Fusion, with_outputs_copied, with_views_as_strides
+from explorer.execute.nvfuser.loops.fusions import in_loops
 from explorer.execute.nvfuser.rewrites.cat import written_in_parts
 from explorer.execute.nvfuser.rewrites.passes import in_passes, rows_then_columns
+from explorer.execute.nvfuser.rewrites.picks import with_picks_as_lookups
 from explorer.execute.nvfuser.rewrites.reductions import (
     ON_CHIP_ELEMENTS,
     in_two_steps,
@@ -17,7 +19,7 @@ from explorer.execute.nvfuser.rewrites.reductions import (
     normalizes_in_groups,
     row_length_beside_columns,
     with_plain_sums,
-    with_safe_variances,
+    with_safe_reductions,
 )
 from explorer.execute.nvfuser.rewrites.views import with_views_at_inputs, without_last_reshapes, without_reshapes
 from explorer.execute.nvfuser.source import Arrangement
@@ -36,7 +38,7 @@ def is_large(recipe: Recipe) -> bool:
 def arrangements(recipe: Recipe) -> Iterator[Arrangement]:
     """Distinct ways to run a simplified recipe. The first is the default; the rest are for tuning, or if it fails."""
     seen = set()
-    for arrangement in _candidates(with_safe_variances(recipe)):
+    for arrangement in _candidates(with_safe_reductions(recipe)):
         if (source := arrangement.source()) not in seen:
             seen.add(source)
             yield arrangement
@@ -44,12 +46,15 @@ def arrangements(recipe: Recipe) -> Iterator[Arrangement]:
 
 def last_resort(recipe: Recipe) -> Arrangement:
     """Copying the outputs makes nvFuser cut elsewhere, which can spare it an expanded value between two kernels."""
-    recipe = with_safe_variances(recipe)
+    recipe = with_safe_reductions(recipe)
     return Arrangement(recipe, [with_outputs_copied(Fusion.whole(recipe), recipe.outputs)], "outputs copied")
 
 
 def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
     large = is_large(recipe)
+    reduces = any(PRIMITIVES[step.primitive].is_reduction for step in recipe.steps)
+    if large and reduces and (looped := _as_loops(recipe)):
+        yield looped
     if large and (sides := long_sides(recipe)):
         has_short_rows = sides[1] < LONG_ROW
         for outer_first in (has_short_rows, not has_short_rows):
@@ -78,6 +83,12 @@ def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
     yield Arrangement(recipe, [_plain(sliced)], "one fusion, sliced first")
     # nvFuser's normalization schedulers have gaps, such as long rows of odd length, that plain reductions do not.
     yield _in_passes(recipe, "a pass for each reduction")
+
+
+def _as_loops(recipe: Recipe) -> Arrangement | None:
+    recipe = with_views_at_inputs(with_picks_as_lookups(recipe), "slice")
+    fusions = in_loops(recipe)
+    return Arrangement(recipe, [f if f.loops else _plain(f) for f in fusions], "loop nests") if fusions else None
 
 
 def _in_passes(recipe: Recipe, label: str) -> Arrangement:

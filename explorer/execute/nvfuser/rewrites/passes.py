@@ -41,7 +41,7 @@ def in_passes(recipe: Recipe) -> list[Fusion]:
     available = set(range(len(recipe.inputs)))
     for number in sorted({level[ref] for ref in handed_on}):
         targets = sorted(ref for ref in handed_on if level[ref] == number)
-        fusions.append(_fusion(recipe, available, targets))
+        fusions.append(part_of(recipe, available, targets))
         available.update(targets)
     return fusions
 
@@ -53,7 +53,7 @@ def _reshapes_a_factor(recipe: Recipe, step: Step) -> bool:
     return sum(source < len(recipe.inputs) for source in recipe.needed_by(step.refs)) > 1
 
 
-def _fusion(recipe: Recipe, available: set[int], targets: list[int]) -> Fusion:
+def part_of(recipe: Recipe, available: set[int], targets: list[int]) -> Fusion:
     needed = set(targets)
     for ref, step in reversed(list(recipe.numbered())):
         if ref in needed and ref not in available:
@@ -85,4 +85,4 @@ def rows_then_columns(recipe: Recipe) -> list[Fusion] | None:
     if not rows or not rest or any(PRIMITIVES[step.primitive].is_random for step in recipe.steps):
         return None
     given = set(range(len(recipe.inputs)))
-    return [_fusion(recipe, given, sorted(rows)), _fusion(recipe, given | set(rows), sorted(rest))]
+    return [part_of(recipe, given, sorted(rows)), part_of(recipe, given | set(rows), sorted(rest))]

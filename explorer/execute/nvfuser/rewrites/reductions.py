@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -14,6 +15,7 @@ from explorer.primitives.table import PRIMITIVES
 
 ON_CHIP_ELEMENTS = 32_768  # up to here, nvFuser holds a reduction's operands on chip and reads them once
 LONG_COLUMN = 1024  # a block can hold shorter ones
+ONE_THREADS_RUN = 16  # the most that nvFuser gives one thread along x
 MIN_FIRST_STEP = 16  # elements reduced by the first step: with fewer, its result is large
 _Sides = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -116,7 +118,44 @@ def in_two_steps(
     return _replacing(recipe, ("sum", "var_mean"), rule)
 
 
-def with_safe_variances(recipe: Recipe) -> Recipe:
+def with_safe_reductions(recipe: Recipe) -> Recipe:
+    """Written round the cases in which nvFuser gives wrong values."""
+    return _with_safe_blocks(_with_safe_variances(recipe))
+
+
+def _with_safe_blocks(recipe: Recipe) -> Recipe:
+    """A block that reduces along x and z, and has one thread along x, takes a neighbour's sum for its own.
+
+    nvFuser makes such blocks where reduced dimensions lie apart and the innermost is short.
+    """
+
+    def apart(operand: TensorSpec, dims: Sequence[int]) -> tuple[int, ...]:
+        """The short inner run, if other reduced dimensions lie beyond a kept one."""
+        order = [dim for dim, size in enumerate(operand.shape) if size > 1]
+        for each in (_order_in_memory(operand), order):
+            run = tuple(sorted(itertools.takewhile(dims.__contains__, reversed(each))))
+            is_split = 0 < len(run) < len(set(dims).intersection(each)) < len(each)
+            if is_split and math.prod(operand.shape[dim] for dim in run) <= ONE_THREADS_RUN:
+                return run
+        return ()
+
+    def is_unsafe(step: Step) -> bool:
+        return PRIMITIVES[step.primitive].is_reduction and bool(apart(_laid_out(recipe, step.args[0]), step.args[1]))
+
+    def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
+        original = recipe.steps[old - len(recipe.inputs)]
+        if not is_unsafe(original):
+            return None
+        run = apart(_laid_out(recipe, original.args[0]), step.args[1])
+        rest = [dim - sum(inner < dim for inner in run) for dim in step.args[1] if dim not in run]
+        return _reduced(builder, step.primitive, _reduced(builder, step.primitive, step.args[0], run), rest)
+
+    if any(is_unsafe(step) for step in recipe.steps if step.primitive in ("var", "var_mean")):
+        recipe = with_variances_as_sums(recipe)
+    return rewritten(recipe, rule) if any(map(is_unsafe, recipe.steps)) else recipe
+
+
+def _with_safe_variances(recipe: Recipe) -> Recipe:
     """nvFuser's one-pass variance counts an expanded dimension as one element. Its sums count right."""
     expanded = {number for number, spec in enumerate(recipe.inputs) if spec.nbytes < spec.numel * spec.dtype.itemsize}
     for ref, step in recipe.numbered():

@@ -10,6 +10,7 @@ from typing import Any
 from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, Scheduled, definition
 from explorer.execute.nvfuser.fusion import Fusion, with_loads_cached
 from explorer.execute.nvfuser.rewrites.arrangements import is_large
+from explorer.execute.nvfuser.schedules.nests import as_loops
 from explorer.execute.nvfuser.schedules.rows import by_rows, thread_counts
 from explorer.execute.nvfuser.schedules.tiles import tile_widths, tiled
 
@@ -27,6 +28,8 @@ class Variation:
 
 def known_to_win(fusion: Fusion, fast_math: bool) -> Variation | None:
     """A schedule of ours that needs no trial."""
+    if fusion.loops:
+        return Variation("its own tiling", fusion, partial(as_loops, fusion, fast_math))
     return next(_ours(fusion, fast_math, MAX_DEFAULT_THREADS), None) if is_large(fusion.recipe) else None
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from explorer.execute.nvfuser.compiled_fusion import VECTOR_BYTES, definition
+from explorer.execute.layout import VECTOR_BYTES
+from explorer.execute.nvfuser.compiled_fusion import definition
 from explorer.execute.nvfuser.fusion import Fusion, with_outputs_copied
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS

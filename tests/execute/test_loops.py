@@ -1,0 +1,164 @@
+"""Partitions as loop nests: the same values, in the kernels that their kind needs."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from comparing import backpropagate, compiled, relative_error, tensors_in
+from execute.test_arrangements import InTorch
+
+import explorer
+from explorer.capture import recompute
+from explorer.execute.algebra import simplified
+from explorer.execute.nvfuser.executor import assembled
+from explorer.execute.nvfuser.loops import tiling
+from explorer.execute.nvfuser.rewrites import arrangements as arranging
+from explorer.execute.nvfuser.schedules.nests import as_loops
+
+LAST = torch.channels_last
+
+
+def last(*shape):
+    return lambda **settings: torch.randn(shape, **settings).contiguous(memory_format=LAST)
+
+
+def plain(*shape):
+    return lambda **settings: torch.randn(shape, **settings)
+
+
+def classes(rows, count):
+    return lambda device, dtype: torch.randint(-1, count, (rows,), device=device)
+
+
+def batch_norm(x, w):
+    return F.batch_norm(x + 100, None, None, w, w, training=True).tanh()
+
+
+def group_norm(x, w):
+    return F.silu(F.group_norm(x, 4, w, w))
+
+
+def windows(x, w):
+    normed = F.layer_norm(x, x.shape[-1:], w, w)
+    return normed.view(-1, 2, 7, 2, 7, len(w)).transpose(2, 3).reshape(-1, 49, len(w))
+
+
+def entropy(x, target):
+    return F.cross_entropy(x.float(), target, ignore_index=-1)
+
+
+# With the most kernels that forward and backward may take.
+KINDS = {
+    "channels_last batch norm": (batch_norm, (last(24, 48, 9, 7), plain(48)), (3, 3)),
+    "group norm": (group_norm, (plain(6, 40, 8, 12), plain(40)), (3, 3)),
+    "channels_last group norm": (group_norm, (last(6, 40, 16, 24), plain(40)), (4, 5)),
+    "short rows": (lambda x, w: F.rms_norm(x, (64,), w), (plain(9, 197, 64), plain(64)), (1, 2)),
+    "windows": (windows, (plain(10, 196, 96), plain(96)), (1, 2)),
+    "rows across memory": (lambda x, y: (x + y.mT).softmax(-1), (plain(3, 72, 40), plain(3, 40, 72)), (1, 1)),
+    "bias": (lambda x, b: F.gelu(x + b), (plain(1000, 520), plain(520)), (0, 2)),
+    "vocabulary": (lambda x: (x / 30).tanh().log_softmax(-1), (plain(5, 9000),), (1, 1)),
+    "cross entropy": (entropy, (plain(70, 9000), classes(70, 9000)), (3, 1)),
+    "odd vocabulary": (entropy, (plain(70, 5027), classes(70, 5027)), (3, 1)),
+    "pooling": (lambda x: x.relu().mean((2, 3)), (last(40, 64, 7, 7),), (2, 0)),
+}
+
+
+@pytest.fixture(autouse=True)
+def small_is_large(monkeypatch):
+    monkeypatch.setattr(arranging, "LARGE_BYTES", 0)
+    monkeypatch.setattr(tiling, "FEW_ELEMENTS", 2**13)
+    monkeypatch.setattr(recompute, "MANY_ELEMENTS", 0)
+
+
+def as_nests(counts):
+    """On a CPU torch stands in for each fusion. `counts` gets each partition's kernels, or 0 if it is no loop nest."""
+
+    def build(recipe, inputs, options):
+        arrangement = next(arranging.arrangements(simplified(recipe)))
+        counts.append(len(arrangement.fusions) * (arrangement.label == "loop nests"))
+        if recipe.device.type == "cpu":
+            return assembled(arrangement, [InTorch(fusion, False) for fusion in arrangement.fusions], "")
+        from explorer.execute.nvfuser.compiled_fusion import CompiledFusion
+
+        made = [(as_loops if fusion.loops else CompiledFusion)(fusion, False) for fusion in arrangement.fusions]
+        return assembled(arrangement, made, "")
+
+    return explorer.Executor("loop nests", build)
+
+
+def check(fn, args, tolerance):
+    counts, results = [], []
+    args = [arg.requires_grad_(arg.is_floating_point()) for arg in args]
+    exact = [arg.detach().double().requires_grad_() if arg.requires_grad else arg for arg in args]
+    fused = compiled(fn, *args, executor=as_nests(counts), backward=True, strict=True)
+    for run, given in ((fused, args), (fn, exact)):
+        backpropagate(result := run(*given))
+        results.append(tensors_in((result, [arg.grad for arg in given])))
+    assert max(relative_error(*pair) for pair in zip(*results, strict=True)) < tolerance
+    return counts
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("name", KINDS)
+def test_kinds(name, dtype, tolerance, device):
+    fn, makers, most = KINDS[name]
+    if dtype == torch.bfloat16 and fn is batch_norm:  # its large mean would round the input away
+        fn = lambda x, w: F.batch_norm(x, None, None, w.float(), None, training=True).tanh()  # noqa: E731
+    counts = check(fn, [make(device=device, dtype=dtype) for make in makers], tolerance)
+    assert [0 < count <= limit for count, limit in zip(counts, most, strict=True)] == [limit > 0 for limit in most]
+
+
+def nest_program(seed, device):
+    """Reductions over any dimensions of tensors in any order, between reshapes and transposes."""
+    chance = random.Random(seed)
+    shape = chance.choice([(12, 20, 48), (6, 8, 10, 16), (130, 72), (3, 33, 7, 24), (4, 64, 64)])
+
+    def operand():
+        sizes = [size if chance.random() < 0.8 else 1 for size in shape]
+        order = chance.sample(range(len(shape)), len(shape)) if chance.random() < 0.3 else range(len(shape))
+        return torch.empty_permuted(sizes, tuple(order), device=device).normal_()
+
+    last_dim, outer = (len(shape) - 1,), tuple(range(len(shape) - 1))
+    dims = [chance.choice([last_dim, last_dim, outer, outer[-1:], outer[:1], (0, *last_dim)]) for _ in "abc"]
+    kinds = [chance.choice([torch.mean, torch.amax, torch.var, torch.sum]) for _ in "abc"]
+    order, ending = chance.sample(range(len(shape)), len(shape)), chance.randrange(4)
+
+    def fn(x, y, z):
+        first = x.view(shape) * y.tanh() + z
+        second = first * kinds[0](first, dims[0], keepdim=True).tanh()
+        third = (second + kinds[1](second * x.view(shape), dims[1], keepdim=True).tanh()).sin()
+        endings = third, third.permute(order).contiguous(), third.flatten(0, 1) * 2, third.roll(1, 0)
+        return endings[ending], kinds[2](second, dims[2])
+
+    return fn, [torch.randn(shape, device=device).flatten(-2), operand(), operand()]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 12)) for seed in range(80)])
+def test_random_programs(seed, device):
+    check(*nest_program(seed, device), 1e-3)
+
+
+@pytest.mark.gpu
+def test_dropout_in_a_nest_keeps_its_mask():
+    x = torch.ones(4096, 768, device="cuda", requires_grad=True)
+    fused = compiled(lambda x: ((y := F.dropout(x, 0.25)), y.softmax(-1)), x, executor="nvfuser", backward=True)
+    dropped, soft = fused(x)
+    dropped.sum().backward()
+    torch.testing.assert_close((x.grad, soft), (dropped, dropped.softmax(-1)))
+    for kept in ((dropped > 0).float().mean(0), (dropped > 0).float().mean(1)):
+        assert 0.65 < kept.min() < kept.max() < 0.85
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("inner", [2, 8])
+def test_a_short_inner_run_is_reduced_apart(inner, device, monkeypatch):
+    monkeypatch.setattr(arranging, "LARGE_BYTES", 2**40)
+    x = torch.randn(2, 5000, inner, device=device, dtype=torch.bfloat16)
+    check(lambda x: (x.float().sum((0, 2)), x.float().var((0, 2))), [x], 2e-2)
+    assert "[0, 2]" not in explorer.capture(lambda x: x.sin().sum((0, 2)), x).partition().inspect(0).definition

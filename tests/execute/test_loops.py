@@ -108,7 +108,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def test_kinds(name, dtype, tolerance, device):
     fn, makers, most = KINDS[name]
     if dtype == torch.bfloat16 and fn is batch_norm:  # its large mean would round the input away
-        fn = lambda x, w: F.batch_norm(x, None, None, w.float(), None, training=True).tanh()  # noqa: E731
+        fn = lambda x, w: F.batch_norm(x, None, None, w, None, training=True).tanh()  # noqa: E731
     counts = check(fn, [make(device=device, dtype=dtype) for make in makers], tolerance)
     assert [0 < count <= limit for count, limit in zip(counts, most, strict=True)] == [limit > 0 for limit in most]
 

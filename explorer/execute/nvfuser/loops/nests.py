@@ -180,6 +180,9 @@ def _arranged(
     else:
         strip = space.difference(*small) if small and size_of(space) > tilings.FEW_ELEMENTS else frozenset()
     row = [axis for axis in order if axis in rows] or _suffix(order, space - strip)
+    if not (reductions or strip):
+        walks = [value.strides for value in (*upstream(_main_values(space, (), waiting)), *tensors)]
+        row = inner if size_of(inner := _merged(row, walks)[-1]) >= tilings.THREADS else row
     return order, row, [axis for axis in (crossed if strip <= set(crossed) else order) if axis in strip]
 
 

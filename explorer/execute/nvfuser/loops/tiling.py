@@ -22,6 +22,13 @@ ROW_VECTORS = 4
 STREAM_THREADS = 512
 UNROLL = 4
 MIXED_THREADS = 256
+MIXED_VECTORS = 1
+MIXED_UNROLL = 1
+SHORT_ROW = 64
+SHORT_VECTORS = 2
+ELEMENT_VECTORS = 2
+CROSS = 8
+STREAM_VECTORS = 4
 
 
 @dataclass(frozen=True)
@@ -40,11 +47,11 @@ def for_rows(length: int, vector: int, rows: int) -> Tiling:
     """Fewer threads than nvFuser gives a row, so that less time goes to their waiting for one another."""
     count = length // vector
     if count > HELD_ROW:
-        vectors = 4 if vector > 2 else 8
+        vectors = STREAM_VECTORS * (1 if vector > 2 else 2)
         turns = math.ceil(count / (STREAM_THREADS * vectors))
         return Tiling(vector, WARP * math.ceil(count / (turns * vectors * WARP)), 1, vectors, is_streamed=True)
-    if count < 2 * WARP:
-        across = math.ceil(count / 2)
+    if count < SHORT_ROW:
+        across = math.ceil(count / SHORT_VECTORS)
         return Tiling(vector, across, min(rows, max(128 // across, 1)))
     each = ROW_VECTORS if rows >= BLOCKS else 1  # too few rows to fill the card
     return Tiling(vector, WARP * math.ceil(count / WARP / each), min(rows, 2) if count <= 2 * WARP else 1)
@@ -53,7 +60,9 @@ def for_rows(length: int, vector: int, rows: int) -> Tiling:
 def for_rows_and_columns(length: int, vector: int, strip: int, unroll: int = 1) -> Tiling:
     """A thread holds its columns' sums as well as its part of a row, so it gets fewer vectors."""
     count = length // vector
-    across = count if count < WARP else WARP * math.ceil(count / WARP / (1 if count <= MIXED_THREADS else 2))
+    each = MIXED_VECTORS if count <= MIXED_THREADS else 2
+    unroll = max(unroll, MIXED_UNROLL)
+    across = math.ceil(count / each) if count < WARP * each else WARP * math.ceil(count / WARP / each)
     down = max(min(MIXED_THREADS // across, strip // unroll), 1)
     return Tiling(vector, across, down, unroll=unroll, shares_strip=True)
 
@@ -61,7 +70,7 @@ def for_rows_and_columns(length: int, vector: int, strip: int, unroll: int = 1) 
 def for_columns(length: int, vector: int, strip: int, outer: int, unroll: int, *, is_crossed: bool) -> Tiling:
     """`is_crossed`: some tensor runs down the strip in memory, so a warp must reach as far that way as across."""
     count, is_small = length // vector, length * strip * outer <= FEW_ELEMENTS
-    most = 8 if is_small or is_crossed else WARP
+    most = 8 if is_small else CROSS if is_crossed else WARP
     across = min(count, most) if count <= most else max(range(most // 2, most + 1), key=lambda n: (not count % n, n))
     threads = (2 * THREADS if is_small else THREADS) // across
     if strip < WARP:
@@ -73,7 +82,9 @@ def for_columns(length: int, vector: int, strip: int, outer: int, unroll: int, *
 def for_elements(length: int, vector: int, outer: int) -> Tiling:
     count = length // vector
     across = min(count, 4 * WARP)
-    vectors = max(min(count // across, 2 if vector > 2 else 8), 1) if length * outer > FEW_ELEMENTS else 1
+    vectors = (
+        max(min(count // across, ELEMENT_VECTORS * (1 if vector > 2 else 4)), 1) if length * outer > FEW_ELEMENTS else 1
+    )
     return Tiling(vector, across, max(min(outer, 4 * WARP // across), 1), vectors)
 
 

@@ -54,6 +54,8 @@ def nests(outputs: Sequence[Store], numbers: Iterator[int]) -> Iterator[Nest]:
             yield from nests(stores, numbers)
             _as_loads(stores)
             continue
+        if not any(each.over == set(row) for each in reductions):
+            row = _merged(row, _walks(space, reductions, waiting))[-1]  # nvFuser cannot tile several dimensions as one
         tiling = _tiling(reductions, waiting, order, row, strip)
         columns = [reduction for reduction in reductions if reduction.over == set(strip)]
         if columns:
@@ -113,7 +115,8 @@ def _awkward_factors(values: Sequence[Value], space: frozenset[Axis], run: Seque
         return []
 
     def is_awkward(value: Any) -> bool:
-        behind = upstream([value]) if isinstance(value, Value) and value.axes < space else []
+        is_small = isinstance(value, Value) and size_of(value.axes | {run[-1]}) * SMALL_SHARE <= size_of(space)
+        behind = upstream([value]) if is_small else []
         is_split = any(run[-2] in each.axes and run[-1] not in each.axes for each in behind)
         return is_split and value.dtype.is_floating_point
 
@@ -143,6 +146,11 @@ def _large_tensors(space: frozenset[Axis], reductions: Sequence[Value], waiting:
     written = _finished(space, reductions, waiting) if space else []
     loads = largest_loads(_main_values(space, reductions, waiting))
     return loads + [Value(LOAD, (store.target, 0), store.value.dtype, store.steps) for store in written]
+
+
+def _walks(space: frozenset[Axis], reductions: Sequence[Value], waiting: Sequence[Store]) -> list[Strides]:
+    values = upstream(_main_values(space, reductions, waiting))
+    return [each.strides for each in (*values, *_finished(space, reductions, waiting))]
 
 
 def _needs_only(value: Value, reductions: Sequence[Value]) -> bool:
@@ -180,9 +188,6 @@ def _arranged(
     else:
         strip = space.difference(*small) if small and size_of(space) > tilings.FEW_ELEMENTS else frozenset()
     row = [axis for axis in order if axis in rows] or _suffix(order, space - strip)
-    if not (reductions or strip):
-        walks = [value.strides for value in (*upstream(_main_values(space, (), waiting)), *tensors)]
-        row = inner if size_of(inner := _merged(row, walks)[-1]) >= tilings.THREADS else row
     return order, row, [axis for axis in (crossed if strip <= set(crossed) else order) if axis in strip]
 
 
@@ -201,7 +206,7 @@ def _tiling(
 ) -> Tiling:
     space = frozenset(order)
     tensors = _large_tensors(space, reductions, waiting)
-    walks = [value.strides for value in (*upstream(_main_values(space, reductions, waiting)), *tensors)]
+    walks = _walks(space, reductions, waiting)
     vector = _vector(_merged(row, walks)[-1], tensors)
     length, down, outer = size_of(row), size_of(strip), size_of(order) // size_of([*row, *strip])
     crossed = [each for each in tensors if strip and each.order[-1] is strip[-1]]
@@ -263,8 +268,7 @@ def _stores(
 ) -> list[Store]:
     """The outputs that this kernel can finish, and the small values that later kernels need from it."""
     is_small = size_of(space) <= tilings.FEW_ELEMENTS
-    main = upstream(_main_values(space, reductions, waiting))
-    walks = [value.strides for value in main]
+    walks = _walks(space, reductions, waiting)
     possible: set[Value] = set()
     reduced: set[Value] = set()
     summed: set[Value] = set()  # those that follow from a column
@@ -275,9 +279,7 @@ def _stores(
             reduced.add(value)
         is_allowed = value in reductions or not value.over
         if value.primitive == LOAD and not is_small:  # what follows a sum must not shorten the vectors
-            is_allowed = (
-                len(_merged(order, [*walks, value.strides])[-1]) == len(_merged(order, walks)[-1]) or value in main
-            )
+            is_allowed = _merged(order, [*walks, value.strides])[-1] == _merged(order, walks)[-1]
         fits = value.axes <= (space - strip if value in summed else space)
         if is_allowed and fits and possible.issuperset(value.operands):
             possible.add(value)

@@ -188,7 +188,7 @@ def _computed(
         packed = zip(axes, step.spec.changed(shape=step.spec.shape).stride, strict=True)
         return Value(step.primitive, args, dtype, strides_along(packed) if row.is_random or row.name == "iota" else {})
     over = frozenset(current(axis for dim in step.args[1] for axis in dimensions[step.args[0]][dim]))
-    if not over:
+    if not over or not dtype.is_floating_point:
         raise Unfit
     if step.primitive in ("var", "var_mean"):
         pair = _variance_and_mean(args[0], over, args[2])

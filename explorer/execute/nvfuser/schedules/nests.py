@@ -18,24 +18,25 @@ _LOOPS = ("down", "steps", "unroll", "across", "turns", "vectors", "vector")  # 
 _DOWN, _STEPS, _UNROLL, _ACROSS, _TURNS = range(1, 6)
 
 
-def as_loops(fusion: Fusion, fast_math: bool) -> Scheduled | None:
-    """None if a crossed tensor cannot be moved safely."""
+def as_loops(fusion: Fusion, fast_math: bool) -> Scheduled:
     from nvfuser_direct import SchedulerType
 
     launching, compiling = launch_and_compile_parameters(fusion)
-    for is_wary in (False, True):
-        crossed: list[Any] = []
-        fd = scheduled_definition(fusion, functools.partial(_schedule, fusion, None if is_wary else crossed))
-        # nvFuser may reuse a square's registers for its own transpose, which overwrites what is yet to be read.
-        if not crossed or not _is_aliased(fd.fusion.print_kernel(compiling), crossed):
-            return Scheduled(fusion, fd, launching, compiling, SchedulerType.inner_persistent, fast_math)
-    return None
+    crossed: list[Any] = []
+    fd = scheduled_definition(fusion, functools.partial(_schedule, fusion, crossed))
+    if crossed and not _is_safe(fd, compiling, crossed):
+        fd = scheduled_definition(fusion, functools.partial(_schedule, fusion, None))
+    return Scheduled(fusion, fd, launching, compiling, SchedulerType.inner_persistent, fast_math)
 
 
-def _is_aliased(source: str, tensors: list[Any]) -> bool:
-    names = {str(tensor).partition("_")[0] for tensor in tensors}
-    aliases = [line.replace(";", "").split() for line in source.splitlines() if line.lstrip().startswith("auto& ")]
-    return any(names.intersection(words) for words in aliases)
+def _is_safe(fd: Any, compiling: Any, crossed: list[Any]) -> bool:
+    """nvFuser may reuse a square's registers for its own transpose, which overwrites what is yet to be read."""
+    try:
+        lines = fd.fusion.print_kernel(compiling).replace(";", "").splitlines()
+    except RuntimeError:
+        return False
+    names = {str(tensor).partition("_")[0] for tensor in crossed}
+    return not any(names.intersection(line.split()) for line in lines if line.lstrip().startswith("auto& "))
 
 
 def _schedule(fusion: Fusion, crossed: list[Any] | None, tensors: Tensors) -> None:

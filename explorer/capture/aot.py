@@ -124,7 +124,6 @@ class AotTrace:
         returned = len(forward.outputs) if self.returned is None else self.returned
         has_tokens = len(forward.inputs) != len(self._positions)
         has_effects = returned != output_count or has_tokens
-        plain = None if has_effects else Plain.of(graphs, returned)
 
         written = written_inputs(forward.module.graph)
         inputs = {input_position(node): node for node in forward.inputs}
@@ -140,8 +139,11 @@ class AotTrace:
         if "backward" in graphs:
             changing = {inputs[at] for at in written} | (self._buffers(forward) - self._saved_by_eager(forward))
             mark_copied_when_saved(forward.module.graph, returned, changing)
-        elif written and not (has_tokens or seen.restrides or seen.returns_written):
+        is_simple = not (has_tokens or seen.restrides or seen.returns_written)
+        if written and is_simple and ("backward" not in graphs or seen.need_grad.isdisjoint(written)):
             write_back = WriteBack(forward, written, in_place)
+        only_writes = write_back and returned == output_count + len(written)
+        plain = Plain.of(graphs, len(written), returned) if only_writes or not has_effects else None
 
         views = seen.views_returned if self._backward and "backward" not in graphs else {}
         finish = Finish(self._merger, seen.inputs_returned, views) if self._merger or views else None

@@ -1,4 +1,4 @@
-"""A light autograd function for the common graph, which mutates nothing and returns only new tensors.
+"""A light autograd function for the common graph, which returns only new tensors and writes at most to buffers.
 
 AOT Autograd's own runtime handles every case, and costs more than a small step's kernels.
 """
@@ -26,11 +26,12 @@ class Plain:
     constant: tuple[int, ...]  # the other outputs
 
     @classmethod
-    def of(cls, graphs: Mapping[str, Graph], returned: int) -> Plain | None:
+    def of(cls, graphs: Mapping[str, Graph], written: int, returned: int) -> Plain | None:
+        """Forward returns the `written` inputs' new values first, and the user's outputs up to `returned`."""
         if "backward" not in graphs:
             return None
         forward, backward = graphs["forward"], graphs["backward"]
-        results = forward.outputs[:returned]
+        results, returned = forward.outputs[written:returned], returned - written
         if len(set(results)) < returned or not all(map(_is_new_tensor, results)):
             return None
         tangents = backward.inputs[len(forward.saved) :]

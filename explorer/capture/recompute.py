@@ -35,6 +35,8 @@ def save_less(joint: fx.Graph) -> None:
         elif node.target is aten.native_group_norm.default and node.all_input_nodes[0].target is aten.clone.default:
             _recomputed(node.all_input_nodes[0])  # on CUDA it copies a channels_last input
     _for_convolutions(joint)
+    for node in joint.find_nodes(op="call_function", target=aten.convolution.default):
+        _without_bias(node)
 
 
 def _for_cross_entropy(log_softmax: fx.Node) -> None:
@@ -111,6 +113,31 @@ def _for_convolutions(joint: fx.Graph) -> None:
                     if node.target is aten.convolution.default:
                         copies[operand].meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
                 node.replace_input_with(operand, copies[operand])
+
+
+def _without_bias(convolution: fx.Node) -> None:
+    """cuDNN leaves the bias and its gradient to kernels of their own. Spelled out, they join their neighbours."""
+    _, weight, bias, *settings = convolution.args
+    result = convolution.meta["val"]
+    is_cudnns = result.is_cuda and (settings[-1] == 1 or _is_channels_last(convolution))
+    if bias is None or not is_cudnns or result.numel() < MANY_ELEMENTS or "recompute" in convolution.meta:
+        return
+    graph, users = convolution.graph, list(convolution.users)
+    with graph.inserting_before(convolution.next):
+        spread = _call(convolution, aten.view.default, bias, [-1] + [1] * (result.ndim - 2))
+        total = _call(convolution, aten.add.Tensor, convolution, spread)
+    if specs_of(total) != specs_of(convolution):
+        return
+    convolution.update_arg(2, None)
+    convolution.replace_all_uses_with(total, users.__contains__)
+    for backward in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+        for item in [user for user in backward.users if user.args[1] == 2 and backward.args[2] is weight]:
+            with graph.inserting_before(backward):
+                summed = _call(backward, aten.sum.dim_IntList, backward.args[0], [0, *range(2, result.ndim)])
+            item.replace_all_uses_with(summed)
+            graph.erase_node(item)
+            backward.update_arg(len(backward.args) - 1, [*backward.args[-1][:2], False])
+            backward.meta["val"] = (*backward.meta["val"][:2], None)
 
 
 def _is_channels_last(node: fx.Node) -> bool:

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class Switch:
 
 
 class WriteBack:
-    """Stores the new values that a graph with no backward returns first, in one call for each kind of tensor."""
+    """Stores the new values that a forward graph returns first, in one call for each kind of tensor."""
 
     def __init__(self, forward: Graph, written: Sequence[int], in_place: Container[int]) -> None:
         self._count = len(written)
@@ -101,6 +102,8 @@ class Runtime:
             if self.finish:
                 outputs: Sequence[torch.Tensor] = self.finish.run(tensors, lambda given: self._run(given, runners))
             elif self.plain and not any_autocast():
+                if self.write_back:
+                    runners = {**runners, "forward": partial(self.write_back.run, forward=runners["forward"])}
                 outputs = apply_plain((self.plain, runners), *tensors)
             else:
                 outputs = self._run(tensors, runners)

@@ -145,6 +145,9 @@ class CompiledPartition:
 
         native = executor if isinstance(executor, NativeExecutor) else None
 
+        def eager(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+            return self.eager(*tensors)
+
         def ready(kernel: Kernel) -> Kernel:
             with random_state_kept(recipe.device):
                 kernel = replace(kernel, run=conforming(kernel.run, inputs, recipe.output_specs))
@@ -155,12 +158,12 @@ class CompiledPartition:
                 outcome.kernel = ready(ahead.kernel) if ahead else None
             with random_state_kept(recipe.device):
                 outcome.kernel = outcome.kernel or ready(executor.build(recipe, inputs, options))
-            rescue = native and not options.tune and is_slow(recipe, inputs, outcome.kernel) and native.rescue
+            rescue = native and not options.tune and is_slow(recipe, inputs, outcome.kernel, eager) and native.rescue
             if options.tune or rescue:
                 contest = Contest(recipe, inputs, outcome.kernel, ready, is_rescue=bool(rescue))
                 if search := rescue or executor.search:
                     search(recipe, inputs, options, contest.trial)
-                outcome.kernel, outcome.tuning = contest.winner(lambda tensors: self.eager(*tensors))
+                outcome.kernel, outcome.tuning = contest.winner(eager)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

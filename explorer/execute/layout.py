@@ -10,6 +10,7 @@ from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import is_tensor_view
 
 VECTOR_BYTES = 16  # the most that a GPU's thread loads at once
+MAX_VECTOR = 8  # elements
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 

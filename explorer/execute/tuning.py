@@ -27,15 +27,16 @@ def random_state_kept(device: torch.device) -> AbstractContextManager[None]:
     return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
 
 
-def is_slow(recipe: Recipe, inputs: Sequence[torch.Tensor], kernel: Kernel) -> bool:
-    """Whether it takes several times as long as moving its inputs and outputs would."""
+def is_slow(recipe: Recipe, inputs: Sequence[torch.Tensor], kernel: Kernel, eager: Run) -> bool:
+    """Whether it takes several times as long as moving its inputs and outputs would, and is not well ahead of eager."""
     if recipe.moved_bytes < 2**20:
         return False
     card = torch.cuda.get_device_properties(recipe.device)
     floor = recipe.moved_bytes / (card.memory_clock_rate * 1e3 * card.memory_bus_width / 4)  # two transfers a cycle
+    timer = GpuTimer(recipe.device)
     with random_state_kept(recipe.device):
-        seconds, _ = GpuTimer(recipe.device).seconds(lambda: kernel.run(inputs), repeats=3)
-    return seconds > max(_SLOW * floor, _SLOW_SECONDS)
+        seconds, _ = timer.seconds(lambda: kernel.run(inputs), repeats=3)
+        return seconds > max(_SLOW * floor, _SLOW_SECONDS) and 2 * seconds > timer.seconds(lambda: eager(inputs), 3)[0]
 
 
 class Contest:

@@ -56,7 +56,7 @@ KINDS = {
     "short rows": (lambda x, w: F.rms_norm(x, (64,), w), (plain(9, 197, 64), plain(64)), (1, 2)),
     "windows": (windows, (plain(10, 196, 96), plain(96)), (1, 2)),
     "rows across memory": (lambda x, y: (x + y.mT).softmax(-1), (plain(3, 72, 40), plain(3, 40, 72)), (1, 1)),
-    "bias": (lambda x, b: F.gelu(x + b), (plain(1000, 520), plain(520)), (0, 2)),
+    "bias": (lambda x, b: (x + b).square(), (plain(1000, 520), plain(520)), (0, 2)),
     "vocabulary": (lambda x: (x / 30).tanh().log_softmax(-1), (plain(5, 9000),), (1, 1)),
     "cross entropy": (entropy, (plain(70, 9000), classes(70, 9000)), (3, 1)),
     "odd vocabulary": (entropy, (plain(70, 5027), classes(70, 5027)), (3, 1)),

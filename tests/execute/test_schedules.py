@@ -15,7 +15,7 @@ from explorer.execute.nvfuser.fusion import with_loads_cached
 from explorer.execute.nvfuser.rewrites import arrangements as arranging
 from explorer.execute.nvfuser.schedules import candidates as schedules
 from explorer.execute.nvfuser.schedules.candidates import variations
-from explorer.execute.nvfuser.schedules.rows import by_rows, thread_counts
+from explorer.execute.nvfuser.schedules.nests import as_loops
 from explorer.execute.nvfuser.schedules.tiles import tile_widths, tiled
 from explorer.primitives.table import run_in_torch
 
@@ -59,34 +59,19 @@ def only_fusion(fn, shape, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "counts"),
+    ("shape", "dtype", "across", "is_streamed"),
     [
-        ((4, 1024), torch.bfloat16, [32, 64]),
-        ((4, 3, 4096), torch.bfloat16, [128, 256]),
-        ((4, 768), torch.float32, [64, 96]),
-        ((4, 32768), torch.bfloat16, [1024, 2048]),
-        ((4, 256), torch.bfloat16, []),
-        ((4, 1023), torch.bfloat16, []),
+        ((1024, 1024), torch.bfloat16, 32, False),
+        ((256, 3, 4096), torch.bfloat16, 128, False),
+        ((1024, 768), torch.float32, 64, False),
+        ((4096, 64), torch.bfloat16, 4, False),
+        ((8, 32768), torch.bfloat16, 1024, False),
+        ((8, 50304), torch.bfloat16, 416, True),
     ],
 )
-def test_threads_for_a_row(shape, dtype, counts):
-    assert thread_counts(only_fusion(ALONG_ROWS["layer norm"], shape, dtype)) == counts
-
-
-NOT_BY_ROWS = {
-    **OTHERS,
-    "row sums that become a row": lambda x, y: x - y.sum(-1),
-    "a factor for rows and columns": lambda x, y: (x * (w := y[0] * 2) * w[:, None]).softmax(-1),
-    "two tensors that share only a row sum": lambda x, y: x * y.sum(-1, keepdim=True),
-    "an output that no row leads to": lambda x, y: ((x * (scale := y[0, 0].exp())).softmax(-1), y[:, 0] * scale),
-    "a repeated row": lambda x, y: y[0].expand(x.shape).softmax(-1),
-    "columns in memory": lambda x, y: (x.mT + y).softmax(-1),
-}
-
-
-@pytest.mark.parametrize("name", NOT_BY_ROWS)
-def test_rows_are_not_tried_elsewhere(name):
-    assert thread_counts(only_fusion(NOT_BY_ROWS[name], (1024, 1024))) == []
+def test_threads_for_a_row(shape, dtype, across, is_streamed):
+    tiling = only_fusion(ALONG_ROWS["layer norm"], shape, dtype).loops.tiling
+    assert (tiling.across, tiling.is_streamed) == (across, is_streamed)
 
 
 @pytest.mark.parametrize(
@@ -138,8 +123,7 @@ def test_random_programs_by_rows(seed, monkeypatch):
         for tensor in inputs:
             tensor.normal_()
         torch.testing.assert_close(fused(*inputs), fn(*inputs), rtol=1e-4, atol=1e-4)
-    if inputs[0].shape[-1] <= 4096:
-        assert "CacheOp::Streaming" not in fused.partitions[0].cuda_source()
+    assert "CacheOp::Streaming" not in fused.partitions[0].cuda_source()
 
 
 @pytest.mark.gpu
@@ -147,7 +131,7 @@ def test_nvfusers_schedule_stands_in_if_ours_fails(monkeypatch):
     def fail(*_):
         raise RuntimeError
 
-    monkeypatch.setattr(schedules, "by_rows", fail)
+    monkeypatch.setattr(schedules, "as_loops", fail)
     x = torch.randn(4099, 1024, device="cuda")
     fused = explorer.capture(lambda x: (x * 2).softmax(-1), x).partition().compile("nvfuser", strict=True)
     torch.testing.assert_close(fused(x), (x * 2).softmax(-1))
@@ -168,11 +152,12 @@ def test_cached_loads_give_a_real_definition(name):
 @pytest.mark.parametrize("name", ALONG_ROWS | OTHERS)
 def test_every_variation_is_right(name, shape, dtype, monkeypatch):
     monkeypatch.setattr(arranging, "LARGE_BYTES", 0)
+    monkeypatch.setattr(arranging, "in_loops", lambda recipe: None)
     arrangement, inputs = arranged((ALONG_ROWS | OTHERS)[name], *(torch.randn(shape).to("cuda", dtype) for _ in "xy"))
     (fusion,) = arrangement.fusions
     # Other settings for nvFuser's schedulers need not fit.
     ours = [variation for variation in variations(fusion, False) if "scheduler with" not in variation.label]
-    assert any("for each row" in variation.label for variation in ours) == (name in ALONG_ROWS)
+    assert ours or name == "column sums"
     for variation in ours:
         kernel = assembled(replace(arrangement, fusions=[variation.fusion]), [variation.make()], "")
         for _ in range(3):  # the later launches take a shorter way
@@ -188,7 +173,7 @@ def test_a_fixed_schedule_takes_a_misaligned_input_later():
     flat = torch.randn(256 * 1024 + 1, device="cuda")
     aligned, shifted = flat[:-1].view(256, 1024), flat[1:].view(256, 1024)
     for fn, make in (
-        (lambda x: (x * 2).softmax(-1), lambda fusion: by_rows(fusion, False, 64)),
+        (lambda x: (x * 2).softmax(-1), lambda fusion: as_loops(fusion, False)),
         (lambda x: (x * 2).t().contiguous(), lambda fusion: tiled(fusion, False)),
     ):
         arrangement, _ = arranged(fn, aligned)

@@ -45,18 +45,22 @@ def first_that_compiles(recipe: Recipe, options: Options, attempt: Callable[[Ker
 
 def _defaults(recipe: Recipe, options: Options) -> Iterator[tuple[Arrangement, Callable[[], _Compiled]]]:
     """Each arrangement with our own schedules where they are known to win, and then with nvFuser's."""
-
-    def compiled(fusions: Sequence[Fusion], ours: Sequence[Variation | None]) -> _Compiled:
-        return [
-            (own and own.make()) or CompiledFusion(fusion, options.fast_math)
-            for fusion, own in zip(fusions, ours, strict=True)
-        ]
-
     for arrangement in chain(arrangements(recipe), map(last_resort, [recipe])):
-        ours = [known_to_win(fusion, options.fast_math) for fusion in arrangement.fusions]
-        if any(ours):
-            yield arrangement, partial(compiled, arrangement.fusions, ours)
-        yield arrangement, partial(compiled, arrangement.fusions, [None] * len(ours))
+        has_ours = any(known_to_win(fusion, options.fast_math) for fusion in arrangement.fusions)
+        for ours in dict.fromkeys((has_ours, False)):
+            yield arrangement, partial(_compiled, arrangement, options, ours=ours)
+
+
+def _compiled(arrangement: Arrangement, options: Options, *, ours: bool) -> _Compiled:
+    def compiled(fusion: Fusion) -> CompiledFusion | Scheduled:
+        own = known_to_win(fusion, options.fast_math) if ours else None
+        return (own and own.make()) or CompiledFusion(fusion, options.fast_math)
+
+    return list(map(compiled, arrangement.fusions))
+
+
+def _with_ours(arrangement: Arrangement, options: Options) -> Kernel:
+    return assembled(arrangement, _compiled(arrangement, options, ours=True), arrangement.label)
 
 
 def search(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options, trial: Trial) -> None:
@@ -65,6 +69,9 @@ def search(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options, tri
         return  # the launch sets the pace, and no schedule shortens it
     tried = []
     for arrangement in arrangements(simplified(recipe)):
+        if any(fusion.loops for fusion in arrangement.fusions):
+            trial(partial(_with_ours, arrangement, options))
+            continue
         label = f"nvFuser's schedule for {arrangement.label}"
         usual = [
             Variation("", fusion, cache(partial(CompiledFusion, fusion, options.fast_math)))

@@ -64,7 +64,9 @@ class Arrangement:
 def definition_source(fusion: Fusion, name: str) -> str:
     recipe = fusion.recipe
     names = [Code(f"t{number}") for number in range(len(recipe.specs))]
-    lines = [f"{name} = {_input(spec)}" for name, spec in zip(names, recipe.inputs, strict=False)]
+    lines = [
+        f"{name} = {_input(spec, _open_dimension(fusion))}" for name, spec in zip(names, recipe.inputs, strict=False)
+    ]
     reducers: dict[int, set[str]] = {}
     for step in recipe.steps:
         if PRIMITIVES[step.primitive].is_reduction:
@@ -146,7 +148,16 @@ def _ranks(spec: TensorSpec) -> list[int]:
     return [inner_first.index(dim) for dim in range(len(spec.shape))]
 
 
-def _input(spec: TensorSpec) -> Code:
+def _open_dimension(fusion: Fusion) -> int | None:
+    """nvFuser unrolls every loop whose length it knows. A long one then takes a minute to compile, and runs slower."""
+    if not (loops := fusion.loops):
+        return None
+    if loops.tiling.is_streamed:
+        return loops.outer + loops.strip if max(spec.shape[-1] for spec in fusion.recipe.inputs) > 2**16 else None
+    return loops.outer if loops.tiling.vectors and not loops.tiling.steps else None
+
+
+def _input(spec: TensorSpec, open_dimension: int | None = None) -> Code:
     spec = spec.packed() if spec.dtype in NARROW_INTEGERS else spec  # it is widened into a new tensor
     contiguity: list[bool | None] = []
     packed_stride = 1
@@ -155,4 +166,5 @@ def _input(spec: TensorSpec) -> Code:
         is_broadcast = size == 1 or stride == 0
         contiguity.insert(0, None if is_broadcast else stride == packed_stride)
         packed_stride = packed_stride if is_broadcast else size * stride
-    return call("fd.define_tensor", list(spec.shape), contiguity, data_type(spec.dtype), stride_order=_ranks(spec))
+    sizes = [-1 if dim == open_dimension and size > 1 else size for dim, size in enumerate(spec.shape)]
+    return call("fd.define_tensor", sizes, contiguity, data_type(spec.dtype), stride_order=_ranks(spec))

@@ -60,3 +60,14 @@ def strides_along(dimensions: Iterable[tuple[Sequence[Axis], int]]) -> dict[Axis
 
 def refreshed(strides: Strides) -> dict[Axis, int]:
     return strides_along(([axis], stride) for axis, stride in strides.items())
+
+
+def merged(axes: Sequence[Axis], walks: Sequence[Strides]) -> list[list[Axis]]:
+    """As dimensions, each of neighbouring axes that no walk tells apart."""
+    dimensions: list[list[Axis]] = []
+    for axis in axes:
+        if dimensions and all(walk.get(dimensions[-1][-1], 0) == walk.get(axis, 0) * axis.size for walk in walks):
+            dimensions[-1].append(axis)
+        else:
+            dimensions.append([axis])
+    return dimensions or [[]]

@@ -12,8 +12,8 @@ import torch
 from explorer.execute.builder import Builder
 from explorer.execute.nvfuser.fusion import Fusion, Loops, Window
 from explorer.execute.nvfuser.loops.axes import Strides, Unfit, size_of
-from explorer.execute.nvfuser.loops.nests import SMALL_SHARE, Nest, Store, nests
-from explorer.execute.nvfuser.loops.values import LOAD, REGROUPINGS, SLICES, Value, outputs_of, upstream
+from explorer.execute.nvfuser.loops.nests import SMALL_SHARE, Nest, nests
+from explorer.execute.nvfuser.loops.values import LOAD, REGROUPINGS, SLICES, Store, Value, outputs_of, upstream
 from explorer.execute.nvfuser.rewrites.passes import part_of
 from explorer.graph.recipe import LOOKUPS, Recipe, Ref, Step
 from explorer.graph.spec import TensorSpec
@@ -54,7 +54,9 @@ def _stages(recipe: Recipe) -> tuple[list[Fusion], Fusion, list[Fusion]]:
     given = {ref for number, step in recipe.numbered() if number in late for ref in step.refs}.union(recipe.outputs)
     # What needs no reduction is left to the stage that uses it.
     targets = sorted(ref for ref in given - late - early - inputs if ref in reduced or ref in recipe.outputs)
-    if not targets:
+    is_mostly_cut = any(recipe.specs[ref].numel * SMALL_SHARE > largest for ref in early | late)
+    has_rows = any(PRIMITIVES[s.primitive].is_reduction and s.args[1] == (len(s.spec.shape),) for s in recipe.steps)
+    if not targets or (is_mostly_cut and reduced and not has_rows):  # nvFuser joins a cat to a sum over columns
         raise Unfit
     ends = [ref for ref in recipe.outputs if ref in late]
     core = part_of(recipe, inputs | early, targets)
@@ -127,6 +129,6 @@ def _emitted(builder: Builder, nest: Nest, value: Value, args: list[Any], spec: 
             raise Unfit
         line = builder.emit("iota", *args, like=spec, shape=spec.shape[-1:])
         return builder.emit("broadcast_in_dim", line, (len(dimensions) - 1,), like=spec)
-    if PRIMITIVES[value.primitive].is_random and len(value.axes) < sum(map(len, dimensions)):
+    if value.is_random and len(value.axes) < sum(map(len, dimensions)):
         raise Unfit  # each repeat would be drawn anew
     return builder.emit(value.primitive, *args, like=spec)

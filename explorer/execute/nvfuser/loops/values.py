@@ -28,7 +28,7 @@ LOAD = "load"
 RESHAPES = ("view", "view_of", "squeeze")
 REGROUPINGS = (*RESHAPES, "transpose", "broadcast_in_dim")
 SLICES = ("slice", "strided_slice")
-_MIXED_ROW = 1024  # up to this length a row is kept together, though only some tensors run along it
+_CROSSED_ROW = 1024
 
 _Dimensions = list[tuple[Axis, ...]]
 
@@ -42,6 +42,7 @@ class Value:
     dtype: torch.dtype
     steps: Strides = field(default_factory=dict)  # for a load, an iota or a random draw
     reduces: Iterable[Axis] = ()
+    is_row: bool = False  # a reduction that threads do side by side, and can then use. Otherwise it runs down columns
 
     def __post_init__(self) -> None:
         self._axes = {axis for each in self.operands for axis in each.axes}.union(self.strides) - self.over
@@ -63,6 +64,10 @@ class Value:
         return [arg for arg in self.args if isinstance(arg, Value)]
 
     @property
+    def is_random(self) -> bool:
+        return self.primitive != LOAD and PRIMITIVES[self.primitive].is_random
+
+    @property
     def nbytes(self) -> int:
         return size_of(self.axes) * self.dtype.itemsize
 
@@ -71,6 +76,17 @@ class Value:
         """A load's axes, outermost first."""
         strides = self.strides
         return sorted(strides, key=lambda axis: -strides[axis])
+
+
+@dataclass(frozen=True)
+class Store:
+    value: Value
+    target: int  # a value of the partition, or a number past those for one that only later kernels read
+    steps: Strides
+
+    @property
+    def strides(self) -> dict[Axis, int]:
+        return refreshed(self.steps)
 
 
 def upstream(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
@@ -94,15 +110,17 @@ def largest_loads(values: Iterable[Value]) -> list[Value]:
     return sorted((load for load in loads if size_of(load.axes) == most > 1), key=lambda load: -load.nbytes)
 
 
-def is_along_rows(operand: Value, over: frozenset[Axis]) -> bool:
-    """Whether a reduction runs along memory. If not, it runs across it, down columns."""
-    orders = [load.order for load in largest_loads([operand])]
+def _is_along_rows(operand: Value, over: frozenset[Axis], *, is_last: bool) -> bool:
+    """A short last dimension is kept together, as a norm needs, even where it lies across memory."""
+    loads = [load for load in largest_loads([operand]) if load.axes == operand.axes]
+    loads = loads or [each for each in upstream([operand]) if each.primitive == LOAD and each.axes >= operand.axes]
+    orders = [[axis for axis in load.order if axis in operand.axes] for load in loads]
     along = [order for order in orders if order[-1] in over]
     if not orders or not over <= operand.axes:
         raise Unfit
-    if len(along) < len(orders) and (not along or size_of(over) > _MIXED_ROW):
+    if len(along) < len(orders) and not (is_last and size_of(over) <= _CROSSED_ROW):
         return False
-    if not over.issuperset(along[0][-len(over) :]):
+    if along and not over.issuperset(along[0][-len(over) :]):
         raise Unfit
     return True
 
@@ -122,13 +140,19 @@ def outputs_of(fusion: Fusion) -> list[tuple[Value, Strides]]:
             strides = strides_along(zip(axes, view.stride(), strict=True))
             values[ref] = Value(LOAD, (fusion.reads[source].source, view.storage_offset()), spec.dtype, strides)
         else:
-            values[ref] = _computed(recipe, recipe.steps[ref - len(recipe.inputs)], values, dimensions, axes)
-    outputs = []
+            values[ref] = _computed(recipe.steps[ref - len(recipe.inputs)], values, dimensions, axes)
+    outputs: list[tuple[Value, Strides]] = []
     for ref, spec in zip(recipe.outputs, recipe.output_specs, strict=True):
-        outputs.append((values[ref], strides_along(zip(dimensions[ref], spec.packed().stride, strict=True))))
-        if values[ref].axes != set(outputs[-1][1]):
-            raise Unfit  # nvFuser would not write the repeats
-    return outputs  # type: ignore[return-value]
+        strides = strides_along(zip(dimensions[ref], spec.packed().stride, strict=True))
+        outputs.append((repeated(values[ref], strides), strides))
+    return outputs
+
+
+def repeated(value: Value, along: Strides) -> Value:
+    """Varying along these axes too, since nvFuser would not write the repeats of a broadcast."""
+    if value.axes.issuperset(along):
+        return value
+    return Value("where", (Value("full", (True,), torch.bool, along), value, value), value.dtype)
 
 
 def _loads(recipe: Recipe) -> dict[int, tuple[int, torch.Tensor]]:
@@ -175,9 +199,7 @@ def _dimensions(recipe: Recipe, loads: Iterable[int]) -> list[_Dimensions]:
     return found
 
 
-def _computed(
-    recipe: Recipe, step: Step, values: dict[int, Any], dimensions: list[_Dimensions], axes: list[list[Axis]]
-) -> Any:
+def _computed(step: Step, values: dict[int, Any], dimensions: list[_Dimensions], axes: list[list[Axis]]) -> Any:
     row, dtype = PRIMITIVES[step.primitive], step.spec.dtype
     args = tuple(values[arg] if type(arg) is Ref else arg for arg in step.args)
     if step.primitive in (*REGROUPINGS, "clone"):
@@ -190,13 +212,14 @@ def _computed(
     over = frozenset(current(axis for dim in step.args[1] for axis in dimensions[step.args[0]][dim]))
     if not over or not dtype.is_floating_point:
         raise Unfit
+    is_row = _is_along_rows(args[0], over, is_last=step.args[1] == (len(step.spec.shape),))
     if step.primitive in ("var", "var_mean"):
-        pair = _variance_and_mean(args[0], over, args[2])
+        pair = _variance_and_mean(args[0], over, args[2], is_row=is_row)
         return pair[0] if step.primitive == "var" else pair
-    return Value(step.primitive, args[:1], dtype, reduces=over)
+    return Value(step.primitive, args[:1], dtype, reduces=over, is_row=is_row)
 
 
-def _variance_and_mean(x: Value, over: frozenset[Axis], correction: float) -> tuple[Value, Value]:
+def _variance_and_mean(x: Value, over: frozenset[Axis], correction: float, *, is_row: bool) -> tuple[Value, Value]:
     """A row is at hand for a second sum. A column is read once, less its first element, or squares would cancel."""
     count = size_of(over)
 
@@ -204,7 +227,7 @@ def _variance_and_mean(x: Value, over: frozenset[Axis], correction: float) -> tu
         return Value(primitive, args, x.dtype)
 
     def mean_of(value: Value, divisor: float = count) -> Value:
-        return op("mul", Value("sum", (value,), x.dtype, reduces=over), 1 / divisor)
+        return op("mul", Value("sum", (value,), x.dtype, reduces=over, is_row=is_row), 1 / divisor)
 
     @functools.lru_cache(None, typed=True)
     def first(value: Any) -> Any:
@@ -215,7 +238,7 @@ def _variance_and_mean(x: Value, over: frozenset[Axis], correction: float) -> tu
         strides = {axis: stride for axis, stride in value.strides.items() if axis not in over}
         return Value(value.primitive, tuple(map(first, value.args)), value.dtype, strides)
 
-    if is_along_rows(x, over):
+    if is_row:
         centred = op("sub", x, mean := mean_of(x))
         return mean_of(op("mul", centred, centred), count - correction), mean
     mean = mean_of(centred := op("sub", x, first(x)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.fusion import Fusion, with_outputs_copied, with_views_as_strides
 from explorer.execute.nvfuser.loops.fusions import in_loops
 from explorer.execute.nvfuser.rewrites.cat import written_in_parts
@@ -13,12 +14,8 @@ from explorer.execute.nvfuser.rewrites.picks import with_picks_as_lookups
 from explorer.execute.nvfuser.rewrites.reductions import (
     ON_CHIP_ELEMENTS,
     in_two_steps,
-    in_two_steps_over_columns,
     long_sides,
-    normalizes_columns,
-    normalizes_in_groups,
     row_length_beside_columns,
-    with_plain_sums,
     with_safe_reductions,
 )
 from explorer.execute.nvfuser.rewrites.views import with_views_at_inputs, without_last_reshapes, without_reshapes
@@ -52,22 +49,14 @@ def last_resort(recipe: Recipe) -> Arrangement:
 
 def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
     large = is_large(recipe)
-    reduces = any(PRIMITIVES[step.primitive].is_reduction for step in recipe.steps)
-    if large and reduces and (looped := _as_loops(recipe)):
+    looped = _as_loops(recipe) if recipe.moved_bytes * 8 >= LARGE_BYTES and _suits_loops(recipe) else None
+    if looped and not _is_bias_gradient(recipe):
         yield looped
     if large and (sides := long_sides(recipe)):
         has_short_rows = sides[1] < LONG_ROW
         for outer_first in (has_short_rows, not has_short_rows):
             label = f"passes, {'outer' if outer_first else 'inner'} dimensions first"
             yield _in_passes(in_two_steps(recipe, outer_first=outer_first), label)
-    if normalizes_in_groups(recipe):
-        yield _in_passes(with_plain_sums(recipe), "passes of plain sums")
-        yield _in_passes(recipe, "a pass for each reduction")
-    elif large and normalizes_columns(recipe):
-        yield _in_passes(with_plain_sums(recipe), "passes of plain sums")
-        for outer_first in (True, False):
-            label = f"passes, {'outer' if outer_first else 'inner'} dimensions first"
-            yield _in_passes(in_two_steps_over_columns(recipe, outer_first=outer_first), label)
     row = row_length_beside_columns(recipe) if large else None
     if row and row > ON_CHIP_ELEMENTS // 2:  # one kernel for both would spill its registers
         yield _in_passes(recipe, "a pass for each reduction")
@@ -77,12 +66,29 @@ def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
     if large and (parts := written_in_parts(with_views_as_strides(whole))):
         yield Arrangement(recipe, [parts], "the parts of a cat written in place")
     yield Arrangement(recipe, [_plain(whole)], "one fusion")
+    yield from [looped] if looped else []
     yield Arrangement(recipe, [whole], "one fusion, with its views inside")
     # nvFuser cannot join slices of an expanded dimension.
     sliced = replace(whole, recipe=with_views_at_inputs(recipe, "slice"))
     yield Arrangement(recipe, [_plain(sliced)], "one fusion, sliced first")
     # nvFuser's normalization schedulers have gaps, such as long rows of odd length, that plain reductions do not.
     yield _in_passes(recipe, "a pass for each reduction")
+
+
+def _suits_loops(recipe: Recipe) -> bool:
+    """If it reduces, or repeats its inputs, which nvFuser would leave for torch to copy."""
+    repeats = any(step.primitive == "broadcast_in_dim" for step in recipe.steps) and max(
+        spec.numel for spec in recipe.output_specs
+    ) > max((spec.numel for spec in recipe.inputs), default=0)
+    return repeats or any(PRIMITIVES[step.primitive].is_reduction for step in recipe.steps)
+
+
+def _is_bias_gradient(recipe: Recipe) -> bool:
+    """Of a smooth activation, in rows. That is bound by arithmetic, and nvFuser's schedule keeps more threads busy."""
+    sums = [step for step in recipe.steps if PRIMITIVES[step.primitive].is_reduction]
+    is_leading = len(sums) == 1 and len(sums[0].spec.shape) == 1 and sums[0].args[1][-1:] == (len(sums[0].args[1]) - 1,)
+    is_plain = all(dimension_order(spec) == list(range(len(spec.shape))) for spec in recipe.boundary_specs)
+    return is_leading and is_plain and any(step.primitive in ("erf", "tanh", "exp") for step in recipe.steps)
 
 
 def _as_loops(recipe: Recipe) -> Arrangement | None:

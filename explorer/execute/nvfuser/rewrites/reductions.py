@@ -14,7 +14,6 @@ from explorer.graph.spec import TensorSpec
 from explorer.primitives.table import PRIMITIVES
 
 ON_CHIP_ELEMENTS = 32_768  # up to here, nvFuser holds a reduction's operands on chip and reads them once
-LONG_COLUMN = 1024  # a block can hold shorter ones
 ONE_THREADS_RUN = 16  # the most that nvFuser gives one thread along x
 MIN_FIRST_STEP = 16  # elements reduced by the first step: with fewer, its result is large
 _Sides = tuple[tuple[int, ...], tuple[int, ...]]
@@ -30,41 +29,12 @@ def long_sides(recipe: Recipe) -> tuple[int, int] | None:
     return None
 
 
-def normalizes_columns(recipe: Recipe) -> bool:
-    """As batch norm does in channels_last. nvFuser would hold the input on chip across the whole grid."""
-    return any(_is_over_columns(step, recipe) and _is_spread_again(recipe, ref) for ref, step in recipe.numbered())
-
-
-def normalizes_in_groups(recipe: Recipe) -> bool:
-    """Whether a reduction's result is reduced again and then spread over the first one's operand, as in group norm."""
-    reductions = [(ref, step) for ref, step in recipe.numbered() if PRIMITIVES[step.primitive].is_reduction]
-    return any(
-        _is_spread_again(recipe, second, recipe.specs[first.args[0]].numel)
-        for second, step in reductions
-        for ref, first in reductions
-        if recipe.specs[step.args[0]].numel == first.spec.numel > step.spec.numel and ref in recipe.needed_by([second])
-    )
-
-
 def row_length_beside_columns(recipe: Recipe) -> int | None:
     """If it sums both rows and columns, as a norm's backward does for its input and for its weight."""
     sums = [step for step in recipe.steps if step.primitive == "sum" and step.args[1]]
     rows = [step for step in sums if step.args[1] == (len(step.spec.shape),) and step.spec.shape]
     has_columns = any(step.spec.shape and step not in rows for step in sums)
     return max(recipe.specs[step.args[0]].shape[-1] for step in rows) if rows and has_columns else None
-
-
-def _is_over_columns(step: Step, recipe: Recipe) -> bool:
-    if step.primitive not in ("sum", "var_mean") or not step.args[1] or step.spec.numel == 1:
-        return False
-    operand = _laid_out(recipe, step.args[0])
-    return operand.numel >= LONG_COLUMN * step.spec.numel and _order_in_memory(operand)[-1] not in step.args[1]
-
-
-def _is_spread_again(recipe: Recipe, reduction: int, size: int | None = None) -> bool:
-    """Whether a value as large as the reduction's operand follows from it."""
-    size = size or recipe.specs[recipe.steps[reduction - len(recipe.inputs)].args[0]].numel
-    return reduction in recipe.needed_by(ref for ref, step in recipe.numbered() if step.spec.numel >= size)
 
 
 def _laid_out(recipe: Recipe, ref: int) -> TensorSpec:
@@ -78,29 +48,12 @@ def _order_in_memory(spec: TensorSpec) -> list[int]:
     return [dim for dim in dimension_order(spec) if spec.shape[dim] > 1]
 
 
-def with_plain_sums(recipe: Recipe) -> Recipe:
-    def rule(builder: Builder, step: Step) -> tuple[Ref, ...] | None:
-        return None if step.args[2] else _by_sums(builder, *step.args[:2])
-
-    return _replacing(recipe, ("var_mean",), rule)
-
-
-def in_two_steps_over_columns(recipe: Recipe, *, outer_first: bool) -> Recipe:
-    def sides(step: Step, operand: TensorSpec) -> _Sides | None:
-        dims = step.args[1]
-        return (dims[:1], dims[1:]) if len(dims) > 1 else None
-
-    return in_two_steps(recipe, outer_first=outer_first, sides_of=sides)
-
-
-def in_two_steps(
-    recipe: Recipe, *, outer_first: bool, sides_of: Callable[[Step, TensorSpec], _Sides | None] | None = None
-) -> Recipe:
+def in_two_steps(recipe: Recipe, *, outer_first: bool) -> Recipe:
     """Reduce on one side of the kept dimensions, and then the small result on the other."""
 
     def rule(builder: Builder, step: Step) -> tuple[Ref, ...] | None:
         x = step.args[0]
-        sides = (sides_of or _around)(step, builder.spec(x))
+        sides = _around(step, builder.spec(x))
         if not sides or math.prod(builder.spec(x).shape[dim] for dim in sides[not outer_first]) < MIN_FIRST_STEP:
             return None
         first = sides[not outer_first]

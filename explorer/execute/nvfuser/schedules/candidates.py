@@ -11,11 +11,8 @@ from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, Scheduled, 
 from explorer.execute.nvfuser.fusion import Fusion, with_loads_cached
 from explorer.execute.nvfuser.rewrites.arrangements import is_large
 from explorer.execute.nvfuser.schedules.nests import as_loops
-from explorer.execute.nvfuser.schedules.rows import by_rows, thread_counts
 from explorer.execute.nvfuser.schedules.tiles import tile_widths, tiled
 
-MAX_DEFAULT_THREADS = 256  # for a row. With more, too few blocks fit on a multiprocessor
-MAX_THREADS = 1024
 _ALL_REGISTERS = 255
 
 
@@ -30,19 +27,16 @@ def known_to_win(fusion: Fusion, fast_math: bool) -> Variation | None:
     """A schedule of ours that needs no trial."""
     if fusion.loops:
         return Variation("its own tiling", fusion, partial(as_loops, fusion, fast_math))
-    return next(_ours(fusion, fast_math, MAX_DEFAULT_THREADS), None) if is_large(fusion.recipe) else None
+    return next(_tilings(fusion, fast_math), None) if is_large(fusion.recipe) else None
 
 
-def _ours(fusion: Fusion, fast_math: bool, most_threads: int) -> Iterator[Variation]:
+def _tilings(fusion: Fusion, fast_math: bool) -> Iterator[Variation]:
     for run_bytes in tile_widths(fusion):
         yield Variation(f"register tiles, {run_bytes} bytes wide", fusion, partial(tiled, fusion, fast_math, run_bytes))
-    for threads in thread_counts(fusion):
-        if threads <= most_threads:
-            yield Variation(f"{threads} threads for each row", fusion, partial(by_rows, fusion, fast_math, threads))
 
 
 def variations(fusion: Fusion, fast_math: bool) -> Iterator[Variation]:
-    yield from _ours(fusion, fast_math, MAX_THREADS)
+    yield from _tilings(fusion, fast_math)
     if not tile_widths(fusion) and (own := _own_choice(fusion)):
         if own[1].name != "reduction":  # that scheduler never looks at how a load is used
             cached = with_loads_cached(fusion)

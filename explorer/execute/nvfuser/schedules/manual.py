@@ -8,13 +8,11 @@ from typing import Any
 
 import torch
 
-from explorer.execute.layout import VECTOR_BYTES
+from explorer.execute.layout import MAX_VECTOR, VECTOR_BYTES
 from explorer.execute.nvfuser.compiled_fusion import definition
 from explorer.execute.nvfuser.fusion import Fusion, with_outputs_copied
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS
-
-MAX_VECTOR = 8  # elements
 
 
 @dataclass(frozen=True)

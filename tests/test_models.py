@@ -5,16 +5,19 @@ import torch
 from comparing import relative_error
 
 import explorer
-from explorer.gallery.models import MODELS
+from explorer.gallery.models import CONVOLUTIONAL, MODELS
 
 pytest.importorskip("transformers")
+BATCH_NORMS = ("resnet50", "regnet")
 SLOW_ON_CPU = [pytest.param(name, marks=[pytest.mark.slow] * (name != "llama")) for name in MODELS]
 
 
 def check_training_step(name, device, executor):
     torch.manual_seed(0)
     model, kwargs = MODELS[name](device, small=True)
-    model.train(name == "resnet50")  # the others have dropout
+    model.train(name in BATCH_NORMS)  # most others have dropout
+    if name in CONVOLUTIONAL:
+        model = model.to(memory_format=torch.channels_last)
     twin = copy.deepcopy(model)
     plan = explorer.capture(model, kwargs=kwargs, backward=True).partition()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -25,7 +28,7 @@ def check_training_step(name, device, executor):
     torch.testing.assert_close(list(model.buffers()), list(twin.buffers()))
     gradients = (torch.cat([p.grad.flatten() for p in m.parameters() if p.grad is not None]) for m in (model, twin))
     # One relu that flips on a rounding changes a small batch's gradients visibly.
-    assert relative_error(*gradients) < (1e-2 if name == "resnet50" else 1e-4)
+    assert relative_error(*gradients) < (1e-2 if name in BATCH_NORMS else 1e-4)
 
 
 @pytest.mark.parametrize("name", SLOW_ON_CPU)

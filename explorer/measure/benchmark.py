@@ -179,14 +179,21 @@ class Benchmark:
         """With a `plan` of Inductor's, that is what is timed. Without, a failure leaves the other rows worth having."""
         self.progress(0, 1, "Compiling with torch.compile")
         fn = self.sandbox.subject.fn
-        if is_worker() and isinstance(self.lowered, Lowered):  # a recording lives in Dynamo's caches
+        options, is_first = (
+            options or Options(),
+            all(each.described["kind"] != "torch.compile" for each in self._runners),
+        )
+        if is_worker() and is_first and isinstance(self.lowered, Lowered):  # a recording lives in Dynamo's caches
             torch.compiler.reset()
         else:
             fn = with_own_cache(fn)
         start = time.perf_counter()
-        peer = torch_compiled(fn, plan.settings if plan else (), options or Options())
+        peer = torch_compiled(fn, plan.settings if plan else (), options)
         try:
             self._call_once(peer)
+            seconds = time.perf_counter() - start
+            for _ in range(_CALLS_TO_RECORD if options.cuda_graph else 0):
+                self._call_once(peer)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -196,13 +203,13 @@ class Benchmark:
             self._notes.append(f"torch.compile failed, and has no row: {' '.join(str(error).split()):.300}")
             warnings.warn(self._notes[-1], ExplorerWarning, stacklevel=2)
             return
-        described: dict[str, Any] = {"label": "torch.compile", "kind": "torch.compile", "executor": "torch.compile"}
+        levers = [as_arguments(plan.settings) if plan else "", "cuda_graph" * options.cuda_graph]
+        label = ", ".join(["torch.compile", *filter(None, levers)])
+        described: dict[str, Any] = {"label": label, "kind": "torch.compile", "executor": "torch.compile"}
         if plan:
-            levers = [as_arguments(plan.settings), "cuda_graph" if options and options.cuda_graph else ""]
-            label = ", ".join(["torch.compile", *filter(None, levers)])
-            described |= {"label": label, "grouping": plan.digest, "predicted_bytes": plan.traffic.fused}
+            described |= {"grouping": plan.digest, "predicted_bytes": plan.traffic.fused}
             self._traffic, self._runners[0].described["predicted_bytes"] = plan.traffic, plan.traffic.eager
-        self._runners.append(_Runner(peer, described, time.perf_counter() - start))
+        self._runners.append(_Runner(peer, described, seconds))
 
     def check(self) -> list[Agreement]:
         """One for each runner that was added."""
@@ -226,6 +233,8 @@ class Benchmark:
             Row(**runner.described, wall=wall, agreement=agreement, compile_seconds=_compile_seconds(runner, wall))
             for runner, wall, agreement in zip(runners, wall_times(sandbox, steps), agreements, strict=True)
         ]
+        if on_gpu:
+            rows = [replace(row, peak_bytes=self._peak_bytes(step)) for row, step in zip(rows, steps, strict=True)]
         if on_gpu and kernel_time:
             self.progress(1, 3, "Measuring kernel time")
             rows = self._with_kernels(rows, steps)
@@ -258,6 +267,14 @@ class Benchmark:
         self.sandbox.step(fn)()
         self.sandbox.synchronize()
         self.sandbox.reset()
+
+    def _peak_bytes(self, step: Step) -> int:
+        self.sandbox.reset()
+        device = self.sandbox.facts.device
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
 
     def _with_kernels(self, rows: list[Row], steps: list[Step]) -> list[Row]:
         def work(recorder: kernels.Recorder) -> None:

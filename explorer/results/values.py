@@ -158,6 +158,7 @@ class Row:
     baseline: Baseline | None = field(default=None, metadata=ADDED_LATER)  # filled in by `Measurement`
     bridge: str | None = field(default=None, metadata=ADDED_LATER)  # whether nvFuser ran through bridge.cpp
     ops: tuple[OpTiming, ...] = field(default=(), metadata=ADDED_LATER)
+    peak_bytes: int | None = field(default=None, metadata=ADDED_LATER)  # the most that a step allocates on a GPU
 
     def __post_init__(self) -> None:
         if not self.wall.median:

@@ -15,15 +15,14 @@ from explorer.errors import ExplorerError, choice
 from explorer.execute.executors import choose
 from explorer.execute.kernel import EXECUTORS
 from explorer.files import as_path, write_text
-from explorer.gallery.models import MODELS
 from explorer.gallery.workloads import MAX_SCALE, WORKLOADS
 from explorer.suite import tables
-from explorer.suite.cases import Case, Setup, cases_for
+from explorer.suite.cases import ALL_MODELS, Case, Setup, cases_for
 from explorer.suite.report import PARTS, Report
 from explorer.suite.run import run_cases
 from explorer.suite.turns import Turns
 
-NAMES = (*WORKLOADS, *MODELS)
+NAMES = (*WORKLOADS, *ALL_MODELS)
 DTYPES = ("bfloat16", "float16", "float32")
 MODES = {"both": (False, True), "forward": (False,), "backward": (True,)}
 CPU_SCALE = 128
@@ -71,13 +70,17 @@ def _selection(given: argparse.Namespace, locks: Path) -> tuple[list[Case], Setu
         raise ExplorerError(f"--jobs must be at least 1, not {given.jobs}.")
     executor = choice("--executor", given.executor, EXECUTORS)
     choose(executor, torch.device(device))
-    parts = [part for part in _chosen("--parts", given.parts, PARTS) if device == "cuda" or part != "cuda_graph"]
+    parts = [
+        part
+        for part in _chosen("--parts", given.parts, PARTS)
+        if device == "cuda" or part not in ("cuda_graph", "graphed")
+    ]
     dtype = given.dtype and choice("--dtype", given.dtype, DTYPES)
     modes = MODES[choice("--mode", given.mode, MODES)]
     cases = cases_for(parts, _chosen("--names", given.names, NAMES), modes, dtype, scale)
     if not cases:
         raise ExplorerError(
-            "That selects nothing. Models are in the part 'models' alone, and 'cuda_graph' needs a GPU."
+            "That selects nothing. Models are only in the parts 'models' and 'graphed', and CUDA graphs need a GPU."
         )
     turns = Turns(locks if given.jobs > 1 else None)
     return cases, Setup(device, executor, not given.no_torch_compile, given.details, given.jobs, turns)

@@ -24,7 +24,7 @@ from explorer.partition.rules import Rules
 from explorer.primitives.lowered import Lowered, Subject, lower_subject
 from explorer.progress import Progress
 from explorer.results.timings import Timings
-from explorer.suite.report import Entry
+from explorer.suite.report import MODEL_PARTS, Entry
 from explorer.suite.turns import Turns
 
 
@@ -35,6 +35,7 @@ def _refuse(*_: Any) -> NoReturn:
 _OPTIONS: dict[str, dict[str, Any]] = {
     "tuned": {"fast_math": True, "tune": True},
     "cuda_graph": {"cuda_graph": True},
+    "graphed": {"cuda_graph": True},
     "fallback": {"executor": Executor("failing", _refuse)},
 }
 _AGAINST_EAGER = ("unfused", "fallback")
@@ -86,7 +87,9 @@ class Case:
                 benchmark.warm_up()
                 failures = {part: failure for part in self.parts if (failure := self._add(benchmark, part, setup))}
                 if setup.torch_compile and self.parts[0] not in _AGAINST_EAGER:
-                    benchmark.add_torch_compile()
+                    for is_graphed in dict.fromkeys(part == "graphed" for part in self.parts):
+                        _release_memory()
+                        benchmark.add_torch_compile(options=Options(cuda_graph=is_graphed))
                 if benchmark.sandbox.is_random:
                     with _without_dropout(subject, progress) as steady:
                         steady.add_plan(partition_all(steady.lowered, Rules()), Options.of(executor=setup.executor))
@@ -103,7 +106,7 @@ class Case:
         found = {"capture_seconds": capture_seconds, "without_dropout": deterministic}
         return [
             *(
-                self.entry(part, setup, timings=_only(timings, at, self.name), **found)
+                self.entry(part, setup, timings=_only(timings, at, part, self.name), **found)
                 for at, part in enumerate(measured)
             ),
             *(self.entry(part, setup, failure=failure) for part, failure in failures.items()),
@@ -132,6 +135,7 @@ class Case:
 
     def _add(self, benchmark: Benchmark, part: str, setup: Setup) -> str | None:
         """Why the part cannot run, if it cannot."""
+        _release_memory()
         every_op = [op.name for graph in benchmark.lowered.graphs.values() for op in graph.ops]
         rules = Rules(eager=every_op) if part == "unfused" else Rules()
         try:
@@ -162,7 +166,8 @@ def cases_for(
     parts: Sequence[str], names: Sequence[str], modes: Sequence[bool], dtype: str | None, scale: int
 ) -> list[Case]:
     """The longest first. Then wall time before kernel time, since a process that has profiled launches more slowly."""
-    cases = [Case(("models",), name, True, dtype, scale) for name in names if name in MODELS and "models" in parts]
+    own = tuple(part for part in MODEL_PARTS if part in parts)
+    cases = [Case(own, name, name in MODELS, dtype, scale) for name in names if name in ALL_MODELS and own]
     groups = [
         (("tiny", "cuda_graph"), MAX_SCALE),
         (_AGAINST_EAGER, MAX_SCALE),
@@ -179,9 +184,14 @@ def cases_for(
 def _tidily(turn: contextlib.AbstractContextManager[None]) -> Iterator[None]:
     with turn:
         yield
-        if torch.cuda.is_initialized():
-            gc.collect()
-            torch.cuda.empty_cache()
+        _release_memory()
+
+
+def _release_memory() -> None:
+    """Other processes share the card."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @contextlib.contextmanager
@@ -199,9 +209,11 @@ def _without_dropout(subject: Subject, progress: Progress, earlier: Benchmark | 
         model.train()
 
 
-def _only(timings: Timings, position: int, name: str) -> Timings:
+def _only(timings: Timings, position: int, part: str, name: str) -> Timings:
     """With one of the fused rows. The CUDA sources are left out, being most of a file's size."""
     ours = timings.rows[1 + position]
     ours = replace(ours, partitions=tuple(replace(partition, cuda_source=None) for partition in ours.partitions))
-    peers = [row for row in timings.rows if row.kind == "torch.compile"]
+    peers = [
+        row for row in timings.rows if row.kind == "torch.compile" and ("graph" in row.label) == (part == "graphed")
+    ]
     return replace(timings, rows=(timings.eager, ours, *peers), program=name)

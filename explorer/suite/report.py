@@ -15,9 +15,11 @@ PARTS = {
     "tiny": "Tiny inputs",
     "cuda_graph": "Tiny inputs, cuda_graph",
     "models": "Models, one training step",
+    "graphed": "Models, cuda_graph against reduce-overhead",
     "unfused": "A plan with no partitions",
     "fallback": "A remembered fallback",
 }
+MODEL_PARTS = ("models", "graphed")
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,12 @@ class Entry:
 
     @property
     def title(self) -> str:
-        return f"{self.name}{' + backward' if self.backward and self.part != 'models' else ''}"
+        return f"{self.name}{' + backward' if self.backward and self.part not in MODEL_PARTS else ''}"
 
     @property
     def clock(self) -> str:
         is_profiled = self.timings is not None and self.timings.eager.kernel is not None
-        return "kernel" if is_profiled and self.part != "models" else "wall"
+        return "kernel" if is_profiled and self.part not in MODEL_PARTS else "wall"
 
     @property
     def agreement(self) -> Agreement | None:

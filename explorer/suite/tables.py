@@ -6,7 +6,8 @@ from explorer.measure.wall import NOISY_NOTE
 from explorer.results.tables import Table, duration, times, warnings_for
 from explorer.results.values import ratio
 from explorer.suite.bars import outcomes
-from explorer.suite.report import PARTS, Entry, Report, heading, origins
+from explorer.suite.report import MODEL_PARTS, PARTS, Entry, Report, heading, origins
+from explorer.wording import format_bytes
 
 
 def bars_table(report: Report) -> Table:
@@ -23,7 +24,7 @@ def bars_table(report: Report) -> Table:
     ]
     machines = dict.fromkeys(entry.timings.hardware.in_full() for entry in report.entries if entry.timings)
     bridges = dict.fromkeys(row.bridge for entry in report.entries if (row := entry.row("fused")) and row.bridge)
-    notes = ["Each figure is the other side's time over ours: higher is better."]
+    notes = ["Each figure is the other side's time or memory over ours: higher is better."]
     return Table(["Bars", *machines, *bridges], records, notes)
 
 
@@ -38,7 +39,7 @@ def section_table(section: list[Entry]) -> Table:
             notes += [f"{note} ({entry.title})" for note in warnings_for(entry.timings.rows)]
         if entry.timings:
             notes += [note for note in entry.timings.notes if note not in (*notes, NOISY_NOTE)]
-        if entry.part == "models" and entry.agreement:
+        if entry.part in MODEL_PARTS and entry.agreement:
             notes.append(f"{entry.name}{', in eval mode' if entry.without_dropout else ''}: {entry.agreement.detail}")
     noisy = [e.title for e in section if e.timings and e.clock == "wall" and NOISY_NOTE in e.timings.notes]
     if noisy:
@@ -63,9 +64,13 @@ def record(entry: Entry) -> dict[str, str]:
         cells["predicted vs eager"] = times(timings.predicted_speedup())
         cells["of floor"] = f"{share:.0%}" if share else ""
         cells["kernels"] = f"{timings.eager.kernel_count} → {ours.kernel_count}"
-    if entry.part == "models" and agreement:
-        cells["first step"] = duration(entry.first_step_seconds("fused"))
-        cells["torch.compile's"] = duration(entry.first_step_seconds("torch.compile"))
+    if entry.part in MODEL_PARTS and agreement:
+        if entry.part == "models":
+            cells["first step"] = duration(entry.first_step_seconds("fused"))
+            cells["torch.compile's"] = duration(entry.first_step_seconds("torch.compile"))
+            cells["peak memory"] = " → ".join(
+                format_bytes(peak) for row in (timings.eager, ours) if (peak := row.peak_bytes)
+            )
         for column, group in (("loss error", "outputs"), ("gradient error", "gradients")):
             cells[column] = f"{agreement.errors[group]:.1e}" if group in agreement.errors else ""
     else:

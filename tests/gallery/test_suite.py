@@ -6,12 +6,13 @@ import pytest
 from measure import samples
 from measure.samples import row, timings
 
-from explorer.gallery import MODELS, WORKLOADS
+from explorer.gallery import WORKLOADS
+from explorer.gallery.models import HELD_OUT
 from explorer.measure.wall import NOISY_NOTE
 from explorer.results.values import Hardware
 from explorer.suite import __main__ as suite
 from explorer.suite.bars import outcomes
-from explorer.suite.cases import Case, cases_for
+from explorer.suite.cases import ALL_MODELS, Case, cases_for
 from explorer.suite.plot import plot_suite
 from explorer.suite.report import PARTS, Entry, Report
 from explorer.suite.tables import section_table
@@ -41,7 +42,7 @@ def test_a_bar_needs_its_mean_and_its_worst_row():
 
 def test_no_bar_is_met_by_leaving_rows_out():
     fast = whole("workloads", 50)
-    assert verdicts(Report(fast.entries[:3]), "workloads") == ["met on 3 of 20 rows"]
+    assert verdicts(Report(fast.entries[:3]), "workloads") == ["met on 3 of 32 rows"]
     spoilt = {
         "WRONG": entry("workloads", "rotary", False, 50, agreement=samples.WRONG),
         "FALLBACK": entry("workloads", "rotary", False, 50, partitions=(samples.FALLBACK,)),
@@ -87,26 +88,31 @@ def test_the_first_step_includes_capture():
         return Report(
             tuple(
                 replace(entry("models", name, True, 50, compile_seconds=12.0), capture_seconds=capture)
-                for name in MODELS
+                for name in ALL_MODELS
             )
         )
 
-    assert verdicts(report(7.0), "models") == ["met", "met"]
-    assert verdicts(report(9.0), "models") == ["met", "MISSED"]
+    assert verdicts(report(7.0), "models") == ["met", "met", "met", "not measured", "met"]
+    assert verdicts(report(9.0), "models")[-1] == "MISSED"
+
+
+def test_held_out_models_are_judged_apart():
+    report = Report(tuple(entry("models", name, True, 105 if name in HELD_OUT else 50) for name in ALL_MODELS))
+    assert verdicts(report, "models")[:2] == ["met", "MISSED"]
 
 
 def test_the_whole_suite_has_every_row():
     cases = cases_for(list(PARTS), suite.NAMES, (False, True), None, 1)
     rows = {part: sum(part in case.parts for case in cases) for part in PARTS}
-    assert rows == {"models": 5, "unfused": 40, "fallback": 40} | dict.fromkeys(
-        ["workloads", "tuned", "tiny", "cuda_graph"], 20
+    assert rows == {"models": 14, "graphed": 14, "unfused": 64, "fallback": 64} | dict.fromkeys(
+        ["workloads", "tuned", "tiny", "cuda_graph"], 32
     )
 
 
 def test_runs_combine_into_one_report(tmp_path):
     files = [str(whole(part, 80).save(tmp_path / f"{part}.json")) for part in ("workloads", "tuned")]
     assert suite.main(["--combine", *files, "--out", str(tmp_path / "all")]) == 0
-    assert len(Report.load(tmp_path / "all/suite.json").entries) == 40
+    assert len(Report.load(tmp_path / "all/suite.json").entries) == 64
     assert (tmp_path / "all/suite.md").read_text(encoding="utf-8").count("| met |") == 2
     assert (tmp_path / "all/suite.png").read_bytes().startswith(b"\x89PNG")
 

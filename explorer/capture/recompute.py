@@ -103,7 +103,7 @@ def _for_convolutions(joint: fx.Graph) -> None:
         if node.target not in _CONVOLUTIONS:
             continue
         *operands, weight = node.all_input_nodes[: _CONVOLUTIONS[node.target] + 1]
-        for operand in operands if _is_channels_last(weight) and weight.meta["val"].is_cuda else ():
+        for operand in operands if _is_channels_last(weight) and _is_on_cuda(weight) else ():
             maker = producer(operand)
             is_fused = "group_norm" in str(maker.target) or torch.Tag.pointwise in getattr(maker.target, "tags", ())
             if is_fused and not _is_channels_last(operand) and operand.meta["val"].numel() >= MANY_ELEMENTS:
@@ -119,7 +119,7 @@ def _without_bias(convolution: fx.Node) -> None:
     """cuDNN leaves the bias and its gradient to kernels of their own. Spelled out, they join their neighbours."""
     _, weight, bias, *settings = convolution.args
     result = convolution.meta["val"]
-    is_cudnns = result.is_cuda and (settings[-1] == 1 or _is_channels_last(convolution))
+    is_cudnns = _is_on_cuda(convolution) and (settings[-1] == 1 or _is_channels_last(convolution))
     if bias is None or not is_cudnns or result.numel() < MANY_ELEMENTS or "recompute" in convolution.meta:
         return
     graph, users = convolution.graph, list(convolution.users)
@@ -131,13 +131,19 @@ def _without_bias(convolution: fx.Node) -> None:
     convolution.update_arg(2, None)
     convolution.replace_all_uses_with(total, users.__contains__)
     for backward in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
-        for item in [user for user in backward.users if user.args[1] == 2 and backward.args[2] is weight]:
+        for item in [
+            user for user in backward.users if user.args[1] == 2 and user.users and backward.args[2] is weight
+        ]:
             with graph.inserting_before(backward):
                 summed = _call(backward, aten.sum.dim_IntList, backward.args[0], [0, *range(2, result.ndim)])
             item.replace_all_uses_with(summed)
             graph.erase_node(item)
             backward.update_arg(len(backward.args) - 1, [*backward.args[-1][:2], False])
             backward.meta["val"] = (*backward.meta["val"][:2], None)
+
+
+def _is_on_cuda(node: fx.Node) -> bool:
+    return bool(node.meta["val"].is_cuda)
 
 
 def _is_channels_last(node: fx.Node) -> bool:

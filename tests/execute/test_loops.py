@@ -59,6 +59,7 @@ KINDS = {
     "bias": (lambda x, b: (x + b).square(), (plain(1000, 520), plain(520)), (0, 2)),
     "vocabulary": (lambda x: (x / 30).tanh().log_softmax(-1), (plain(5, 9000),), (1, 1)),
     "cross entropy": (entropy, (plain(70, 9000), classes(70, 9000)), (3, 1)),
+    "long vocabulary": (entropy, (plain(64, 66_000), classes(64, 66_000)), (3, 1)),
     "odd vocabulary": (entropy, (plain(70, 5027), classes(70, 5027)), (3, 1)),
     "pooling": (lambda x: x.relu().mean((2, 3)), (last(40, 64, 7, 7),), (2, 0)),
 }
@@ -162,3 +163,28 @@ def test_a_short_inner_run_is_reduced_apart(inner, device, monkeypatch):
     x = torch.randn(2, 5000, inner, device=device, dtype=torch.bfloat16)
     check(lambda x: (x.float().sum((0, 2)), x.float().var((0, 2))), [x], 2e-2)
     assert "[0, 2]" not in explorer.capture(lambda x: x.sin().sum((0, 2)), x).partition().inspect(0).definition
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_convolutions_bias_and_layout_join_its_neighbours(device, monkeypatch):
+    monkeypatch.setattr(recompute, "_is_on_cuda", lambda node: True)
+
+    def fn(x, w, b):
+        first = F.conv2d(x, w, b, padding=1)
+        return F.conv2d(group_norm(first.contiguous(), b), w, b, padding=1).tanh() + F.conv2d(x, w, padding=1)
+
+    args = [make(device=device, dtype=torch.float32) for make in (last(4, 16, 12, 12), last(16, 16, 3, 3), plain(16))]
+    args[1] /= 12
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check(fn, args, 1e-4)
+    for graph in explorer.capture(fn, *args, backward=True)._captured.lowered.graphs.values():
+        for op in (op for op in graph.ops if "convolution" in op.name):
+            assert all(x.meta["val"].is_contiguous(memory_format=LAST) for x in op.all_input_nodes)
+            assert not (op.args[-1][2] if graph.is_backward else op.args[2])
+
+
+def test_a_repeated_output_is_written_by_its_kernel():
+    def fn(k):
+        return (k * 2)[:, :, None].expand(3, 4, 4, 40, 16).reshape(3, 16, 40, 16)
+
+    assert check(fn, [torch.randn(3, 4, 40, 16)], 1e-6) == [1, 1]

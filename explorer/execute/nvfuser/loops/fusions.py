@@ -30,7 +30,7 @@ def in_loops(recipe: Recipe) -> list[Fusion] | None:
         before, core, after = _stages(recipe)
         stores = [Store(value, to.source, at) for (value, at), to in zip(outputs_of(core), core.writes, strict=True)]
         made = [_fusion(nest, recipe.device) for nest in nests(stores, itertools.count(len(recipe.specs)))]
-    except Unfit:
+    except (Unfit, RecursionError):
         return None
     return [*before, *made, *after]
 

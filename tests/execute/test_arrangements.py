@@ -192,7 +192,8 @@ def test_the_sums_of_one_gradient_keep_one_shape():
 
 
 @pytest.mark.parametrize("fn", [lambda x: x.sum(-1, keepdim=True), lambda x: x.mT * 2, lambda x: (x + 1).sum(0)])
-def test_outputs_end_in_no_view_for_nvfuser_to_cut_at(fn):
+def test_outputs_end_in_no_view_for_nvfuser_to_cut_at(fn, monkeypatch):
+    monkeypatch.setattr(arranging, "in_loops", lambda recipe: None)
     definition = explorer.capture(fn, torch.randn(4, 8, 16, dtype=torch.bfloat16)).partition().inspect(0).definition
     assert "set_allocation_domain" in definition
     assert not any(f"fd.ops.{view}" in definition for view in ("stride_order", "broadcast_in_dim"))

@@ -11,8 +11,8 @@ from execute.test_arrangements import InTorch
 import explorer
 from explorer.capture import recompute
 from explorer.execute.algebra import simplified
+from explorer.execute.nvfuser import tiling
 from explorer.execute.nvfuser.executor import assembled
-from explorer.execute.nvfuser.loops import tiling
 from explorer.execute.nvfuser.rewrites import arrangements as arranging
 from explorer.execute.nvfuser.schedules.nests import as_loops
 

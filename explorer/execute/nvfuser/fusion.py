@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from explorer.execute.builder import Builder
-from explorer.execute.nvfuser.loops.tiling import Tiling
+from explorer.execute.nvfuser.tiling import Tiling
 from explorer.graph.recipe import Recipe, Ref, Step
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS
@@ -55,6 +55,27 @@ class Fusion:
             for spec, window in zip(self.recipe.inputs, self.reads, strict=True)
         ]
         return inputs + [(window.spec, window.offset) for window in self.writes if window.spec]
+
+
+def part_of(recipe: Recipe, available: set[int], targets: Sequence[int]) -> Fusion:
+    """What computes `targets` from the values that are `available`."""
+    needed = set(targets)
+    for ref, step in reversed(list(recipe.numbered())):
+        if ref in needed and ref not in available:
+            needed.update(step.refs)
+    given = sorted(needed & available)
+
+    def stored(ref: int) -> TensorSpec:
+        spec = recipe.specs[ref]
+        return spec if ref < len(recipe.inputs) or ref in recipe.outputs else spec.changed(shape=spec.shape)
+
+    builder = Builder([stored(ref) for ref in given])
+    new = {ref: Ref(number) for number, ref in enumerate(given)}
+    for ref, step in recipe.numbered():
+        if ref in needed and ref not in available:
+            new[ref] = builder.add(step.renumbered(new.__getitem__))
+    part = builder.finish([new[ref] for ref in targets], [stored(ref) for ref in targets])
+    return Fusion(part, tuple(map(Window, given)), tuple(map(Window, targets)))
 
 
 def with_views_as_strides(fusion: Fusion, *, broadcasts: bool = False) -> Fusion:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from explorer.execute.layout import MAX_VECTOR
-from explorer.execute.nvfuser.loops import tiling as tilings
+from explorer.execute.nvfuser import tiling as tilings
 from explorer.execute.nvfuser.loops.axes import Axis, Strides, Unfit, merged, size_of, strides_along
 from explorer.execute.nvfuser.loops.shapes import Shape
-from explorer.execute.nvfuser.loops.tiling import Tiling
-from explorer.execute.nvfuser.loops.values import LOAD, Store, Value, largest_loads, repeated, upstream
+from explorer.execute.nvfuser.loops.values import LOAD, Store, Value, largest_loads, repeated, upstream, walks_of
+from explorer.execute.nvfuser.tiling import Tiling
 
 SMALL_SHARE = 16
 MOST_KERNELS = 16
@@ -46,7 +46,7 @@ def nests(outputs: Sequence[Store], numbers: Iterator[int]) -> Iterator[Nest]:
             shape.shorten_columns(tiling)
         stores = _stores(shape, waiting, numbers)
         outer = [axis for axis in shape.order if axis not in (*shape.strip, *shape.row)]
-        walks = [each.strides for each in (*upstream(store.value for store in stores), *stores)]
+        walks = walks_of(upstream(store.value for store in stores), stores)
         yield Nest(merged(outer, walks), merged(shape.strip, walks), merged(shape.row, walks), stores, tiling)
         if not (waiting := [store for store in waiting if store not in stores]):
             return

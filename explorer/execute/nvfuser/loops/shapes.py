@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from explorer.execute.layout import MAX_VECTOR, VECTOR_BYTES
-from explorer.execute.nvfuser.loops import tiling as tilings
+from explorer.execute.nvfuser import tiling as tilings
 from explorer.execute.nvfuser.loops.axes import Axis, Strides, Unfit, current, merged, size_of
-from explorer.execute.nvfuser.loops.tiling import Tiling
-from explorer.execute.nvfuser.loops.values import LOAD, Store, Value, largest_loads, upstream
+from explorer.execute.nvfuser.loops.values import LOAD, Store, Value, largest_loads, upstream, walks_of
+from explorer.execute.nvfuser.tiling import Tiling
 
 _FEW_ROWS, _LONGEST_OF_FEW = 64, 2**16  # beyond this, a row needs more than one block
 
@@ -36,7 +36,7 @@ class Shape:
 
     @property
     def walks(self) -> list[Strides]:
-        return [each.strides for each in (*self._values, *self._finished)]
+        return walks_of(self._values, self._finished)
 
     def tiling(self) -> Tiling:
         if not self.rows:

@@ -104,6 +104,10 @@ def upstream(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: 
     return list(found)
 
 
+def walks_of(values: Iterable[Value], stores: Iterable[Store]) -> list[Strides]:
+    return [*(value.strides for value in values), *(store.strides for store in stores)]
+
+
 def largest_loads(values: Iterable[Value]) -> list[Value]:
     loads = [value for value in upstream(values, lambda value: bool(value.over)) if value.primitive == LOAD]
     most = max((size_of(load.axes) for load in loads), default=0)
@@ -115,9 +119,9 @@ def _is_along_rows(operand: Value, over: frozenset[Axis], *, is_last: bool) -> b
     loads = [load for load in largest_loads([operand]) if load.axes == operand.axes]
     loads = loads or [each for each in upstream([operand]) if each.primitive == LOAD and each.axes >= operand.axes]
     orders = [[axis for axis in load.order if axis in operand.axes] for load in loads]
-    along = [order for order in orders if order[-1] in over]
     if not orders or not over <= operand.axes:
         raise Unfit
+    along = [order for order in orders if order[-1] in over]
     if len(along) < len(orders) and not (is_last and size_of(over) <= _CROSSED_ROW):
         return False
     if along and not over.issuperset(along[0][-len(over) :]):

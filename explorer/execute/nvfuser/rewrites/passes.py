@@ -5,10 +5,8 @@ nvFuser would cut there too, but often stores large intermediates between its ke
 
 from __future__ import annotations
 
-from explorer.execute.builder import Builder
-from explorer.execute.nvfuser.fusion import Fusion, Window
-from explorer.graph.recipe import Recipe, Ref, Step
-from explorer.graph.spec import TensorSpec
+from explorer.execute.nvfuser.fusion import Fusion, part_of
+from explorer.graph.recipe import Recipe, Step
 from explorer.primitives.table import PRIMITIVES
 
 
@@ -51,26 +49,6 @@ def _reshapes_a_factor(recipe: Recipe, step: Step) -> bool:
     if step.primitive != "view" or step.spec.numel * 16 > max(spec.numel for spec in recipe.inputs):
         return False
     return sum(source < len(recipe.inputs) for source in recipe.needed_by(step.refs)) > 1
-
-
-def part_of(recipe: Recipe, available: set[int], targets: list[int]) -> Fusion:
-    needed = set(targets)
-    for ref, step in reversed(list(recipe.numbered())):
-        if ref in needed and ref not in available:
-            needed.update(step.refs)
-    given = sorted(needed & available)
-
-    def stored(ref: int) -> TensorSpec:
-        spec = recipe.specs[ref]
-        return spec if ref < len(recipe.inputs) or ref in recipe.outputs else spec.changed(shape=spec.shape)
-
-    builder = Builder([stored(ref) for ref in given])
-    new = {ref: Ref(number) for number, ref in enumerate(given)}
-    for ref, step in recipe.numbered():
-        if ref in needed and ref not in available:
-            new[ref] = builder.add(step.renumbered(new.__getitem__))
-    part = builder.finish([new[ref] for ref in targets], [stored(ref) for ref in targets])
-    return Fusion(part, tuple(map(Window, given)), tuple(map(Window, targets)))
 
 
 def rows_then_columns(recipe: Recipe) -> list[Fusion] | None:

@@ -163,15 +163,19 @@ class _Sides:
                     yield side, first, second
 
     def _are_together(self, side: int, first: PlacedOp | None, second: PlacedOp | None) -> bool:
-        homes = self._homes[side]
-        return first in homes and second in homes and not set(homes[first]).isdisjoint(homes[second])  # type: ignore[index]
+        return first is not None and second is not None and bool(self._mains(side, first) & self._mains(side, second))
+
+    def _mains(self, side: int, each: PlacedOp) -> set[Member]:
+        """Its groups, but for kernels that only serve its library call."""
+        is_fused = bool(self._groupings[side].graphs[each.graph.name].fused_in(each.op))
+        return {member for member in self._homes[side].get(each, ()) if is_fused or self._group(member).kind != "fused"}
 
     def _are_apart(self, side: int, first: PlacedOp, second: PlacedOp) -> bool:
         return second in self._homes[side] and not self._are_together(side, first, second)
 
     def _cut(self, side: int, first: PlacedOp, second: PlacedOp) -> str:
         p = self._groupings[side].graphs[first.graph.name]
-        own = [reason_for(p, each.op) for each in (first, second) if not p.partitions_with(each.op)]
+        own = [reason_for(p, each.op) for each in (first, second) if not p.fused_in(each.op)]
         reasons = own or why_apart(p, first.op, second.op)[0]
         return f"Only {SIDES[side]} cuts {first.op.name} → {second.op.name}. {' '.join(reasons)}".rstrip()
 

@@ -35,7 +35,9 @@ def _launches_outline(p: GroupedGraph, launches: Sequence[Launch]) -> list[str]:
     lines = [f"{p.graph.name}: {counted(len(p.graph.ops), 'op')} → {launch_counts(p)}"]
     for launch in launches[: 2 * _MAX_LINES]:
         name = "library" if launch.partition is None else f"P{launch.partition}, {launch.shape}"
-        lines.append(f"  {name}: {listed(op.name for op in p.ops_in(launch.numbers))}")
+        lines.append(
+            f"  {name}: {listed(op.name for op in p.ops_in(launch.numbers))}" + f" ({launch.role})" * bool(launch.role)
+        )
     if len(launches) > 2 * _MAX_LINES:
         lines.append(f"  and {len(launches) - 2 * _MAX_LINES:,} more")
     stages = p.inductor.removed if p.inductor else {}

@@ -60,7 +60,7 @@ def why(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None, *, remedies: AnyR
     """Questions that are given the same `remedies` share the work of looking for other rules."""
     asked = [a] if b is None or b is a else [a, b]
     names, ops = tuple(op.name for op in asked), sorted(asked)
-    if shared := sorted(set(p.partitions_with(ops[0])).intersection(p.partitions_with(ops[-1]))):
+    if shared := sorted(set(p.fused_in(ops[0])).intersection(p.fused_in(ops[-1]))):
         return Answer(_together(p, ops, shared), p.graph.name, names, True)
     if shares_call(p, ops[0], ops[-1]):
         return Answer(reason_for(p, ops[0]), p.graph.name, names, True)
@@ -79,7 +79,7 @@ def _together(p: GroupedGraph, ops: Sequence[fx.Node], shared: list[int]) -> str
 
 
 def _apart(p: GroupedGraph, ops: Sequence[fx.Node]) -> list[str]:
-    reasons = [reason_for(p, op) for op in ops if not p.partitions_with(op)]
+    reasons = [reason_for(p, op) for op in ops if not p.fused_in(op)]
     if len(ops) == 1:
         return reasons
     both = f"{label(p.graph, ops[0])} and {label(p.graph, ops[1])} are not fused"

@@ -18,6 +18,7 @@ from explorer.partition.rules import Rules
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.support import Verdict
 
+GENERATED, LIBRARY, NO_KERNEL = "generated", "library", "free"  # the `support` of an op under Inductor
 Partitions = tuple[tuple[int, ...], ...]  # node numbers
 Content = Mapping[str, tuple[frozenset[str], Partitions]]  # by a graph's fingerprint: its lowered ops and partitions
 
@@ -81,6 +82,10 @@ class GroupedGraph:
 
     def partitions_with(self, op: fx.Node) -> list[int]:
         return sorted({self.partition_of[n] for n in self.primitives.members[op] if n in self.partition_of})
+
+    def fused_in(self, op: fx.Node) -> list[int]:
+        """None for a library call, though a kernel may add its bias or copy an operand for it."""
+        return [] if self.verdicts[op].support == LIBRARY else self.partitions_with(op)
 
     def is_removed(self, op: fx.Node) -> bool:
         return self.inductor is not None and op in self.inductor.removed

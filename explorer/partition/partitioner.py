@@ -26,7 +26,7 @@ MAX_ARGUMENTS = 48  # what fits a kernel's 4 KB of parameters, at rank 4 with 64
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """So many small objects would set off passes over the whole heap, which take longer than partitioning does."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -37,7 +37,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@collector_paused()
 def partition(
     graph: Graph, verdicts: Mapping[fx.Node, Verdict], rules: Rules, earlier: Iterable[GroupedGraph] = ()
 ) -> GroupedGraph:

@@ -172,3 +172,13 @@ def test_it_compiles_and_is_timed_as_torch_compile():
     timings = plan.benchmark(in_process=True)
     assert timings.fused.label == "torch.compile, aggressive_fusion=True"
     assert timings.fused.predicted_bytes == plan.traffic().fused and timings.speedup() > 0 and str(timings)
+
+
+def test_a_library_call_is_not_fused_with_the_op_that_takes_its_bias():
+    plan = on_card(lambda x, w, b: F.linear(x, w, b).relu(), rows(64, 64), rows(64, 64), rows(64)).inductor()
+    assert [(group.kind, group.ops) for group in plan.groups()] == [
+        ("matmul", ("addmm",)),
+        ("fused", ("addmm", "relu")),
+    ]
+    answer = plan.why("addmm", "relu")
+    assert not answer.together and "a bias, is in P0" in answer.text

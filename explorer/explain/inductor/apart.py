@@ -18,13 +18,16 @@ _FEEDS: WeakKeyDictionary[GroupedGraph, Feeds] = WeakKeyDictionary()
 
 
 def shares_call(p: GroupedGraph, first: fx.Node, last: fx.Node) -> bool:
-    return first is not last and not set(places_of(p, first)).isdisjoint(places_of(p, last))
+    shared = set(places_of(p, first)).intersection(places_of(p, last))
+    return first is not last and any(launch_at(p, place).partition is None for place in shared)
 
 
 def why_apart(p: GroupedGraph, first: fx.Node, last: fx.Node) -> tuple[list[str], list[fx.Node]]:
     path, log = path_from(first, last), log_of(p)
     pairs = _kernel_pairs(p, first, last)
-    if not pairs:  # one of them has no kernel of Inductor's, and its own reason says so
+    if not (
+        p.fused_in(first) and p.fused_in(last)
+    ):  # one of them has no kernel of Inductor's, and its own reason says so
         return [], path
     feeds = _feeds(p)
     if direct := next((pair for pair in pairs if pair[1] in feeds[pair[0]]), None):

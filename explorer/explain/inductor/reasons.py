@@ -76,7 +76,7 @@ def _generated(p: GroupedGraph, op: fx.Node, ids: list[int]) -> str:
 
 
 def _library(p: GroupedGraph, op: fx.Node, calls: list[Launch], ids: list[int]) -> str:
-    name, call = label(p.graph, op), calls[0]
+    name, call = label(p.graph, op), min(calls, key=lambda each: each.role)
     others = [other.name for other in p.ops_in(call.numbers) if other is not op]
     if call.role:
         return f"{name} is computed in {partition_names(ids)}, and a call of {_called(call)} {call.role}."

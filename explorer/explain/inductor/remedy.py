@@ -32,7 +32,7 @@ class InductorRemedies:
         for change in changes:
             other = log_of(p).under(tuple(sorted((options | change).items())))
             same = {op.name: op for op in other.graph.ops}
-            places = [set(other.partitions_with(same[op.name])) if op.name in same else set() for op in ops]
+            places = [set(other.fused_in(same[op.name])) if op.name in same else set() for op in ops]
             if places[0] & places[-1]:
                 words = f"set {_in_words(change)}"
                 return Remedy(f"To fuse {them}, {words}: that was tried, and it does.", None, words, options | change)
@@ -43,7 +43,7 @@ class InductorRemedies:
         p, log = self._p, log_of(self._p)
         launches = [launch_at(p, place) for op in ops for place in places_of(p, op)]
         calls = [launch for launch in launches if launch.partition is None]
-        if any(not p.partitions_with(op) for op in ops):
+        if any(not p.fused_in(op) for op in ops):
             return ["pattern_matcher"] * any(len(p.ops_in(call.numbers)) > 1 for call in calls)
         if library_between(p, ops[0], ops[-1]) is not None:
             return []

@@ -9,7 +9,7 @@ from torch import fx
 
 from explorer.capture.inductor_trace import Traced
 from explorer.partition.decisions import InductorLog
-from explorer.partition.grouping import GroupedGraph, Launch
+from explorer.partition.grouping import GENERATED, LIBRARY, NO_KERNEL, GroupedGraph, Launch
 from explorer.partition.inductor.graphs import OpGraphs
 from explorer.partition.inductor.parts import Parts
 from explorer.partition.inductor_options import Options
@@ -17,8 +17,6 @@ from explorer.partition.rules import Rules
 from explorer.primitives.memory import value_bytes
 from explorer.primitives.support import Verdict
 from explorer.torch_internals.scheduler.schedule import Schedule, stamps_in
-
-GENERATED, LIBRARY, NO_KERNEL = "generated", "library", "free"  # the `support` of an op under Inductor
 
 
 def grouped_graphs(
@@ -82,6 +80,6 @@ def _launches(parts: Parts, schedule: Schedule) -> tuple[tuple[Launch, ...], tup
 
 def _verdict(op: fx.Node, parts: Parts, launches: tuple[Launch, ...]) -> Verdict:
     own = [launches[place] for number in parts.members[op] if (place := parts.place[number]) is not None]
-    if any(launch.partition is None for launch in own):
+    if any(launch.partition is None and not launch.role for launch in own):
         return Verdict(LIBRARY, "")
     return Verdict(GENERATED if own else NO_KERNEL, "")

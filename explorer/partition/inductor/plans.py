@@ -14,6 +14,7 @@ from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.inductor.grouped import grouped_graphs
 from explorer.partition.inductor_options import Options
+from explorer.partition.partitioner import collector_paused
 from explorer.partition.rules import Rules
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.lowered import Lowered, Subject, lower_subject
@@ -35,6 +36,7 @@ class InductorPlans:
                 self.known[options] = self._titled(self._scheduled(options, progress))
             return self.known[options]
 
+    @collector_paused()
     def _scheduled(self, options: Options, progress: Progress | None) -> Grouping:
         lowered, steps, graphs = self._lowered, itertools.count(), dict[str, GroupedGraph]()
         if lowered.device.type == "meta":

@@ -9,8 +9,7 @@ from collections.abc import Iterable
 from torch import fx
 
 from explorer.graph.ops import is_view, kind_name, specs_of, target_name
-from explorer.partition.grouping import GroupedGraph
-from explorer.partition.inductor.grouped import GENERATED, LIBRARY
+from explorer.partition.grouping import GENERATED, LIBRARY, GroupedGraph
 from explorer.partition.partitioner import counts_as_view
 from explorer.primitives.graph import is_view_primitive
 from explorer.view.graph.connectors import shorten_edges
@@ -116,7 +115,9 @@ class _Composer:
 
     def _op(self, piece: Piece, module: str) -> Node:
         p, op = self.partitioning, piece.op
-        support = GENERATED if p.inductor and piece.partition is not None else p.verdicts[op].support
+        support = p.verdicts[op].support
+        if support in (GENERATED, LIBRARY):  # one op may have a piece of each
+            support = LIBRARY if piece.partition is None else GENERATED
         place = f", in P{piece.partition}" if piece.partition is not None else "" if p.inductor else ", eager"
         origin = self.shown.graph.origins.get(op.name)
         has_only_views = piece.primitives and all(map(is_view_primitive, piece.primitives))

@@ -21,7 +21,10 @@ from explorer.wording import format_bytes, format_seconds
 HOST_BOUND = 1.1  # a step this much longer than its kernels has the GPU waiting
 KIND_NAMES = dict(zip(KINDS, ("matmul", "convolution", "attention", "fused", "other eager"), strict=True))
 _DIFFERS_ON_A_GPU = re.compile("attention|safe_softmax|bernoulli|dropout|_norm")
-_NO_CARD = "These ops were not traced for a GPU, where attention, dropout and norms differ. Capture with gpu= for that."
+_NO_CARD = (
+    "These ops were not traced for a GPU, where attention, dropout and norms differ. "
+    "For a GPU's own ops, capture with gpu=, or record on a GPU."
+)
 _UNKNOWN_CARD = "The program's own GPU is not a known card. `python -m explorer.calibrate` measures it."
 
 

@@ -14,13 +14,14 @@ from explorer.view.graph.diagram import printable
 from explorer.view.graph.outline import SMALL_GRAPH
 
 MAX_ROWS, MAX_GROUPS = 100, 12
+_LEFT = 'style="text-align: left"'  # inline, since an untrusted notebook drops the style sheet
 _STYLE = """
 .fx-compare { font: 13px/1.45 system-ui, sans-serif; overflow-wrap: anywhere; }
 .fx-compare table { width: 100%; margin: 8px 0; border-collapse: collapse; table-layout: fixed; font-size: 13px; }
-.fx-compare :is(th, td) { padding: 4px 10px 4px 0; text-align: left !important; vertical-align: top; }
+.fx-compare :is(th, td) { padding: 4px 10px 4px 0; vertical-align: top; }
 .fx-compare tr { background: none !important; }
 .fx-compare tbody { border-top: 1px solid #8886; }
-.fx-compare tbody th span { margin-left: 12px; font-weight: 400; }
+.fx-compare tbody th span { font-weight: 400; }
 .fx-compare td div { margin: 2px 0; padding: 1px 6px; border-left: 3px solid #7d8691; font: 12px/1.5 monospace; }
 .fx-compare td div.fx-is-fused { border-color: #009e73; background: #009e7318; }
 .fx-compare td p { margin: 0 0 3px; opacity: 0.8; }
@@ -69,8 +70,8 @@ def _difference(found: Difference) -> str:
         more = f"<p>and {len(groups) - MAX_GROUPS:,} more</p>" * (len(groups) > MAX_GROUPS)
         cells.append("".join(lines) + more or "<p>nothing</p>")
     cuts = "".join(f"<p>{_text(cut)}</p>" for cut in found.cuts)
-    head = f'<tr><th colspan="2">{_text(found.place)}<span>{_text(found.change)}</span></th></tr>'
-    return f'<tbody>{head}{_row("td", cells)}<tr><td colspan="2">{cuts}</td></tr></tbody>'
+    head = f'<tr><th colspan="2" {_LEFT}>{_text(found.place)}<span> · {_text(found.change)}</span></th></tr>'
+    return f'<tbody>{head}{_row("td", cells)}<tr><td colspan="2" {_LEFT}>{cuts}</td></tr></tbody>'
 
 
 def _picture(grouping: Grouping, graph: str) -> str:
@@ -82,7 +83,7 @@ def _picture(grouping: Grouping, graph: str) -> str:
 
 
 def _row(tag: str, cells: Sequence[str]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{cell}</{tag}>' for cell in cells)}</tr>"
+    return f"<tr>{''.join(f'<{tag} {_LEFT}>{cell}</{tag}>' for cell in cells)}</tr>"
 
 
 def _text(text: str) -> str:

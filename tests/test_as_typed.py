@@ -56,6 +56,8 @@ def outcome(run, fn, args, kwargs, *, differentiate):
 def test_a_program_as_typed_matches_eager(name, executor, device):
     ours, theirs = build(name, device), build(name, device)
     differentiate = isinstance(ours[0], nn.Module) and name != "decode_dynamic_cache"
+    if name == "mixtral" and not hasattr(transformers.integrations.moe, "_grouped_mm_fallback_bwd"):
+        differentiate = False  # the float32 backward of transformers 5.17 reads tensor data, so it needs record
     if name in MAY_NEED_RECORD:
         program = explorer.record(ours[0], *ours[1], **ours[2])
         theirs[0](*theirs[1], **theirs[2])  # recording is one real call

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from explorer.errors import ExplorerError, warn
+from explorer.execute.checking import check_values
 from explorer.execute.codegen import eager_function
 from explorer.execute.extract import extract
 from explorer.execute.host_constants import on_device
@@ -158,6 +159,8 @@ class CompiledPartition:
                 outcome.kernel = ready(ahead.kernel) if ahead else None
             with random_state_kept(recipe.device):
                 outcome.kernel = outcome.kernel or ready(executor.build(recipe, inputs, options))
+            if native:
+                check_values(recipe, list(inputs), outcome.kernel.run)
             rescue = native and not options.tune and is_slow(recipe, inputs, outcome.kernel, eager) and native.rescue
             if options.tune or rescue:
                 contest = Contest(recipe, inputs, outcome.kernel, ready, is_rescue=bool(rescue))
@@ -169,7 +172,7 @@ class CompiledPartition:
         except Exception as error:
             with random_state_kept(recipe.device):
                 self.eager(*inputs)
-            outcome.error = _described(error)
+            outcome.kernel, outcome.error = None, _described(error)
         self.compile_seconds = time.perf_counter() - start + (ahead.seconds if ahead else 0)
         _outcomes[self._key()] = outcome
         if len(_outcomes) > MAX_CACHED_KERNELS:

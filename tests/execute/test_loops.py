@@ -13,8 +13,8 @@ from explorer.capture import recompute
 from explorer.execute.algebra import simplified
 from explorer.execute.nvfuser import tiling
 from explorer.execute.nvfuser.executor import assembled
+from explorer.execute.nvfuser.executor import build as build_on_nvfuser
 from explorer.execute.nvfuser.rewrites import arrangements as arranging
-from explorer.execute.nvfuser.schedules.nests import as_loops
 
 LAST = torch.channels_last
 
@@ -80,10 +80,7 @@ def as_nests(counts):
         counts.append(len(arrangement.fusions) * (arrangement.label == "loop nests"))
         if recipe.device.type == "cpu":
             return assembled(arrangement, [InTorch(fusion, False) for fusion in arrangement.fusions], "")
-        from explorer.execute.nvfuser.compiled_fusion import CompiledFusion
-
-        made = [(as_loops if fusion.loops else CompiledFusion)(fusion, False) for fusion in arrangement.fusions]
-        return assembled(arrangement, made, "")
+        return build_on_nvfuser(recipe, inputs, options)
 
     return explorer.Executor("loop nests", build)
 
@@ -92,11 +89,13 @@ def check(fn, args, tolerance):
     counts, results = [], []
     args = [arg.requires_grad_(arg.is_floating_point()) for arg in args]
     exact = [arg.detach().double().requires_grad_() if arg.requires_grad else arg for arg in args]
+    twins = [arg.detach().clone().requires_grad_(arg.requires_grad) for arg in args]
     fused = compiled(fn, *args, executor=as_nests(counts), backward=True, strict=True)
-    for run, given in ((fused, args), (fn, exact)):
+    for run, given in ((fused, args), (fn, twins), (fn, exact)):
         backpropagate(result := run(*given))
         results.append(tensors_in((result, [arg.grad for arg in given])))
-    assert max(relative_error(*pair) for pair in zip(*results, strict=True)) < tolerance
+    for ours, eagers, right in zip(*results, strict=True):  # some gradients cancel, in eager too
+        assert relative_error(ours, right) < max(tolerance, 4 * relative_error(eagers, right))
     return counts
 
 
@@ -105,7 +104,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("long" in name)) for name in KINDS])
 def test_kinds(name, dtype, tolerance, device):
     fn, makers, most = KINDS[name]
     if dtype == torch.bfloat16 and fn is batch_norm:  # its large mean would round the input away

@@ -45,6 +45,27 @@ def needs_own_table(recipe: Recipe, step: Step) -> bool:
     return step.args[0] >= len(recipe.inputs) or len(ways) != 1
 
 
+def could_skip_writes(recipe: Recipe, step: Step) -> bool:
+    """Whether this is a broadcast that must be cut from its operand.
+
+    A kernel that reduces lets only some blocks store a value that it also broadcasts. After a transpose it picks the
+    wrong ones.
+    """
+    if step.primitive != "broadcast_in_dim" or step.spec.numel == recipe.specs[step.args[0]].numel:
+        return False
+    kinds = {other.primitive for other in recipe.steps}
+    if "transpose" not in kinds or not any(PRIMITIVES[kind].is_reduction for kind in kinds):
+        return False
+    needed = recipe.needed_by(step.refs)
+    behind = {ref: made for ref, made in recipe.numbered() if ref in needed}
+    if any(PRIMITIVES[made.primitive].is_reduction for made in behind.values()):
+        return False
+    elsewhere = [
+        ref for number, other in recipe.numbered() if number not in behind and other is not step for ref in other.refs
+    ]
+    return not behind.keys().isdisjoint([*recipe.outputs, *elsewhere])
+
+
 def rounds_twice(recipe: Recipe, step: Step) -> bool:
     """Whether this is a cast that torch makes through float32, and that nvFuser would make in one step."""
     if step.primitive != CONVERT or step.spec.dtype not in HALVES:

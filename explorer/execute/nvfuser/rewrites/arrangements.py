@@ -18,7 +18,12 @@ from explorer.execute.nvfuser.rewrites.reductions import (
     row_length_beside_columns,
     with_safe_reductions,
 )
-from explorer.execute.nvfuser.rewrites.views import with_views_at_inputs, without_last_reshapes, without_reshapes
+from explorer.execute.nvfuser.rewrites.views import (
+    with_repeats_written,
+    with_views_at_inputs,
+    without_last_reshapes,
+    without_reshapes,
+)
 from explorer.execute.nvfuser.source import Arrangement
 from explorer.graph.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES
@@ -62,6 +67,8 @@ def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
         yield _in_passes(recipe, "a pass for each reduction")
     if row and row < SHORT_ROW and (apart := rows_then_columns(recipe)):
         yield Arrangement(recipe, list(map(_plain, apart)), "rows, and then columns")
+    if any(PRIMITIVES[step.primitive].is_reduction for step in recipe.steps):
+        recipe = with_repeats_written(recipe)
     whole = Fusion.whole(recipe)
     if large and (parts := written_in_parts(with_views_as_strides(whole))):
         yield Arrangement(recipe, [parts], "the parts of a cat written in place")

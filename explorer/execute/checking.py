@@ -1,0 +1,53 @@
+"""Tries a new kernel against torch, since nvFuser's schedules for reductions have given wrong values with no error."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from explorer.execute.algebra import simplified
+from explorer.execute.layout import Run
+from explorer.execute.tuning import random_state_kept
+from explorer.graph.recipe import Recipe
+from explorer.graph.spec import TensorSpec
+from explorer.primitives.table import FLOATS, PRIMITIVES, run_in_torch
+
+MOST_ELEMENTS = 2**24  # beyond this, torch's run would need too much memory
+_FEWEST_ELEMENTS = 8
+_FAR = 0.05  # of an element and of its neighbours. This looks for misplaced values, and not for rounding
+
+
+def check_values(recipe: Recipe, inputs: list[torch.Tensor], run: Run) -> None:
+    """Floats are drawn afresh, since a program's own can be all alike."""
+    rows = [PRIMITIVES[step.primitive] for step in recipe.steps]
+    is_large = max(max(spec.numel, spec.span) for spec in recipe.specs) > MOST_ELEMENTS
+    if is_large or any(row.is_random for row in rows) or not any(row.is_reduction for row in rows):
+        return
+    recipe = simplified(recipe)
+    with random_state_kept(recipe.device):
+        inputs = [_drawn(TensorSpec.of(each)) if each.dtype in FLOATS and each.numel() else each for each in inputs]
+    for at, (got, expected) in enumerate(zip(run(inputs), run_in_torch(recipe, *inputs), strict=True)):
+        # A result that is mere rounding error differs from itself in float64 too.
+        if _share_far(got, expected) > _FAR and _share_far(expected, _in_float64(recipe, inputs)[at]) < _FAR / 10:
+            raise RuntimeError(f"its kernel gave other values than torch does for output {at}")
+
+
+def _drawn(spec: TensorSpec) -> torch.Tensor:
+    flat = torch.empty(spec.span, dtype=spec.dtype, device=spec.device)
+    return flat.uniform_(0.5, 1.5).as_strided(spec.shape, spec.stride)
+
+
+def _share_far(got: torch.Tensor, expected: torch.Tensor) -> float:
+    if expected.dtype not in FLOATS or expected.numel() < _FEWEST_ELEMENTS:
+        return 0.0
+    got, expected = (each.float().nan_to_num(0, 0, 0) for each in (got, expected))
+    return ((got - expected).abs() > _FAR * (expected.abs() + expected.abs().mean())).float().mean().item()
+
+
+def _in_float64(recipe: Recipe, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def wide(spec: TensorSpec) -> TensorSpec:
+        return spec.changed(dtype=torch.float64) if spec.dtype in FLOATS else spec
+
+    widened = replace(recipe, steps=tuple(replace(step, spec=wide(step.spec)) for step in recipe.steps))
+    return run_in_torch(widened, *(each.double() if each.dtype in FLOATS else each for each in inputs))

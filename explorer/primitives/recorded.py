@@ -33,7 +33,7 @@ class Recorded:
     """Making one calls the subject. With the `names` of an earlier recording, the same graphs keep their names."""
 
     def __init__(self, subject: Subject, names: Mapping[str, str] | None = None) -> None:
-        self.splitter = Splitter(subject.fn)
+        self.splitter, self._card = Splitter(subject.fn), subject.card
         self.autocast, self.grad_enabled = autocast_state(), torch.is_grad_enabled()
         self.names = dict(names or {})  # by the graph's fingerprint, and its place among those that share it
         self._lines: dict[str, list[list[Origin]]] = defaultdict(list)  # what tells those apart
@@ -73,7 +73,7 @@ class Recorded:
         known = self._captures[call.fn]
         if part := next((part for part in known if part.fits(Call(call.fn, call.args, call.kwargs, part.seen))), None):
             return part
-        part = lower(call, backward=backward, recompute=recompute)
+        part = lower(call, backward=backward, recompute=recompute, card=self._card)
         lines, alike = list(part.graphs["forward"].origins.values()), self._lines[part.fingerprint]
         alike += [lines] * (lines not in alike)
         identity = f"{part.fingerprint} {alike.index(lines)}"  # another process may see other lines

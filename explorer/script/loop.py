@@ -1,0 +1,85 @@
+"""The loop that a running script is in, and its body as a function that Dynamo can trace."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import functools
+import linecache
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from explorer.capture.code import owner_of
+from explorer.capture.holders import Owner
+from explorer.graph.origin import Origin
+
+Stack = Mapping[types.FrameType, int]  # the line that each frame was at, innermost first
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    code: types.CodeType
+    node: ast.For | ast.While
+
+    @classmethod
+    def around(cls, first: Stack, second: Stack) -> Loop | None:
+        """The innermost loop that holds both moments, unless it is a library's."""
+        for frame, line in second.items():
+            code = frame.f_code
+            loops = [cls(code, node) for node in _loops_in(code.co_filename) if node.lineno >= code.co_firstlineno]
+            if found := [loop for loop in loops if frame in first and loop.holds(line) and loop.holds(first[frame])]:
+                is_users = owner_of(frame.f_globals.get("__name__"), code.co_filename) is Owner.USER
+                return max(found, key=lambda loop: loop.node.lineno) if is_users else None
+        return None
+
+    def holds(self, line: int) -> bool:
+        return self.node.body[0].lineno <= line <= (self.node.body[-1].end_lineno or 0)
+
+    def tracer(self, on_pass: Callable[[types.FrameType], None], line: int = 0) -> Callable[..., Any]:
+        """A trace function for one frame, now at `line`. It calls `on_pass` just before each pass of the body."""
+
+        def trace(frame: types.FrameType, event: str, _argument: Any) -> Callable[..., Any]:
+            nonlocal line
+            if event == "line":
+                before, line = line, frame.f_lineno
+                is_one_line = self.holds(self.node.lineno)
+                if self.holds(line) and (before == line if is_one_line else not self.holds(before)):
+                    on_pass(frame)
+            return trace
+
+        return trace
+
+    def body(self, frame: types.FrameType) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """A function with the body's own file and lines, and the frame's variables as its keyword arguments."""
+        statements = [_AsFunction().visit(each) for each in copy.deepcopy(self.node.body)]
+        local = {*self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars}
+        mentioned = {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)}
+        given = {name: value for name, value in frame.f_locals.items() if name in local & mentioned}
+        header = f"def step({', '.join(given)}): global {', '.join(sorted(mentioned - local)) or '__name__'}"
+        module = ast.increment_lineno(ast.parse(header), self.node.lineno - 1)
+        module.body[0].body += statements  # type: ignore[attr-defined]
+        compiled = compile(module, self.code.co_filename, "exec", dont_inherit=True)
+        code = next(each for each in compiled.co_consts if isinstance(each, types.CodeType))
+        return types.FunctionType(code, frame.f_globals), given
+
+    def __str__(self) -> str:
+        return str(Origin.at(self.code.co_filename, self.node.lineno))
+
+
+class _AsFunction(ast.NodeTransformer):
+    """To leave the pass is to return."""
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, (ast.Break, ast.Continue)):
+            return ast.copy_location(ast.Return(None), node)
+        if isinstance(node, ast.AnnAssign) and node.value:  # a global takes no annotation
+            return ast.copy_location(ast.Assign([node.target], node.value), node)
+        return node if isinstance(node, (ast.For, ast.While, ast.FunctionDef)) else self.generic_visit(node)
+
+
+@functools.cache
+def _loops_in(file: str) -> list[ast.For | ast.While]:
+    tree = ast.parse("".join(linecache.getlines(file)))
+    return [node for node in ast.walk(tree) if isinstance(node, (ast.For, ast.While))]

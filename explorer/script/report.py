@@ -1,0 +1,33 @@
+"""What the command line prints of a recorded step."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from collections.abc import Sequence
+
+from explorer.plan import Plan
+from explorer.wording import counted
+
+TOP_ADVICE = 5
+_WRAP = textwrap.TextWrapper(110, subsequent_indent="   ", break_long_words=False, break_on_hyphens=False)
+
+
+def as_text(plan: Plan, gpu: str | None, summary: Sequence[str]) -> str:
+    """Breaks that every training step has are only counted."""
+    breaks, advice = plan.program.breaks, plan.advice(gpu)
+    own = [each for each in breaks if not each.is_routine]
+    routine = f", besides {len(breaks) - len(own)} that every training step has" * (len(own) < len(breaks))
+    heading = f"{counted(len(own), 'graph break') if own else 'No graph breaks'}{routine}{':' if own else '.'}"
+    more = [f"And {len(advice) - TOP_ADVICE} more, in the page and in --json."] * (len(advice) > TOP_ADVICE)
+    items = (f"{number}. {item}" for number, item in enumerate(advice[:TOP_ADVICE], 1))
+    sections = [summary, [heading, *map(str, own)], None, [advice.headline, *items, *more]]
+    return "\n\n".join("\n".join(map(_WRAP.fill, lines)) if lines else str(plan.predict(gpu)) for lines in sections)
+
+
+def as_json(plan: Plan, gpu: str | None, **facts: object) -> str:
+    breaks = [
+        {"source": each.source, "reason": each.reason, "routine": each.is_routine} for each in plan.program.breaks
+    ]
+    figures = {"breaks": breaks, "prediction": plan.predict(gpu).to_dict(), "advice": plan.advice(gpu).to_dict()}
+    return json.dumps({"format": 1, **facts, **figures}, indent=1)

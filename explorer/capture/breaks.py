@@ -65,6 +65,10 @@ class Break:
         """Every training step has it."""
         return self.reason.startswith((_BACKWARD, _OPTIMIZER, _ZERO_GRAD))
 
+    @property
+    def abandons_function(self) -> bool:
+        return _ABANDONED in self.reason
+
     def __str__(self) -> str:
         return f"{self.source}: {self.reason}"
 

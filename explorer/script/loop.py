@@ -57,15 +57,35 @@ class Loop:
         local = {*self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars}
         mentioned = {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)}
         given = {name: value for name, value in frame.f_locals.items() if name in local & mentioned}
-        header = f"def step({', '.join(given)}): global {', '.join(sorted(mentioned - local)) or '__name__'}"
-        module = ast.increment_lineno(ast.parse(header), self.node.lineno - 1)
-        module.body[0].body += statements  # type: ignore[attr-defined]
+        unset = sorted(local & mentioned - given.keys())
+        scopes = [f"global {name}" for name in sorted(mentioned - local)]
+        for node in [node for each in statements for node in ast.walk(each)]:
+            if isinstance(node, (ast.For, ast.While, ast.Try)) and _can_stand_alone(node.body):
+                shared = [*scopes, *(f"nonlocal {name}" for name in sorted(local & mentioned))]
+                call = ast.increment_lineno(ast.parse("_block()"), node.lineno - 1)
+                node.body = [_function("_block()", shared, node.body, node.lineno), *call.body]
+        declared = [*scopes, *(f"{name}: object" for name in unset)]
+        module = ast.Module([_function(f"step({', '.join(given)})", declared, statements, self.node.lineno)], [])
         compiled = compile(module, self.code.co_filename, "exec", dont_inherit=True)
         code = next(each for each in compiled.co_consts if isinstance(each, types.CodeType))
         return types.FunctionType(code, frame.f_globals), given
 
     def __str__(self) -> str:
         return str(Origin.at(self.code.co_filename, self.node.lineno))
+
+
+def _function(signature: str, declarations: list[str], body: list[ast.stmt], line: int) -> ast.stmt:
+    function: Any = ast.parse(f"def {signature}: {'; '.join([*declarations, 'pass'])}").body[0]
+    ast.increment_lineno(function, line - 1)
+    function.body += body
+    return function  # type: ignore[no-any-return]
+
+
+def _can_stand_alone(block: list[ast.stmt]) -> bool:
+    """Dynamo cannot go on after backward() in a loop or a try block. It can in a function that the block calls."""
+    nodes = [node for each in block for node in ast.walk(each)]
+    leaves = any(isinstance(node, (ast.Break, ast.Continue, ast.Return)) for node in nodes)
+    return not leaves and any(isinstance(node, ast.Attribute) and node.attr == "backward" for node in nodes)
 
 
 class _AsFunction(ast.NodeTransformer):

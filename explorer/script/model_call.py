@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from explorer.capture.call import Autocast, autocasting
+from explorer.capture.call import Autocast
+from explorer.graph.origin import Origin
 from explorer.torch_internals import pytree
 
 
@@ -22,24 +23,24 @@ class ModelCall:
     rank: tuple[bool, int]  # whether it trains, and its parameters. The model is the call that ranks highest
 
     def step(self, trains: bool, optimizer: torch.optim.Optimizer | None) -> Callable[[], None]:
-        model, autocast = self.model, self.autocast
+        model = self.model
         args, kwargs = pytree.tree_map_only(torch.Tensor, _as_new, (self.args, self.kwargs))
 
-        # This frame is only a driver. Dynamo starts in each function that it calls.
-        @torch.compiler.disable(recursive=False)
         def step() -> None:
-            with autocasting(autocast), torch.set_grad_enabled(trains):
-                output = _call(model, args, kwargs)
-            if trains and (end := _differentiable(output)) is not None:
-                torch.compiler.disable(end.backward)(end.detach())
-            if optimizer:
+            output = model(*args, **kwargs)
+            if trains:
+                loss = _differentiable(output)
+                loss.backward(loss.detach())
+            if optimizer is not None:
                 optimizer.step()
 
         return step
 
 
-def _call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return model(*args, **kwargs)
+def traceable_forward(model: nn.Module, caller: Origin) -> Callable[..., Any]:
+    """Dynamo starts no graph in torch's own code, such as a Sequential. It does in this, which has the caller's line."""
+    source = "\n" * (caller.line - 1) + "lambda original: lambda *args, **kwargs: original(*args, **kwargs)"
+    return eval(compile(source, caller.file, "eval"), {"__name__": "__main__"})(model.forward)  # type: ignore[no-any-return]
 
 
 def _as_new(tensor: torch.Tensor) -> torch.Tensor:
@@ -47,9 +48,7 @@ def _as_new(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-@torch.compiler.disable
-def _differentiable(output: Any) -> torch.Tensor | None:
+def _differentiable(output: Any) -> torch.Tensor:
     """The loss, if the model gives one."""
-    leaves = pytree.tree_leaves(dict(output) if isinstance(output, Mapping) else output)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
-    return min(tensors, key=lambda tensor: tensor.ndim > 0, default=None)
+    tensors = [leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    return [*(tensor for tensor in tensors if not tensor.ndim), *tensors][0]

@@ -14,9 +14,9 @@ _WRAP = textwrap.TextWrapper(110, subsequent_indent="   ", break_long_words=Fals
 
 
 def as_text(plan: Plan, gpu: str | None, summary: Sequence[str]) -> str:
-    """Breaks that every training step has are only counted."""
+    """Breaks that every training step has are only counted, unless they leave some code out."""
     breaks, advice = plan.program.breaks, plan.advice(gpu)
-    own = [each for each in breaks if not each.is_routine]
+    own = [each for each in breaks if not each.is_routine or each.abandons_function]
     routine = f", besides {len(breaks) - len(own)} that every training step has" * (len(own) < len(breaks))
     heading = f"{counted(len(own), 'graph break') if own else 'No graph breaks'}{routine}{':' if own else '.'}"
     more = [f"And {len(advice) - TOP_ADVICE} more, in the page and in --json."] * (len(advice) > TOP_ADVICE)

@@ -23,17 +23,18 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from explorer.capture.call import autocast_state
+from explorer.capture.call import autocast_state, autocasting
 from explorer.capture.code import owner_of
 from explorer.capture.holders import Owner
 from explorer.errors import ExplorerError
 from explorer.graph.cards import Card
+from explorer.graph.origin import Origin, is_torchs
 from explorer.partition.captured import Captured
 from explorer.primitives.lowered import Subject
 from explorer.primitives.recorded import Recorded
 from explorer.program import Program
 from explorer.script.loop import Loop, Stack
-from explorer.script.model_call import ModelCall
+from explorer.script.model_call import ModelCall, traceable_forward
 
 WARM_UP = 2  # steps. The first makes the optimizer's state, and the second shows how many passes a step takes
 LAST_CHANCE = 5  # steps, after which the loop is not coming round again
@@ -56,6 +57,7 @@ class Watch:
         self._hooks = contextlib.ExitStack()
         self._owner = os.getpid(), threading.get_ident()  # a DataLoader's workers inherit the hooks
         self._call: ModelCall | None = None
+        self._torch_modules: dict[nn.Module, Origin] = {}  # those that the script calls itself, and where
         self._in_model = self._has_optimizer = False
         self._optimizer: torch.optim.Optimizer | None = None  # the first to step
         self._backward: Stack | None = None
@@ -80,6 +82,8 @@ class Watch:
     def model_step(self) -> Step | ExplorerError:
         """Calls the model again, as the script last did."""
         self._hooks.close()
+        if not self._call and self._notes:
+            return ExplorerError(" ".join(self._notes))
         if not self._call:
             return ExplorerError(
                 "No model ran: the script called no torch.nn.Module with parameters, and had no training loop. "
@@ -92,7 +96,7 @@ class Watch:
             "No loop of the script's own was recorded, so what it does around the model, such as a loss, is left out."
         )
         try:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), torch.set_grad_enabled(trains), autocasting(self._call.autocast):
                 program = self._recorded(self._call.step(trains, optimizer), {})
         except Exception as error:
             return ExplorerError(f"The script's model could not be recorded. {_described(error)}")
@@ -115,6 +119,12 @@ class Watch:
         original(*args, **kwargs)
 
     def _on_module(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (
+            not self._in_model
+            and is_torchs(getattr(getattr(args[0].forward, "__code__", None), "co_filename", ""))
+            and (caller := _users_line())
+        ):
+            self._torch_modules.setdefault(args[0], caller)
         if self._in_model or not (size := sum(each.numel() for each in args[0].parameters() if not is_lazy(each))):
             return original(*args, **kwargs)
         trains = torch.is_grad_enabled() and any(each.requires_grad for each in args[0].parameters())
@@ -163,7 +173,7 @@ class Watch:
     def _on_step(self, kind: str, start: Stack) -> None:
         self._counts[kind] += 1
         count, now = self._counts[kind], _stack()
-        if count == 1:
+        if count == 1 and kind != self._kind:
             self._kind, self._loop = kind, Loop.around(start, now)
             self._follow(now)
         self._passes, self._passes_in_step = 0, self._passes
@@ -199,7 +209,7 @@ class Watch:
         except (Exception, SystemExit) as error:
             # The script runs the pass itself. If the fault is its own, it fails there in its own way.
             frame.f_globals.update(before)
-            self._loop = None
+            self._loop, self._counts[self._kind] = None, 0
             self._notes.append(f"A pass of the loop at {loop} could not be recorded. {_described(error)}")
             self.__enter__()
         else:
@@ -208,12 +218,22 @@ class Watch:
 
     def _recorded(self, fn: Callable[..., Any], kwargs: dict[str, Any]) -> Program:
         subject = Subject(fn, (), kwargs, card=self._card)
-        recorded = Recorded(subject)
+        with contextlib.ExitStack() as undo:
+            for module, caller in self._torch_modules.items():
+                undo.enter_context(mock.patch.object(module, "forward", traceable_forward(module, caller)))
+            recorded = Recorded(subject)
         return Program(Captured(subject, recorded, recorded.breaks))
 
 
 def _stack() -> Stack:
     return dict(traceback.walk_stack(sys._getframe(1)))
+
+
+def _users_line() -> Origin | None:
+    """That which called a module, unless a library did."""
+    frame = sys._getframe(3)
+    is_users = owner_of(frame.f_globals.get("__name__"), frame.f_code.co_filename) is Owner.USER
+    return Origin.at(frame.f_code.co_filename, frame.f_lineno) if is_users else None
 
 
 def _described(error: BaseException) -> str:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from explorer.capture.call import Autocast
-from explorer.graph.origin import Origin
+from explorer.capture.call import Autocast, start_of
+from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals import pytree
 
 
@@ -38,9 +38,14 @@ class ModelCall:
 
 
 def traceable_forward(model: nn.Module, caller: Origin) -> Callable[..., Any]:
-    """Dynamo starts no graph in torch's own code, such as a Sequential. It does in this, which has the caller's line."""
-    source = "\n" * (caller.line - 1) + "lambda original: lambda *args, **kwargs: original(*args, **kwargs)"
-    return eval(compile(source, caller.file, "eval"), {"__name__": "__main__"})(model.forward)  # type: ignore[no-any-return]
+    """Dynamo starts no graph in torch's own code, such as a Sequential. It does in this, at the caller's line."""
+    source = "\n" * (caller.line - 1) + "lambda model: lambda *args, **kw: type(model).forward(model, *args, **kw)"
+    make: Any = eval(compile(source, caller.file, "eval"), {"__name__": "__main__"})
+    return make(model)  # type: ignore[no-any-return]
+
+
+def is_torchs_own(model: nn.Module) -> bool:
+    return "forward" not in vars(model) and (start := start_of(model)) is not None and is_torchs(start.file)
 
 
 def _as_new(tensor: torch.Tensor) -> torch.Tensor:

@@ -28,13 +28,13 @@ from explorer.capture.code import owner_of
 from explorer.capture.holders import Owner
 from explorer.errors import ExplorerError
 from explorer.graph.cards import Card
-from explorer.graph.origin import Origin, is_torchs
+from explorer.graph.origin import Origin
 from explorer.partition.captured import Captured
 from explorer.primitives.lowered import Subject
 from explorer.primitives.recorded import Recorded
 from explorer.program import Program
 from explorer.script.loop import Loop, Stack
-from explorer.script.model_call import ModelCall, traceable_forward
+from explorer.script.model_call import ModelCall, is_torchs_own, traceable_forward
 
 WARM_UP = 2  # steps. The first makes the optimizer's state, and the second shows how many passes a step takes
 LAST_CHANCE = 5  # steps, after which the loop is not coming round again
@@ -119,11 +119,7 @@ class Watch:
         original(*args, **kwargs)
 
     def _on_module(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (
-            not self._in_model
-            and is_torchs(getattr(getattr(args[0].forward, "__code__", None), "co_filename", ""))
-            and (caller := _users_line())
-        ):
+        if not self._in_model and is_torchs_own(args[0]) and (caller := _users_line()):
             self._torch_modules.setdefault(args[0], caller)
         if self._in_model or not (size := sum(each.numel() for each in args[0].parameters() if not is_lazy(each))):
             return original(*args, **kwargs)

@@ -44,12 +44,16 @@ def fakes_on_cuda(card: Any, composites: Mapping[Any, Callable[..., Any]]) -> It
         tensor.fake_device = CUDA
         return tensor
 
+    def assigned(tensor: FakeTensor, name: str, value: Any) -> None:  # the fake of a view is given the real device
+        torch.Tensor.__setattr__(tensor, name, CUDA if name == "fake_device" else value)
+
     def dispatched(cls: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
         return META if func is _DEVICE else dispatch(cls, func, *args, **kwargs)
 
     with (
         mock.patch.object(FakeTensor, "__new__", staticmethod(made)),
         mock.patch.object(FakeTensor, "__torch_dispatch__", classmethod(dispatched)),
+        mock.patch.object(FakeTensor, "__setattr__", assigned),
         mock.patch.object(FakeTensor, "is_cuda", True),
         mock.patch.object(FakeTensor, "is_meta", False),
         mock.patch.dict(fake_tensor._DISPATCH_META_HANDLERS, {_DEVICE: lambda _: META}),

@@ -139,7 +139,7 @@ def test_the_page_is_written_where_the_command_was_given(tmp_path):
     script = START + "import os\nos.chdir('code')\nwhile True: model(x)\n"
     done = run(tmp_path, script, "-o", "out.html")
     assert done.returncode == 0, done.stderr
-    assert "inference loop at train.py:6" in done.stdout
+    assert "inference loop at train.py:6" in done.stdout and "matmul" in done.stdout
     assert "<html" in (tmp_path / "out.html").read_text()
 
 
@@ -188,3 +188,9 @@ def test_transformers_trainer(tmp_path):
     found = report(tmp_path, textwrap.dedent(script))
     assert found["stopped"] and "optimizer's update" in found["recorded"]
     assert found["prediction"]["kinds"]["attention"] > 0
+
+
+@pytest.mark.slow
+def test_a_result_that_nothing_reads_is_still_counted(tmp_path):
+    script = START + "def main():\n    for row in x.repeat(9, 1, 1):\n        y = model(row)\nmain()\n"
+    assert report(tmp_path, script)["prediction"]["kinds"]["matmul"] > 0

@@ -53,10 +53,12 @@ class Loop:
 
     def body(self, frame: types.FrameType) -> tuple[Callable[..., Any], dict[str, Any]]:
         """A function with the body's own file and lines, and the frame's variables as its keyword arguments."""
-        statements = [_AsFunction().visit(each) for each in copy.deepcopy(self.node.body)]
-        local = {*self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars}
+        block = _AsFunction().visit(ast.Module(copy.deepcopy(self.node.body), []))
+        statements = _KeepResults(block).visit(block).body
+        local = {"_result", *self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars}
         mentioned = {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)}
         given = {name: value for name, value in frame.f_locals.items() if name in local & mentioned}
+        given["_results"], mentioned = [], mentioned - {"_results"}
         unset = sorted(local & mentioned - given.keys())
         scopes = [f"global {name}" for name in sorted(mentioned - local)]
         for node in [node for each in statements for node in ast.walk(each)]:
@@ -65,7 +67,7 @@ class Loop:
                 call = ast.increment_lineno(ast.parse("_block()"), node.lineno - 1)
                 node.body = [_function("_block()", shared, node.body, node.lineno), *call.body]
         declared = [*scopes, *(f"{name}: object" for name in unset)]
-        module = ast.Module([_function(f"step({', '.join(given)})", declared, statements, self.node.lineno)], [])
+        module = ast.Module([_function(f"loop_body({', '.join(given)})", declared, statements, self.node.lineno)], [])
         compiled = compile(module, self.code.co_filename, "exec", dont_inherit=True)
         code = next(each for each in compiled.co_consts if isinstance(each, types.CodeType))
         return types.FunctionType(code, frame.f_globals), given
@@ -97,6 +99,27 @@ class _AsFunction(ast.NodeTransformer):
         if isinstance(node, ast.AnnAssign) and node.value:  # a global takes no annotation
             return ast.copy_location(ast.Assign([node.target], node.value), node)
         return node if isinstance(node, (ast.For, ast.While, ast.FunctionDef)) else self.generic_visit(node)
+
+
+class _KeepResults(ast.NodeTransformer):
+    """Eager computes a result that nothing reads, such as that of a bare `model(x)`. A trace would drop it."""
+
+    def __init__(self, block: ast.AST) -> None:
+        names = (node for node in ast.walk(block) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load))
+        self._last_read = {name.id: name.lineno for name in sorted(names, key=lambda name: name.lineno)}
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            node = ast.fix_missing_locations(
+                ast.copy_location(ast.Assign([ast.Name("_result", ast.Store())], node.value), node)
+            )
+        if not isinstance(node, ast.Assign):
+            return node if isinstance(node, ast.FunctionDef) else self.generic_visit(node)
+        names = (each for target in node.targets for each in ast.walk(target) if isinstance(each, ast.Name))
+        stored = (name.id for name in names if isinstance(name.ctx, ast.Store))
+        unread = [name for name in stored if self._last_read.get(name, 0) <= node.lineno]
+        keeping = ast.parse("; ".join(f"_results.append({name})" for name in unread))
+        return [node, *ast.increment_lineno(keeping, node.lineno - 1).body]
 
 
 @functools.cache

@@ -22,17 +22,18 @@ class ModelCall:
     autocast: Autocast
     rank: tuple[bool, int]  # whether it trains, and its parameters. The model is the call that ranks highest
 
-    def step(self, trains: bool, optimizer: torch.optim.Optimizer | None) -> Callable[[], None]:
+    def step(self, trains: bool, optimizer: torch.optim.Optimizer | None) -> Callable[[], Any]:
         model = self.model
         args, kwargs = pytree.tree_map_only(torch.Tensor, _as_new, (self.args, self.kwargs))
 
-        def step() -> None:
+        def step() -> Any:
             output = model(*args, **kwargs)
             if trains:
                 loss = _differentiable(output)
                 loss.backward(loss.detach())
             if optimizer is not None:
                 optimizer.step()
+            return output
 
         return step
 

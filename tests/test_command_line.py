@@ -136,10 +136,11 @@ def test_a_view_is_traced_on_a_named_card():
 
 @pytest.mark.slow
 def test_the_page_is_written_where_the_command_was_given(tmp_path):
-    script = START + "import os\nos.chdir('code')\nwhile True: model(x)\n"
+    script = START + "import os\nos.chdir('code')\nwhile True: y = model(x); print(y.sum().item())\n"
     done = run(tmp_path, script, "-o", "out.html")
     assert done.returncode == 0, done.stderr
     assert "inference loop at train.py:6" in done.stdout and "matmul" in done.stdout
+    assert "train.py:6: It reads tensor data" in done.stdout
     assert "<html" in (tmp_path / "out.html").read_text()
 
 

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from explorer.capture.code import owner_of
 from explorer.capture.holders import Owner
 from explorer.graph.origin import Origin
@@ -58,7 +60,10 @@ class Loop:
         local = {"_result", *self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars}
         mentioned = {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)}
         given = {name: value for name, value in frame.f_locals.items() if name in local & mentioned}
-        given["_results"], mentioned = [], mentioned - {"_results"}
+        # Dynamo skips a frame that has no tensor among its locals, as when a script's variables are all global.
+        given |= {"_results": [torch.empty(0)], "_result": None}
+        mentioned -= {"_results"}
+        statements += ast.increment_lineno(ast.parse("return _results"), (self.node.end_lineno or 1) - 1).body
         unset = sorted(local & mentioned - given.keys())
         scopes = [f"global {name}" for name in sorted(mentioned - local)]
         for node in [node for each in statements for node in ast.walk(each)]:

@@ -169,7 +169,7 @@ def _sources(recipe: Recipe) -> dict[str, str]:
     specs = "".join(f"    ({spec.shape}, {spec.stride}, {spec.dtype}),\n" for spec in recipe.inputs)
     sources: dict[str, str] = {}
     for arrangement in arrangements(recipe):
-        if not any(getattr(fusion, "loops", None) for fusion in arrangement.fusions):
+        if not any(fusion.loops for fusion in arrangement.fusions):
             defines = ", ".join(f"define_{number}" for number in range(len(arrangement.fusions)))
             body = arrangement.source().replace("\n\n\n", "\n\n")
             sources.setdefault(arrangement.label, f"specs = [\n{specs}]\n\n{body}\nreturn specs, run, [{defines}]\n")

@@ -1,8 +1,10 @@
 """Records the kernels of the real torch.compile, and the card's own choices, for the tests of `program.inductor()`.
 
     python tests/inductor/record_kernels.py OUT.jsonl [--device cuda] [--processes 14] [--seconds 65] [NAME ...]
+    python tests/inductor/record_kernels.py OUT.jsonl --keep tests/inductor/recorded_kernels.jsonl
 
 Inductor runs as far as its generated source, which is then read and not compiled. Nothing here uses our imitation.
+A later run adds to OUT.jsonl. `--keep` records nothing, and writes the part of it that the tests need.
 """
 
 import argparse
@@ -17,6 +19,9 @@ import time
 import traceback
 import types
 from unittest import mock
+
+LIBRARY_CALL = re.compile(r"^\s*(?:\w+ = )?((?:extern_kernels|torch\.ops|aten)\.[\w.]+)\(|\.(copy_)\(")
+VIEW = re.compile(r"aten\.(slice|view|view_as_real|view_as_complex)\.")  # a call that launches nothing
 
 
 class Compiled(Exception):
@@ -36,7 +41,7 @@ def kernels_in(source):
             kernels.append({"kind": call[2] or call[3], "sizes": hints.get(call[1]), "ops": ops})
         elif re.search(r"= workspace_\w+\[.*\.sum\(", line):
             kernels.append({"kind": "library", "call": "aten.sum", "ops": ops})
-        elif call := re.search(r"^\s*(?:\w+ = )?((?:extern_kernels|torch\.ops|aten)\.[\w.]+)\(|\.(copy_)\(", line):
+        elif (call := LIBRARY_CALL.search(line)) and not VIEW.search(line):
             kernels.append({"kind": "library", "call": call[1] or call[2], "ops": ops})
     return kernels
 
@@ -161,6 +166,19 @@ def work(settings, taken, lock):
             save(names[at], error=traceback.format_exc()[-3000:])
 
 
+def keep(recording, path):
+    facts = {}
+    with open(recording) as lines:
+        for entry in map(json.loads, lines):
+            if entry["name"] == "card":
+                facts.setdefault("card", {}).update(entry)
+            elif "graphs" in entry:
+                graphs = {name: kernels_in(graph["source"]) for name, graph in entry["graphs"].items()}
+                facts[entry["name"]] = {"name": entry["name"], "graphs": graphs}
+    with open(path, "w") as file:
+        file.writelines(json.dumps(entry, separators=(",", ":")) + "\n" for entry in facts.values())
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("out")
@@ -168,7 +186,10 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--processes", type=int, default=14)
     parser.add_argument("--seconds", type=float, default=65)
+    parser.add_argument("--keep")
     settings = parser.parse_intermixed_args()
+    if settings.keep:
+        raise SystemExit(keep(settings.out, settings.keep))
     spawn = multiprocessing.get_context("spawn")
     shared = settings, spawn.Value("i", 0), spawn.Lock()
     workers = [spawn.Process(target=work, args=shared) for _ in range(settings.processes)]

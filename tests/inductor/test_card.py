@@ -145,3 +145,8 @@ def test_pretending_leaves_nothing_behind():
     program.inductor(max_fusion_size=2)
     assert torchs_state() == before
     assert kinds(explorer.capture(attend, heads(torch.float32))) == ["_scaled_dot_product_flash_attention_for_cpu"]
+
+
+def test_constants_are_folded_with_no_card():
+    plan = explorer.capture(lambda x: (x * 0).sin() + torch.ones_like(x) * x, torch.randn(8), gpu="H100").inductor()
+    assert "is removed" in plan.why("mul_1").text

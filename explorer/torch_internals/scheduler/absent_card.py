@@ -12,7 +12,7 @@ from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import compile_fx, graph, lowering, scheduler, utils
 from torch._inductor.fx_passes import joint_graph, pad_mm
 from torch._inductor.runtime.hints import DeviceProperties
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from explorer.torch_internals.fake_cuda import CUDA, retarget
@@ -92,10 +92,10 @@ def _padding_pays(operands: tuple[Any, ...]) -> bool:
     return left.dtype.itemsize == 2 and bool(is_misaligned) and left.numel() * right.shape[-1] >= _LARGE_PRODUCT
 
 
-class _OnCpu(TorchDispatchMode):
+class _OnCpu(TorchFunctionMode):
     """Constants are folded by running their ops on one element."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs or {}))
         return func(*args, **kwargs)
 

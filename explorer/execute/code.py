@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
+
 from explorer.errors import ExplorerError
 from explorer.execute.algebra import simplified
 from explorer.execute.executors import choose
@@ -52,6 +54,8 @@ class PartitionCode:
         if not self.recipe.outputs:
             return _ONLY_VIEWS
         device = self.recipe.device
+        if device.type == "cuda" and not torch.cuda.is_available():  # traced for a card that is not here
+            return repro_script(self.recipe, "nvfuser")
         return repro_script(self.recipe, "aten" if device.type == "meta" else choose("auto", device).name)
 
     def save(self, path: PathLike) -> Path:

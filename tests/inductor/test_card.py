@@ -150,3 +150,8 @@ def test_pretending_leaves_nothing_behind():
 def test_constants_are_folded_with_no_card():
     plan = explorer.capture(lambda x: (x * 0).sin() + torch.ones_like(x) * x, torch.randn(8), gpu="H100").inductor()
     assert "is removed" in plan.why("mul_1").text
+
+
+def test_our_plan_for_an_absent_card_has_its_code():
+    code = explorer.capture(lambda x: x[:, 1:].sin().sum(0), torch.randn(4, 4), gpu="H100").partition().inspect(0)
+    assert "fd.ops.sin" in code.definition and "cuda" in code.repro

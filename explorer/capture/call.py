@@ -80,6 +80,10 @@ class Call:
             raise
         self.key = (constants, self.state_key, repeats, autocast_state(), switches(), *specs)
 
+    def adopt(self, key: Any) -> None:
+        """Of an equal key, so that the next call finds its state's part the very same object and need not compare it."""
+        self.state_key = key[1]
+
     def roots(self) -> dict[str, object]:
         return roots_of(self.fn, self.objects)
 

@@ -107,6 +107,8 @@ class Fused:
             if version.is_new:
                 build_ahead(version.partitions, version.setting, self._progress)
                 version.is_new = False
+                if version.fits(call, backward):
+                    call.adopt(version.lowered.key)
             return version.lowered.capture.run(call, version.runners)
         finally:
             call.forget_arguments()

@@ -81,7 +81,7 @@ class Call:
         self.key = (constants, self.state_key, repeats, autocast_state(), switches(), *specs)
 
     def adopt(self, key: Any) -> None:
-        """Of an equal key, so that the next call finds its state's part the very same object and need not compare it."""
+        """An equal key's state, which the next call then need not compare item by item."""
         self.state_key = key[1]
 
     def roots(self) -> dict[str, object]:

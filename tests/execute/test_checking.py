@@ -49,7 +49,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("name", "guard"), zip(CASES, ("segment_set", "fd.ops.full"), strict=True))
+@pytest.mark.parametrize(("name", "guard"), list(zip(CASES, ("segment_set", "fd.ops.full"), strict=True)))
 def test_the_definition_is_written_round_the_fault(name, guard):
     fn, *shapes = CASES[name]
     assert guard in explorer.capture(fn, *map(torch.randn, shapes)).partition().inspect(0).definition

@@ -146,7 +146,7 @@ def test_the_replay_draws_the_tags_that_python_gave(visit, tmp_path):
     def fn(x):
         var, mean = torch.var_mean(x.sin(), 1, keepdim=True)
         near = var.exp()
-        return near, (near.digamma() * mean).cos(), x.flip(0).tanh()
+        return near, (near.digamma() * mean).cos(), x.cumsum(0).tanh()
 
     plan = explorer.capture(fn, torch.rand(4, 8)).partition()
     screen, tags = Screen(visit(plan.save_html(tmp_path / "page.html"))), {}

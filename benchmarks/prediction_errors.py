@@ -17,6 +17,7 @@ from explorer.calibrate import samples
 from explorer.calibrate.subjects import body_of, op_calls
 from explorer.cost.calibration import calibration_for
 from explorer.cost.pricing import Pricing
+from explorer.primitives.memory import value_bytes
 from explorer.wording import format_seconds
 
 BUILDERS = {name: builder for share in SHARES for name, builder in share.items()}
@@ -45,6 +46,9 @@ def plan_of(name: str, gpu: str) -> Any:
         program = explorer.capture(case.fn, *case.inputs, backward=case.backward, gpu=gpu)
         return program.partition(explorer.Rules(**case.rules))
     case = BUILDERS[name](int)  # a recording runs, so it needs the CPU
+    library = torch.library.Library("aten", "IMPL")  # where only the products' shapes matter, and they take minutes
+    library.impl("mm", lambda a, b: a.new_zeros(len(a), b.shape[1]), "CPU")
+    library.impl("addmm", lambda _, a, b, **scales: a.new_zeros(len(a), b.shape[1]), "CPU")
     return explorer.record(case.fn, *case.inputs).partition()
 
 
@@ -63,15 +67,25 @@ def kernel_ratios(runs: Sequence[samples.Sample], gpu: str) -> dict[str, list[fl
         calls, fused = ([each for each in run[key] if each.get("kernels")] for key in ("calls", "partitions"))
         subjects: list[Any] = [*op_calls(calls), *(body_of(each["recipe"]) for each in fused)]
         for sample, subject in zip([*calls, *fused], subjects, strict=True):
-            times[pricing.work(subject)].append(sum(seconds for _, seconds in sample["kernels"]))
+            times[tuple(pricing.work(subject))].append(sum(seconds for _, seconds in sample["kernels"]))
     ratios = defaultdict(list)
-    for work, seconds in times.items():
-        ratios[work.classes[0]].append(calibration_for(gpu).seconds(work) / statistics.median(seconds))
+    for works, seconds in times.items():
+        ratios[works[0].classes[0]].append(sum(map(pricing.calibration.seconds, works)) / statistics.median(seconds))
     return ratios
 
 
 def measured(run: samples.Sample, side: str, clock: str) -> float:
-    return statistics.median(run[side]["totals" if clock == "kernel" else "wall"])
+    """The least, since other processes were at work and could only add to it."""
+    return min(run[side]["totals" if clock == "kernel" else "wall"])  # type: ignore[no-any-return]
+
+
+def held(run: samples.Sample, plan: Any) -> int:
+    """With what the first step allocated for good: the output's gradient, or the optimizer's state."""
+    graphs = [p.graph for p in plan._grouping.graphs.values()]
+    if graphs[0].held_bytes is not None:
+        return sum(graph.held_bytes or 0 for graph in graphs)
+    seeds = (node for graph in graphs for node in graph.inputs if node.name.startswith("tangents"))
+    return run["held"] + sum(map(value_bytes, seeds))  # type: ignore[no-any-return]
 
 
 def main(path: Path) -> None:
@@ -83,22 +97,25 @@ def main(path: Path) -> None:
     ratios, advice = defaultdict(list), {}
     for name, run in runs.items():
         plan = plan_of(name, gpu)
-        found, advice[name] = plan.predict(gpu), plan.advice(gpu)
+        ops = {op.name for p in plan._grouping.graphs.values() for op in p.graph.ops}
+        timed = plan if "fused" in run else plan.program.partition(explorer.Rules(eager=ops))
+        found, advice[name] = plan.predict(gpu), timed.advice(gpu)
         own = {}
-        for side, prefix in (("eager", "eager_"), ("fused", "")):
+        for side, prefix in (("eager", "eager_"), ("fused", ""))[: 1 + ("fused" in run)]:
             own[f"{side} time"] = getattr(found, side) / measured(run, side, "kernel")
             own[f"{side} launches"] = getattr(found, f"{prefix}launches") / len(run[side]["kernels"])
-            own[f"{side} memory"] = getattr(found, f"{prefix}peak_bytes") / (run["held"] + run[side]["rise"])
+            own[f"{side} memory"] = getattr(found, f"{prefix}peak_bytes") / (held(run, plan) + run[side]["rise"])
         print(f"{name:<20}", "  ".join(f"{key} {ratio:.2f}" for key, ratio in own.items()), flush=True)
-        for key, ratio in own.items():
+        for key, ratio in own.items() if name != "cuda_graph" else ():  # the same program, with its memory in a pool
             ratios[key].append(ratio)
     print("\n".join(summary(key, each) for key, each in ratios.items()))
     for pattern, before, after in CURES:
         if before in runs and after in runs:
             item = next((item for item in advice[before] if item.pattern == pattern), None)
             clock, predicted = (item.clock, format_seconds(item.seconds)) if item else ("kernel", "no advice")
-            old, new = (measured(runs[name], "fused", clock) for name in (before, after))
-            gain = f"measured {format_seconds(old - new)} of {format_seconds(old)}"
+            side = "fused" if "fused" in runs[before] and "fused" in runs[after] else "eager"
+            old, new = (measured(runs[name], side, clock) for name in (before, after))
+            gain = f"measured {format_seconds(old - new)} of {format_seconds(old)}, {side}"
             print(f"{pattern:<18}{before:<20}{clock:<7}predicted {predicted:<10} {gain}")
 
 

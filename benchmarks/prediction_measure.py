@@ -29,7 +29,9 @@ QUIET_WAIT = 22  # seconds that the last share waits, at most, for the others to
 
 
 class Run:
-    def __init__(self, name: str, builder: Callable[..., Case], device: str, batch: Callable[[int], int]) -> None:
+    def __init__(
+        self, name: str, builder: Callable[..., Case], device: str, batch: Callable[[int], int], fuses: bool
+    ) -> None:
         gc.collect()
         before = torch.cuda.memory_allocated()
         with torch.device(device):
@@ -38,6 +40,11 @@ class Run:
         self.recorder: kernels.Recorder | None = None
         self.seed: torch.Tensor | None = None
         self.step(case.fn)
+        self.sides, self.found["partitions"] = {"eager": case.fn}, []
+        if fuses:
+            self._compile(case, device)
+
+    def _compile(self, case: Case, device: str) -> None:
         if case.is_recorded:
             program = explorer.record(case.fn, *case.inputs)
         else:
@@ -45,7 +52,7 @@ class Run:
         plan, captured = program.partition(explorer.Rules(**case.rules)), program._captured
         options = Options.of(executor="auto" if device == "cuda" else "aten", **case.options)
         self.fused = compiled(captured.subject, captured.lowered, plan._grouping, options)
-        self.watched = self.fused
+        self.watched = self.sides["fused"] = self.fused
         if not case.options:
             self.watched = compiled(captured.subject, captured.lowered, plan._grouping, options, wrap=self._wrap)
         for fn in [self.fused] * (5 if case.options else 2) + [self.watched]:
@@ -68,7 +75,7 @@ class Run:
 
     def time_by_clock(self, steps: int) -> None:
         """Several steps to one wait, as in a training loop."""
-        for side, fn in (("eager", self.case.fn), ("fused", self.fused)):
+        for side, fn in self.sides.items():
             before, seconds = torch.cuda.memory_allocated(), []
             torch.cuda.reset_peak_memory_stats()
             for _ in range(2 if steps == 1 else 5):
@@ -82,20 +89,21 @@ class Run:
 
     def time_by_kernels(self) -> None:
         def work(recorder: kernels.Recorder) -> None:
-            for side, fn in (("eager", self.case.fn), ("fused", self.fused)) * 3:
+            for side, fn in [*self.sides.items()] * 3:
                 recorder.flush_cache()
                 recorder.mark(side)
                 self.step(fn)
                 recorder.mark(None)
-            self.recorder = recorder
-            self.step(self.watched)
-            self.recorder = None
+            if "fused" in self.sides:
+                self.recorder = recorder
+                self.step(self.watched)
+                self.recorder = None
             with OpTimer(recorder, "op") as timer:
                 self.step(self.case.fn)
             self.found["calls"] = timer.calls
 
         spans: Any = kernels.record(work)
-        for side in ("eager", "fused"):
+        for side in self.sides:
             runs = [launched for label, launched in spans if label == side]
             self.found[side] |= {
                 "kernels": _listed(kernels.typical(runs)),
@@ -123,7 +131,9 @@ def _listed(launched: Any) -> list[tuple[str, float]]:
     return [(kernel.name, kernel.seconds) for kernel in launched]
 
 
-def measure(path: Path, locks: Path, share: int, device: str = "cuda", batch: Callable[[int], int] = int) -> None:
+def measure(
+    path: Path, locks: Path, share: int, eager: bool, device: str = "cuda", batch: Callable[[int], int] = int
+) -> None:
     locks.mkdir(exist_ok=True)
     turns, start, runs, is_last = Turns(locks), time.monotonic(), list[Run](), share == len(SHARES) - 1
 
@@ -137,7 +147,7 @@ def measure(path: Path, locks: Path, share: int, device: str = "cuda", batch: Ca
             print(f"{time.strftime('%X')} {what}", flush=True)
 
     for name, builder in SHARES[share].items():
-        runs += filter(None, [attempt(f"prepared {name}", Run, name, builder, device, batch)])
+        runs += filter(None, [attempt(f"prepared {name}", Run, name, builder, device, batch, not eager)])
     (locks / f"ready{share}").touch()
     while is_last and len(list(locks.glob("ready*"))) < len(SHARES) and time.monotonic() < start + QUIET_WAIT:
         time.sleep(0.2)
@@ -158,6 +168,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for argument, kind in (("path", Path), ("locks", Path), ("share", int)):
         parser.add_argument(argument, type=kind)
+    parser.add_argument("--eager", action="store_true", help="compile nothing, which takes far less time")
     print(f"{time.strftime('%X')} imported", flush=True)
     torch.set_num_threads(1)
     measure(**vars(parser.parse_args()))

@@ -15,6 +15,7 @@ import torch
 from explorer.calibrate import samples, timing
 from explorer.calibrate.fit import fitted
 from explorer.calibrate.programs import Draw
+from explorer.cost.calibration import DEFAULT_CARD, calibration_for
 from explorer.errors import ExplorerError
 from explorer.files import as_path, write_text
 
@@ -48,7 +49,7 @@ def measure(path: Path) -> None:
         print(f"[{time.monotonic() - start:.0f} s] {name}: {len(found)} samples", flush=True)
 
 
-def _run(out: Path, raw: Path) -> None:
+def _run(out: Path, raw: Path, afresh: bool) -> None:
     if out.suffix.lower() != ".json" or not (out.parent.is_dir() and raw.parent.is_dir()):
         raise ExplorerError("-o must end in .json, and the folders of -o and --samples must exist.")
     if not raw.exists():
@@ -56,7 +57,7 @@ def _run(out: Path, raw: Path) -> None:
             raise ExplorerError("There is no CUDA GPU here. Run this on the machine that has the card.")
         measure(raw)
     try:
-        calibration = fitted(samples.load(raw))
+        calibration = fitted(samples.load(raw), {} if afresh else calibration_for(DEFAULT_CARD).rates)
     except (StopIteration, KeyError, TypeError, ValueError):
         raise ExplorerError(f"{raw} does not hold the samples of a whole calibration.") from None
     write_text(out, calibration.to_json())
@@ -67,10 +68,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m explorer.calibrate", description=__doc__)
     parser.add_argument("-o", "--out", default="calibration.json", help="default: calibration.json")
     parser.add_argument("--samples", help="keep the raw times in this file. If it exists, fit to it and run nothing")
+    parser.add_argument("--afresh", action="store_true", help="do not start the fit from the H100's rates")
     given = parser.parse_args(arguments)
     try:
         with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
-            _run(as_path(given.out), as_path(given.samples or f"{folder}/samples.jsonl.gz"))
+            _run(as_path(given.out), as_path(given.samples or f"{folder}/samples.jsonl.gz"), given.afresh)
     except ExplorerError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

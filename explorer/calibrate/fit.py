@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy
 
 from explorer.calibrate.samples import Sample
 from explorer.calibrate.subjects import body_of, op_calls
-from explorer.cost.calibration import DEFAULT_CARD, Calibration, Host, Rates, calibration_for
+from explorer.cost.calibration import DEFAULT_CARD, Calibration, Host, Rates
 from explorer.cost.fused_work import Body
 from explorer.cost.groups import kind_named
 from explorer.cost.op_call import OpCall
@@ -20,10 +22,12 @@ from explorer.cost.work import Work
 from explorer.errors import ExplorerError
 from explorer.graph.cards import Card, card_named
 
-_FIRST_GUESS = numpy.log([1.2, 1.5, 0.1, 2e-6])
-_FEWEST = 3  # samples for a class of its own
-_PULL = 0.08  # towards the class above: a factor of e away costs as much as one sample that is 8% off
+_FIRST_GUESS = Rates(1.2, 1.5, 1, 0.01, 2e-6, 1)
+_FEWEST = 4  # samples for a class of its own. Fused kernels are slow to compile, and make do with two
+_PULL = 0.1  # towards the guess: a factor of e away costs as much as one sample that is 10% off
 _OUTLIER = 0.15
+_FASTEST = math.log(0.9)  # of the data sheet's time for the bytes, which only the cache can beat
+_STAGES = {"transposes": re.compile("(?i)nchwTo|ToNchw"), "bias": re.compile("^(add|sum)$")}  # by the kernel's name
 _OPS_IN_A_GRAPH_CALL = 4  # about what checking the inputs and entering a compiled graph costs
 
 
@@ -39,32 +43,56 @@ def points_of(samples: Sequence[Sample], card: Card) -> Iterator[Point]:
     ops, fused = ([sample for sample in timed if key in sample] for key in ("op", "recipe"))
     subjects: list[OpCall | Body] = [*op_calls(ops), *(body_of(sample["recipe"]) for sample in fused)]
     for sample, subject in zip([*ops, *fused], subjects, strict=True):
-        cold, warm = (sum(seconds for _, seconds in sample[cache]) for cache in ("cold", "warm"))
-        work = work_of(subject, card, matmul_tf32=sample["family"] == "tf32", convolution_tf32=True)
-        yield Point(work, (cold * warm) ** 0.5, len(sample["warm"]))
+        works = work_of(subject, card, matmul_tf32=sample["family"] == "tf32", convolution_tf32=True)
+        cold, warm = (_by_stage(sample[cache], works) for cache in ("cold", "warm"))
+        yield from (
+            Point(work, math.sqrt(sum(cold[work]) * sum(warm[work])), len(warm[work])) for work in warm if cold[work]
+        )
 
 
-def fitted_rates(points: Sequence[Point]) -> dict[str, Rates]:
-    by_class: dict[tuple[str, ...], list[Point]] = defaultdict(list)
+def _by_stage(kernels: Sequence[tuple[str, float]], works: Sequence[Work]) -> dict[Work, list[float]]:
+    times = defaultdict(list)
+    for name, seconds in kernels:
+        times[next((work for work in works[1:] if _STAGES[work.classes[0]].search(name)), works[0])].append(seconds)
+    return times
+
+
+def fitted_rates(points: Sequence[Point], known: Mapping[str, Rates]) -> dict[str, Rates]:
+    """A class's first guess is the class above it, moved as far as the two are apart in the `known` rates."""
+    members: dict[str, list[Point]] = defaultdict(list)
+    above: dict[str, str] = {}
     for point in points:
-        for depth in range(len(point.work.classes)):
-            by_class[point.work.classes[: depth + 1]].append(point)
-    logs, rates = {(): _FIRST_GUESS}, {}
-    for path in sorted(by_class, key=len):
-        if len(members := by_class[path]) >= _FEWEST:
-            logs[path] = _least_squares(members, logs[path[:-1]])  # type: ignore[index]
-            kernels = statistics.median(point.kernels for point in members)
-            rates[path[-1]] = Rates(*(float(f"{value:.3g}") for value in numpy.exp(logs[path])), kernels)  # type: ignore[call-arg, index]
+        above |= zip(point.work.classes, ("", *point.work.classes), strict=False)
+        for name in point.work.classes:
+            members[name].append(point)
+    for name in known.keys() - above.keys():
+        above[name] = max((other for other in known if name.startswith(f"{other} ")), key=len, default="")
+    rates, known = {"": _FIRST_GUESS}, {"": _FIRST_GUESS, **known}
+    for name in sorted(above, key=len):
+        parent = above[name]
+        while parent not in rates:
+            parent = above[parent]
+        is_enough = len(members[name]) >= (2 if name.startswith("fused") and name not in known else _FEWEST)
+        # Fitting the same samples again would only undo the pull.
+        if name in known or (is_enough and len(members[name]) != len(members[parent])):
+            guess = numpy.log(rates[parent][:-1])
+            guess += (
+                numpy.log(known[name][:-1]) - numpy.log(known[parent][:-1]) if {name, parent} <= known.keys() else 0
+            )
+            logs = _least_squares(members[name], guess, _PULL * (3 if name in known else 1)) if is_enough else guess
+            kernels = statistics.median([point.kernels for point in members[name]] or [known[name].kernels])
+            rates[name] = Rates._make([*(float(f"{value:.3g}") for value in numpy.exp(logs)), kernels])
+    del rates[""]
     return rates
 
 
-def _least_squares(points: Sequence[Point], prior: numpy.ndarray) -> numpy.ndarray:
+def _least_squares(points: Sequence[Point], guess: numpy.ndarray, pull: float) -> numpy.ndarray:
     """Gauss-Newton on the logarithms, from several starts, with less weight on the samples that fit worst."""
     terms = numpy.array([point.work[1:] for point in points])
-    measured = numpy.log([point.seconds for point in points])
+    measured, identity = numpy.log([point.seconds for point in points]), numpy.eye(len(guess))
 
     def errors(logs: numpy.ndarray) -> tuple[numpy.ndarray, numpy.ndarray]:
-        squares, fixed = (terms * numpy.exp(logs[:3])) ** 2, numpy.exp(logs[3])
+        squares, fixed = (terms * numpy.exp(logs[:-1])) ** 2, numpy.exp(logs[-1])
         length = numpy.sqrt(squares.sum(1)) + 1e-30
         slopes = numpy.column_stack([squares / length[:, None], numpy.full(len(terms), fixed)])
         return numpy.log(fixed + length) - measured, slopes / (fixed + length)[:, None]
@@ -73,15 +101,16 @@ def _least_squares(points: Sequence[Point], prior: numpy.ndarray) -> numpy.ndarr
         for _ in range(40):
             error, slopes = errors(logs)
             weighted = slopes.T / numpy.hypot(1, error / _OUTLIER)
-            curvature = weighted @ slopes + (_PULL**2 + 0.01) * numpy.eye(4)
-            logs = logs - numpy.linalg.solve(curvature, weighted @ error + _PULL**2 * (logs - prior)).clip(-0.5, 0.5)
+            curvature = weighted @ slopes + (pull**2 + 0.01) * identity
+            logs = logs - numpy.linalg.solve(curvature, weighted @ error + pull**2 * (logs - guess)).clip(-0.5, 0.5)
+            logs[0] = max(logs[0], _FASTEST)
         return logs
 
     def loss(logs: numpy.ndarray) -> float:
         misfit = 2 * _OUTLIER**2 * numpy.hypot(1, errors(logs)[0] / _OUTLIER).sum()
-        return float(misfit + _PULL**2 * ((logs - prior) ** 2).sum())
+        return float(misfit + pull**2 * ((logs - guess) ** 2).sum())
 
-    return min((descend(prior + shift) for shift in ([0, 0, 0, 0], [0, 3, 0, 0], [0, 0, 3, 0])), key=loss)
+    return min((descend(guess + shift) for shift in (0, *(4 * identity[1:-1]), 3 * identity[1:-1].sum(0))), key=loss)
 
 
 def fitted_host(samples: Sequence[Sample]) -> Host:
@@ -104,13 +133,11 @@ def _host_counts(sample: Sample) -> list[int]:
     return [kinds.total(), views, kinds["matmul"], kinds["convolution"] + kinds["attention"], tracked]
 
 
-def fitted(samples: Sequence[Sample]) -> Calibration:
-    """A class of kernel that could not be timed keeps the default card's rates."""
+def fitted(samples: Sequence[Sample], known: Mapping[str, Rates]) -> Calibration:
     hardware = next(sample for sample in samples if sample["family"] == "hardware")
-    card, default = _card_of(hardware), calibration_for(DEFAULT_CARD)
-    rates = fitted_rates(list(points_of(samples, card)))
-    untimed = {name: each for name, each in default.rates.items() if name.split()[0] not in rates}
-    return Calibration(card, rates | untimed, fitted_host(samples), hardware["versions"])
+    card = _card_of(hardware)
+    rates = fitted_rates(list(points_of(samples, card)), known)
+    return Calibration(card, rates, fitted_host(samples), hardware["versions"])
 
 
 def _card_of(hardware: Sample) -> Card:

@@ -14,7 +14,7 @@ from explorer.cost.fused_work import Body, Part
 from explorer.cost.op_call import OpCall, meta_tensor
 from explorer.cost.traffic import eager_bytes
 from explorer.graph.ops import Graph
-from explorer.graph.recipe import Step
+from explorer.graph.recipe import LOOKUPS, Step
 from explorer.graph.spec import TensorSpec
 from explorer.partition.grouping import GroupedGraph
 from explorer.partition.rules import Rules
@@ -37,9 +37,21 @@ def op_calls(samples: Sequence[Sample]) -> list[OpCall]:
 def body_of(recipe: dict[str, Any]) -> Body:
     steps = [Step(primitive, tuple(args), spec) for primitive, args, spec in recipe["steps"]]
     specs = [*recipe["inputs"], *(step.spec for step in steps)]
-    parts = [Part(step, specs[step.refs[0]] if step.refs else None) for step in steps]
+    given = len(recipe["inputs"])
+    parts = [
+        Part(step, specs[step.refs[0]] if step.refs else None, tuple(ref - given for ref in step.refs if ref >= given))
+        for step in steps
+    ]
     outputs = [specs[ref] for ref in recipe["outputs"]]
-    return Body(recipe["inputs"], parts, outputs, sum(spec.nbytes for spec in (*recipe["inputs"], *outputs)))
+    read = [
+        _bytes_read(spec, [step for step in steps if ref in step.refs], ref) for ref, spec in enumerate(specs[:given])
+    ]
+    return Body(recipe["inputs"], parts, outputs, sum(read) + sum(spec.nbytes for spec in outputs))
+
+
+def _bytes_read(spec: TensorSpec, readers: Sequence[Step], ref: int) -> int:
+    is_partial = all(step.primitive in ("slice", *LOOKUPS) and step.refs[0] == ref for step in readers)
+    return min(spec.nbytes, sum(step.spec.nbytes for step in readers)) if is_partial else spec.nbytes
 
 
 def _graph_of(samples: Sequence[Sample]) -> Graph:
@@ -53,6 +65,9 @@ def _graph_of(samples: Sequence[Sample]) -> Graph:
     for sample in samples:
         args, kwargs = pytree.tree_map_only(TensorSpec, given, (tuple(sample["args"]), sample["kwargs"]))
         op = graph.call_function(functools.reduce(getattr, sample["op"].split("."), torch.ops), args, kwargs)  # type: ignore[arg-type]
-        op.meta["val"] = pytree.tree_map_only(TensorSpec, meta_tensor, sample["results"])
+        is_written = sample["op"].split(".")[1].endswith("_")  # a foreach op in place returns nothing
+        op.meta["val"] = pytree.tree_map_only(
+            TensorSpec, meta_tensor, sample["args"][0] if is_written else sample["results"]
+        )
     graph.output(())
     return Graph("forward", fx.GraphModule(nn.Module(), graph), {}, frozenset(), {})

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from explorer.cost.groups import KINDS
 from explorer.cost.work import Work
 from explorer.errors import ExplorerError
 from explorer.files import as_path
@@ -22,19 +23,18 @@ SHIPPED = Path(__file__).with_name("calibrations")
 
 
 class Rates(NamedTuple):
-    """A class of kernel. The first three say how many times longer than the data sheet's time each part takes."""
+    """A class of kernel. The first four say how many times longer than the data sheet's time each part takes."""
 
     memory: float
     compute: float
+    blocks: float
     serial: float
     fixed: float  # seconds
     kernels: float  # launches for each op
 
     def seconds(self, work: Work) -> float:
         """Memory and arithmetic overlap, but not wholly."""
-        return self.fixed + math.hypot(
-            self.memory * work.memory, self.compute * work.compute, self.serial * work.serial
-        )
+        return self.fixed + math.hypot(*(rate * part for rate, part in zip(self, work[1:], strict=False)))
 
 
 class Host(NamedTuple):
@@ -96,9 +96,9 @@ def _loaded(path: Path) -> Calibration:
             raise ValueError("a figure of its card is 0")
         card = Card(name=name, capability=tuple(capability), tf32_flops=tf32 and _numbers([tf32])[0], **sheet)
         rates = {name: Rates(*_numbers(each)) for name, each in data["rates"].items()}
-        if missing := {"matmul", "convolution", "attention", "fused", "eager"} - rates.keys():
+        if missing := {*KINDS, "transposes", "bias"} - rates.keys():
             raise KeyError(min(missing))
-        return Calibration(card, rates, Host(*_numbers(data["host"])), dict(data["versions"]), bool(data["versions"]))
+        return Calibration(card, rates, Host(*_numbers(data["host"])), dict(data["versions"]))
     except OSError as error:
         raise ExplorerError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

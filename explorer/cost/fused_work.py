@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from explorer.cost.work import Work
+from explorer.cost.work import Work, reduces_inner
 from explorer.graph.cards import Card
 from explorer.graph.ops import specs_of
 from explorer.graph.recipe import Step
@@ -14,13 +15,23 @@ from explorer.graph.spec import TensorSpec
 from explorer.primitives.graph import PrimitiveGraph
 
 _REDUCTIONS = frozenset({"sum", "amax", "amin", "prod", "var", "var_mean"})
+_FREE = frozenset(
+    {"view", "view_of", "reshape", "slice", "transpose", "squeeze", "broadcast_in_dim", "getitem", "clone"}
+)
+_SLOW = frozenset(
+    {"div", "erf", "exp", "expm1", "log", "log1p", "pow", "rand_like", "reciprocal", "sigmoid", "sin", "cos", "tanh"}
+)
+INTERLEAVING = 4  # nvFuser runs a stack on the last dimension as three kernels, and passes its values between them
+_SLOW_COST = 8  # additions
+_HELD = 65536  # elements of a row that a block keeps between two passes
 
 
 class Part(NamedTuple):
-    """A step, with the spec of its first operand."""
+    """A step, with the spec of its first operand and the positions of the parts that it reads."""
 
     step: Step
     operand: TensorSpec | None
+    sources: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,27 +40,65 @@ class Body:
     parts: Sequence[Part]
     outputs: Sequence[TensorSpec]
     bytes: float
+    loop: float = math.inf  # the elements that it goes over, if a fuser has said that it is one kernel
 
     @classmethod
-    def of(cls, primitives: PrimitiveGraph, numbers: Sequence[int], nbytes: float) -> Body:
+    def of(cls, primitives: PrimitiveGraph, numbers: Sequence[int], nbytes: float, loop: float = math.inf) -> Body:
         nodes, inside = primitives.nodes, set(numbers)
 
         def spec(number: int) -> TensorSpec | None:
             return nodes[number].spec if nodes[number].step or specs_of(nodes[number].op) else None
 
-        members = [nodes[number] for number in numbers if nodes[number].step]
+        positions = {number: at for at, number in enumerate(n for n in sorted(numbers) if nodes[n].step)}
+        members = [nodes[number] for number in positions]
         given = dict.fromkeys(source for node in members for source in node.inputs if source not in inside)
-        parts = [Part(node.step, spec(node.inputs[0]) if node.inputs else None) for node in members if node.step]
+        parts = [
+            Part(step, next(map(spec, node.inputs), None), tuple(positions[n] for n in node.inputs if n in positions))
+            for node in members
+            if (step := node.step)
+        ]
         outputs = [node.spec for node in members if node.is_returned or not inside.issuperset(node.users)]
-        return cls(list(filter(None, map(spec, given))), parts, outputs, nbytes)
+        return cls(list(filter(None, map(spec, given))), parts, outputs, nbytes, loop)
 
     def moving(self, nbytes: float) -> Body:
         return replace(self, bytes=nbytes)
 
 
 def fused_work(body: Body, card: Card) -> Work:
-    reduces = any(part.step.primitive in _REDUCTIONS for part in body.parts)
-    elements = sum(part.step.spec.numel for part in body.parts)
-    return Work.of(
-        ["fused", "reduction" if reduces else "pointwise"], body.bytes / card.bandwidth, elements / card.float_flops
+    steps = ((part.step.primitive.rpartition(".")[2], part.step.spec) for part in body.parts if part.operand)
+    costs = ((_SLOW_COST if name in _SLOW else name not in _FREE) * min(spec.numel, body.loop) for name, spec in steps)
+    words, read_again = _passes(body) if body.loop == math.inf else (["pointwise"], 0)
+    if body.loop == math.inf:
+        read_again += sum(INTERLEAVING * part.step.spec.nbytes for part in body.parts if _interleaves(part))
+    return Work.of(["fused", *words], (body.bytes + read_again) / card.bandwidth, sum(costs) / card.float_flops)
+
+
+def _passes(body: Body) -> tuple[list[str], float]:
+    """What uses a reduction down columns, or along rows too long to hold, has to read its operands again."""
+    largest = max((part.step.spec.numel for part in body.parts), default=0)
+    sides, longest, late = set(), 0.0, set()  # the parts that wait for such a reduction
+    for at, (step, operand, sources) in enumerate(body.parts):
+        if step.primitive in _REDUCTIONS and operand and 8 * operand.numel >= largest and step.spec.numel:
+            dims = _reduced_dims(step)
+            held = _HELD / 4 if 0 in dims and len(dims) > 1 else _HELD  # a batch norm's channel lies in pieces
+            is_held = reduces_inner(operand, dims) and operand.numel <= held * step.spec.numel
+            sides.add("inner" if reduces_inner(operand, dims) else "outer")
+            longest = max(longest, operand.numel / step.spec.numel * is_held)
+            late |= set() if is_held else {at}
+        if not late.isdisjoint(sources):
+            late.add(at)
+    if (len(sides) > 1 and longest > _HELD / 4) or any(2 * body.parts[at].step.spec.numel >= largest for at in late):
+        return ["reduction"], min(sum(spec.nbytes for spec in body.inputs), body.bytes)
+    return ["reduction", "once", "both" if len(sides) > 1 else min(sides)] if sides else ["pointwise"], 0
+
+
+def _interleaves(part: Part) -> bool:
+    return (
+        part.step.primitive == "cat"
+        and part.operand is not None
+        and part.operand.shape[-1] == 1 < part.step.spec.shape[-1]
     )
+
+
+def _reduced_dims(step: Step) -> Sequence[int]:
+    return next((arg for arg in step.args if isinstance(arg, (list, tuple))), ())

@@ -16,6 +16,7 @@ from explorer.errors import choice
 from explorer.graph.ops import Graph, is_view, kind_name
 from explorer.partition.grouping import GroupedGraph, Grouping, Launch
 from explorer.partition.lookup import graph_named
+from explorer.primitives.memory import regions_of
 from explorer.torch_internals import pytree
 from explorer.wording import counted, format_bytes, listed
 
@@ -114,9 +115,9 @@ def _launched(p: GroupedGraph, launch: Launch) -> Group:
 
 def _groups(p: GroupedGraph) -> Iterator[Group]:
     unfused, name = dict(unfused_bytes(p)), p.graph.name
-    for number in _running_order(p):
+    for number, id_ in _running_order(p):
         op = p.primitives.nodes[number].op
-        if (id_ := p.partition_of.get(number)) is not None:
+        if id_ is not None:
             if nbytes := traffic(p).partitions[id_][1]:
                 ops = tuple(each.name for each in p.partition_ops[id_])
                 yield Group(name, "fused", ops, nbytes, id_, p.partitions[id_])
@@ -125,10 +126,13 @@ def _groups(p: GroupedGraph) -> Iterator[Group]:
             yield Group(name, kind_of(op), (op.name,), nbytes, None, numbers)
 
 
-def _running_order(p: GroupedGraph) -> Iterator[int]:
-    """Each node outside the partitions, and each partition's first, as early as its operands allow."""
-    firsts = [min(members) for members in p.partitions]
-    unit = [firsts[p.partition_of[n]] if n in p.partition_of else n for n in range(len(p.primitives.nodes))]
+def _running_order(p: GroupedGraph) -> Iterator[tuple[int, int | None]]:
+    """Each partition, and each node that runs outside them, as early as its operands allow."""
+    regions = regions_of(p.primitives)
+    # A partition's view of a tensor from outside does not wait for the kernel.
+    inside = {n: id_ for n, id_ in sorted(p.partition_of.items()) if p.partition_of.get(regions[n].base) == id_}
+    firsts = {id_: number for number, id_ in reversed(inside.items())}
+    unit = [firsts[inside[n]] if n in inside else n for n in range(len(p.primitives.nodes))]
     order: TopologicalSorter[int] = TopologicalSorter()
     for own, node in zip(unit, p.primitives.nodes, strict=True):
         order.add(own, *(unit[source] for source in node.inputs if unit[source] != own))
@@ -137,5 +141,7 @@ def _running_order(p: GroupedGraph) -> Iterator[int]:
     while order.is_active():
         for number in order.get_ready():
             heapq.heappush(ready, number)
-        yield (number := heapq.heappop(ready))
+        number = heapq.heappop(ready)
+        if number in inside or number not in p.partition_of:
+            yield number, inside.get(number)
         order.done(number)

@@ -7,12 +7,11 @@ import math
 import torch
 
 from explorer.cost.op_call import OpCall
-from explorer.cost.work import Work, is_channels_last, rounded_up
+from explorer.cost.work import CLOCK, Work, is_channels_last, rounded_up
 from explorer.graph.cards import Card
 from explorer.graph.spec import TensorSpec
 
 ALIGNMENT = 16  # bytes: what the tensor cores' fastest kernels load at once
-_CLOCK = 1.7e9
 
 
 def arithmetic(card: Card, dtype: torch.dtype, tf32: bool) -> tuple[str, float]:
@@ -45,36 +44,76 @@ def matmul_work(call: OpCall, card: Card, tf32: bool) -> Work:
     units, rate = arithmetic(card, a.dtype, tf32)
     flops = (call.flops or 2 * batch * m * n * k) * (4 if a.dtype.is_complex else 1)
     odd = misaligned_sizes(call) if units != "float" else ()
-    alignment = "aligned" if not odd else "odd" if any(size * a.dtype.itemsize % 4 for size in odd) else "even"
-    padding = rounded_up(m, 64) * rounded_up(n, 64) / max(m * n, 1)
-    words = ["matmul", units, alignment, "batched" if batch > 1 else "single"]
-    return Work.of(words, call.bytes / card.bandwidth, flops * padding / rate, k / _CLOCK)
+    loads = min((math.gcd(size * a.dtype.itemsize, ALIGNMENT) for size in odd), default=ALIGNMENT)
+    tiles = batch * rounded_up(m, 64) * rounded_up(n, 64) / 64**2
+    padding = tiles * 64**2 / max(batch * m * n, 1)
+    words = ["matmul", units, "misaligned" if odd else "aligned", f"by {loads}", "batched" if batch > 1 else "single"]
+    terms = (
+        call.bytes / card.bandwidth,
+        flops * padding / rate,
+        tiles / card.sms / CLOCK,
+        (k if batch > 1 else math.sqrt(k)) / CLOCK,
+    )
+    return Work.of([*words, "thin" if min(m, n) <= 8 else "wide"], *terms)
 
 
-def convolution_work(call: OpCall, card: Card, tf32: bool) -> Work:
-    named = call.named
-    x, weight = named.get("input") or call.operands[0], named["weight"]
+def convolution_work(call: OpCall, card: Card, tf32: bool) -> list[Work]:
+    """cuDNN's own kernels, the transposes that NCHW operands need round them, and the bias."""
+    named, is_backward = call.named, "backward" in call.name
+    x, y, weight = call.operands[is_backward], call.operands[0] if is_backward else call.results[0], named["weight"]
+    *wanted, has_bias = named["output_mask"] if is_backward else (True, named.get("bias") is not None)
+    groups, window, inner = named["groups"], math.prod(weight.shape[2:]), weight.shape[1]
+    side, stride = "backward" if is_backward else "forward", "strided" if max(named["stride"]) > 1 else "plain"
+    layout = "last" if is_channels_last(x) or is_channels_last(weight) else "first"
+    # Torch's counter takes a grouped convolution's weight gradient for a dense one's, so forward's count is used.
+    forward = OpCall("aten.convolution.default", (x, weight, None, [], [], [], named["transposed"]), {}, y, 0)
+    flops, moved = sum(wanted) * forward.flops, sum(wanted) * (x.nbytes + y.nbytes + weight.nbytes) / card.bandwidth
+    bias = [Work.of(["bias", side, layout], y.nbytes / card.bandwidth, y.numel / card.float_flops)] * has_bias
+    if groups > 1 and inner == 1:  # one rate for both, since too few are timed to tell two apart
+        return [Work.of(["convolution", "depthwise", layout, side], 0, flops / card.float_flops + moved / 2), *bias]
+
     units, rate = arithmetic(card, x.dtype, tf32)
-    is_last = is_channels_last(x) or is_channels_last(weight)
-    groups = named.get("groups", 1)
-    form = "depthwise" if groups > 1 and weight.shape[1] == 1 else "narrow" if weight.shape[1] % 8 else "dense"
-    words = ["convolution", form, "last" if is_last else "first", "backward" if "backward" in call.name else "forward"]
-    rate = card.float_flops if form == "depthwise" else rate
-    return Work.of([*words, units], call.bytes / card.bandwidth, call.flops / rate)
+    form = "grouped" if groups > 1 else "stem" if inner < 8 else "1x1" if (window, stride) == (1, "plain") else "dense"
+    outer = weight.shape[0] // groups
+    flops *= rounded_up(outer, 64) / outer * rounded_up(inner, 64 if is_backward and wanted[0] else 8) / inner
+    elements = (sum(wanted) * y.numel + is_backward * x.numel) / card.float_flops
+    terms = moved, flops / rate, elements * (form != "1x1"), math.sqrt(inner * window) / CLOCK
+    own = Work.of(["convolution", form, side, stride, units, layout], *terms)
+    is_product = form == "1x1" and not math.prod(x.shape[2:]) * x.dtype.itemsize % ALIGNMENT
+    transposes = [Work.of(["transposes", side, form], 2 * moved, elements)] * (layout == "first" and not is_product)
+    return [own, *transposes, *bias]
 
 
 def attention_work(call: OpCall, card: Card) -> Work:
-    is_backward = "backward" in call.name
-    query = call.operands[is_backward]
+    named, is_backward = call.named, "backward" in call.name
+    query, key = call.operands[is_backward:][:2]
     units, rate = arithmetic(card, query.dtype, tf32=False)
     backend = next((name for name in ("cudnn", "flash", "efficient") if name in call.name), "efficient")
-    flops = call.flops / (2 if call.named.get("is_causal") else 1)
-    words = ["attention", units, backend, "backward" if is_backward else "forward"]
-    return Work.of(words, call.bytes / card.bandwidth, flops / rate)
+    (queries, width), keys = query.shape[-2:], key.shape[-2]
+    share = min(0.5 + 64 / keys, 1) if named.get("is_causal") else 1
+    padding = rounded_up(queries, 64) / queries * rounded_up(keys, 64) / keys * share
+    flops = (
+        (call.flops or 4 * query.numel * keys * (2.5 if is_backward else 1)) * padding * rounded_up(width, 32) / width
+    )
+    is_masked = named.get("attn_bias", named.get("attn_mask")) is not None
+    extra = "masked" if is_masked else "dropout" if named.get("dropout_p") else "plain"
+    scores = query.numel / width * keys * padding * (1 + is_masked + 2 * bool(named.get("dropout_p")))
+    words = ["attention", backend, "backward" if is_backward else "forward", units, extra]
+    return Work.of(words, call.bytes / card.bandwidth, flops / rate, scores / card.float_flops, keys * width / CLOCK)
 
 
 def scratch_bytes(call: object) -> int:
-    """What a library takes for the length of one call."""
+    """What an op takes for the length of its own run, beyond its results."""
+    if not (isinstance(call, OpCall) and call.overload and call.operands and call.results):
+        return 0
+    if call.name == "_softmax_backward_data":
+        return call.results[0].nbytes
+    if "attention_backward" in call.name:  # q's gradient is summed in float32
+        return 4 * call.operands[0].numel
+    if "convolution" in call.name and not any(map(is_channels_last, call.operands)):
+        x, y = call.operands[:2] if "backward" in call.name else (call.operands[0], call.results[0])
+        weight = call.named["weight"]
+        return (x.nbytes + y.nbytes) * (weight.shape[1] > 1 and weight.numel > math.prod(weight.shape[:2]))
     return 0
 
 

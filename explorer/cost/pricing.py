@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import zip_longest
 from weakref import WeakKeyDictionary
@@ -24,17 +25,18 @@ from explorer.partition.grouping import GroupedGraph, Grouping, Launch
 from explorer.primitives.memory import value_bytes
 
 
-def work_of(subject: OpCall | Body, card: Card, matmul_tf32: bool, convolution_tf32: bool) -> Work:
+def work_of(subject: OpCall | Body, card: Card, matmul_tf32: bool, convolution_tf32: bool) -> list[Work]:
     if isinstance(subject, Body):
-        return fused_work(subject, card)
-    match kind_named(subject.op.rpartition(".")[0]) if subject.overload and subject.results else "eager":
+        return [fused_work(subject, card)]
+    is_plain = subject.overload and subject.results and all(spec.numel for spec in subject.operands[:2])
+    match kind_named(subject.op.rpartition(".")[0]) if is_plain else "eager":
         case "matmul":
-            return matmul_work(subject, card, matmul_tf32)
-        case "convolution":
+            return [matmul_work(subject, card, matmul_tf32)]
+        case "convolution" if "transposed" in subject.named:
             return convolution_work(subject, card, convolution_tf32)
         case "attention":
-            return attention_work(subject, card)
-    return eager_work(subject, card)
+            return [attention_work(subject, card)]
+    return [eager_work(subject, card)]
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,11 @@ class Pricing:
         switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
         return cls(calibration, *(switch.fp32_precision == "tf32" for switch in switches))
 
-    def work(self, subject: OpCall | Body) -> Work:
+    def work(self, subject: OpCall | Body) -> list[Work]:
         return work_of(subject, self.calibration.card, self.matmul_tf32, self.convolution_tf32)
 
     def seconds(self, subject: OpCall | Body) -> float:
-        return self.calibration.seconds(self.work(subject))
+        return sum(map(self.calibration.seconds, self.work(subject)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,14 +98,14 @@ def _priced(p: GroupedGraph, group: Group, pricing: Pricing, launch: Launch | No
         subject = OpCall.of(launch.call, group.bytes)
         subject = subject.changed(channels_last) if launch.is_channels_last else subject
     elif launch or group.kind == "fused" or not ops:
-        subject = Body.of(p.primitives, group.numbers, group.bytes)
+        subject = Body.of(p.primitives, group.numbers, group.bytes, math.prod(launch.sizes) if launch else math.inf)
     else:
         subject = OpCall.of(ops[0], group.bytes)
     if ops and p.graph.device.type == "cuda" and _is_on_host(ops):
         return Priced(group, ops, subject, 0.0, 0)
-    work = pricing.work(subject)
-    rates = pricing.calibration.rates_for(work)
-    return Priced(group, ops, subject, rates.seconds(work), max(round(rates.kernels), 1))
+    works, calibration = pricing.work(subject), pricing.calibration
+    kernels = sum(round(calibration.rates_for(work).kernels) for work in works)
+    return Priced(group, ops, subject, sum(map(calibration.seconds, works)), max(kernels, 1))
 
 
 def _is_on_host(ops: list[fx.Node]) -> bool:

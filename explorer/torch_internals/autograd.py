@@ -66,7 +66,9 @@ def _upsampling_kept_whole() -> Iterator[None]:
     keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
     packets = [getattr(torch.ops.aten, name) for name in NEAREST_UPSAMPLING]
     ops = [op for packet in packets for op in (packet.default, packet.vec)]
-    removed = [(op, key, op.py_kernels.pop(key)) for op in ops for key in keys if key in op.py_kernels]
+    places = [(op, key) for op in ops for key in keys]
+    places += [(packet.default, torch._C.DispatchKey.AutogradMeta) for packet in packets]  # from `meta_gradients`
+    removed = [(op, key, op.py_kernels.pop(key)) for op, key in places if key in op.py_kernels]
     for op in ops:
         op._dispatch_cache.clear()
     try:

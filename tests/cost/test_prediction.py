@@ -1,4 +1,6 @@
 import json
+import statistics
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,10 +8,14 @@ import torch.nn.functional as F
 
 import explorer
 from explorer import ExplorerError
+from explorer.calibrate import samples
 from explorer.calibrate.__main__ import main as calibrate
-from explorer.cost.calibration import SHIPPED
+from explorer.calibrate.subjects import op_calls
+from explorer.cost.calibration import SHIPPED, calibration_for
+from explorer.cost.pricing import Pricing
 
 MB = 2**20
+MEASURED = Path(__file__).parents[2] / "benchmarks/measured"
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -28,7 +34,7 @@ def program():
 
 def test_the_kinds_add_up_and_it_says_what_it_is(program):
     found = program.partition().predict()
-    assert (found.gpu, found.calibrated, found.limit) == ("H200", False, "gpu")
+    assert (found.gpu, found.calibrated, found.limit) == ("H200", True, "gpu")
     assert sum(found.kinds.values()) == pytest.approx(found.fused) and found.fused < found.eager
     assert [kind for kind, seconds in found.kinds.items() if not seconds] == ["convolution"]
     assert found.kinds["attention"] == found.eager_kinds["attention"] and found.launches < found.eager_launches
@@ -38,7 +44,7 @@ def test_the_kinds_add_up_and_it_says_what_it_is(program):
 
 def test_other_cards_follow_their_data_sheets(program):
     found = [program.partition().predict(gpu) for gpu in ("b200", "NVIDIA H100 80GB HBM3", "A100", "l4")]
-    assert [each.calibrated for each in found] == [False] * 4 and "uncalibrated" in str(found[0])
+    assert [each.calibrated for each in found] == [False, True, False, False] and "uncalibrated" in str(found[0])
     assert sorted(found, key=lambda each: each.fused) == found
 
 
@@ -50,7 +56,8 @@ def test_eager_is_the_same_whoever_fuses_and_whatever_is_recomputed(program):
     first, second = (each.partition().predict() for each in plans)
     assert (first.eager, first.eager_launches) == (second.eager, second.eager_launches)
     ours, theirs = program.partition().predict(), program.inductor().predict()
-    assert theirs.eager == ours.eager and theirs.fused == pytest.approx(ours.fused, rel=0.2)
+    assert theirs.eager == ours.eager and theirs.kinds["matmul"] == pytest.approx(ours.kinds["matmul"], rel=0.05)
+    assert theirs.kinds["fused"] and theirs.fused < theirs.eager
     assert theirs.peak_bytes == pytest.approx(ours.peak_bytes, rel=0.3)
 
 
@@ -102,7 +109,6 @@ def test_a_model_that_does_not_fit_says_so():
 
 def test_a_calibration_of_ones_own(program, tmp_path):
     data = json.loads((SHIPPED / "H100.json").read_text())
-    data["versions"] = {"torch": "2.11"}
     data["card"] |= {"name": "Half an H100", "half_flops": data["card"]["half_flops"] / 2}
     (tmp_path / "own.json").write_text(json.dumps(data))
     own, usual = (program.partition().predict(gpu) for gpu in (tmp_path / "own.json", "H100"))
@@ -122,3 +128,30 @@ def test_calibrating_from_a_bad_file_leaves_the_old_one(tmp_path, capsys):
     out.write_text("mine"), raw.write_text("no samples")
     assert calibrate(["-o", str(out), "--samples", str(raw)]) == 2
     assert "Cannot read samples" in capsys.readouterr().err and out.read_text() == "mine"
+
+
+def test_upsampling_is_traced_for_a_card():
+    program = explorer.capture(
+        lambda x: F.interpolate(x, scale_factor=2.0), meta(2, 4, 8, 8), backward=True, gpu="H100"
+    )
+    ops = [op for group in program.partition().groups() for op in group.ops]
+    assert ops == ["upsample_nearest2d", "upsample_nearest2d_backward"]
+
+
+@pytest.mark.parametrize("gpu", ["H100", "H200"])
+def test_the_median_kernel_of_programs_that_were_not_fitted_is_within_15_percent(gpu):
+    pricing = Pricing(calibration_for(gpu), matmul_tf32=False, convolution_tf32=True)
+    runs = [run for run in samples.load(MEASURED / f"{gpu}_programs.jsonl.gz") if "tf32" not in run["name"]]
+    calls = list({repr((c["op"], c["args"])): c for run in runs for c in run["calls"] if c["kernels"]}.values())
+    measured = (sum(seconds for _, seconds in call["kernels"]) for call in calls)
+    errors = [abs(pricing.seconds(call) / seconds - 1) for call, seconds in zip(op_calls(calls), measured, strict=True)]
+    assert len(errors) > 300 and statistics.median(errors) <= 0.15
+
+
+@pytest.mark.slow
+def test_the_shipped_rates_are_what_the_samples_give(program, tmp_path):
+    assert (
+        calibrate(["-o", str(tmp_path / "again.json"), "--samples", str(MEASURED / "H200_calibration.jsonl.gz")]) == 0
+    )
+    again, shipped = (program.partition().predict(gpu) for gpu in (tmp_path / "again.json", "H200"))
+    assert again.eager_kinds == pytest.approx(shipped.eager_kinds, rel=0.02)

@@ -10,6 +10,7 @@ from torch import fx
 
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving, readers_of, source_of
+from explorer.cost.fused_work import INTERLEAVING
 from explorer.cost.pricing import Priced
 from explorer.explain.reasons import Remedies
 from explorer.graph.ops import Graph, is_op, kind_name, specs_of
@@ -20,20 +21,19 @@ from explorer.primitives.memory import value_bytes
 from explorer.primitives.support import NONE
 
 CUTS_TRIED = 6
+WHAT_IFS_TRIED = 8  # taking each back costs a partitioning for each cut
 _COMPLEX = (
     "This product of complex numbers, as in a rotary embedding, cannot fuse. Write it on the two parts: "
     "`a, b = x.unflatten(-1, (-1, 2)).unbind(-1)`, then "
     "`torch.stack((a * cos - b * sin, a * sin + b * cos), -1).flatten(-2)`."
 )
-_EQUIVALENTS = {
-    "aten.hypot": "hypot cannot fuse, and `(x * x + y * y).sqrt()` can.",
-    "aten.linalg_cross": "cross cannot fuse. Products of the three components, from `unbind`, can.",
-}
 
 
 def settings(plan: PricedPlan, regroup: Callable[[Rules], Grouping], known: Sequence[Grouping]) -> Iterator[Advice]:
     """Each is offered only after it was seen to fuse the two ops, and is priced on the whole program."""
     if plan.grouping.inductor is not None:  # none of its settings has been measured to gain time
+        return
+    if len(plan.grouping.rules.eager + plan.grouping.rules.as_view) > WHAT_IFS_TRIED:
         return
     remedies = {
         name: Remedies(p, {each.rules: each.graphs[name] for each in (*known, plan.grouping)}, may_fence=False)
@@ -52,14 +52,14 @@ def settings(plan: PricedPlan, regroup: Callable[[Rules], Grouping], known: Sequ
 
 
 def equivalents(plan: PricedPlan) -> Iterator[Advice]:
-    by_line: dict[tuple[str, str], list[Saving]] = defaultdict(list)
+    by_line: dict[str, list[Saving]] = defaultdict(list)
     for each, call in plan.calls("eager"):
-        graph, op = plan.graph_of(each), each.ops[-1]
-        is_complex = call.name == "mul" and call.results[0].dtype.is_complex
-        if text := _COMPLEX if is_complex else _EQUIVALENTS.get(kind_name(op)):
-            by_line[plan.source(graph, [op]), text].append(Saving(each, _gain_if_fused(plan, graph, each)))
-    for (_, text), savings in by_line.items():
-        yield plan.advice("equivalent", savings, text, ROUNDING)
+        if call.name == "mul" and call.results[0].dtype.is_complex:
+            graph, op = plan.graph_of(each), each.ops[-1]
+            stack = plan.streaming(INTERLEAVING * value_bytes(op)) if plan.grouping.inductor is None else 0.0
+            by_line[plan.source(graph, [op])].append(Saving(each, _gain_if_fused(plan, graph, each) - stack))
+    for savings in by_line.values():
+        yield plan.advice("equivalent", savings, _COMPLEX, ROUNDING)
 
 
 def is_fusible(plan: PricedPlan, graph: Graph, op: fx.Node) -> bool:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from explorer.capture.breaks import Break
 from explorer.cost.advice.fusion import is_fusible
 from explorer.cost.advice.item import Advice
-from explorer.cost.advice.priced_plan import PricedPlan, readers_of, results_of, source_of
+from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, readers_of, results_of, source_of
 from explorer.cost.prediction import HOST_BOUND
 from explorer.cost.pricing import Priced
 from explorer.cost.timeline import Event, events_of, step_seconds
@@ -28,12 +28,19 @@ def waits_and_breaks(plan: PricedPlan) -> Iterator[Advice]:
             others = [event for event in events if event.cause is not found]
             fused = _lost_fusion(plan, found)
             is_gpu_bound = step_seconds(others) <= HOST_BOUND * plan.seconds
-            seconds = wall - step_seconds(others) + fused * is_gpu_bound
+            waiting = wall - step_seconds(others)
+            seconds, clock = waiting + fused * is_gpu_bound, "wall" if waiting or not fused else "kernel"
             cure = f"The host waits here for the GPU. {_KEEP}" if found.reads_data else "Move the line out of the step."
             text = f"This line is a graph break, and nothing fuses across it. {reason_of(found)}. {cure}"
             graph = found.after or next(iter(plan.grouping.graphs))
             yield Advice(
-                "host read" if found.reads_data else "graph break", text, found.source, seconds, "", "wall", graph
+                "host read" if found.reads_data else "graph break",
+                text,
+                found.source,
+                seconds,
+                ROUNDING * bool(fused),
+                clock,
+                graph,
             )
     for each in dict.fromkeys(event.cause for event in events if event.waits and isinstance(event.cause, Priced)):
         others = [event._replace(waits=False) if event.cause is each else event for event in events]

@@ -1,13 +1,14 @@
 """Reads the course's notebooks, and makes its `course` package importable."""
 
 import ast
+import re
 import sys
 from pathlib import Path
 
 import nbformat
 
 FOLDER = Path(__file__).resolve().parent.parent / "notebooks"
-PATHS = {int(path.name[:2]): path for path in sorted(FOLDER.glob("0[1-8]_*.ipynb"))}
+PATHS = {int(path.name[:2]): path for path in sorted(FOLDER.glob("[0-9][0-9]_*.ipynb"))}
 sys.path.append(str(FOLDER))
 
 
@@ -18,6 +19,10 @@ def notebook(number):
 def cells(number, kind="code", tag=None):
     chosen = (cell for cell in notebook(number).cells if cell.cell_type == kind)
     return [cell.source for cell in chosen if tag is None or tag in cell.metadata.get("tags", ())]
+
+
+def reported(number):
+    return re.findall(r'course\.report\(\s*"(\w+)"', "\n".join(cells(number)))
 
 
 def definitions(number):

@@ -1,5 +1,8 @@
 """What the notebooks' text says, against the recordings. A test quotes its claim, so that neither can change alone."""
 
+import functools
+import re
+
 import lessons
 import pytest
 import torch
@@ -30,6 +33,17 @@ def plan_of(number, name, *shapes, rules=None, backward=False):
     return explorer.capture(lessons.definitions(number)[name], *inputs, backward=backward).partition(rules)
 
 
+@functools.cache
+def inductor_plan(name):
+    return explorer.capture(lessons.definitions(9)[name], torch.empty(8192, 4096, device="meta"), gpu="H200").inductor()
+
+
+def inductor_passes(name):
+    """Its kernels, and their passes."""
+    plan = inductor_plan(name)
+    return len(plan.groups()), round(2 * plan.traffic().fused / plan.traffic().floor)
+
+
 def ops_of(plan, graph="forward"):
     return {op["name"]: op for op in plan.to_dict()["graphs"][graph]["ops"]}
 
@@ -47,7 +61,14 @@ def test_a_recording_is_sound(name):
         for row in timings.rows[1:]:
             assert row.agreement.verdict == "match"
             assert bool(row.fallbacks) == (row.executor == "cache")
-            assert row.executor == "nvfuser" or name in ("decomposed", "fallback")
+            assert row.executor in ("nvfuser", "torch.compile") or name in ("decomposed", "fallback")
+
+
+@pytest.mark.parametrize("number", lessons.PATHS)
+def test_the_text_names_the_card_of_its_recordings(number):
+    paths = [RECORDINGS / f"{name}.json" for name in lessons.reported(number)]
+    cards = {re.search(r'"NVIDIA (\w+)', path.read_text())[1] for path in paths}
+    assert set(re.findall(r"\bH\d00\b", " ".join(lessons.cells(number, "markdown")))) == cards
 
 
 def test_the_tour():
@@ -101,10 +122,10 @@ def test_what_decomposing_costs():
 
 
 def test_what_a_cycle_costs():
-    says(4, "about as long for either", "over twice as long as its twin", "the twin makes 2 passes", "`block` makes 7")
+    says(4, "about as long for either", "about twice as long as its twin", "the twin makes 2 passes", "`block` makes 7")
     block, twin = recorded("cycle"), recorded("no_cycle")
     assert block.eager.wall.median == approx(twin.eager.wall.median, rel=0.1)
-    assert block.fused.kernel.median > 2 * twin.fused.kernel.median
+    assert block.fused.kernel.median / twin.fused.kernel.median == approx(2, rel=0.15)
     assert [p.ops for p in block.fused.partitions] == [("mul", "sin"), ("add", "tanh"), ("add_1", "sigmoid")]
     one_pass = twin.fused.partitions[0].bytes / 2
     assert [p.bytes / one_pass for p in block.fused.partitions[:2]] == [2, 3]
@@ -133,20 +154,20 @@ def test_single_op_helps_and_hurts():
     assert [row.kernel_count for row in helps.rows] == [1, 1]
     assert helps.speedup() > 1.5
     assert helps.fused.timeline[0].scheduler == "transpose"
-    says(5, "The kernel is no slower, but the call takes over twice as long")
+    says(5, "the kernel is no slower, but the call takes about twice as long")
     assert hurts.speedup(clock="kernel") > 0.95
-    assert 1 / hurts.speedup() > 2
+    assert 1 / hurts.speedup() == approx(2, rel=0.15)
 
 
 def test_fusing_a_transpose_helps():
-    says(5, "one kernel instead of two, and it is over 1.5 times as fast as the two")
+    says(5, "one kernel instead of two, and on the H200 it is over 1.5 times as fast as the two")
     _, cut, fused = recorded("transpose_helps").rows
     assert (cut.kernel_count, fused.kernel_count) == (2, 1)
     assert cut.kernel.median > 1.5 * fused.kernel.median
 
 
 def test_fusing_a_transpose_hurts():
-    says(5, "moves fewer bytes, and yet is slower than the plan that is cut at the transpose")
+    says(5, "moves fewer bytes, and yet on the H200 it is slower than the plan that is cut at the transpose")
     _, cut, fused = recorded("transpose_hurts").rows
     assert fused.predicted_bytes < cut.predicted_bytes
     assert fused.kernel.median > 1.1 * cut.kernel.median
@@ -154,10 +175,10 @@ def test_fusing_a_transpose_hurts():
 
 
 def test_fusing_an_expand_hurts():
-    says(5, "two kernels are about twice as fast as one")
+    says(5, "two kernels are over twice as fast as one")
     _, cut, fused = recorded("expand_hurts").rows
     assert (cut.kernel_count, fused.kernel_count) == (2, 1)
-    assert fused.kernel.median / cut.kernel.median == approx(2, rel=0.15)
+    assert fused.kernel.median > 2 * cut.kernel.median
 
 
 def test_cat_against_pad():
@@ -183,21 +204,25 @@ def test_two_pads_become_a_cat():
 
 
 def test_saving_costs_more_than_recomputing():
-    says(6, "Saving costs a write and a read, and the recorded kernels take about 25% longer")
+    says(6, "Saving costs a write and a read, and the H200's kernels take about 25% longer")
     saving, recomputing = recorded("chunked_saving").fused, recorded("chunked").fused
     assert saving.predicted_bytes / recomputing.predicted_bytes == 10 / 8  # in halves of x
     assert saving.kernel.median / recomputing.kernel.median == approx(1.25, abs=0.05)
 
 
+def test_eager_moves_the_same_bytes_whatever_we_recompute():
+    assert recorded("chunked").eager.predicted_bytes == recorded("chunked_saving").eager.predicted_bytes
+
+
 def test_batch_norm_is_several_kernels():
-    says(6, "one partition became several kernels", "where the prediction counts two", "about 1.5 times the memory")
+    says(6, "one partition became several kernels", "where the prediction counts two", "over 1.5 times the memory")
     timings = recorded("batch_norm")
     [partition] = timings.fused.partitions
     assert passes(timings, timings.fused) == 2
     first, *_, last = partition.kernels
     one_pass = timings.floor_seconds / 2
     assert [first.seconds / one_pass, last.seconds / one_pass] == approx([1, 2], rel=0.25)
-    assert timings.fused.kernel.median / timings.floor_seconds == approx(1.5, rel=0.15)
+    assert 1.5 < timings.fused.kernel.median / timings.floor_seconds < 1.725
 
 
 def test_what_each_fallback_policy_costs():
@@ -220,7 +245,7 @@ def test_the_scores_are_the_costliest_cut():
 
 
 def test_what_library_attention_gains():
-    says(8, "about twice as fast", "two slowest partitions are the softmaxes", "about 1 GB, over five times as much")
+    says(8, "about twice as fast", "they are the softmaxes", "about 1 GB, over five times as much")
     before, after = recorded("decoder"), recorded("decoder_fixed")
     assert before.speedup() == approx(2, rel=0.2)
     first, second, *others = sorted(before.fused.partitions, key=lambda partition: -partition.seconds)
@@ -232,6 +257,80 @@ def test_what_library_attention_gains():
     assert after.fused.kernel.median < before.fused.kernel.median / 2
     assert after.eager.wall.median < before.fused.wall.median
     assert after.fused.kernel.median < 0.9 * after.eager.kernel.median
-    says(8, "it now loses on wall time", "the GPU waits for Python")
+    says(8, "it gains less on wall time", "the GPU waits for Python")
+    assert after.speedup() < after.speedup(clock="kernel")
+    assert after.fused.wall.median > 1.2 * after.fused.kernel.median
+
+
+def test_the_recorded_partitions_are_those_in_the_widget():
+    says(8, "The two slowest partitions are P4 and P11")
+    names = lessons.definitions(8)
+    [cell] = [source for source in lessons.cells(8) if "explorer.explore(" in source]
+    exec(cell.replace("explorer.explore(full_plan)", ""), names)
+    drawn = names["full_plan"].to_dict()["graphs"]["forward"]["partitions"]
+    timed = recorded("decoder").fused.partitions
+    assert [(p["id"], tuple(p["ops"])) for p in drawn] == [(p.id, p.ops) for p in timed]
+    assert {p.id for p in sorted(timed, key=lambda p: p.seconds)[-2:]} == {4, 11}
+
+
+def test_inductor_fuses_the_scan():
+    says(9, "one kernel is about 3 times as fast as the three that nvFuser leaves: 2 passes against 7")
+    timings = recorded("running")
+    _, ours, theirs = timings.rows
+    assert (ours.kernel_count, theirs.kernel_count, passes(timings, ours)) == (3, 1, 7)
+    assert ours.kernel.median / theirs.kernel.median == approx(3, rel=0.15)
+    assert inductor_passes("running") == (1, 2)
+
+
+def test_one_partition_against_four_kernels():
+    says(9, "`_softmax` in three kernels", "its four kernels make only four passes", "about 15% less time")
+    timings = recorded("balanced")
+    _, ours, theirs = timings.rows
+    assert inductor_passes("balanced") == (theirs.kernel_count, 4) == (4, 4)
+    assert sum("_softmax" in group.ops for group in inductor_plan("balanced").groups()) == 3
+    assert ours.kernel.median / theirs.kernel.median == approx(0.85, abs=0.03)
+    says(9, "nvFuser cut its partition again", "over twice the memory floor")
+    [partition] = ours.partitions
+    fill, *kernels = partition.kernels
+    assert (fill.name, passes(timings, ours)) == ("fill", 2)
+    assert [kernel.scheduler for kernel in kernels] == ["inner_outer_persistent", "pointwise"]
+    assert ours.kernel.median > 2 * timings.floor_seconds
+
+
+def test_what_the_break_cost():
+    says(10, "fusion gains nothing on wall time while the break is there", "about 15% less time", "about 3% shorter")
+    before, after = recorded("step"), recorded("step_unbroken")
+    assert before.speedup() == approx(1, abs=0.03)
+    assert after.fused.wall.median / before.fused.wall.median == approx(0.85, abs=0.02)
+    assert after.fused.kernel.median / before.fused.kernel.median == approx(0.97, abs=0.01)
+    waits = [any("DtoH" in kernel.name for kernel in each.fused.timeline) for each in (before, after)]
+    assert waits == [True, False]
+
+
+def test_what_tf32_gains():
+    says(10, "at least twice as fast, fused or not", "about 1.5 times as fast as eager's", "works for only half of it")
+    before, after = recorded("step_unbroken"), recorded("step_tf32")
+    assert all(old.wall.median >= 2 * new.wall.median for old, new in zip(before.rows, after.rows, strict=True))
+    assert after.speedup(clock="kernel") == approx(1.5, rel=0.1)
     assert after.speedup() < 1
-    assert after.fused.kernel.median < 0.75 * after.fused.wall.median
+    assert after.fused.kernel.median / after.fused.wall.median == approx(0.5, rel=0.1)
+
+
+@pytest.mark.slow
+def test_the_steps_breaks_budget_and_advice():
+    says(10, "Three of these breaks come with any training step", "Most of the time is in matrix products")
+    names, precision = {"__name__": "lesson"}, torch.get_float32_matmul_precision()
+    for source in lessons.cells(10, tag="experiment")[:2]:
+        exec(source, names)
+    before, after = names["before"], names["after"]
+    assert [len(plan.program.breaks) for plan in (before, after)] == [4, 3]
+    predicted = after.predict(gpu="H200")
+    assert predicted.kinds["matmul"] > 0.8 * predicted.fused
+    says(10, "The first two pieces of advice", "The prediction is closer for kernel time than for wall time")
+    assert {item.pattern for item in after.advice(gpu="H200")[:2]} == {"autocast", "tf32"}
+    torch.set_float32_matmul_precision("high")
+    try:
+        predicted, row = after.predict(gpu="H200"), recorded("step_tf32").fused
+    finally:
+        torch.set_float32_matmul_precision(precision)
+    assert abs(predicted.fused / row.kernel.median - 1) < abs(predicted.wall / row.wall.median - 1)

@@ -11,44 +11,99 @@ def real_rotary(x, cos, sin):
     a, b = x.float().unflatten(-1, (-1, 2)).unbind(-1)
     return torch.stack((a * cos - b * sin, a * sin + b * cos), -1).flatten(-2).to(x.dtype)
 """
+BRANCH = "def rewritten(x): y = x.tanh() * 2; return torch.where({}, y.exp() + 1, y.sin() - 1)"
+SHARES = "def rewritten(x): g = x.sigmoid(); return {}"
+LOSS = """
+def rewritten(logits, labels, keep):
+    losses, count = F.cross_entropy(logits, labels, reduction="none"), keep.sum()
+    total = (losses * keep).sum()
+    return {}
+"""
 RIGHT = [
     (1, 'rules = explorer.Rules(eager=["tanh"])'),
     (1, 'rules = explorer.Rules(eager=["add"])'),
     (2, "speedup = 4"),
     (3, "def rewritten(x, y): return F.silu(torch.where(x > y, x, y))"),
+    (3, "def rewritten(x, y): return F.silu((x + y + (x - y).abs()) / 2)"),
     (4, "def rewritten(x): return ((x.flip(0) * 2).sin() + 1).tanh()"),
     (4, "def rewritten(x): return ((x * 2).sin() + 1).tanh().flip(0)"),
     (5, 'rules = Rules(views="compute")'),
     (5, 'rules = Rules(alone=["add"])'),
     (6, "count = 2"),
-    (7, "def rewritten(x): y = x.tanh() * 2; return torch.where(y.sum() > 0, y.exp() + 1, y.sin() - 1)"),
+    (7, BRANCH.format("y.sum() > 0")),
+    (7, BRANCH.format("y.mean() > 0")),
     (8, ROTARY),
     (8, ROTARY.replace("x.float().unflatten(-1, (-1, 2)).unbind(-1)", "x[..., ::2], x[..., 1::2]")),
+    (9, SHARES.format("g / g.sum(-1, keepdim=True)")),
+    (10, LOSS.format("total / count.clamp(min=1)")),
+    (10, LOSS.format("total / torch.where(count > 0, count, 1)")),
+]
+BRANCH_TESTS = [
+    "y > 0",
+    "x.sum() > 0",
+    "y.sum() >= 0",
+    "y.sum(-1, keepdim=True) > 0",
+    "y.sum(0) > 0",
+    "y.max() > 0",
+    "(y > 0).all()",
+    "y.sign().sum() > 0",
 ]
 WRONG = [
-    (1, "rules = explorer.Rules()", "still fused"),
+    (1, "rules = explorer.Rules()", "explorer.Rules(eager="),
     (1, 'rules = explorer.Rules(eager=["mul_5"])', "gives 1 partition."),
     (1, 'rules = explorer.Rules(eager=["tanh", "mul_4"])', "One op is enough"),
     (1, 'rules = explorer.Rules(eager=["tan"])', "tanh"),
-    (1, 'rules = "tanh"', "is a Rules(...)"),
+    (1, 'rules = "tanh"', "is an explorer.Rules(...)"),
     (2, "speedup = 8", "Divide it"),
     (2, "speedup = 5", "Too high"),
     (2, "speedup = 2.5", "Too low"),
     (2, 'speedup = "4"', "is a number"),
+    (2, "speedup = 4.5", "Too high"),
+    (2, "speedup = 0.25", "Too low"),
+    (2, 'speedup = float("nan")', "finite"),
+    (3, "def rewritten(x, y): return F.silu(x * (x > y) + y * (y > x))", "results differ"),
+    (3, "def rewritten(x, y): a, b = F.silu(x), F.silu(y); return torch.where(a > b, a, b)", "results differ"),
+    (3, "def rewritten(x, y): return F.silu(torch.where(x < y, x, y))", "results differ"),
+    (3, "def rewritten(x, y): return F.silu(x.add_((y - x).relu()))", "changes its input"),
     (3, "rewritten = larger_silu", "needs the primitive maximum"),
     (3, "def rewritten(x, y): return F.silu(x)", "results differ"),
     (3, "def rewritten(x, y): pass", "should return a tensor"),
     (3, "def rewritten(x): return x", "raised TypeError"),
     (4, "rewritten = flipped", "gives 2 partitions"),
     (4, "def rewritten(x): return ((x * 2).sin() + 1).tanh()", "results differ"),
+    (4, "def rewritten(x): return ((x * 2).sin() + 1).tanh().flip(1)", "results differ"),
+    (4, "def rewritten(x): return ((x * 2).sin() + 1).flip(0).tanh()", "flip"),
+    (4, "def rewritten(x): return ((x[torch.arange(23, -1, -1)] * 2).sin() + 1).tanh()", "raised IndexError"),
+    (5, 'rules = Rules(eager=["sin"])', "score of 1"),
+    (5, 'rules = Rules(single_op=True, eager=["add"])', "stays eager"),
+    (5, 'rules = Rules(alone=["sin"])', "score of 1"),
     (5, "rules = Rules()", "score of 1"),
     (5, "rules = Rules(single_op=True)", "sin is fused too"),
     (6, "count = 4", "Too many"),
     (6, "count = 1", "Too few"),
+    (6, "count = 3", "Too many"),
+    (6, "count = True", "is a number"),
+    *((7, BRANCH.format(test), "results differ") for test in BRANCH_TESTS),
     (7, "rewritten = branchy", "torch.where"),
     (7, "def rewritten(x): return (x.tanh() * 2).exp() + 1", "results differ"),
     (8, "real_rotary = rotary", "view_as_complex"),
     (8, ROTARY.replace("a * cos - b", "a * cos + b"), "results differ"),
+    (8, ROTARY.replace(".to(x.dtype)", ""), "dtype"),
+    (8, ROTARY.replace(".unflatten(-1, (-1, 2)).unbind(-1)", ".chunk(2, -1)"), "results differ"),
+    (8, ROTARY.replace("torch.stack", "torch.cat").replace(".flatten(-2)", ""), "results differ"),
+    (8, ROTARY.replace("(-1, 2)", "(8, 2)"), "raised RuntimeError"),
+    (9, "rewritten = shares", "nvFuser runs it as"),
+    (9, SHARES.format("g / g.sum()"), "results differ"),
+    (9, SHARES.format("g / g.sum(0)"), "results differ"),
+    (9, SHARES.format("g / g.sum(-1)"), "raised RuntimeError"),
+    (9, SHARES.format("g / (g @ torch.ones_like(g[:1]).t())"), "nvFuser runs it as"),
+    (10, "rewritten = masked_loss", "still a graph break"),
+    (10, LOSS.format("losses[keep].sum() / count.clamp(min=1)"), "still a graph break"),
+    (10, LOSS.format("total / max(count.item(), 1)"), "still a graph break"),
+    (10, LOSS.format("total / len(keep)"), "With 7 of 24 rows kept, its results differ"),
+    (10, LOSS.format("total / count"), "With 0 of 5 rows kept, its results differ"),
+    (10, LOSS.format("torch.where(count > 0, total / count, 0)"), "both sides of a torch.where"),
+    (10, LOSS.format("total.detach() / count.clamp(min=1)"), "no gradient"),
 ]
 
 
@@ -78,3 +133,13 @@ def test_a_wrong_answer_gets_a_hint(number, answer, hint, capsys):
     said = verdict(number, answer, capsys)
     assert said.startswith("✗ Not yet.")
     assert hint in said
+
+
+def test_a_hint_does_not_give_the_rules_away(capsys):
+    said = verdict(5, "rules = Rules()", capsys)
+    assert "To fuse" not in said and "views=" not in said
+
+
+def test_praise_says_what_the_rules_really_did(capsys):
+    assert "with its transpose" in verdict(5, 'rules = Rules(views="compute")', capsys)
+    assert "compiled alone" in verdict(5, 'rules = Rules(single_op=True, views="eager", eager=["sin"])', capsys)

@@ -8,6 +8,7 @@ import lessons
 import nbformat
 import pytest
 import torch
+from lessons import reported
 
 import explorer
 
@@ -21,10 +22,6 @@ def run_py(*arguments, gpu=False):
     environment = os.environ if gpu else os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, run.__file__, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
-
-
-def reported(number):
-    return re.findall(r'course\.report\(\s*"(\w+)"', "\n".join(lessons.cells(number)))
 
 
 def outputs_of(notebook):
@@ -43,13 +40,18 @@ def check_static(path, number):
     assert not LOCAL_PATH.search(re.sub(r'"image/png": ".*"', "", text))
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     assert "error" not in {output.output_type for output in outputs_of(notebook)}
-    assert shown(notebook, "image/svg+xml")
+    assert "image/svg" not in text  # JupyterLab hides it in an untrusted notebook
+    for cell in notebook.cells:
+        if cell.cell_type == "code" and re.search(r"explorer\.(explore|compare)\(.*$|SVG\(", cell.source):
+            assert any("image/png" in output.get("data", ()) for output in cell.outputs) or "print(" in cell.source
     assert not re.search("WRONG", " ".join(shown(notebook, "text/html")))
     headings = [line.split(",")[0] for line in shown(notebook, "text/markdown")]
-    assert headings == ["#### Live: measured by this run", "#### Recorded earlier"] * len(reported(number))
+    live = ["#### Measured when this cell was last run"] * ("course.on_gpu(" not in text)
+    assert headings == [*live, "#### Recorded for the course"] * len(reported(number))
 
 
 @pytest.mark.slow
+@pytest.mark.browser
 @each_notebook
 def test_runs_on_a_cpu(number, tmp_path):
     done = run_py("rebuild", number, "--out", tmp_path)
@@ -102,8 +104,18 @@ def test_a_kernel_takes_no_port_that_another_could_want():
     assert shown(notebook, "text/plain") == ["'ipc'"]
 
 
-def test_there_are_eight():
-    assert list(lessons.PATHS) == list(range(1, 9))
+def test_each_lesson_is_listed_and_leads_to_the_next():
+    assert list(lessons.PATHS) == list(range(1, 11))
+    for number, path in lessons.PATHS.items():
+        assert f"]({path.name})" in (lessons.FOLDER / "README.md").read_text(encoding="utf-8")
+        assert number == 1 or f"]({path.name})" in lessons.cells(number - 1, "markdown")[-1]
+
+
+def test_every_link_works_when_jupyterlab_serves_this_folder_alone():
+    texts = [text for number in lessons.PATHS for text in lessons.cells(number, "markdown")]
+    for text in [*texts, (lessons.FOLDER / "README.md").read_text(encoding="utf-8")]:
+        for link in re.findall(r"\]\(([^)#]+)", text):
+            assert ".." not in link and (lessons.FOLDER / link).exists()
 
 
 @each_notebook
@@ -151,6 +163,13 @@ def test_live_and_recorded_figures_are_kept_apart(monkeypatch):
     results.report("gelu", live)
     live_heading, first, recorded_heading, second = seen
     assert first is live
-    assert "Live" in live_heading.data and "CPU" in live_heading.data
+    assert "Measured" in live_heading.data and "CPU" in live_heading.data
     assert (second.provenance, second.hardware.device) == ("recorded", "cuda")
     assert "Recorded" in recorded_heading.data and second.hardware.name in recorded_heading.data
+
+
+def test_a_recorded_table_does_not_speak_of_the_readers_machine():
+    recorded = explorer.Timings.load(results.RECORDINGS / "gelu.json")
+    assert not re.search(r"\bhere\b|this GPU", repr(recorded))
+    assert "Executor nvfuser (when recorded)" in repr(recorded)
+    assert f"a copy reached on the {recorded.hardware.name}" in repr(recorded)

@@ -7,13 +7,18 @@ import torch
 from course.exercises import check
 from course.results import report
 
-__all__ = ["check", "device", "report", "size"]
+__all__ = ["check", "device", "on_gpu", "report", "size"]
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def size(*, gpu, cpu):
     return gpu if device == "cuda" else cpu
+
+
+def on_gpu(measure):
+    """`measure()`, or None without a GPU: for an experiment that is slow on a CPU, and shows nothing there."""
+    return measure() if device == "cuda" else None
 
 
 # The file and line of a warning would be the package's or a temporary one, which tells a reader nothing.

@@ -2,7 +2,7 @@
 
 check    only executes them
 record   saves what they measure, as the recordings that they show
-rebuild  saves their outputs, with pictures in place of widgets
+rebuild  saves their outputs, with PNG pictures in place of widgets. It needs Chromium
 """
 
 import argparse
@@ -12,6 +12,7 @@ import io
 import json
 import os
 import re
+import shutil
 import sys
 import tempfile
 import time
@@ -26,8 +27,9 @@ from traitlets.config import Config
 NOTEBOOKS = Path(__file__).resolve().parent.parent
 RECORDINGS = NOTEBOOKS / "course" / "recordings"
 CELL_SECONDS = 600
-PLOT_WIDTH, PLOT_COLOURS = 900, 64
+PLOT_WIDTH, PLOT_COLOURS, GRAPH_SCALE = 900, 64, 1.5
 TORCH_LOG = re.compile(r"([IW]\d{4} .*\n)+")
+SVG_IN_HTML = re.compile(r'<img [^>]*src="data:image/svg\+xml;base64,([^"]+)">')
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -60,15 +62,39 @@ def execute(notebook, setup=""):
 
 
 def make_static(notebook):
+    """PNG is the one kind of picture that every viewer shows: JupyterLab hides an untrusted notebook's SVG."""
     for cell in notebook.cells:
-        if cell.cell_type != "code":
-            continue
-        cell.outputs = [output for output in cell.outputs if not is_noise(output)]
-        for data in (output.data for output in cell.outputs if "data" in output):
-            data.pop(WIDGET, None)
-            if "image/png" in data:
-                data["image/png"] = smaller(data["image/png"])
+        if cell.cell_type == "code":
+            cell.outputs = [part for output in cell.outputs if not is_noise(output) for part in static_parts(output)]
     notebook.metadata.language_info = {"name": "python"}
+
+
+def static_parts(output):
+    data, svgs = output.get("data", {}), []
+    data.pop(WIDGET, None)
+    if "image/png" in data:
+        data["image/png"] = smaller(base64.b64decode(data["image/png"]), PLOT_WIDTH)
+    if "image/svg+xml" in data:
+        data["image/png"], output.metadata = painted([data.pop("image/svg+xml")])
+    if "text/html" in data:
+        svgs = [base64.b64decode(svg).decode() for svg in SVG_IN_HTML.findall(data["text/html"])]
+        data["text/html"] = SVG_IN_HTML.sub("", data["text/html"])
+    yield output
+    if svgs:
+        png, metadata = painted(svgs)
+        yield nbformat.v4.new_output("display_data", {"image/png": png}, metadata=metadata)
+
+
+def painted(svgs):
+    """The pictures side by side as one PNG, and the metadata that shows it at their own size."""
+    from playwright.sync_api import sync_playwright  # only `rebuild` needs it
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(device_scale_factor=GRAPH_SCALE)
+        page.set_content(f'<div style="display: flex; width: max-content">{"".join(svgs)}</div>')
+        row = page.locator("body > div")
+        return smaller(row.screenshot()), {"image/png": {"width": round(row.bounding_box()["width"])}}
 
 
 def is_noise(output):
@@ -76,9 +102,9 @@ def is_noise(output):
     return output.get("data") in ({}, {"text/plain": ""}) or bool(TORCH_LOG.fullmatch(output.get("text", "")))
 
 
-def smaller(png):
-    image = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB")
-    image.thumbnail((PLOT_WIDTH, image.height), Image.Resampling.LANCZOS)
+def smaller(png, width=None):
+    image = Image.open(io.BytesIO(png)).convert("RGB")
+    image.thumbnail((width or image.width, image.height), Image.Resampling.LANCZOS)
     buffer = io.BytesIO()
     image.quantize(PLOT_COLOURS, Image.Quantize.FASTOCTREE).save(buffer, "png", optimize=True)
     return base64.b64encode(buffer.getvalue()).decode()
@@ -109,6 +135,8 @@ def main():
         parser.error(f"there is no notebook {number}")
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
+    if options.action == "rebuild" and not shutil.which("chromium"):
+        parser.error("rebuild paints the graphs with Chromium, which is not on the PATH")
     if options.action == "record" and not options.out:
         import torch
 

@@ -41,10 +41,10 @@ def listed(names):
 
 
 def verdicts():
-    """For each aten op and dtype, the supports that its samples got; and for each op, a reason."""
+    """For each aten op and dtype, the supports that its samples got."""
     from opinfo_sweep import DTYPES, OPS, as_program, samples
 
-    seen, reasons = collections.defaultdict(lambda: collections.defaultdict(set)), {}
+    seen = collections.defaultdict(lambda: collections.defaultdict(set))
     for name in OPS:
         for dtype in DTYPES:
             for sample in samples(name, dtype, "cpu", 3):
@@ -54,19 +54,17 @@ def verdicts():
                         kind = str(getattr(op.target, "overloadpacket", ""))
                         if kind.startswith("aten."):
                             seen[kind][dtype_name(dtype)].add(verdict.support)
-                            reasons.setdefault(kind, verdict.reason)
-    return seen, reasons
+    return seen
 
 
 def ops_section():
-    seen, reasons = verdicts()
-    lowered, eager = collections.defaultdict(list), collections.defaultdict(list)
-    for kind, by_dtype in seen.items():
+    lowered, eager = collections.defaultdict(list), []
+    for kind, by_dtype in verdicts().items():
         supports = set().union(*by_dtype.values())
         if best := next((support for support in SUPPORT if support in supports), None):
             lowered[best, ", ".join(sorted(name for name, got in by_dtype.items() if got != {"none"}))].append(kind)
         else:
-            eager[reasons[kind]].append(kind)
+            eager.append(kind)
     text = f"""
 ## Aten ops
 
@@ -77,8 +75,7 @@ with the dtypes of the samples that were lowered.
     for support, title in SUPPORT.items():
         text += f"\n### {title}\n\n| Samples | Ops |\n|---|---|\n"
         text += "".join(f"| {b} | {listed(lowered[a, b])} |\n" for a, b in sorted(lowered) if a == support)
-    text += "\n### Eager\n\n| Reason | Ops |\n|---|---|\n"
-    return text + "".join(f"| {reason} | {listed(eager[reason])} |\n" for reason in sorted(eager))
+    return text + f"\n### Eager\n\n`plan.why(op)` gives the reason, and what would fuse instead.\n\n{listed(eager)}\n"
 
 
 if __name__ == "__main__":

@@ -1,1 +1,23 @@
-"""The nvFuser executor: from a recipe to fusions, their source, and their schedules."""
+"""The nvFuser executor: from a recipe to fusions, their source, and their schedules.
+
+Faults of nvFuser 0.2.36 that we work round, to check when the pinned version changes.
+
+These give wrong values with no error, so they need the GPU tests:
+- rewrites/cat.py: an output written in place ignores its destination's gaps, unless the dimensions are out of order.
+- rewrites/reductions.py: a variance counts an expanded dimension as one element. A block that reduces along x and z,
+  with one thread along x, takes a neighbour's sum.
+- rewrites/views.py: an expanded, transposed value is misread by a later kernel.
+- schedules/tiles.py: a tile's registers are reused for its own transpose.
+- schedules/manual.py: an output that is also used is read back from memory, with no barrier.
+- guards.py: after a transpose, the wrong blocks store a value that is also broadcast.
+
+These hang, fail or are slow:
+- native/bridge.py: the thread pool wakes one waiter only, so two fusions that compile at once hang.
+- compiled_fusion.py: the transpose scheduler loads vectors from misaligned inputs.
+- rewrites/arrangements.py: long rows of odd length, joined slices of an expanded dimension, and some expanded values
+  between kernels fail to compile.
+- source.py, rewrites/views.py: `stride_order` or a reshape at an output starts the search for cuts, which doubles the
+  time to compile.
+- source.py: every loop of known length is unrolled, however long. Two kinds of reduction on one tensor fail to compile,
+  and nested slices take exponential time.
+"""

@@ -12,6 +12,7 @@ from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import Code, data_type, operand, operand_as, ops
 from explorer.primitives.numbers import held_as
 from explorer.torch_internals import TO_COPY
+from explorer.torch_internals.fake_cuda import is_pretending
 
 FLOAT8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 _OLDEST_GPU = (8, 9)
@@ -23,7 +24,7 @@ _OVERFLOWS_TO_NAN = math.isnan(held_as(2 * _LAST_THAT_ROUNDS_DOWN, torch.float8_
 def check(out: TensorSpec, x: TensorSpec) -> str | None:
     if out.dtype == torch.float8_e5m2:
         return "nvFuser's cast to float8_e5m2 stops at 57344 where torch's gives inf; a cast to float8_e4m3fn fuses"
-    is_on_a_gpu = out.device.type == "cuda" and torch.cuda.is_available()
+    is_on_a_gpu = out.device.type == "cuda" and (torch.cuda.is_available() or is_pretending())
     if is_on_a_gpu and torch.cuda.get_device_capability(out.device) < _OLDEST_GPU:
         return "this GPU has no float8 casts, which came with sm_89; float16 fuses"
     return None

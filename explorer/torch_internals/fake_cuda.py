@@ -74,6 +74,11 @@ def fakes_on_cuda(card: Any, composites: Mapping[Any, Callable[..., Any]]) -> It
         yield
 
 
+def is_pretending() -> bool:
+    """Inside `fakes_on_cuda`, where torch.cuda describes the named card."""
+    return FakeTensor.is_cuda is True
+
+
 def in_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
     """For a function that eager code calls too, which may be running in another thread."""
     original, thread = getattr(owner, name), threading.get_ident()

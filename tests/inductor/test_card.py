@@ -155,3 +155,10 @@ def test_constants_are_folded_with_no_card():
 def test_our_plan_for_an_absent_card_has_its_code():
     code = explorer.capture(lambda x: x[:, 1:].sin().sum(0), torch.randn(4, 4), gpu="H100").partition().inspect(0)
     assert "fd.ops.sin" in code.definition and "cuda" in code.repro
+
+
+@pytest.mark.parametrize(("gpu", "support"), [("T4", "none"), ("A100", "none"), ("L4", "nvfuser"), ("H100", "nvfuser")])
+def test_a_float8_cast_fuses_only_on_a_card_that_has_one(gpu, support):
+    plan = explorer.capture(lambda x: (x * 2).to(torch.float8_e4m3fn), torch.ones(8), gpu=gpu).partition()
+    cast = plan.to_dict()["graphs"]["forward"]["ops"][-1]
+    assert (cast["support"], "sm_89" in cast["reason"]) == (support, support == "none")

@@ -16,6 +16,7 @@ _SHAPES, _BACKWARD = (
 )
 _OPTIMIZER = "Torch keeps an optimizer's work out of the graphs around it."
 _ZERO_GRAD = "Torch runs an optimizer's zero_grad() outside any graph."
+_SCALER = "Torch runs a GradScaler outside any graph."
 # What a break means for the program, by a pattern in Dynamo's message. Dynamo's own words follow.
 _MEANINGS = {
     r"Data-dependent branching|generic_jump|Data-dependent assertion": _BRANCHES,
@@ -26,6 +27,9 @@ _MEANINGS = {
     r"(?i)numpy": "It uses NumPy",
 }
 _ABANDONED = "Dynamo cannot resume there (as in a loop or a try block), so the rest of"
+_STILL_TRACED = (
+    "Only the functions that it calls have graphs, and torch's own modules, such as a Sequential, have none."
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Break:
         origin = Origin.at(frame.filename, frame.lineno or 0)
         reason = _reason(message, stack)
         if abandoned and not is_torchs(stack[-1].filename):
-            reason += f" {_ABANDONED} `{abandoned}` runs eagerly, and only the functions that it calls have graphs."
+            reason += f" {_ABANDONED} `{abandoned}` runs eagerly. {_STILL_TRACED}"
         return cls(str(origin), reason, None, origin)
 
     @property
@@ -62,8 +66,8 @@ class Break:
 
     @property
     def is_routine(self) -> bool:
-        """Every training step has it."""
-        return self.reason.startswith((_BACKWARD, _OPTIMIZER, _ZERO_GRAD))
+        """It comes with training, and the step cannot do without it."""
+        return self.reason.startswith((_BACKWARD, _OPTIMIZER, _ZERO_GRAD, _SCALER))
 
     @property
     def abandons_function(self) -> bool:
@@ -84,7 +88,8 @@ class Breaks:
 
     def add(self, found: Break) -> None:
         known = self._by_line.setdefault(found.origin, replace(found, after=self._graph))
-        if _ABANDONED in found.reason and _ABANDONED not in known.reason:
+        says_more = found.abandons_function or (found.calls_backward and known.is_routine)  # scale(loss).backward()
+        if says_more and not known.abandons_function:
             self._by_line[found.origin] = replace(known, reason=found.reason)
         self._latest = found
 
@@ -110,6 +115,8 @@ def _reason(message: str, stack: Stack) -> str:
         return _OPTIMIZER
     if "Optimizer.zero_grad" in message:
         return _ZERO_GRAD
+    if "`GradScaler." in message:
+        return _SCALER
     found = re.search(r"^(.*)\n\s*Explanation: (.*)", message, re.MULTILINE)
     if not found and not message.strip():
         return "Dynamo gives no reason."

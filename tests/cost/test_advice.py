@@ -174,3 +174,20 @@ def test_layers_share_one_item_and_the_largest_comes_first():
 def test_what_inductor_mends_itself_is_not_advised():
     program = explorer.capture(*PAIRS["channels_last"][0], backward=True, gpu="H100")
     assert found(program.partition(), "channels_last") and not found(program.inductor(), "channels_last")
+
+
+def test_nobody_is_told_to_remove_a_grad_scaler():
+    model, scaler = torch.nn.Linear(8, 8), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(x):
+        scaler.scale(model(x).square().mean()).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+
+    program = explorer.record(step, torch.ones(4, 8))
+    reasons = [found.reason for found in program.breaks]
+    assert reasons[0].startswith("It calls backward()")
+    assert reasons[-1] == "Torch runs a GradScaler outside any graph."
+    assert not [item for item in program.partition().advice() if item.pattern == "graph break"]

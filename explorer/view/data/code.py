@@ -41,7 +41,10 @@ def code_views(shown: ShownGraph, id: int, drawn: dict[str, str | None] | None =
     ) else ""  # fmt: skip
     return {
         "Primitives": {"svg": drawn[code.recipe.key], "html": _highlighted(code.primitives, "python")},
-        "nvFuser": {"html": _highlighted(code.definition, "python")},
+        "nvFuser": {
+            "note": f'plan.inspect({id}, graph="{shown.name}").save("kernel.py") writes it as a module to import.',
+            "html": _highlighted(code.definition, "python"),
+        },
         "Kernels": {"note": f"{ran}It became these kernels.", "html": _highlighted(listing, "text")}
         if kernels
         else {"note": f"{ran}Kernels are listed after a Run on a GPU."},

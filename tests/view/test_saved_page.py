@@ -209,6 +209,7 @@ def test_a_recorded_program_is_walked_graph_by_graph(visit, tmp_path):
     plan = explorer.record(branching, *branching_inputs()).partition()
     screen = Screen(visit(plan.save_html(tmp_path / "branching.html")))
     expect(screen.root.locator(".fx-ending")).to_contain_text("if h.sum() > 0:")
+    assert screen.root.locator(".fx-side .fx-tabs").evaluate("tabs => tabs.scrollWidth <= tabs.clientWidth")
     screen.press("2 graph breaks")
     expect(screen.panel.locator("pre")).to_have_text(["if h.sum() > 0:", r'print("<b>&amp; \\N", end="")'])
     screen.press("backward_1")

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -224,6 +225,14 @@ def test_a_recorded_program_is_walked_graph_by_graph(visit, tmp_path):
     expect(screen.root.locator(".fx-ending")).to_be_hidden()
     screen.press("nvprims")
     expect(screen.summary).to_contain_text("all 5 graphs")
+
+
+def test_the_time_budget_names_the_module_of_an_eager_op(visit, tmp_path):
+    model = torch.nn.Sequential(OrderedDict(norm=torch.nn.LayerNorm(512), head=torch.nn.Linear(512, 4096)))
+    plan = explorer.capture(model, torch.randn(512, 512)).partition()
+    screen = Screen(visit(plan.save_html(tmp_path / "modules.html")))
+    screen.press("Time budget")
+    expect(screen.root.locator(".fx-budget tbody td").first).to_have_text("addmm head")
 
 
 def test_the_time_budget_leads_to_the_ops_and_sets_measured_beside_predicted(visit, tmp_path):

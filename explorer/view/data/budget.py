@@ -97,13 +97,14 @@ def _row(line: _Line, grouping: Grouping, place: int, measured: Mapping[tuple[st
     group, drawn = line.priced.group, grouping.graphs[line.graph.name].graph.origins
     seconds = measured.get((group.graph, next(iter(group.ops), "") if group.partition is None else group.partition))
     name = next(iter(group.ops), "write-back") if group.partition is None else f"P{group.partition}"
+    module = line.origin.module if line.origin else ""
     return {
         "graph": group.graph,
         "kind": KINDS.index(group.kind),
         "place": place,
         "partition": group.partition,
         "name": name + (f" ×{line.graph.calls}" if line.graph.calls > 1 else ""),
-        "holds": "" if group.partition is None else kinds_of(main_ops(line.priced.ops)),
+        "holds": module if group.partition is None else kinds_of(main_ops(line.priced.ops)),
         "ops": [op for op in group.ops if op in drawn] if group.partition is None else group.ops,
         "source": str(line.origin or ""),
         "predicted": float(f"{line.seconds:.4g}"),

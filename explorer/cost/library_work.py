@@ -92,14 +92,21 @@ def attention_work(call: OpCall, card: Card) -> Work:
     (queries, width), keys = query.shape[-2:], key.shape[-2]
     share = min(0.5 + 64 / keys, 1) if named.get("is_causal") else 1
     padding = rounded_up(queries, 64) / queries * rounded_up(keys, 64) / keys * share
-    flops = (
-        (call.flops or 4 * query.numel * keys * (2.5 if is_backward else 1)) * padding * rounded_up(width, 32) / width
-    )
+    counted = _ungrouped(call, query, key).flops or 4 * query.numel * keys * (2.5 if is_backward else 1)
+    flops = counted * padding * rounded_up(width, 32) / width
     is_masked = named.get("attn_bias", named.get("attn_mask")) is not None
     extra = "masked" if is_masked else "dropout" if named.get("dropout_p") else "plain"
     scores = query.numel / width * keys * padding * (1 + is_masked + 2 * bool(named.get("dropout_p")))
     words = ["attention", backend, "backward" if is_backward else "forward", units, extra]
     return Work.of(words, call.bytes / card.bandwidth, flops / rate, scores / card.float_flops, keys * width / CLOCK)
+
+
+def _ungrouped(call: OpCall, query: TensorSpec, key: TensorSpec) -> OpCall:
+    """With keys and values for each query head. The FLOPs are the same, and torch 2.10 counts no other form."""
+    if "scaled_dot_product" not in call.name:
+        return call
+    heads, shared = query.shape[:-2], key.shape[:-2]
+    return call.changed(lambda x: x.changed(shape=heads + x.shape[-2:]) if x.shape[:-2] == shared else x)
 
 
 def scratch_bytes(call: object) -> int:

@@ -130,6 +130,15 @@ def test_calibrating_from_a_bad_file_leaves_the_old_one(tmp_path, capsys):
     assert "Cannot read samples" in capsys.readouterr().err and out.read_text() == "mine"
 
 
+def test_attention_that_shares_its_keys_does_the_arithmetic_of_every_query_head():
+    def seconds(key_heads):
+        inputs = meta(4, 16, 4096, 128), meta(4, key_heads, 4096, 128), meta(4, key_heads, 4096, 128)
+        program = explorer.capture(F.scaled_dot_product_attention, *inputs, enable_gqa=True, backward=True, gpu="H100")
+        return program.partition().predict().kinds["attention"]
+
+    assert 0.8 * seconds(16) < seconds(2) <= seconds(16)
+
+
 def test_upsampling_is_traced_for_a_card():
     program = explorer.capture(
         lambda x: F.interpolate(x, scale_factor=2.0), meta(2, 4, 8, 8), backward=True, gpu="H100"

@@ -125,14 +125,17 @@ def _matters(holder: Holder, old: Any, new: Any) -> bool:
 def _checker(walk: Walk) -> Callable[[], bool]:
     """Whether every holder still holds the very objects it held. It runs on each compiled call, so its loops are C's.
 
-    The collector can list what any object holds, apart from a dict's text keys.
+    The collector can list what any object holds, apart from a dict's text keys. Under Python 3.13 it also leaves out
+    the values of an instance's `__dict__`, which lie in the instance.
     """
     filled = [
         holder.target
         for holder in walk.holders
         if isinstance(holder, Fields) or (isinstance(holder, (Entries, Items)) and holder.before)
     ]
-    keys = [dict.keys(holder.target) for holder in walk.holders if isinstance(holder, Entries) and holder.before]
+    dicts = [holder.target for holder in walk.holders if isinstance(holder, Entries) and holder.before]
+    keys = [dict.keys(each) for each in dicts]
+    unlisted = [dict.values(each) for each in dicts if not gc.get_referents(each)]
     sized = [holder.target for holder in walk.holders if isinstance(holder, (Entries, Items, Namespace))]
     named = [
         (holder.target, name) for holder in walk.holders if isinstance(holder, Namespace) for name in holder.followed
@@ -141,7 +144,7 @@ def _checker(walk: Walk) -> Callable[[], bool]:
     readers = [holder.get for holder in walk.readings]
 
     def held() -> list[Any]:
-        return [*gc.get_referents(*filled), *map(dict.get, tables, names)]
+        return [*gc.get_referents(*filled), *chain.from_iterable(unlisted), *map(dict.get, tables, names)]
 
     def shape() -> list[Any]:
         return [*map(len, sized), *chain.from_iterable(keys), *map(operator.call, readers)]

@@ -13,7 +13,7 @@ from explorer.capture.card_ops import card_ops
 from explorer.graph.cards import Card
 from explorer.torch_internals import pytree
 from explorer.torch_internals.dynamo import compile_lock
-from explorer.torch_internals.fake_cuda import CUDA, cuda_autocast, fakes_on_cuda
+from explorer.torch_internals.fake_cuda import CUDA, cuda_autocast, fakes_on_cuda, never_moved
 
 _ANSWERS = {"device": CUDA, "is_cuda": True, "is_cpu": False, "is_meta": False}
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
@@ -46,10 +46,13 @@ class OnCard(TorchFunctionMode):
         if func is torch.Tensor.to and args[1:] and isinstance(args[1], (str, int, torch.device)):
             args = (args[0], self._actual, *args[2:])
         if name in ("__getitem__", "__setitem__"):
-            args = (args[0], _with_tensors(args[1]), *args[2:])
+            with never_moved():
+                args = (args[0], _with_tensors(args[1]), *args[2:])
         if func in _FROM_DATA and not any(map(torch.is_tensor, args[func is torch.Tensor.new_tensor :])):
             kwargs["device"] = "cpu"  # on the meta device it would lose its values
-        elif kwargs.get("device") is not None:
+            with never_moved():
+                return func(*args, **kwargs)
+        if kwargs.get("device") is not None:
             kwargs["device"] = self._actual
         return func(*args, **kwargs)
 

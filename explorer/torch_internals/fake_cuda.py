@@ -79,6 +79,17 @@ def is_pretending() -> bool:
     return FakeTensor.is_cuda is True
 
 
+@contextlib.contextmanager
+def never_moved() -> Iterator[None]:
+    """Torch 2.16 would see that the fake of `torch.tensor(...)` is not on the CPU, and trace a copy back to it."""
+    earlier = torch._C._only_lift_cpu_tensors()
+    torch._C._set_only_lift_cpu_tensors(False)
+    try:
+        yield
+    finally:
+        torch._C._set_only_lift_cpu_tensors(earlier)
+
+
 def in_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
     """For a function that eager code calls too, which may be running in another thread."""
     original, thread = getattr(owner, name), threading.get_ident()

@@ -51,7 +51,7 @@ def test_a_kernel_has_its_kind_sizes_lines_and_source(plan):
 
 
 def test_the_split_into_forward_and_backward_is_inductors(plan):
-    assert "computes again here" in plan.why("gelu", graph="backward").text
+    assert "computes again here" in plan.why("native_layer_norm", graph="backward").text
     assert {tensor.name for tensor in plan.saved() if tensor.is_input} == {"tokens", "gain", "weight"}
 
 

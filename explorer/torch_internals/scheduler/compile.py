@@ -183,5 +183,6 @@ def _checkpoints_tagged() -> Iterator[None]:
             for key in tags:
                 fx_traceback.get_current_meta().pop(key, None)
 
-    with in_this_thread(checkpoint, "_checkpoint_without_reentrant_generator", tagged):
+    name = "_checkpoint_without_reentrant_generator"  # later versions call its `_impl` directly
+    with in_this_thread(checkpoint, f"{name}_impl" if hasattr(checkpoint, f"{name}_impl") else name, tagged):
         yield

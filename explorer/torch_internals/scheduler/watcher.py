@@ -231,7 +231,8 @@ def _note_sources(graph: GraphLowering, launches: dict[Any, Launch]) -> None:
     define, call = wrapper.define_kernel, wrapper.generate_kernel_call
 
     def defined(kernel_name: str, kernel_body: str, *args: Any, **kwargs: Any) -> None:
-        sources[kernel_name] = kernel_body.partition("'''")[2].rpartition("'''")[0].strip() + "\n"
+        quoted = kernel_body.partition("'''")[2].rpartition("'''")[0]  # torch 2.16 leaves Triton unquoted
+        sources[kernel_name] = (quoted or kernel_body).strip() + "\n"
         define(kernel_name, kernel_body, *args, **kwargs)
 
     def called(kernel_name: str, *args: Any, **kwargs: Any) -> None:

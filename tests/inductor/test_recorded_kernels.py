@@ -20,7 +20,14 @@ LINES = Path(__file__).with_name("recorded_kernels.jsonl").read_text().splitline
 RECORDED = {entry["name"]: entry for entry in map(json.loads, LINES)}
 CARD = RECORDED.pop("card")
 IS_SAME_TORCH = torch.__version__.split(".")[:2] == CARD["torch"].split(".")[:2]
-ON_ANY_TORCH = ("embed_and_flip", "causal_attention", "attention_by_hand", "conv_bn_relu", "float_attention")
+ON_ANY_TORCH = (
+    "embed_and_flip",
+    "causal_attention",
+    "attention_by_hand",
+    "conv_bn_relu",
+    "float_attention",
+    "odd_head",
+)
 on_that_torch = pytest.mark.skipif(not IS_SAME_TORCH, reason=f"recorded with torch {CARD['torch']}")
 
 
@@ -58,7 +65,8 @@ def test_nine_programs_in_ten_have_the_same_kernels():
 @on_that_torch
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_is_within_five_percent(name):
-    pytest.importorskip("transformers")
+    if pytest.importorskip("transformers").__version__ != CARD["transformers"]:
+        pytest.skip(f"recorded with the models of transformers {CARD['transformers']}")
     ours, real = (sum(map(sum, side.values())) for side in counts(name))
     assert ours == pytest.approx(real, rel=0.05)
 

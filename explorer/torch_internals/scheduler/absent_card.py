@@ -64,7 +64,7 @@ def absent_card(card: Any, guessed_padding: set[str]) -> Iterator[None]:
         (CudaInterface, "is_bf16_supported", lambda *_, **__: major >= 8),
         (scheduler, "has_triton", lambda: True),
         (pad_mm, "has_triton" if hasattr(pad_mm, "has_triton") else "has_triton_for_device", lambda *_: True),
-        (pad_mm, "get_do_bench", lambda: None),
+        (pad_mm, "get_do_bench", lambda *_: None),
         (pad_mm, "should_pad_bench_key", pads),
         (pad_mm, "get_cached_should_pad", _padding_pays),
         (utils, "get_device_tflops", tflops),

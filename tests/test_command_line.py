@@ -145,6 +145,15 @@ def test_the_page_is_written_where_the_command_was_given(tmp_path):
 
 
 @pytest.mark.slow
+def test_bytecode_is_not_put_back_wherever_it_lies(tmp_path):
+    for name in ("stale.pyc", "log.txt"):
+        (tmp_path / name).write_text("old")
+    writes = "for name in ('stale.pyc', 'log.txt'): open(name, 'w').close()\n"
+    done = run(tmp_path, START + writes + "while True: model(x)\n")
+    assert "log.txt" in done.stdout and "stale.pyc" not in done.stdout
+
+
+@pytest.mark.slow
 def test_an_inner_loop_counts_each_of_its_passes(tmp_path):
     loop = """\
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -65,8 +65,9 @@ class Originals:
         if not (self._is_on and isinstance(path, (str, bytes, os.PathLike)) and os.getpid() == self._process):
             return
         file = Path(os.path.realpath(os.fsdecode(path)))
+        is_cache = file.suffix == ".pyc" or {"__pycache__", ".cache"} & set(file.parts)
         with self._lock:
-            if file in self._copies or {"__pycache__", ".cache"} & set(file.parts) or not os.path.isfile(file):
+            if file in self._copies or is_cache or not os.path.isfile(file):
                 return
             if (status := file.stat()).st_size and status.st_mtime < self._start:
                 self._copies[file] = Path(shutil.copy2(file, self._folder / str(len(self._copies))))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import fx
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
@@ -201,7 +202,7 @@ class Tracer(TorchFunctionMode):
                 user = user or (file, frame.f_lineno)
             elif file.startswith(_TORCH_LAYERS):
                 layer = layer or (file, frame.f_lineno)
-            else:
+            elif file != fx.interpreter.__file__:  # it replays a graph whose line Dynamo did not keep
                 other = other or (file, frame.f_lineno)
             frame = frame.f_back
         replayed = dynamo_origin(fx_traceback.get_current_meta())

@@ -57,10 +57,11 @@ def branching_inputs():
     return torch.full((4, 8), 0.1), torch.full((8, 8), 0.1, requires_grad=True)
 
 
-def in_pieces(count):
+def in_pieces(count, file="pieces.py"):
     """A function of `count` graphs."""
     scope = {"torch": torch}
-    exec("def pieces(x):\n" + "    x = x.sin() + 1\n    torch._dynamo.graph_break()\n" * count + "    return x", scope)
+    source = "def pieces(x):\n" + "    x = x.sin() + 1\n    torch._dynamo.graph_break()\n" * count + "    return x"
+    exec(compile(source, file, "exec"), scope)
     return scope["pieces"]
 
 

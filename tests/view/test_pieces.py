@@ -104,6 +104,12 @@ def test_a_graph_with_no_ops_is_drawn(tmp_path):
         assert plan.save_html(tmp_path / "empty.html").exists()
 
 
+def test_equal_graphs_whose_lines_dynamo_drops_are_one_graph_run_again():
+    plan = explorer.record(in_pieces(3, "<string>"), torch.ones(4)).partition()
+    assert [each.graph.calls for each in plan._grouping.graphs.values()] == [3]
+    assert "sin (<unknown>:0)" in plan.why("sin").text
+
+
 @pytest.mark.slow
 def test_thirty_graphs_stack_downwards(tmp_path):
     plan = explorer.record(in_pieces(30), torch.ones(4)).partition()

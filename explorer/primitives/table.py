@@ -144,7 +144,10 @@ def _check_cat(out: TensorSpec, dim: int, *parts: TensorSpec) -> str | None:
 
 def _divide(a: Any, b: Any) -> Any:
     exact = (a if torch.is_tensor(a) else b).dtype in FLOATS | COMPLEX
-    return torch.div(a, b, rounding_mode=None if exact else "trunc")
+    if exact or not torch.is_tensor(a):
+        return torch.div(a, b, rounding_mode=None if exact else "trunc")
+    # Inductor takes the range of a truncated quotient to be of floats, and then fails on an index made from it.
+    return torch.div(a - a.fmod(b), b, rounding_mode="floor")
 
 
 def _remainder(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -17,8 +17,10 @@ from torch import fx
 from explorer.capture.writes import InPlace, copied_when_saved
 from explorer.execute.extract import Piece
 from explorer.execute.host_constants import is_uploaded, on_device, upload_once
-from explorer.execute.layout import conform, snapshot
-from explorer.graph.ops import is_view, producer
+from explorer.execute.layout import conform, snapshot, wide_clone
+from explorer.execute.view_chains import ViewChain
+from explorer.graph.copies import is_wide_copy
+from explorer.graph.ops import is_view, producer, specs_of
 from explorer.graph.recipe import Ref
 from explorer.primitives.definition import Code
 from explorer.primitives.graph import PrimitiveGraph
@@ -47,7 +49,7 @@ def graph_function(
     wrap_op: WrapOp | None = None,
 ) -> Boxed:
     """`runs[i](*inputs)` computes the outputs of `pieces[i]`."""
-    writer, graph = _Writer(primitives, writes_in_place(primitives), constants, wrap_op), primitives.graph
+    writer, graph = _GraphWriter(primitives, constants, wrap_op), primitives.graph
     for piece, run in zip(pieces, runs, strict=True):
         if piece.outputs:
             writer.call_partition(piece, run)
@@ -129,7 +131,7 @@ class _Writer:
         return _name(kept[-1])
 
     def function(self, head: list[str], result: str, given: Iterable[int], kept: Iterable[int]) -> Callable[..., Any]:
-        lines = _in_order(self._lines, set(given))
+        lines = _without_unused_views(_in_order(self._lines, set(given)), set(kept))
         if self._in_place:
             lines = self._with_old_values_kept(lines)
         last_use = {number: at for at, line in enumerate(lines) for number in (*line.writes, *line.reads)}
@@ -183,7 +185,8 @@ class _Writer:
         else:
             arguments = [self.expression(arg, op) for arg in op.args]
             arguments += (f"{key}={self.expression(arg, op)}" for key, arg in op.kwargs.items())
-            value = f"{self._function(op, fastest_entry(write.run if write else op.target))}({', '.join(arguments)})"
+            run = fastest_entry(write.run) if write else self._entry(op)
+            value = f"{self._function(op, run)}({', '.join(arguments)})"
         results = primitives.results.get(op, {None: first})
         if None in results:
             text = f"{_name(results[None])} = {value}"
@@ -192,6 +195,9 @@ class _Writer:
             text = f"{_names(results.values())} = {picked}({value})"
         overwrites = write.input if write and not write.is_done else None
         self._lines.append(_Line(text, operands, tuple(results.values()), first, overwrites, is_view(producer(op))))
+
+    def _entry(self, op: fx.Node) -> Callable[..., Any]:
+        return fastest_entry(op.target)  # type: ignore[no-any-return]
 
     def _call_primitive(self, number: int) -> None:
         node = self._primitives.nodes[number]
@@ -216,6 +222,39 @@ class _Writer:
         name = f"c{len(self._namespace)}"
         self._namespace[name] = value
         return name
+
+
+class _GraphWriter(_Writer):
+    """Writes a whole graph, where an op need not run as eager runs it."""
+
+    def __init__(self, primitives: PrimitiveGraph, constants: Container[fx.Node], wrap_op: WrapOp | None) -> None:
+        super().__init__(primitives, writes_in_place(primitives), constants, wrap_op)
+        graph = primitives.graph
+        self._chains: dict[int, ViewChain] = {}
+        self._results = () if graph.is_backward else set(graph.outputs[: len(graph.outputs) - len(graph.saved)])
+
+    def _entry(self, op: fx.Node) -> Callable[..., Any]:
+        return wide_clone(*specs_of(op.all_input_nodes[0]), *specs_of(op)) if is_wide_copy(op) else super()._entry(op)
+
+    def _call_op(self, op: fx.Node, operands: tuple[int, ...]) -> None:
+        specs = specs_of(op.all_input_nodes[0]) if is_view(op) and len(operands) == 1 else []
+        chain = (self._chains.get(operands[0]) or ViewChain.starting(operands[0], *specs)).then(op) if specs else None
+        if chain is None:
+            super()._call_op(op, operands)
+            return
+        number, first = self._primitives.value[op], self._primitives.members[op][0]
+        self._chains[number] = chain
+        value = chain.source(_name(chain.base), self._constant, may_be_base=op not in self._results)
+        self._lines.append(_Line(f"{_name(number)} = {value}", (chain.base,), (number,), first, is_view=True))
+
+
+def _without_unused_views(lines: list[_Line], needed: set[int]) -> list[_Line]:
+    kept = []
+    for line in reversed(lines):
+        if not (line.is_view and needed.isdisjoint(line.writes)):
+            kept.append(line)
+            needed.update(line.reads)
+    return kept[::-1]
 
 
 def _in_order(lines: list[_Line], given: set[int]) -> list[_Line]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from explorer.graph.copies import WIDE
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import is_tensor_view
 
@@ -32,6 +33,20 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides, even if they repeat elements."""
     span = TensorSpec.of(tensor).span if tensor.numel() else 0
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def wide_clone(given: TensorSpec, made: TensorSpec) -> Callable[..., torch.Tensor]:
+    """For an op that `is_wide_copy`."""
+
+    def clone(tensor: torch.Tensor, **settings: torch.memory_format) -> torch.Tensor:
+        is_aligned = not (tensor.data_ptr() | int(tensor.storage_offset()) * tensor.itemsize) % WIDE.itemsize
+        if not is_aligned or tensor.stride() != given.stride:
+            return tensor.clone(**settings)
+        copy = made.empty()
+        copy.view(WIDE).copy_(tensor.view(WIDE))
+        return copy
+
+    return clone
 
 
 def dimension_order(spec: TensorSpec) -> list[int]:

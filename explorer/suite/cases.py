@@ -115,7 +115,8 @@ class Case:
     def _subject(self, device: str) -> Subject:
         torch.manual_seed(0)
         if self.is_model:
-            model, kwargs = ALL_MODELS[self.name](device, self.scale > 1)
+            with torch.device(device):  # a CPU takes many seconds to draw the weights
+                model, kwargs = ALL_MODELS[self.name](device, self.scale > 1)
             model = model.to(getattr(torch, self.dtype)) if self.dtype else model
             kwargs = {name: self._cast(value) for name, value in kwargs.items()}
             if self.name in CONVOLUTIONAL:

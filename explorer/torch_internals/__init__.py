@@ -102,7 +102,7 @@ _BINDINGS = frozenset(
     f"aten.{name}"
     for names in (
         "view.default t.default transpose.int permute.default expand.default unsqueeze.default squeeze.dim select.int",
-        "mm.default addmm.default bmm.default",
+        "mm.default addmm.default bmm.default clone.default convolution.default",
     )
     for name in names.split()
 )
@@ -111,7 +111,8 @@ _BINDINGS = frozenset(
 def fastest_entry(op: Any) -> Any:
     """A model calls its views and matrix products by the thousand, and their bindings take half the time."""
     if str(op) in _BINDINGS:
-        return getattr(torch._C.TensorBase, op.overloadpacket.__name__)
+        name = op.overloadpacket.__name__
+        return getattr(torch._C.TensorBase, name, None) or getattr(torch, name)
     return op._op if type(op) is torch._ops.OpOverload else op
 
 

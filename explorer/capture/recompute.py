@@ -27,6 +27,7 @@ _SMOOTH_GRADIENTS = (aten.silu_backward.default, aten.gelu_backward.default)
 
 def save_less(joint: fx.Graph) -> None:
     _for_relu(joint)
+    _for_extrema(joint)
     for node in list(joint.nodes):
         if kind_name(node) == "aten._log_softmax":
             _for_cross_entropy(node)
@@ -37,6 +38,35 @@ def save_less(joint: fx.Graph) -> None:
     _for_convolutions(joint)
     for node in joint.find_nodes(op="call_function", target=aten.convolution.default):
         _without_bias(node)
+
+
+def _for_extrema(joint: fx.Graph) -> None:
+    """Backward finds a maximum's place by `==`. Computed again, its operand may round otherwise and match nowhere."""
+    for comparison in filter(_is_backward, joint.find_nodes(op="call_function", target=aten.eq.Tensor)):
+        compared = _read_from_forward(comparison)
+        for result in compared:
+            if torch.Tag.pointwise not in getattr(result.target, "tags", ()):
+                for operand in compared.intersection(map(_storage, result.all_input_nodes)):
+                    operand.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+                    _recomputed(comparison)
+
+
+def _read_from_forward(node: fx.Node) -> set[fx.Node]:
+    met, waiting = {node}, [node]
+    while waiting:
+        fresh = set(waiting.pop().all_input_nodes) - met
+        met |= fresh
+        waiting += filter(_is_backward, fresh)
+    return {_storage(each) for each in met if not _is_backward(each)}
+
+
+def _storage(node: fx.Node) -> fx.Node:
+    op = producer(node)
+    return _storage(op.all_input_nodes[0]) if is_view(op) else op
+
+
+def _is_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
 
 
 def _for_cross_entropy(log_softmax: fx.Node) -> None:
@@ -189,7 +219,7 @@ def _for_relu(joint: fx.Graph) -> None:
 
 def is_saved_anyway(value: fx.Node, apart_from: fx.Node | None = None) -> bool:
     return any(
-        user.meta.get("partitioner_tag") == "is_backward" or (is_view(user) and is_saved_anyway(user, apart_from))
+        _is_backward(user) or (is_view(user) and is_saved_anyway(user, apart_from))
         for user in value.users
         if user is not apart_from
     )

@@ -144,6 +144,29 @@ def test_random_programs(seed, device):
     check(*nest_program(seed, device), 1e-3)
 
 
+EXTREMA = {
+    "amax": lambda y: y.amax(1),
+    "amin of a view": lambda y: y.view(8, 8, -1).amin((0, 2), keepdim=True),
+    "max": torch.max,
+    "median": torch.median,
+    "infinity norm": lambda y: torch.linalg.vector_norm(y, torch.inf, 1),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", EXTREMA)
+def test_an_extremum_is_looked_for_among_the_values_it_came_from(name, dtype, device):
+    def fn(x, y):
+        return EXTREMA[name](x * y + x).tanh()
+
+    args = [torch.randn(64, 96, device=device, dtype=dtype).div_(4).requires_grad_() for _ in "xy"]
+    graphs = explorer.capture(fn, *args, backward=True)._captured.lowered.graphs
+    assert {"add", "view"} & {value.name for value in graphs["forward"].saved}
+    backpropagate(compiled(fn, *args, executor=as_nests([]), backward=True, strict=True)(*args))
+    assert all(arg.grad.isfinite().all() for arg in args) and args[0].grad.any()
+
+
 @pytest.mark.gpu
 def test_dropout_in_a_nest_keeps_its_mask():
     x = torch.ones(4096, 768, device="cuda", requires_grad=True)

@@ -16,7 +16,7 @@ from explorer.capture.state import PythonState
 from explorer.capture.walk import Seen, is_plain_value, is_traceable, value_key
 from explorer.errors import ExplorerError
 from explorer.graph.origin import Origin
-from explorer.torch_internals import any_autocast, pytree, switches
+from explorer.torch_internals import any_autocast, layouts_check, pytree, switches
 from explorer.torch_internals.dynamo import uncompiled
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
@@ -35,6 +35,7 @@ class Call:
 
     __slots__ = (
         *("args", "fn", "key", "kwargs", "leaves", "objects", "seen", "state", "state_key", "structure", "tensors"),
+        *("state_specs", "state_specs_hold"),
     )
 
     def __init__(
@@ -63,6 +64,7 @@ class Call:
         if previous and is_same and previous.state.is_current():
             self.state, self.state_key = previous.state, previous.state_key
         else:
+            previous = None
             self.state = PythonState(self.roots(), seen)
             self.state_key = tuple(self.state.description)
 
@@ -70,19 +72,22 @@ class Call:
         distinct = {id(tensor): tensor for tensor in tensors}
         self.tensors = list(distinct.values())
         repeats = None if len(distinct) == len(tensors) else tuple(map(list(distinct).index, map(id, tensors)))
+        self.state_specs: Hashable
+        self.state_specs_hold: Callable[[], bool]
         try:
-            specs = [
-                (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_conj(), t.is_neg(), t.layout, type(t))
-                for t in self.tensors
-            ]
+            specs = _specs(passed)
+            if previous and previous.state_specs_hold():
+                self.state_specs, self.state_specs_hold = previous.state_specs, previous.state_specs_hold
+            else:
+                self.state_specs, self.state_specs_hold = _specs(self.state.tensors), layouts_check(self.state.tensors)
         except RuntimeError:  # some layouts have no strides
             self.check_tensors()
             raise
-        self.key = (constants, self.state_key, repeats, autocast_state(), switches(), *specs)
+        self.key = (self.state_key, self.state_specs, constants, repeats, autocast_state(), switches(), specs)
 
     def adopt(self, key: Any) -> None:
         """An equal key's state, which the next call then need not compare item by item."""
-        self.state_key = key[1]
+        self.state_key, self.state_specs = key[:2]
 
     def roots(self) -> dict[str, object]:
         return roots_of(self.fn, self.objects)
@@ -121,6 +126,8 @@ class Call:
 
     def overlaps(self) -> Hashable:
         """Which tensors share memory, and where. It matters only to a program that writes to its inputs."""
+        if len(set(map(torch.Tensor.untyped_storage, self.tensors))) == len(self.tensors):
+            return ()
         sharing: dict[int, list[tuple[int, int]]] = {}
         for index, tensor in enumerate(self.tensors):
             sharing.setdefault(id(tensor.untyped_storage()), []).append((index, int(tensor.storage_offset())))
@@ -132,6 +139,14 @@ class Call:
         for name, tensor in zip(self.tensor_names(), self.tensors, strict=True):
             if not is_traceable(tensor):
                 raise untraceable(f"In {name_and_place(self.fn)}, `{name}`", tensor)
+
+
+def _specs(tensors: Iterable[torch.Tensor]) -> Hashable:
+    specs = [
+        (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_conj(), t.is_neg(), t.layout, type(t))
+        for t in tensors
+    ]
+    return tuple(specs)
 
 
 def untraceable(what: str, tensor: torch.Tensor) -> ExplorerError:

@@ -128,18 +128,17 @@ def _checker(walk: Walk) -> Callable[[], bool]:
     The collector can list what any object holds, apart from a dict's text keys. Under Python 3.13 it also leaves out
     the values of an instance's `__dict__`, which lie in the instance.
     """
+    holders = walk.watched()
     filled = [
         holder.target
-        for holder in walk.holders
+        for holder in holders
         if isinstance(holder, Fields) or (isinstance(holder, (Entries, Items)) and holder.before)
     ]
-    dicts = [holder.target for holder in walk.holders if isinstance(holder, Entries) and holder.before]
+    dicts = [holder.target for holder in holders if isinstance(holder, Entries) and holder.before]
     keys = [dict.keys(each) for each in dicts]
     unlisted = [dict.values(each) for each in dicts if not gc.get_referents(each)]
-    sized = [holder.target for holder in walk.holders if isinstance(holder, (Entries, Items, Namespace))]
-    named = [
-        (holder.target, name) for holder in walk.holders if isinstance(holder, Namespace) for name in holder.followed
-    ]
+    sized = [holder.target for holder in holders if isinstance(holder, (Entries, Items, Namespace))]
+    named = [(holder.target, name) for holder in holders if isinstance(holder, Namespace) for name in holder.followed]
     tables, names = [table for table, _ in named], [name for _, name in named]
     readers = [holder.get for holder in walk.readings]
 

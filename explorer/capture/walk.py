@@ -18,7 +18,7 @@ import random
 import sys
 import threading
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from gc import get_referents
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ from torch import nn
 
 from explorer.capture.code import holds_state, names_in, owner_of
 from explorer.capture.holders import MISSING, Contents, Entries, Fields, Holder, Items, Namespace, Owner
-from explorer.torch_internals import MODULE_TABLES
+from explorer.torch_internals import CALL_HOOKS, HOOK_SETTINGS, MODULE_TABLES, SAVING_HOOKS
 
 MAX_CONTAINER_ITEMS = 10_000  # anything larger is data: its items are watched, but not what they hold
 CACHED_FUNCTION = type(functools.cache(len))
@@ -94,6 +94,7 @@ class Walk:
         self.readings: list[Contents] = []  # those that a result may depend on
         self.iterators: list[Iterator[Any]] = []
         self.cached_functions: list[Any] = []
+        self._idle: list[Holder] = []  # empty tables of hooks, whose filling alone changes no call
         self._everything = everything
         self._words: dict[str, None] = {}
         self._by_words: list[Holder] = []
@@ -112,6 +113,11 @@ class Walk:
 
     def knows(self, value: object) -> bool:
         return id(value) in self.numbers or id(value) in self._namespaces
+
+    def watched(self) -> list[Holder]:
+        """The holders that a call can depend on. Most of a model's are empty tables of hooks."""
+        idle = set(self._idle if self._words.keys().isdisjoint(("state_dict", "load_state_dict")) else ())
+        return [holder for holder in self.holders if holder not in idle]
 
     def _drain(self) -> None:
         while self._pending:
@@ -265,6 +271,11 @@ class Walk:
         for name in tables:
             table = Entries(attributes.before[name], step.path, "{}.{}", step.owner)
             self.description.append(self._follow_all(table, step))
+        for name in (*CALL_HOOKS, *HOOK_SETTINGS, *SAVING_HOOKS):
+            hooks = attributes.before.get(name)
+            if type(hooks) is OrderedDict and not hooks and self._is_new(hooks):
+                self.holders.append(Entries(hooks, attributes.name(name), "{}[{!r}]", step.owner))
+                self._idle += self.holders[-1:] * (name not in CALL_HOOKS)
         self.holders.append(attributes)
         self._queue(attributes, [key for key in attributes.before if key not in tables], False)
 

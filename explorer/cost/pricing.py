@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,6 +21,7 @@ from explorer.cost.op_call import OpCall
 from explorer.cost.traffic import as_eager, eager_bytes
 from explorer.cost.work import Work, channels_last
 from explorer.graph.cards import Card
+from explorer.graph.copies import is_wide_copy
 from explorer.graph.ops import producer, specs_of
 from explorer.partition.grouping import GroupedGraph, Grouping, Launch
 from explorer.primitives.memory import value_bytes
@@ -103,9 +105,14 @@ def _priced(p: GroupedGraph, group: Group, pricing: Pricing, launch: Launch | No
         subject = OpCall.of(ops[0], group.bytes)
     if ops and p.graph.device.type == "cuda" and _is_on_host(ops):
         return Priced(group, ops, subject, 0.0, 0)
-    works, calibration = pricing.work(subject), pricing.calibration
+    is_wide = p.partitions and not launch and isinstance(subject, OpCall) and ops and is_wide_copy(ops[0])
+    works, calibration = pricing.work(_as_dense(subject) if is_wide else subject), pricing.calibration
     kernels = sum(round(calibration.rates_for(work).kernels) for work in works)
     return Priced(group, ops, subject, sum(map(calibration.seconds, works)), max(kernels, 1))
+
+
+def _as_dense(copy: Any) -> OpCall:
+    return replace(copy, args=(copy.result,))  # type: ignore[no-any-return]
 
 
 def _is_on_host(ops: list[fx.Node]) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from explorer.capture.writes import InPlace, copied_when_saved
+from explorer.capture.writes import InPlace, copied_when_saved, in_place
 from explorer.execute.extract import Piece
 from explorer.execute.host_constants import is_uploaded, on_device, upload_once
 from explorer.execute.layout import conform, snapshot, wide_clone
@@ -84,12 +84,12 @@ class _Writer:
     def __init__(
         self,
         primitives: PrimitiveGraph,
-        in_place: Mapping[fx.Node, InPlace] | None = None,
+        writes: Mapping[fx.Node, InPlace] | None = None,
         constants: Container[fx.Node] = (),
         wrap_op: WrapOp | None = None,
     ) -> None:
         self._wrap_op = wrap_op
-        self._primitives, self._in_place, self._host_constants = primitives, in_place or {}, constants
+        self._primitives, self._in_place, self._host_constants = primitives, writes or {}, constants
         self._spare_numbers = itertools.count(len(primitives.nodes))
         self._lines: list[_Line] = []
         self._namespace: dict[str, Any] = {}
@@ -232,6 +232,7 @@ class _GraphWriter(_Writer):
         graph = primitives.graph
         self._chains: dict[int, ViewChain] = {}
         self._results = () if graph.is_backward else set(graph.outputs[: len(graph.outputs) - len(graph.saved)])
+        self._shared = _with_bases([*graph.nodes[-1].all_input_nodes, *self._in_place])
 
     def _entry(self, op: fx.Node) -> Callable[..., Any]:
         return wide_clone(*specs_of(op.all_input_nodes[0]), *specs_of(op)) if is_wide_copy(op) else super()._entry(op)
@@ -244,8 +245,19 @@ class _GraphWriter(_Writer):
             return
         number, first = self._primitives.value[op], self._primitives.members[op][0]
         self._chains[number] = chain
-        value = chain.source(_name(chain.base), self._constant, may_be_base=op not in self._results)
+        uses = {"may_be_base": op not in self._results, "is_private": op not in self._shared}
+        value = chain.source(_name(chain.base), self._constant, **uses)
         self._lines.append(_Line(f"{_name(number)} = {value}", (chain.base,), (number,), first, is_view=True))
+
+
+def _with_bases(values: list[fx.Node]) -> set[fx.Node]:
+    """These, and all that they are views of or write to."""
+    found = set()
+    while values:
+        found.add(value := values.pop())
+        if is_view(producer(value)) or in_place(value):
+            values += {value.all_input_nodes[0]} - found
+    return found
 
 
 def _without_unused_views(lines: list[_Line], needed: set[int]) -> list[_Line]:

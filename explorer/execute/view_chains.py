@@ -11,7 +11,7 @@ from torch import fx
 
 from explorer.graph.ops import kind_name
 from explorer.graph.spec import TensorSpec
-from explorer.torch_internals import fastest_entry
+from explorer.torch_internals import fastest_entry, untracked_view
 
 _ONLY_RESTRIDE = frozenset(
     f"aten.{name}"
@@ -42,11 +42,16 @@ class ViewChain:
             return None
         return ViewChain(self.base, self.base_spec, (*self.ops, op), result)
 
-    def source(self, base: str, constant: Callable[[Any], str], *, may_be_base: bool) -> str:
-        """An eager op's real strides can differ from the traced ones, and then the views are taken one by one."""
+    def source(self, base: str, constant: Callable[[Any], str], *, may_be_base: bool, is_private: bool) -> str:
+        """An eager op's real strides can differ from the traced ones, and then the views are taken one by one.
+
+        A view `is_private` if it is only read, and never leaves the graph.
+        """
         shape, stride, offset = tuple(self.result.shape), self.result.stride(), self.result.storage_offset()
         if may_be_base and (shape, stride, offset) == (self.base_spec.shape, self.base_spec.stride, 0):
             at_once = base
+        elif is_private:
+            at_once = f"{constant(untracked_view)}({base}, {shape}, {stride}, {offset})"
         else:
             start = f", {base}.storage_offset() + {offset}" if offset else ""
             at_once = f"{base}.as_strided({shape}, {stride}{start})"

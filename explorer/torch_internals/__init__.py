@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,12 +41,22 @@ Boxed = Callable[[list[Any]], Sequence[Any]]  # takes a list, and empties it so 
 set_grad_enabled = torch._C._set_grad_enabled
 without_torch_function = torch._C.DisableTorchFunction
 any_autocast = torch._C._is_any_autocast_enabled
+# Takes sizes, strides and a step in offset. Autograd does not know its result for a view.
+untracked_view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 FMA = inductor_prims.fma
 TO_COPY = torch.ops.aten._to_copy.default
 UNCHECKED_INDEX = torch.ops.aten._unsafe_index.Tensor
 NEAREST_UPSAMPLING = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in "123"]
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # the dicts behind a module's attributes
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOK_SETTINGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+SAVING_HOOKS = (
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
 RNN_WEIGHT_CACHE = "_flat_weight"  # how the names of an RNN's lists of its own parameters begin
 
 
@@ -64,6 +75,12 @@ _SWITCHES = (
 def switches() -> tuple[Any, ...]:
     """The settings of torch's C++ side that choose which ops a call becomes, apart from autocast and the grad mode."""
     return *map(operator.call, _SWITCHES), torch._C._len_torch_function_stack() and torch.get_default_device()
+
+
+def layouts_check(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
+    """Whether these tensors still have their types, sizes, strides and flags. It may say no when they have."""
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return functools.partial(guards.check, *tensors)
 
 
 def attention_order(*, prefers_cudnn: bool) -> list[SDPBackend]:

@@ -177,6 +177,32 @@ def test_a_hook_added_later_runs(register):
         assert_same(*(torch.autograd.grad(run(x).sum(), x) for run in (fused, model)))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: setattr(m.weight, "data", torch.randn(4, 4).t()),
+        lambda m: setattr(m.bias, "data", torch.randn(1)),
+        lambda m: setattr(m.bias, "data", m.bias.data._neg_view()),
+        lambda m: m.bias.requires_grad_(),
+        lambda m: m.register_state_dict_post_hook(lambda m, found, *_: found.update(bias=found["bias"] * 2)),
+    ],
+)
+def test_a_parameter_changed_in_place_is_followed(change):
+    model = nn.Linear(4, 4)
+    model.bias.requires_grad_(False)
+
+    def fn(x):
+        return ((x * model.weight).sum(0) * model.bias + model.state_dict()["bias"]).sin()
+
+    x = torch.randn(4, 4)
+    fused = compiled(fn, x, backward=True)
+    fused(x), fused(x)
+    change(model)
+    wanted = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    assert_same(*((result := run(x), torch.autograd.grad(result.sum(), wanted)) for run in (fused, fn)))
+    assert fused._captures == 2
+
+
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from comparing import assert_same, backpropagate, compiled, sharing
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import explorer
 from explorer.graph import copies
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -66,9 +67,9 @@ def test_random_views_give_eagers_values_layout_and_sharing(seed, backward):
         assert_same(*results)
 
 
-def test_a_run_of_views_is_one_call_and_views_that_cancel_are_none():
+def test_only_a_run_of_views_that_leaves_the_graph_is_dispatched_and_that_once():
     def fn(x, w):
-        return (x.t().t() @ w.view(4, 2, 6).transpose(0, 1)[1]).cumsum(0), x.sin().cos()
+        return (x.t().t() @ w.view(4, 2, 6).transpose(0, 1)[1]).cumsum(0), x.sin().cos(), w.t()[1:]
 
     args = torch.randn(3, 4), torch.randn(8, 6)
     views = [op for op, _ in calls_of(compiled(fn, *args), *args) if op.is_view]
@@ -133,3 +134,12 @@ def test_a_lone_copy_of_whole_rows_moves_vectors_and_keeps_every_bit(name, dtype
     assert torch.equal(got.view(torch.uint8), expected.view(torch.uint8))
     written = [given[0].dtype for op, given in calls_of(fused, *args) if op is torch.ops.aten.copy_.default]
     assert (copies.WIDE in written) == is_wide
+
+
+def test_a_wide_copy_is_predicted_to_beat_eagers():
+    def times(copy):
+        x, y = torch.empty(8, 16, 1024, 128, dtype=torch.bfloat16, device="meta"), torch.ones(3, device="meta")
+        predicted = explorer.capture(lambda x, y: (copy(x), y.sin().cos()), x, y, gpu="H100").partition().predict()
+        return predicted.eager / predicted.fused
+
+    assert times(COPIES["heads"][0]) > 1.3 > times(COPIES["columns"][0])

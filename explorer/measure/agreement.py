@@ -60,6 +60,7 @@ class EagerResults:
         self._tolerance = tolerance_for(sandbox.facts.dtypes)
         self._expected = sandbox.results(sandbox.subject.fn)
         self._random: set[Key] = set()
+        self._doubt = ""
         self._redraw()
 
     def compare(self, fn: Callable[..., Any]) -> Agreement:
@@ -102,7 +103,7 @@ class EagerResults:
             detail = f"{worst[1]} and eager's differ in where they are NaN or infinite.{others}"
             return Agreement("wrong", None, self._tolerance, detail, errors)
         detail = f"{worst[1]} differs from eager's by {error:.1e} of its norm, and {self._tolerance:g} is allowed."
-        return Agreement("wrong", error, self._tolerance, detail + others, errors)
+        return Agreement("wrong", error, self._tolerance, detail + others + self._doubt, errors)
 
     def _mismatch_in_form(self, actual: Results) -> str | None:
         for _, name in sorted(actual.keys() ^ self._expected.keys()):
@@ -135,7 +136,9 @@ class EagerResults:
         is_half = self._tolerance > TOLERANCES[torch.float32]
         try:
             return self._sandbox.precise_results(torch.float32 if is_half else torch.float64)
-        except RuntimeError:  # the program fixes its own dtypes, or does not fit in memory when widened
+        except RuntimeError as error:  # the program fixes its own dtypes, or does not fit in memory when widened
+            cause = "ran out of memory" if isinstance(error, torch.OutOfMemoryError) else "failed"
+            self._doubt = f" It may be eager that is off: the more precise run that would tell {cause}."
             return {}
 
 

@@ -38,6 +38,7 @@ from explorer.results.timings import Timings
 from explorer.results.values import Agreement, PartitionTiming, Row, Stat
 from explorer.torch_internals import pytree
 from explorer.torch_internals.dynamo import with_own_cache
+from explorer.torch_internals.inductor import without_cuda_graphs
 
 REPEAT_SECONDS = 0.5
 _INPUTS_NAMED = 3
@@ -62,6 +63,7 @@ class _Runner:
     described: dict[str, Any]  # the fields of its Row that are known before it is timed
     first_call_seconds: float | None = None
     plan: tuple[Grouping, PartitionTimer, Compiled, Compiled] | None = None  # the watched callable, then the timed one
+    is_unrecorded: bool = False  # a CUDA graph holds a whole step's memory, so it is recorded as late as it can be
 
 
 class _LatestStep:
@@ -154,11 +156,10 @@ class Benchmark:
             self._call_once(watched)
         seconds = time.perf_counter() - start
         # What is timed is what `Plan.compile` gives, unwatched. Its kernels are compiled by now.
-        self.progress(0, 1, "Recording the CUDA graph" if options.cuda_graph else "Running the compiled program")
+        self.progress(0, 1, "Running the compiled program")
         fused = compiled(sandbox.subject, self.lowered, grouping, options)
         with warnings.catch_warnings(action="ignore", category=ExplorerWarning):
-            for _ in range(_CALLS_TO_RECORD if options.cuda_graph else 1):
-                self._call_once(fused)
+            self._call_once(fused)
         self._traffic = total(grouping)  # eager's and the floor are the same for every grouping
         levers = [name for name in ("fast_math", "tune", "cuda_graph") if getattr(options, name)]
         described = {
@@ -173,7 +174,7 @@ class Benchmark:
             "same_plan": tuple(map(rules_label, same_plan)),
         }
         self._runners[0].described["predicted_bytes"] = self._traffic.eager
-        self._runners.append(_Runner(fused, described, seconds, (grouping, timer, watched, fused)))
+        self._runners.append(_Runner(fused, described, seconds, (grouping, timer, watched, fused), options.cuda_graph))
 
     def add_torch_compile(self, plan: PeerPlan | None = None, options: Options | None = None) -> None:
         """With a `plan` of Inductor's, that is what is timed. Without, a failure leaves the other rows worth having."""
@@ -190,10 +191,9 @@ class Benchmark:
         start = time.perf_counter()
         peer = torch_compiled(fn, plan.settings if plan else (), options)
         try:
-            self._call_once(peer)
-            seconds = time.perf_counter() - start
-            for _ in range(_CALLS_TO_RECORD if options.cuda_graph else 0):
+            with without_cuda_graphs(self.sandbox.facts.device) if options.cuda_graph else contextlib.nullcontext():
                 self._call_once(peer)
+            seconds = time.perf_counter() - start
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -209,7 +209,7 @@ class Benchmark:
         if plan:
             described |= {"grouping": plan.digest, "predicted_bytes": plan.traffic.fused}
             self._traffic, self._runners[0].described["predicted_bytes"] = plan.traffic, plan.traffic.eager
-        self._runners.append(_Runner(peer, described, seconds))
+        self._runners.append(_Runner(peer, described, seconds, is_unrecorded=options.cuda_graph))
 
     def check(self) -> list[Agreement]:
         """One for each runner that was added."""
@@ -217,6 +217,11 @@ class Benchmark:
         eager, others = EagerResults(self.sandbox), self._runners[1:]
         agreements = []
         for done, runner in enumerate(others):
+            if runner.is_unrecorded:
+                self.progress(done, len(others), "Recording the CUDA graph")
+                for _ in range(_CALLS_TO_RECORD):
+                    self._call_once(runner.fn)
+                runner.is_unrecorded = False
             self.progress(done, len(others), f"Checking {runner.described['label']} against eager")
             agreements.append(eager.compare(runner.fn))
         return agreements

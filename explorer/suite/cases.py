@@ -95,13 +95,13 @@ class Case:
                         steady.add_plan(partition_all(steady.lowered, Rules()), Options.of(executor=setup.executor))
             progress(0, 1, "Waiting for the GPU")
             with _tidily(setup.turns.alone()):
-                profiled = self.parts[0] in _BY_KERNEL_TIME or (self.is_model and setup.details)
-                timings = benchmark.measure(kernel_time=profiled, partition_time=profiled)
                 deterministic = None
                 if benchmark.sandbox.is_random:
                     with _without_dropout(subject, progress, steady) as again:
                         again.add_plan(partition_all(again.lowered, Rules()), Options.of(executor=setup.executor))
                         (deterministic,) = again.check()
+                profiled = self.parts[0] in _BY_KERNEL_TIME or (self.is_model and setup.details)
+                timings = benchmark.measure(kernel_time=profiled, partition_time=profiled)
         measured = [part for part in self.parts if part not in failures]
         found = {"capture_seconds": capture_seconds, "without_dropout": deterministic}
         return [

@@ -21,11 +21,16 @@ def run_cases(cases: Sequence[Case], setup: Setup) -> Iterator[list[Entry]]:
     """The entries of each case, as it finishes. One that ran out of memory beside others is run again alone."""
     crowded_out = []
     for case, entries in _in_parallel(cases, setup):
-        if setup.jobs > 1 and any("out of memory" in (entry.failure or "") for entry in entries):
+        if setup.jobs > 1 and any(map(_lacked_memory, entries)):
             crowded_out.append(case)
         yield entries
     for _, entries in _in_parallel(crowded_out, replace(setup, jobs=1)):
         yield entries
+
+
+def _lacked_memory(entry: Entry) -> bool:
+    """For the row itself, or for the precise run that judges it."""
+    return "out of memory" in (entry.failure or (entry.agreement.detail if entry.agreement else ""))
 
 
 def _in_parallel(cases: Sequence[Case], setup: Setup) -> Iterator[tuple[Case, list[Entry]]]:

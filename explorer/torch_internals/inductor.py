@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -35,3 +36,13 @@ def inductor_cpp_compilers() -> list[str]:
     if sys.platform == "win32":  # there Inductor ignores its own setting
         return [os.environ.get("CXX", "cl")]
     return [name for name in torch._inductor.config.cpp.cxx if name]
+
+
+def without_cuda_graphs(device: torch.device) -> AbstractContextManager[Any]:
+    """What is compiled to use CUDA graphs runs plainly in here, and takes no pool of memory."""
+    import torch._inductor.config
+    from torch._inductor.cudagraph_trees import get_manager
+
+    if device.type == "cuda":
+        get_manager(device.index)  # a backward that cannot be recorded expects forward to have made it
+    return torch._inductor.config.patch({"triton.cudagraph_capture_sizes": ()})  # type: ignore[attr-defined,no-any-return]

@@ -77,6 +77,17 @@ def test_being_more_precise_than_eager_is_not_wrong():
     assert "eager's own rounding" in agreement.detail and "off by 0.0e+00, and eager's by 1." in agreement.detail
 
 
+def test_a_wrong_verdict_says_when_the_precise_run_lacked_memory():
+    def fn(x):
+        if x.dtype == torch.float32:
+            raise torch.OutOfMemoryError
+        return chain(x)
+
+    with pytest.warns(ExplorerWarning, match="WRONG"):
+        timings = measured(fn, torch.randn(99).bfloat16(), executor=spoiling(torch.neg))
+    assert "that would tell ran out of memory" in timings.fused.agreement.detail
+
+
 def test_infinities_and_nans_must_be_where_eager_has_them():
     values = torch.tensor([3.0, torch.inf, torch.nan, 4.0])
     assert gap(values, values.clone()) == (0, 5)

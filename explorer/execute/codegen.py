@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from explorer.capture.writes import InPlace, copied_when_saved, in_place
+from explorer.execute.batches import batch_key, batched, batches, is_first
 from explorer.execute.extract import Piece
 from explorer.execute.host_constants import is_uploaded, on_device, upload_once
 from explorer.execute.layout import conform, snapshot, wide_clone
@@ -233,11 +234,26 @@ class _GraphWriter(_Writer):
         self._chains: dict[int, ViewChain] = {}
         self._results = () if graph.is_backward else set(graph.outputs[: len(graph.outputs) - len(graph.saved)])
         self._shared = _with_bases([*graph.nodes[-1].all_input_nodes, *self._in_place])
+        self._batchable: list[fx.Node] = []
+
+    def run_eagerly(self, numbers: set[int], given: Iterable[int]) -> None:
+        super().run_eagerly(numbers, given)
+        value = self._primitives.value
+        for ops in batches(self._batchable):
+            reads, writes = tuple(value[op.all_input_nodes[0]] for op in ops), tuple(value[op] for op in ops)
+            if len(ops) == 1:
+                super()._call_op(ops[0], reads)
+            else:
+                text = f"{_names(writes)} = {self._constant(batched(ops[0]))}({_names(reads)})"
+                self._lines.append(_Line(text, reads, writes, writes[0 if is_first(ops[0]) else -1]))
 
     def _entry(self, op: fx.Node) -> Callable[..., Any]:
         return wide_clone(*specs_of(op.all_input_nodes[0]), *specs_of(op)) if is_wide_copy(op) else super()._entry(op)
 
     def _call_op(self, op: fx.Node, operands: tuple[int, ...]) -> None:
+        if batch_key(op) and not self._wrap_op:  # what is watched is timed op by op
+            self._batchable.append(op)
+            return
         specs = specs_of(op.all_input_nodes[0]) if is_view(op) and len(operands) == 1 else []
         chain = (self._chains.get(operands[0]) or ViewChain.starting(operands[0], *specs)).then(op) if specs else None
         if chain is None:

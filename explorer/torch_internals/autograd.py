@@ -25,6 +25,7 @@ from explorer.torch_internals import NEAREST_UPSAMPLING, Boxed
 
 next_autograd_number = torch.autograd._get_sequence_nr
 copy_each = torch._foreach_copy_
+add_each: Any = torch._foreach_add
 
 
 def running_autograd_number() -> int:

@@ -20,6 +20,7 @@ from torch._functorch.partitioners import default_partition, has_recomputable_op
 from torch._subclasses.fake_tensor import (
     FakeTensor,
 )
+from torch.fx._lazy_graph_module import _make_graph_module, _use_lazy_graph_module
 
 from explorer.torch_internals import NEAREST_UPSAMPLING, Boxed
 
@@ -89,7 +90,7 @@ def _split_as_eager(joint: fx.GraphModule, inputs: Any, settings: dict[str, Any]
     graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
     for node in joint.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    return default_partition(fx.GraphModule(joint, graph), inputs, **settings)
+    return default_partition(_make_graph_module(joint, graph), inputs, **settings)
 
 
 def aot_trace(
@@ -124,6 +125,7 @@ def aot_trace(
     settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": True, "backward_pass_autocast": "off"}
     with (
         _upsampling_kept_whole(),
+        _use_lazy_graph_module(True),  # nothing runs a graph's Python, which is slow to write out
         torch._functorch.config.patch(settings),  # type: ignore[attr-defined]
         torch._dynamo.config.patch(error_on_nested_fx_trace=False),  # compiled parts are traced through
         # With the setting off, torch leaves the list unset, and backward then refuses retain_graph=True.

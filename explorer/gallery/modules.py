@@ -9,6 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+class Loss(nn.Module):
+    """A training step differentiates the loss, and not the logits that come with it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        return self.model(**inputs).loss  # type: ignore[no-any-return]
+
+
 class Autocast(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

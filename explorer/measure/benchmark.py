@@ -63,7 +63,7 @@ class _Runner:
     described: dict[str, Any]  # the fields of its Row that are known before it is timed
     first_call_seconds: float | None = None
     plan: tuple[Grouping, PartitionTimer, Compiled, Compiled] | None = None  # the watched callable, then the timed one
-    is_unrecorded: bool = False  # a CUDA graph holds a whole step's memory, so it is recorded as late as it can be
+    cuda_graph: bool = False  # it holds a whole step's memory, so it is recorded only when it is checked
 
 
 class _LatestStep:
@@ -137,6 +137,7 @@ class Benchmark:
         sandbox.after_reset = progress.repeat
         self._notes = [] if lowered.fingerprint == sandbox.facts.fingerprint else [_OTHER_GRAPHS]
         self._traffic: Traffic | None = None
+        self._eager: EagerResults | None = None
         self._runners = [_Runner(sandbox.subject.fn, {"label": "eager", "kind": "eager", "executor": "eager"})]
 
     def warm_up(self) -> None:
@@ -209,26 +210,29 @@ class Benchmark:
         if plan:
             described |= {"grouping": plan.digest, "predicted_bytes": plan.traffic.fused}
             self._traffic, self._runners[0].described["predicted_bytes"] = plan.traffic, plan.traffic.eager
-        self._runners.append(_Runner(peer, described, seconds, is_unrecorded=options.cuda_graph))
+        self._runners.append(_Runner(peer, described, seconds, cuda_graph=options.cuda_graph))
 
-    def check(self) -> list[Agreement]:
-        """One for each runner that was added."""
+    def check(self, cuda_graph: bool | None = None) -> list[Agreement]:
+        """One for each runner that was added, or for each with this `cuda_graph`."""
         self.progress(0, 1, "Running in eager")
-        eager, others = EagerResults(self.sandbox), self._runners[1:]
+        eager, others = self._eager or EagerResults(self.sandbox), self._added(cuda_graph)
+        self._eager = eager if cuda_graph is False else None  # its precise run may not fit beside the graphs
         agreements = []
         for done, runner in enumerate(others):
-            if runner.is_unrecorded:
+            if runner.cuda_graph:
                 self.progress(done, len(others), "Recording the CUDA graph")
+                torch.cuda.empty_cache()  # a graph's pool cannot use what eager left cached
                 for _ in range(_CALLS_TO_RECORD):
                     self._call_once(runner.fn)
-                runner.is_unrecorded = False
             self.progress(done, len(others), f"Checking {runner.described['label']} against eager")
             agreements.append(eager.compare(runner.fn))
         return agreements
 
-    def measure(self, *, kernel_time: bool = True, partition_time: bool = True) -> Timings:
-        sandbox, runners = self.sandbox, self._runners
-        agreements = [None, *self.check()]
+    def measure(
+        self, *, kernel_time: bool = True, partition_time: bool = True, cuda_graph: bool | None = None
+    ) -> Timings:
+        sandbox, runners = self.sandbox, [self._runners[0], *self._added(cuda_graph)]
+        agreements = [None, *self.check(cuda_graph)]
         self.progress(0, 3, "Measuring wall time")
         hardware = hardware_of(sandbox.facts.device)
         on_gpu = hardware.device == "cuda"
@@ -267,6 +271,9 @@ class Benchmark:
             notes=(*self._notes, *([] if on_gpu else busy_cpu_notes()), *noise_notes([row.wall for row in rows])),
             floor_bytes=self._traffic.floor if self._traffic else None,
         )
+
+    def _added(self, cuda_graph: bool | None) -> list[_Runner]:
+        return [runner for runner in self._runners[1:] if cuda_graph in (None, runner.cuda_graph)]
 
     def _call_once(self, fn: Callable[..., Any]) -> None:
         self.sandbox.step(fn)()

@@ -6,8 +6,9 @@ import contextlib
 import gc
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.kernel import Executor, Options
 from explorer.gallery.models import CONVOLUTIONAL, DECODERS, MODELS
+from explorer.gallery.modules import Loss
 from explorer.gallery.workloads import MAX_SCALE, WORKLOADS
 from explorer.measure.benchmark import Benchmark, benchmark_for
 from explorer.measure.recapture import CaptureFacts
@@ -101,14 +103,16 @@ class Case:
                         again.add_plan(partition_all(again.lowered, Rules()), Options.of(executor=setup.executor))
                         (deterministic,) = again.check()
                 profiled = self.parts[0] in _BY_KERNEL_TIME or (self.is_model and setup.details)
-                timings = benchmark.measure(kernel_time=profiled, partition_time=profiled)
-        measured = [part for part in self.parts if part not in failures]
+                measure = partial(benchmark.measure, kernel_time=profiled, partition_time=profiled)
+                measured = [part for part in self.parts if part not in failures]
+                if self.is_model:  # a card may not hold both sides' CUDA graphs and a plain step as well
+                    timings = [_only(measure(cuda_graph=part == "graphed"), 0, self.name) for part in measured]
+                else:
+                    together = measure()
+                    timings = [_only(together, at, self.name) for at in range(len(measured))]
         found = {"capture_seconds": capture_seconds, "without_dropout": deterministic}
         return [
-            *(
-                self.entry(part, setup, timings=_only(timings, at, part, self.name), **found)
-                for at, part in enumerate(measured)
-            ),
+            *(self.entry(part, setup, timings=each, **found) for part, each in zip(measured, timings, strict=True)),
             *(self.entry(part, setup, failure=failure) for part, failure in failures.items()),
         ]
 
@@ -150,17 +154,6 @@ class Case:
             benchmark.sandbox.synchronize()
             return str(error)
         return None
-
-
-class Loss(nn.Module):
-    """A training step differentiates the loss, and not the logits that come with it."""
-
-    def __init__(self, model: Callable[..., Any]) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, **inputs: Tensor) -> Tensor:
-        return self.model(**inputs).loss  # type: ignore[no-any-return]
 
 
 def cases_for(
@@ -210,11 +203,9 @@ def _without_dropout(subject: Subject, progress: Progress, earlier: Benchmark | 
         model.train()
 
 
-def _only(timings: Timings, position: int, part: str, name: str) -> Timings:
+def _only(timings: Timings, position: int, name: str) -> Timings:
     """With one of the fused rows. The CUDA sources are left out, being most of a file's size."""
     ours = timings.rows[1 + position]
     ours = replace(ours, partitions=tuple(replace(partition, cuda_source=None) for partition in ours.partitions))
-    peers = [
-        row for row in timings.rows if row.kind == "torch.compile" and ("graph" in row.label) == (part == "graphed")
-    ]
+    peers = [row for row in timings.rows if row.kind == "torch.compile"]
     return replace(timings, rows=(timings.eager, ours, *peers), program=name)

@@ -6,6 +6,7 @@ import pytest
 from measure import samples
 from measure.samples import row, timings
 
+from explorer.capture.call import Call
 from explorer.gallery import WORKLOADS
 from explorer.gallery.models import HELD_OUT
 from explorer.measure.wall import NOISY_NOTE
@@ -31,6 +32,14 @@ def whole(part, ours):
 
 def verdicts(report, part):
     return [outcome.verdict for outcome in outcomes(report) if outcome.bar.part == part]
+
+
+@pytest.mark.parametrize("name", ["vit", "llama_decode"])
+def test_a_models_weights_are_checked_on_each_call_as_a_users_are(name):
+    """Nothing looks into the package's own classes, apart from the gallery's."""
+    subject = Case(("models",), name, name != "llama_decode", None, 2)._subject("meta")
+    watched = Call(subject.fn, subject.args, subject.kwargs).tensors
+    assert set(map(id, watched)) >= set(map(id, subject.fn.parameters()))
 
 
 def test_a_bar_needs_its_mean_and_its_worst_row():

@@ -44,6 +44,16 @@ def windows(x, w):
     return normed.view(-1, 2, 7, 2, 7, len(w)).transpose(2, 3).reshape(-1, 49, len(w))
 
 
+def stream(x, y, w):
+    """As after a convolution over time: the sum keeps the transposed layout, and so does its gradient."""
+    total = x.tanh().mT + y
+    return total, F.layer_norm(total, w.shape, w, w)
+
+
+def pooled_tokens(x, w):
+    return F.layer_norm(x, w.shape, w, w).mT.mean(-1)
+
+
 def entropy(x, target):
     return F.cross_entropy(x.float(), target, ignore_index=-1)
 
@@ -55,7 +65,10 @@ KINDS = {
     "channels_last group norm": (group_norm, (last(6, 40, 16, 24), plain(40)), (4, 5)),
     "short rows": (lambda x, w: F.rms_norm(x, (64,), w), (plain(9, 197, 64), plain(64)), (1, 2)),
     "windows": (windows, (plain(10, 196, 96), plain(96)), (1, 2)),
-    "rows across memory": (lambda x, y: (x + y.mT).softmax(-1), (plain(3, 72, 40), plain(3, 40, 72)), (1, 1)),
+    "rows across memory": (lambda x, y: (x + y.mT).softmax(-1), (plain(3, 72, 40), plain(3, 40, 72)), (2, 3)),
+    "few rows across memory": (lambda x, y: (x + y.mT).softmax(-1), (plain(2, 72, 40), plain(2, 40, 72)), (1, 1)),
+    "a transposed stream": (stream, (plain(6, 96, 100), plain(6, 100, 96), plain(96)), (2, 4)),
+    "pooled tokens": (pooled_tokens, (plain(16, 49, 96), plain(96)), (3, 5)),
     "bias": (lambda x, b: (x + b).square(), (plain(1000, 520), plain(520)), (0, 2)),
     "vocabulary": (lambda x: (x / 30).tanh().log_softmax(-1), (plain(5, 9000),), (1, 1)),
     "cross entropy": (entropy, (plain(70, 9000), classes(70, 9000)), (3, 1)),
@@ -176,6 +189,21 @@ def test_dropout_in_a_nest_keeps_its_mask():
     torch.testing.assert_close((x.grad, soft), (dropped, dropped.softmax(-1)))
     for kept in ((dropped > 0).float().mean(0), (dropped > 0).float().mean(1)):
         assert 0.65 < kept.min() < kept.max() < 0.85
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("returns_dropped", [False, True])
+def test_dropout_before_a_transposed_norm_is_drawn_once(returns_dropped, device):
+    def fn(x, y):
+        dropped = F.dropout(y, 0.5)
+        total = x.mT + dropped
+        return total, total.softmax(-1), dropped if returns_dropped else (dropped * total).sum(-1)
+
+    x, y = torch.randn(6, 96, 100, device=device), torch.ones(6, 100, 96, device=device)
+    total, soft, last = compiled(fn, x, y, executor=as_nests([]), strict=True)(x, y)
+    dropped = (total - x.mT).round()
+    torch.testing.assert_close(soft, total.softmax(-1))
+    torch.testing.assert_close(last, dropped if returns_dropped else (dropped * total).sum(-1), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("device", DEVICES)

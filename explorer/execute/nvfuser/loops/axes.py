@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -56,6 +56,10 @@ def strides_along(dimensions: Iterable[tuple[Sequence[Axis], int]]) -> dict[Axis
             found[axis] = stride
             stride *= axis.size
     return found
+
+
+def packed(axes: Container[Axis], order: Sequence[Axis]) -> Strides:
+    return strides_along([([axis for axis in order if axis in axes], 1)])
 
 
 def refreshed(strides: Strides) -> dict[Axis, int]:

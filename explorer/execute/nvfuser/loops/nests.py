@@ -8,7 +8,8 @@ from typing import Any
 
 from explorer.execute.layout import MAX_VECTOR
 from explorer.execute.nvfuser import tiling as tilings
-from explorer.execute.nvfuser.loops.axes import Axis, Strides, Unfit, merged, size_of, strides_along
+from explorer.execute.nvfuser.loops.axes import Axis, Unfit, merged, packed, size_of
+from explorer.execute.nvfuser.loops.crossings import uncrossed
 from explorer.execute.nvfuser.loops.shapes import Shape
 from explorer.execute.nvfuser.loops.values import LOAD, Store, Value, largest_loads, repeated, upstream, walks_of
 from explorer.execute.nvfuser.tiling import Tiling
@@ -31,13 +32,20 @@ class Nest:
 
 def nests(outputs: Sequence[Store], numbers: Iterator[int]) -> Iterator[Nest]:
     """Use each before asking for the next: what it stores then becomes a load."""
-    waiting = list(outputs)
+    if not (waiting := list(outputs)):
+        return
     for _ in range(MOST_KERNELS):
         values = upstream(store.value for store in waiting)
         space, reductions = _next_reductions(values, waiting)
         shape = Shape(space, reductions, waiting)
+        if parts := uncrossed(shape, waiting, numbers):
+            yield from nests([*parts.before, *parts.copies], numbers)
+            _as_loads(parts.copies)
+            yield from nests(parts.waiting, numbers)
+            yield from nests(parts.after, numbers)
+            return
         if factors := _awkward_factors(values, space, shape.row) or _awkward_factors(values, space, shape.strip):
-            stores = [Store(each, next(numbers), _packed(each, shape.order)) for each in factors]
+            stores = [Store(each, next(numbers), packed(each.axes, shape.order)) for each in factors]
             yield from nests(stores, numbers)
             _as_loads(stores)
             continue
@@ -96,10 +104,6 @@ def _awkward_factors(values: Sequence[Value], space: frozenset[Axis], run: Seque
     return [value for value in spread.values() if not any(each.over for each in upstream([value]))]
 
 
-def _packed(value: Value, order: Sequence[Axis]) -> Strides:
-    return strides_along([([axis for axis in order if axis in value.axes], 1)])
-
-
 def _stores(shape: Shape, waiting: Sequence[Store], numbers: Iterator[int]) -> list[Store]:
     """The outputs that this kernel can finish, and the small values that later kernels need from it."""
     space, walks = frozenset(shape.order), shape.walks
@@ -125,7 +129,7 @@ def _stores(shape: Shape, waiting: Sequence[Store], numbers: Iterator[int]) -> l
 
     for value in upstream((store.value for store in waiting if store not in stores), is_kept):
         if is_kept(value) and all(store.value is not value for store in stores):
-            stores.append(Store(value, next(numbers), _packed(value, shape.order)))
+            stores.append(Store(value, next(numbers), packed(value.axes, shape.order)))
     if not stores:
         raise Unfit
     return stores

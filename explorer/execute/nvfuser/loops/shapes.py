@@ -21,14 +21,14 @@ class Shape:
     def __init__(self, space: frozenset[Axis], reductions: Sequence[Value], waiting: Sequence[Store]) -> None:
         self.rows = [each for each in reductions if each.is_row]
         self.columns = [each for each in reductions if not each.is_row]
-        self._finished = [
+        self.finished = [
             store
             for store in waiting
             if store.value.axes == space and all(each in self.rows for each in upstream([store.value]) if each.over)
         ]
-        main = [*(each.operands[0] for each in reductions), *(store.value for store in self._finished)]
-        self._values, self._reads = upstream(main), largest_loads(main)
-        written = [Value(LOAD, (), store.value.dtype, store.steps) for store in self._finished if space]
+        main = [*(each.operands[0] for each in reductions), *(store.value for store in self.finished)]
+        self.values, self._reads = upstream(main), largest_loads(main)
+        written = [Value(LOAD, (), store.value.dtype, store.steps) for store in self.finished if space]
         self._large = [*self._reads, *written]
         self.order = self._ordered(space)
         self.strip = self._strip(space)
@@ -36,7 +36,7 @@ class Shape:
 
     @property
     def walks(self) -> list[Strides]:
-        return walks_of(self._values, self._finished)
+        return walks_of(self.values, self.finished)
 
     def tiling(self) -> Tiling:
         if not self.rows:
@@ -47,7 +47,7 @@ class Shape:
         if self.rows and outer * down < _FEW_ROWS and length > _LONGEST_OF_FEW:
             raise Unfit
         if self.rows and not self.strip:
-            draws = any(value.is_random for value in self._values)
+            draws = any(value.is_random for value in self.values)
             return tilings.for_rows(length, vector, outer, reads=len(self._reads), draws=draws)
         if self.rows:
             tiling = tilings.for_rows_and_columns(length, vector, down, unroll or 1)
@@ -99,7 +99,7 @@ class Shape:
         elif crossed and (not self.rows or size_of(row) <= tilings.HELD_BESIDE_COLUMNS):
             strip = _suffix(crossed, space.difference(row if self.rows else _suffix(self.order, space - {crossed[-1]})))
         elif not self.rows and size_of(space) > tilings.FEW_ELEMENTS:
-            factors = [each.axes for each in self._values if each.primitive == LOAD and row <= each.axes < space]
+            factors = [each.axes for each in self.values if each.primitive == LOAD and row <= each.axes < space]
             strip = space.difference(*factors) if factors else ()
         return [axis for axis in (crossed if set(strip) <= set(crossed) else self.order) if axis in strip]
 

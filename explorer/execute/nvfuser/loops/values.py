@@ -216,11 +216,15 @@ def _computed(step: Step, values: dict[int, Any], dimensions: list[_Dimensions],
     over = frozenset(current(axis for dim in step.args[1] for axis in dimensions[step.args[0]][dim]))
     if not over or not dtype.is_floating_point:
         raise Unfit
-    is_row = _is_along_rows(args[0], over, is_last=step.args[1] == (len(step.spec.shape),))
+    repeats = over - args[0].axes if step.primitive == "sum" and args[0].dtype == dtype else frozenset()
+    if repeats == over:
+        return Value("mul", (args[0], float(size_of(repeats))), dtype)
+    is_row = _is_along_rows(args[0], over - repeats, is_last=step.args[1] == (len(step.spec.shape),))
     if step.primitive in ("var", "var_mean"):
         pair = _variance_and_mean(args[0], over, args[2], is_row=is_row)
         return pair[0] if step.primitive == "var" else pair
-    return Value(step.primitive, args[:1], dtype, reduces=over, is_row=is_row)
+    total = Value(step.primitive, args[:1], dtype, reduces=over - repeats, is_row=is_row)
+    return Value("mul", (total, float(size_of(repeats))), dtype) if repeats else total
 
 
 def _variance_and_mean(x: Value, over: frozenset[Axis], correction: float, *, is_row: bool) -> tuple[Value, Value]:

@@ -89,10 +89,22 @@ def _schedule(fusion: Fusion, crossed: list[Any] | None, tensors: Tensors) -> No
     large = [load for load in large if not any(load is each for each in held)]
     for tensor in large:  # all of a thread's loads are issued before it waits for one
         nv.schedule.inline_at(tensor, _TURNS + 1 if tiling.is_streamed else _UNROLL, True, [tensor])
-    for tensor in held:
-        nv.schedule.inline_at(tensor, _STEPS, True, [tensor])
+    _inline_held(held)
     if rest := tensors.computed(but=[*large, *held]):
         nv.schedule.inline_most(rest)
+
+
+def _inline_held(tensors: list[Any]) -> None:
+    """Each call maps the whole fusion and holds the GIL, so one serves all the tensors that it can reach."""
+    import nvfuser_direct as nv
+
+    def is_inlined(tensor: Any) -> bool:
+        position = _DOWN if str(tensor.axis(_DOWN)).startswith("b") else _STEPS  # a last broadcast is left out
+        return f"ca_pos( {position} )" in str(tensor)
+
+    while tensors:
+        nv.schedule.inline_at(tensors[0], _STEPS, True, tensors)
+        tensors = [tensor for tensor in tensors[1:] if not is_inlined(tensor)]
 
 
 def _tile(tensor: Any, loops: Loops) -> None:

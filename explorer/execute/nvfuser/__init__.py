@@ -9,7 +9,8 @@ These give wrong values with no error, so they need the GPU tests:
 - rewrites/views.py: an expanded, transposed value is misread by a later kernel.
 - schedules/tiles.py: a tile's registers are reused for its own transpose.
 - schedules/manual.py: an output that is also used is read back from memory, with no barrier.
-- guards.py: after a transpose, the wrong blocks store a value that is also broadcast.
+- guards.py: after a transpose, the wrong blocks store a value that is also broadcast. If it lacks some of the
+  dimensions that a reduction keeps, it is stored past its end, over other tensors.
 
 These hang, fail or are slow:
 - native/bridge.py: the thread pool wakes one waiter only, so two fusions that compile at once hang.

@@ -45,25 +45,37 @@ def needs_own_table(recipe: Recipe, step: Step) -> bool:
     return step.args[0] >= len(recipe.inputs) or len(ways) != 1
 
 
-def could_skip_writes(recipe: Recipe, step: Step) -> bool:
-    """Whether this is a broadcast that must be cut from its operand.
+def could_misplace_writes(recipe: Recipe, step: Step) -> bool:
+    """Whether this is a broadcast that must be cut from its operand, lest a kernel that reduces store a related value.
 
-    A kernel that reduces lets only some blocks store a value that it also broadcasts. After a transpose it picks the
-    wrong ones.
+    After a transpose, the wrong blocks store such a value. If it lacks some of the dimensions that are kept, every
+    block stores it at the block's own number, far past its end.
     """
     if step.primitive != "broadcast_in_dim" or step.spec.numel == recipe.specs[step.args[0]].numel:
         return False
-    kinds = {other.primitive for other in recipe.steps}
-    if "transpose" not in kinds or not any(PRIMITIVES[kind].is_reduction for kind in kinds):
-        return False
+    reductions = {ref: made for ref, made in recipe.numbered() if PRIMITIVES[made.primitive].is_reduction}
     needed = recipe.needed_by(step.refs)
-    behind = {ref: made for ref, made in recipe.numbered() if ref in needed}
-    if any(PRIMITIVES[made.primitive].is_reduction for made in behind.values()):
+    if not reductions or not needed.isdisjoint(reductions):
         return False
-    elsewhere = [
+    is_transposed = any(other.primitive == "transpose" for other in recipe.steps)
+    if not is_transposed and all(_spans_all_or_none(recipe, step, each) for each in reductions.values()):
+        return False
+    behind = {ref for ref in needed if ref >= len(recipe.inputs)}
+    elsewhere = [  # nvFuser may store these for another kernel
         ref for number, other in recipe.numbered() if number not in behind and other is not step for ref in other.refs
     ]
-    return not behind.keys().isdisjoint([*recipe.outputs, *elsewhere])
+    smaller = (recipe.needed_by([ref]) for ref in recipe.outputs if recipe.specs[ref].numel < step.spec.numel)
+    shares_input = any(sources.isdisjoint(reductions) and not needed.isdisjoint(sources) for sources in smaller)
+    return shares_input or not behind.isdisjoint([*recipe.outputs, *elsewhere])
+
+
+def _spans_all_or_none(recipe: Recipe, broadcast: Step, reduction: Step) -> bool:
+    """Of the dimensions that the reduction keeps."""
+    shape, operand = broadcast.spec.shape, recipe.specs[broadcast.args[0]]
+    varying = {dim for dim, size in zip(broadcast.args[1], operand.shape, strict=True) if size > 1}
+    kept = {dim for dim, size in enumerate(shape) if size > 1 and dim not in reduction.args[1]}
+    is_alike = recipe.specs[reduction.args[0]].shape == shape
+    return not varying or (is_alike and (kept <= varying or kept.isdisjoint(varying)))
 
 
 def rounds_twice(recipe: Recipe, step: Step) -> bool:

@@ -9,7 +9,7 @@ from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.fusion import Fusion, Window
 from explorer.execute.nvfuser.guards import (
     could_lose_nan,
-    could_skip_writes,
+    could_misplace_writes,
     needs_own_table,
     rounds_twice,
     through_float32,
@@ -89,7 +89,7 @@ def definition_source(fusion: Fusion, name: str) -> str:
             args[0] = ops.set(args[0])
         elif rounds_twice(recipe, step):
             args[0] = through_float32(args[0])
-        elif needs_own_table(recipe, step) or could_skip_writes(recipe, step):
+        elif needs_own_table(recipe, step) or could_misplace_writes(recipe, step):
             args[0] = ops.segment_set(args[0])
         value = in_nvfuser(step, args)
         if step.primitive == "normal":  # nvFuser takes the logarithm of 0 where torch takes that of 1, and draws 0

@@ -62,3 +62,66 @@ def test_values_on_nvfuser(name):
     inputs = [torch.randn(shape, device="cuda") for shape in shapes]
     fused = compiled(fn, *inputs, executor="nvfuser", strict=True)
     torch.testing.assert_close(fused(*inputs), fn(*inputs), rtol=1e-4, atol=1e-4)
+
+
+def positions_and_norm(x, table):
+    positions = torch.arange(x.shape[1], device=x.device) + 1
+    return positions, F.layer_norm(x + F.embedding(positions[None], table), x.shape[-1:])
+
+
+def stored_and_summed(x, table):
+    wave = table[1:, 0].sin()
+    return wave, (x + wave[:, None]).sum(-1)
+
+
+def stored_beside_a_sum(x, table):
+    column = table[1:, 0]
+    return column.sin(), (x + column[:, None]).sum(-1)
+
+
+LACKING_THE_BATCH = [positions_and_norm, stored_and_summed, stored_beside_a_sum]
+
+
+def batch_and_table(device):
+    return torch.randn(4, 128, 64, device=device), torch.randn(129, 64, device=device)
+
+
+@pytest.mark.parametrize("fn", LACKING_THE_BATCH)
+def test_a_stored_value_that_lacks_a_kept_dimension_is_cut_from_the_reduction(fn):
+    plan = explorer.capture(fn, *batch_and_table("cpu")).partition()
+    assert "segment_set" in plan.inspect(0).definition
+
+
+def scaled_rows_and_norm(x, scale):
+    return scale.exp(), F.layer_norm(x * scale.exp()[..., None], x.shape[-1:])
+
+
+def made_weight_and_norm(x, weight):
+    return weight + 1, F.layer_norm(x, x.shape[-1:], weight + 1)
+
+
+def unstored_positions(x, table):
+    return F.layer_norm(x + table.sin(), x.shape[-1:])
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"), [(scaled_rows_and_norm, (16, 128)), (made_weight_and_norm, (64,)), (unstored_positions, (128, 64))]
+)
+def test_other_broadcasts_stay_in_the_kernel_that_reduces(fn, shape):
+    plan = explorer.capture(fn, torch.randn(16, 128, 64), torch.randn(shape)).partition()
+    assert "segment_set" not in plan.inspect(0).definition
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fn", LACKING_THE_BATCH)
+def test_nothing_is_stored_past_an_output(fn):
+    inputs = batch_and_table("cuda")
+    fused = compiled(fn, *inputs, executor="nvfuser", strict=True)
+    expected = fn(*inputs)
+    fused(*inputs)
+    # Freeing every other one leaves holes of the small output's size, each just before a live tensor.
+    neighbours = [torch.full_like(expected[0], 7) for _ in range(8192)][1::2]
+    results = [fused(*inputs) for _ in range(8)]
+    assert torch.stack(neighbours).eq(7).all()
+    for result in results:
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)

@@ -18,6 +18,7 @@ from explorer.errors import ExplorerError
 from explorer.measure.recapture import CaptureFacts
 from explorer.primitives.lowered import Lowered, Subject
 from explorer.torch_internals import pytree, version_of, versions_kept
+from explorer.torch_internals.modes import autocast_frozen
 
 Step = Callable[[], Any]
 Results = dict[tuple[str, str], torch.Tensor]  # by group ("outputs", "gradients" or "updates") and name
@@ -183,7 +184,7 @@ class Sandbox:
         return kept
 
     def precise_results(self, dtype: torch.dtype) -> Results:
-        """Eager's results with the floating-point inputs widened to `dtype`."""
+        """Eager's results with floating-point inputs widened to `dtype`, and no autocast, even the program's own."""
 
         def widened(tensor: torch.Tensor) -> torch.Tensor:
             wide = torch.promote_types(tensor.dtype, dtype) if tensor.is_floating_point() else tensor.dtype
@@ -199,7 +200,8 @@ class Sandbox:
             left = set(map(id, (*strays, *gradients)))
             wide = {id(tensor): widened(tensor) for tensor in self._named.values() if id(tensor) not in left}
             subject = _with_stand_ins(self.subject, self._call, self._state, wide)
-            with sandbox_for(subject, replace(self.facts, autocast=()), self._known) as precise:
+            facts = replace(self.facts, autocast=())
+            with autocasting(()), autocast_frozen(), sandbox_for(subject, facts, self._known) as precise:
                 precise._seeds = self._seeds
                 return precise.results(subject.fn)
         finally:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from reference import hazards
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import explorer
 from explorer import ExplorerError, ExplorerWarning, Rules
@@ -75,6 +76,29 @@ def test_being_more_precise_than_eager_is_not_wrong():
     agreement = timings.fused.agreement
     assert agreement.verdict == "match" and agreement.error > agreement.tolerance
     assert "eager's own rounding" in agreement.detail and "off by 0.0e+00, and eager's by 1." in agreement.detail
+
+
+def in_a_block(fn):
+    def program(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return fn(x)
+
+    return program
+
+
+def checkpointed(fn):
+    return lambda x: checkpoint(in_a_block(fn), x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("inside", [in_a_block, torch.autocast("cpu", torch.bfloat16), checkpointed])
+def test_the_precise_run_leaves_out_an_autocast_inside_the_program(inside):
+    fn = inside(lambda x: (x @ torch.eye(32) + 100) - 100)
+    x = torch.linspace(0.5, 2, 1024).view(32, 32).requires_grad_()
+    exact = Executor("exact", lambda *_: Kernel(lambda tensors: [tensors[0].clone()]))
+    assert "eager's own rounding" in measured(fn, x, executor=exact, backward=True).fused.agreement.detail
+    with pytest.warns(ExplorerWarning, match="WRONG"):
+        measured(fn, x, executor=spoiling(torch.neg), backward=True)
+    assert fn(x).dtype == torch.bfloat16
 
 
 def test_a_wrong_verdict_says_when_the_precise_run_lacked_memory():

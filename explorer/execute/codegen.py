@@ -21,7 +21,7 @@ from explorer.execute.host_constants import is_uploaded, on_device, upload_once
 from explorer.execute.layout import conform, snapshot, wide_clone
 from explorer.execute.view_chains import ViewChain
 from explorer.graph.copies import is_wide_copy
-from explorer.graph.ops import is_view, producer, specs_of
+from explorer.graph.ops import is_view, kind_name, producer, specs_of
 from explorer.graph.recipe import Ref
 from explorer.primitives.definition import Code
 from explorer.primitives.graph import PrimitiveGraph
@@ -256,7 +256,8 @@ class _GraphWriter(_Writer):
             return
         specs = specs_of(op.all_input_nodes[0]) if is_view(op) and len(operands) == 1 else []
         chain = (self._chains.get(operands[0]) or ViewChain.starting(operands[0], *specs)).then(op) if specs else None
-        if chain is None:
+        # Autograd takes the result of _unsafe_view for a new tensor, which the caller may write to.
+        if chain is None or (op in self._results and kind_name(op) == "aten._unsafe_view"):
             super()._call_op(op, operands)
             return
         number, first = self._primitives.value[op], self._primitives.members[op][0]

@@ -83,6 +83,18 @@ def test_a_returned_view_that_cancels_is_still_its_own_tensor():
     assert x.shape == (3, 4)
 
 
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("last", [F.linear, lambda x, w: x.mT.reshape(-1)])
+def test_a_result_that_is_new_to_autograd_can_be_written_to(last, backward):
+    def fn(x, w):
+        return last(x.sin().cos(), w)
+
+    x, w = torch.randn(2, 3, 4, requires_grad=backward), torch.randn(5, 4, requires_grad=backward)
+    scale = torch.tensor(0.7, requires_grad=True)
+    runs, leaves = (compiled(fn, x, w, backward=backward), fn), [scale, x] if backward else [scale]
+    assert_same(*(torch.autograd.grad(run(x, w).div_(scale).sum(), leaves) for run in runs))
+
+
 def test_a_weight_changed_before_backward_is_noticed_through_its_views():
     x, w = torch.randn(3, 4, requires_grad=True), torch.randn(5, 4, requires_grad=True)
     result = compiled(lambda x, w: F.linear(x, w).sin().cos(), x, w, backward=True)(x, w)

@@ -147,7 +147,18 @@ class AotTrace:
 
         views = seen.views_returned if self._backward and "backward" not in graphs else {}
         finish = Finish(self._merger, seen.inputs_returned, views) if self._merger or views else None
-        return Runtime(graphs, has_effects, plain, write_back, finish, seen.leaves_grad, self._wrapped, self._switch)
+        unread = () if has_tokens else self._unread(graphs, written)
+        return Runtime(
+            graphs, has_effects, plain, write_back, finish, seen.leaves_grad, unread, self._wrapped, self._switch
+        )
+
+    def _unread(self, graphs: dict[str, Graph], written: Container[int]) -> tuple[int, ...]:
+        """Pruning leaves such a tensor: the last call's weight, which a hook replaces before it is used."""
+        if "backward" not in graphs or self._merger:
+            return ()
+        inputs = enumerate(zip(graphs["forward"].inputs, graphs["backward"].outputs, strict=False))
+        idle = (at for at, (node, gradient) in inputs if not node.users and gradient is None and at not in written)
+        return tuple(at for at in idle if self.tensors[at].requires_grad)
 
     @property
     def _positions(self) -> Sequence[int]:

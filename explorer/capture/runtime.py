@@ -91,11 +91,14 @@ class Runtime:
     write_back: WriteBack | None  # set if it writes to inputs, and needs nothing else of that runtime
     finish: Finish | None
     leaves_grad: bool | None  # the grad mode that the program leaves behind, if it changes it
+    unread: tuple[int, ...]  # inputs that need a gradient and play no part. Backward must not enter their history
     _runtime: Callable[..., Sequence[torch.Tensor]]
     _switch: Switch
 
     def run(self, tensors: list[torch.Tensor], runners: Mapping[str, Boxed]) -> Sequence[torch.Tensor]:
         """With a backward among `runners` the results are differentiable, whatever the caller's grad mode."""
+        for at in self.unread:
+            tensors[at] = tensors[at].detach()
         grad_after = torch.is_grad_enabled()
         set_grad_enabled(len(runners) > 1)
         try:

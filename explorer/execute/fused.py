@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from explorer.capture.call import Call, callable_name, checked_callable
 from explorer.errors import ExplorerError, warn
@@ -24,7 +23,7 @@ from explorer.partition.grouping import Grouping
 from explorer.partition.partitioner import carried_to
 from explorer.primitives.lowered import Lowered, Subject, lower
 from explorer.progress import Progress
-from explorer.torch_internals import Boxed
+from explorer.torch_internals import Boxed, is_transformed
 
 MAX_CAPTURES = 32
 
@@ -95,7 +94,7 @@ class Fused:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         version = self._current
-        if version.is_plain or is_dynamo_compiling():
+        if version.is_plain or is_transformed():
             return self._fn(*args, **kwargs)
         call = Call(self._fn, args, kwargs, self._seen, self._previous)
         backward = self._backward and torch.is_grad_enabled()

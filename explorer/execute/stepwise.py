@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from explorer.capture.breaks import Break
 from explorer.capture.call import Call
 from explorer.capture.dynamo_graph import DynamoGraph
@@ -21,6 +19,7 @@ from explorer.partition.grouping import Grouping
 from explorer.primitives.lowered import Lowered, Subject
 from explorer.primitives.recorded import Recorded
 from explorer.progress import Progress
+from explorer.torch_internals import is_transformed
 
 
 class Stepwise:
@@ -57,7 +56,7 @@ class Stepwise:
         return [partition for run in self._latest if isinstance(run, Fused) for partition in run.partitions]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_transformed():
             return self._explorer_original(*args, **kwargs)
         self._latest = {}
         return self._recorded.splitter.call(self, args, kwargs)

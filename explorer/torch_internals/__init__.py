@@ -22,6 +22,8 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend
 from torch.utils import _pytree as pytree
@@ -60,6 +62,7 @@ SAVING_HOOKS = (
 RNN_WEIGHT_CACHE = "_flat_weight"  # how the names of an RNN's lists of its own parameters begin
 
 
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FUNCTIONAL)
 _SWITCHES = (
     torch.get_default_dtype,
     torch._C._get_deterministic_algorithms,
@@ -75,6 +78,17 @@ _SWITCHES = (
 def switches() -> tuple[Any, ...]:
     """The settings of torch's C++ side that choose which ops a call becomes, apart from autocast and the grad mode."""
     return *map(operator.call, _SWITCHES), torch._C._len_torch_function_stack() and torch.get_default_device()
+
+
+def is_transformed() -> bool:
+    """Whether a tracer, forward AD or a transform such as vmap is at work. Each must see every op."""
+    return bool(
+        is_dynamo_compiling()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or (torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)))
+    )
 
 
 def layouts_check(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:

@@ -7,11 +7,12 @@ import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
 
+from explorer.errors import ExplorerError
 from explorer.graph.origin import Origin
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import private_ops
@@ -42,6 +43,12 @@ class Graph:
     held_bytes: int | None = None  # if recorded: its inputs that outlive the call, less those of earlier graphs
     passing_inputs: frozenset[str] = frozenset()  # if recorded: those that the call itself made
     follows_backward: bool = False  # if recorded: a backward pass ran since the graph before it
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        """Copies of the fake tensors' weak references would be freed twice, which ends the process."""
+        raise ExplorerError(
+            "A program, a plan or a compiled callable cannot be deep-copied. Copy the model, and capture the copy."
+        )
 
     @property
     def is_backward(self) -> bool:

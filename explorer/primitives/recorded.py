@@ -32,6 +32,8 @@ _SHAPES_KEPT = 32  # for each of Dynamo's graphs
 class Recorded:
     """Making one calls the subject. With the `names` of an earlier recording, the same graphs keep their names."""
 
+    __deepcopy__ = Graph.__deepcopy__
+
     def __init__(self, subject: Subject, names: Mapping[str, str] | None = None) -> None:
         self.splitter, self._card = Splitter(subject.fn), subject.card
         self.autocast, self.grad_enabled = autocast_state(), torch.is_grad_enabled()

@@ -6,6 +6,10 @@ import torch
 import torch.nn.functional as F
 from comparing import BACKENDS, assert_same, compiled, relative_error
 from torch import nn
+from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import explorer
@@ -220,3 +224,73 @@ def test_a_transpose_takes_a_misaligned_input(rows):
     fused = compiled(lambda x: (x * 2).t().contiguous(), aligned, executor="nvfuser", strict=True)
     for x in (aligned, shifted):
         assert torch.equal(fused(x), (x * 2).t())
+
+
+def tangent_of(run, x, w):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(run(forward_ad.make_dual(x, x), forward_ad.make_dual(w, w))).tangent
+
+
+TRANSFORMS = {
+    "forward AD": tangent_of,
+    "jit.trace": lambda run, x, w: torch.jit.trace(lambda x, w: run(x, w), (x, w))(x * 2, w),
+    "make_fx": lambda run, x, w: make_fx(lambda x, w: run(x, w))(x, w)(x * 2, w),
+    "vmap": lambda run, x, w: torch.vmap(run, (0, None))(torch.stack([x, x * 2]), w),
+    "grad": lambda run, x, w: torch.func.grad(lambda x: run(x, w).sum())(x),
+    "capture": lambda run, x, w: compiled(lambda x, w: run(x, w) + 1, x, w)(x * 2, w),
+    "torch.compile": lambda run, x, w: torch.compile(lambda x: run(x, w), backend="eager", fullgraph=True)(x),
+}
+
+
+@pytest.mark.parametrize("take", [explorer.capture, explorer.record])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_tracers_and_transforms_see_the_original(name, take):
+    def fn(x, w):
+        return (x.t() @ w).sin() * 2
+
+    x, w = torch.randn(3, 4), torch.randn(3, 3)
+    fused = take(fn, x, w).partition().compile(executor="aten")
+    fused(x, w)
+    torch.testing.assert_close(TRANSFORMS[name](fused, x, w), TRANSFORMS[name](fn, x, w))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("hook", [lambda layer: prune.l1_unstructured(layer, "weight", 0.5), nn.utils.weight_norm])
+def test_a_weight_that_a_hook_makes_anew_trains_for_many_steps(hook, autocast):
+    def made():
+        torch.manual_seed(0)
+        return nn.Sequential(hook(nn.Linear(4, 4)), nn.GELU(), nn.Tanh())
+
+    model, twin, x = made(), made(), torch.randn(2, 4)
+    with torch.autocast("cpu", enabled=autocast):
+        fused = compiled(model, x, backward=True)
+    for run in (fused, twin) * 3:
+        with torch.autocast("cpu", enabled=autocast):
+            loss = run(x).sum()
+        loss.backward()
+    assert_same(*([weight.grad for weight in each.parameters()] for each in (model, twin)))
+
+
+def test_an_input_that_only_backward_knows_of_gets_its_gradient():
+    class StraightThrough(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, hard, soft: hard.sin().cos())
+        backward = staticmethod(lambda ctx, gradient: (None, gradient * 2))
+
+    hard, soft = torch.randn(4), torch.randn(4, requires_grad=True)
+    compiled(lambda hard, soft: StraightThrough.apply(hard, soft), hard, soft, backward=True)(
+        hard, soft
+    ).sum().backward()
+    assert soft.grad.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("take", [explorer.capture, explorer.record])
+def test_a_deep_copy_is_refused_before_it_reaches_a_fake_tensor(take):
+    x = torch.randn(4)
+    program = take(scaled, x)
+    fused = program.partition().compile(executor="aten")
+    fused(x)
+    for each in (program, program.partition(), fused):
+        copied = {}
+        with pytest.raises(explorer.ExplorerError, match="Copy the model"):
+            copy.deepcopy(each, copied)
+        assert not any(isinstance(value, FakeTensor) for value in copied.values())

@@ -23,11 +23,24 @@ from explorer.partition.grouping import Grouping
 from explorer.partition.partitioner import carried_to
 from explorer.primitives.lowered import Lowered, Subject, lower
 from explorer.progress import Progress
-from explorer.torch_internals import Boxed, is_transformed
+from explorer.torch_internals import Boxed, is_transformed, is_under_tracer
 
 MAX_CAPTURES = 32
 
 Wrap = Callable[[CompiledPartition, Callable[..., Any]], Callable[..., Any]]
+
+
+def must_run_original(options: Options) -> bool:
+    """Tracers and transforms must see every op. Only a transform runs them eagerly, which the caller is told."""
+    if is_under_tracer():
+        return True
+    if not is_transformed():
+        return False
+    cause = "Nothing is fused under forward AD or torch.func."
+    if options.strict:
+        raise ExplorerError(f"{cause} Call the original, or compile without strict=True.")
+    warn(f"{cause} The original runs eagerly.")
+    return True
 
 
 @dataclass(eq=False)
@@ -94,7 +107,7 @@ class Fused:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         version = self._current
-        if version.is_plain or is_transformed():
+        if version.is_plain or must_run_original(self._options):
             return self._fn(*args, **kwargs)
         call = Call(self._fn, args, kwargs, self._seen, self._previous)
         backward = self._backward and torch.is_grad_enabled()

@@ -12,14 +12,13 @@ from explorer.errors import ExplorerError
 from explorer.execute.codegen import WrapOp
 from explorer.execute.compiled_partition import CompiledPartition
 from explorer.execute.executors import choose
-from explorer.execute.fused import Fused, Wrap, bridge_line, check_on_cuda, summary
+from explorer.execute.fused import Fused, Wrap, bridge_line, check_on_cuda, must_run_original, summary
 from explorer.execute.kernel import Options
 from explorer.graph.ops import dtypes_of
 from explorer.partition.grouping import Grouping
 from explorer.primitives.lowered import Lowered, Subject
 from explorer.primitives.recorded import Recorded
 from explorer.progress import Progress
-from explorer.torch_internals import is_transformed
 
 
 class Stepwise:
@@ -56,7 +55,7 @@ class Stepwise:
         return [partition for run in self._latest if isinstance(run, Fused) for partition in run.partitions]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_transformed():
+        if must_run_original(self._options):
             return self._explorer_original(*args, **kwargs)
         self._latest = {}
         return self._recorded.splitter.call(self, args, kwargs)

@@ -81,11 +81,13 @@ def switches() -> tuple[Any, ...]:
 
 
 def is_transformed() -> bool:
-    """Whether a tracer, forward AD or a transform such as vmap is at work. Each must see every op."""
+    """Whether forward AD or a transform such as vmap is at work."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_under_tracer() -> bool:
     return bool(
         is_dynamo_compiling()
-        or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or (torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)))
     )

@@ -36,9 +36,7 @@ def running_autograd_number() -> int:
 
 def fastest_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which only `torch.func` needs."""
-    bare = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    is_transforming = torch._C._are_functorch_transforms_active
-    return lambda *args: function.apply(*args) if is_transforming() else bare(*args)  # type: ignore[no-untyped-call]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 @contextlib.contextmanager

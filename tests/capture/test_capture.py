@@ -175,11 +175,15 @@ def test_gradients_of_any_layout_unused_outputs_and_a_second_backward():
         torch.autograd.grad(got[2], x, create_graph=True)
 
 
-def test_torch_func_is_refused_with_torchs_own_advice():
+def test_torch_func_runs_eagerly_with_a_warning_and_is_refused_if_strict():
     x = torch.randn(4, requires_grad=True)
-    fused = compiled(lambda x: x.sin().cos(), x, backward=True)
-    with pytest.raises(RuntimeError, match="functorch transforms"):
-        torch.func.grad(lambda x: fused(x).sum())(x)
+    plan = explorer.capture(lambda x: x.sin().cos(), x, backward=True).partition()
+    lenient, strict = plan.compile(executor="aten"), plan.compile(executor="aten", strict=True)
+    with pytest.warns(explorer.ExplorerWarning, match="runs eagerly"):
+        gradient = torch.func.grad(lambda x: lenient(x).sum())(x)
+    torch.testing.assert_close(gradient, -x.sin().sin() * x.cos())
+    with pytest.raises(explorer.ExplorerError, match="Nothing is fused"):
+        torch.func.grad(lambda x: strict(x).sum())(x)
 
 
 def test_changing_a_saved_input_is_caught_as_in_eager():

@@ -244,6 +244,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("take", [explorer.capture, explorer.record])
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.filterwarnings("ignore:Nothing is fused under")
 def test_tracers_and_transforms_see_the_original(name, take):
     def fn(x, w):
         return (x.t() @ w).sin() * 2

@@ -246,6 +246,9 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.filterwarnings("ignore:Nothing is fused under")
 def test_tracers_and_transforms_see_the_original(name, take):
+    if name == "jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
+
     def fn(x, w):
         return (x.t() @ w).sin() * 2
 

@@ -14,12 +14,14 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Pipe, wait
 from typing import Any
 
 import torch
 from loky.backend import get_context
+from loky.backend import resource_tracker as loky_resource_tracker
 from loky.backend.utils import kill_process_tree
 
 from explorer.errors import ExplorerError, ExplorerWarning
@@ -105,7 +107,7 @@ class Worker:
     def _start(self) -> None:
         self.close()
         self._pipe, theirs = Pipe()
-        with theirs:
+        with theirs, _interrupts_held():
             process = get_context("loky").Process(
                 target=_serve, name=_PROCESS_NAME, args=(theirs, os.getpid()), env=self._environment
             )
@@ -141,6 +143,22 @@ def _cause_of_death(code: int | None) -> str:
     return f"was killed by {name}{hint}"
 
 
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A process started here holds them until `_serve`. One that reached its imports would look like a crash."""
+    if sys.platform == "win32":
+        yield
+        return
+    # Starting a tracker lifts the hold.
+    resource_tracker.ensure_running()
+    loky_resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _serve(pipe: Any, parent: int) -> None:
     # A watchdog thread would not do: nvFuser holds the GIL while it compiles.
     if sys.platform == "linux":
@@ -150,7 +168,9 @@ def _serve(pipe: Any, parent: int) -> None:
     # Or classes from notebook cells would seem to belong to loky. On Windows it starts us with -c, and there is none.
     vars(sys.modules["__main__"]).pop("__file__", None)
     # Jupyter interrupts the whole process group. That ends a run even if no cell waits for it.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             call = pipe.recv()

@@ -199,6 +199,41 @@ def test_an_interrupt_of_the_process_group_stops_a_sweep_that_no_cell_waits_for(
         job.start().result()
 
 
+INTERRUPTS_ITSELF = """
+import os, signal, sys
+
+def interrupt(event, details):
+    if event == "import" and details[0] == os.environ["AT_IMPORT_OF"]:
+        os.kill(os.getpid(), signal.SIGINT)
+
+sys.addaudithook(interrupt)
+"""
+
+STARTS_WORKERS = """
+import signal, sys, threading, explorer
+from explorer.measure.worker import Worker
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for module in sys.argv[2:]:
+    worker = Worker({"PYTHONPATH": sys.argv[1], "AT_IMPORT_OF": module})
+    try:
+        print(worker.call(callable, progress=lambda *_: None, notices=[], cancelled=threading.Event()))
+    except explorer.ExplorerError as error:
+        print(error)
+print(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no signal masks")
+def test_an_interrupt_of_a_worker_that_is_still_starting_is_no_crash(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(INTERRUPTS_ITSELF)
+    # In a new process, because the first worker of one also starts the resource trackers.
+    command = [sys.executable, "-c", STARTS_WORKERS, tmp_path, "torch", "loky", "nothing"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines() == ["The run was interrupted.", "The run was interrupted.", "True", "set()"]
+    assert "Traceback" not in done.stderr
+
+
 SCRIPT = """
 import ctypes, os, threading, torch, explorer
 from explorer.execute.kernel import Executor

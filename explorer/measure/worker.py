@@ -75,7 +75,9 @@ class Worker:
                     notices.append(content[0])
                 else:
                     break
-        except (EOFError, ConnectionError):
+        except (EOFError, ConnectionError) as lost:
+            # A failed send holds a view of its BytesIO. Collecting the two in a cycle can crash Python 3.12.
+            traceback.clear_frames(lost.__traceback__)
             self._process.join(_EXIT_SECONDS)
             code = self._process.exitcode
             self.close()

@@ -234,6 +234,35 @@ def test_an_interrupt_of_a_worker_that_is_still_starting_is_no_crash(tmp_path):
     assert "Traceback" not in done.stderr
 
 
+LOSES_ITS_WORKER = """
+import gc, os, signal, time, torch, explorer
+from explorer.measure.worker import Worker
+
+start = Worker._start
+
+def start_and_die(worker):
+    start(worker)
+    os.kill(worker._process.pid, signal.SIGKILL)
+    worker._process.join()
+
+Worker._start = start_and_die
+try:
+    explorer.capture(torch.sin, torch.randn(4)).partition().benchmark(executor="aten")
+except explorer.ExplorerError as error:
+    print(error)
+    error.cycle = error  # as a widget's job and its error are
+time.sleep(0.5)  # for the job's thread to let go of it
+gc.collect()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGKILL")
+def test_a_worker_that_dies_before_its_call_is_sent_does_not_take_this_process_along():
+    done = subprocess.run([sys.executable, "-c", LOSES_ITS_WORKER], capture_output=True, text=True)
+    assert done.returncode == 0 and "BytesIO" not in done.stderr, done.stderr
+    assert "SIGKILL" in done.stdout and "while starting the worker process" in done.stdout
+
+
 SCRIPT = """
 import ctypes, os, threading, torch, explorer
 from explorer.execute.kernel import Executor

@@ -40,6 +40,7 @@ class Group:
     bytes: int
     partition: int | None = None
     numbers: tuple[int, ...] = field(default=(), compare=False)  # its nodes in the primitive graph
+    role: str = field(default="", compare=False)  # what it does, if it runs no op of the program's
 
     @property
     def name(self) -> str:

@@ -24,6 +24,7 @@ from explorer.graph.cards import Card
 from explorer.graph.copies import is_wide_copy
 from explorer.graph.ops import producer, specs_of
 from explorer.partition.grouping import GroupedGraph, Grouping, Launch
+from explorer.primitives.checks import Between, Index, checks_to_run
 from explorer.primitives.memory import value_bytes
 
 
@@ -77,7 +78,7 @@ _PRICED: WeakKeyDictionary[GroupedGraph, tuple[Pricing, list[Priced]]] = WeakKey
 
 def priced(p: GroupedGraph, pricing: Pricing) -> list[Priced]:
     if p not in _PRICED or _PRICED[p][0] != pricing:
-        pairs = zip_longest((*groups_of(p), *_write_back(p)), p.launches or ())
+        pairs = zip_longest((*groups_of(p), *_write_back(p), *_assertions(p)), p.launches or ())
         _PRICED[p] = pricing, [_priced(p, group, pricing, launch) for group, launch in pairs]
     return _PRICED[p][1]
 
@@ -120,7 +121,26 @@ def _is_on_host(ops: list[fx.Node]) -> bool:
     return all(spec.device.type == "cpu" for node in nodes for spec in specs_of(node))
 
 
+def _assertions(p: GroupedGraph) -> list[Group]:
+    """A group for each launch with which a GPU checks the values that a partition is given, such as indices."""
+    moved: list[int] = []
+    for check in checks_to_run(p.primitives, set(p.partition_of)) if p.launches is None else ():
+        spec = p.primitives.nodes[check.value].spec
+        if spec.device.type != p.graph.device.type:
+            continue
+        if isinstance(check.allowed, Between):  # its extremes, two comparisons, their conjunction and the assertion
+            moved += [spec.nbytes, 1, 1, 1, 1]
+        elif isinstance(check.allowed, Index):
+            count = spec.nbytes // spec.dtype.itemsize
+            if spec.dtype != torch.int64:
+                moved.append(spec.nbytes + 8 * count)
+            if check.allowed.ignored is not None:
+                moved += [9 * count, 17 * count]
+            moved.append(9 * count)
+    return [Group(p.graph.name, "eager", (), nbytes, role="check of values") for nbytes in moved]
+
+
 def _write_back(p: GroupedGraph) -> list[Group]:
     """Eager writes to an input where it lies. A plan makes the new values, and then copies them there."""
     copied = [value for value in p.graph.outputs[: p.graph.written] if not in_place(producer(value))]
-    return [Group(p.graph.name, "eager", (), 2 * sum(map(value_bytes, copied)))] if copied else []
+    return [Group(p.graph.name, "eager", (), 2 * sum(map(value_bytes, copied)), role="write-back")] if copied else []

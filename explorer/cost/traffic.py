@@ -16,6 +16,7 @@ from explorer.graph.ops import Graph, is_view, specs_of
 from explorer.graph.recipe import LOOKUPS
 from explorer.partition.grouping import GroupedGraph, Grouping, Launch
 from explorer.partition.rules import Rules, names_for
+from explorer.primitives.checks import checked_values
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.memory import Region, regions_of, value_bytes, writes_in_place
 from explorer.primitives.support import NONE, Verdict
@@ -145,7 +146,7 @@ def _touched(regions: list[Region], touched: Iterable[Region]) -> int:
 
 
 def _kernel_bytes(primitives: PrimitiveGraph, regions: list[Region], members: Iterable[int]) -> int:
-    inside = set(members)
+    inside, checked = set(members), checked_values(primitives)
     touched, read_back = [], 0
     for number in inside:
         node, base = primitives.nodes[number], regions[number].base
@@ -159,7 +160,7 @@ def _kernel_bytes(primitives: PrimitiveGraph, regions: list[Region], members: It
                     read_back += read[0].nbytes
             touched += [region for region in read if region.base not in inside]
         # Views at the end run outside the kernel, which writes the tensor behind them.
-        if base in inside and (node.is_returned or not inside.issuperset(node.users)):
+        if base in inside and (node.is_returned or number in checked or not inside.issuperset(node.users)):
             touched.append(regions[base])
     return _touched(regions, touched) + read_back
 

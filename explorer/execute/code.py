@@ -12,6 +12,7 @@ import torch
 from explorer.errors import ExplorerError
 from explorer.execute.algebra import simplified
 from explorer.execute.executors import choose
+from explorer.execute.export.checked import with_checks
 from explorer.execute.export.module import ONLY_ONE, Names, fixed_module, module_source
 from explorer.execute.extract import Piece, extract
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements
@@ -96,23 +97,24 @@ def _exported(grouped: GroupedGraph, id_: int, ops: tuple[str, ...], batches: Ba
     piece, nodes, labels = _piece(grouped, id_), grouped.primitives.nodes, grouped.graph.input_labels
     inputs = tuple(labels.get(nodes[number].op.name, nodes[number].op.name) for number in piece.inputs)
     names = Names(ops, inputs, tuple(nodes[number].op.name for number in piece.outputs))
+    own = with_checks(grouped.primitives, piece)
     if isinstance(batches, str):
-        return fixed_module(names, piece.recipe, batches)
+        return fixed_module(names, own, batches)
     others = {batch: grouping.graphs.get(grouped.graph.name) for batch, grouping in batches.groupings.items()}
-    recipes = {
-        batch: _piece(other, id_).recipe
+    traced = {
+        batch: with_checks(other.primitives, _piece(other, id_))
         for batch, other in others.items()
         if other and id_ < len(other.partitions) and _role(other, id_) == _role(grouped, id_)
     }
-    if others.keys() - recipes.keys() - {1}:
+    if others.keys() - traced.keys() - {1}:
         reason = ONLY_ONE if batches.captured == 1 else "At other batch sizes the program has other partitions."
-        return fixed_module(names, piece.recipe, reason)
-    return module_source(names, recipes, batches.captured)
+        return fixed_module(names, own, reason)
+    return module_source(names, traced, batches.captured)
 
 
 def _piece(grouped: GroupedGraph, id_: int) -> Piece:
     """With its inputs in the graph's order, which for a whole function is that of its arguments."""
-    piece = extract(grouped.primitives, grouped.partitions[id_])
+    piece = extract(grouped.primitives, grouped.partitions[id_], gives_checked=False)
     recipe, inputs = piece.recipe, tuple(sorted(piece.inputs))
     place = {old: inputs.index(number) for old, number in enumerate(piece.inputs)}
     specs = tuple(recipe.inputs[piece.inputs.index(number)] for number in inputs)

@@ -19,10 +19,12 @@ from explorer.execute.batches import batch_key, batched, batches, is_first
 from explorer.execute.extract import Piece
 from explorer.execute.host_constants import is_uploaded, on_device, upload_once
 from explorer.execute.layout import conform, snapshot, wide_clone
+from explorer.execute.value_checks import checker
 from explorer.execute.view_chains import ViewChain
 from explorer.graph.copies import is_wide_copy
 from explorer.graph.ops import is_view, kind_name, producer, specs_of
 from explorer.graph.recipe import Ref
+from explorer.primitives.checks import Check, checks_to_run
 from explorer.primitives.definition import Code
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.memory import writes_in_place
@@ -57,6 +59,8 @@ def graph_function(
     inputs = [primitives.value[node] for node in graph.inputs]
     fused = {number for piece in pieces for number in piece.members if number not in piece.peeled}
     writer.run_eagerly(set(range(len(primitives.nodes))).difference(fused, inputs), inputs)
+    for check in checks_to_run(primitives, fused):
+        writer.call_check(check)
     returned = [primitives.value[node] for node in graph.nodes[-1].all_input_nodes]
     head = ["def run(inputs):", f"    {_names(inputs)} = inputs", "    inputs.clear()"]
     outputs = list(map(writer.expression, graph.outputs))
@@ -98,6 +102,11 @@ class _Writer:
     def call_partition(self, piece: Piece, run: Callable[..., Any]) -> None:
         text = f"{_names(piece.outputs)} = {self._constant(run)}({', '.join(map(_name, piece.inputs))})"
         self._lines.append(_Line(text, piece.inputs, piece.outputs, piece.computed[0]))
+
+    def call_check(self, check: Check) -> None:
+        """It runs as soon as its value is there, so before the kernel if it can, and before any write to an input."""
+        text = f"{self._function(check.op, checker(self._primitives, check))}({_name(check.value)})"
+        self._lines.append(_Line(text, (check.value,), (), -1))
 
     def run_eagerly(self, numbers: set[int], given: Iterable[int]) -> None:
         """An op that is here whole runs as itself. Only what a partition left of an op runs as primitives."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from explorer.execute.layout import is_packed
 from explorer.graph.ops import is_view
 from explorer.graph.recipe import Recipe, Ref
+from explorer.primitives.checks import checked_values
 from explorer.primitives.graph import Node, PrimitiveGraph
 from explorer.primitives.table import PRIMITIVES
 
@@ -23,13 +25,15 @@ class Piece:
     peeled: frozenset[int]  # views that leave the partition. They must share memory as in eager, so torch makes them
 
 
-def extract(primitives: PrimitiveGraph, members: tuple[int, ...]) -> Piece:
+def extract(primitives: PrimitiveGraph, members: tuple[int, ...], *, gives_checked: bool = True) -> Piece:
+    """With `gives_checked`, an index that is computed inside leaves the partition too, to be checked."""
+    checked: Container[int] = checked_values(primitives) if gives_checked else ()
     nodes, inside = primitives.nodes, set(members)
     peeled: set[int] = set()
     outputs = []
     for number in reversed(members):
         node = nodes[number]
-        if node.is_returned or any(user not in inside or user in peeled for user in node.users):
+        if node.is_returned or number in checked or any(user not in inside or user in peeled for user in node.users):
             if _only_aliases(node):
                 peeled.add(number)
             else:

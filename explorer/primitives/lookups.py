@@ -1,6 +1,7 @@
 """What a lookup means, in torch and in nvFuser.
 
 No kernel can raise, and nvFuser checks no bounds. So a position outside the table reads its first entry and gives NaN.
+The error comes from a check beside the kernel: see `checks.py`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Decompositions of nll_loss. A class that is out of range, and is not the ignored one, gives a loss of NaN."""
+"""Decompositions of nll_loss. A class that is out of range gives NaN in the kernel, and `checks.py` raises for it."""
 
 from __future__ import annotations
 

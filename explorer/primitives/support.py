@@ -16,6 +16,7 @@ from explorer.graph.recipe import LOOKUPS, Cast, Recipe, Ref
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.advice import REWRITE, clause_about, complex_clause
 from explorer.primitives.definition import HALVES
+from explorer.primitives.division import divisor_of
 from explorer.primitives.float8 import FLOAT8
 from explorer.primitives.foreach import arguments_at, for_one_tensor, is_foreach, side_by_side
 from explorer.primitives.indexing import INDEXING
@@ -114,6 +115,8 @@ def _plain_objection(op: fx.Node, device: torch.device) -> str | None:
     for node in op.all_input_nodes:
         if not (isinstance(node.meta.get("val"), torch.Tensor) and specs_of(node)):
             return "one of its operands is not a dense tensor, and only those fuse"
+    if divisor_of(op) == 0:
+        return "it divides a whole number by zero, for which eager's kernel raises"
     if is_foreach(op) and not for_one_tensor(op):
         return "it is not pointwise arithmetic, and keeps its one kernel for many tensors in both op sets"
     for own in {spec.device for spec in specs_of(op)[: None if is_foreach(op) else 1]} - {device}:

@@ -16,6 +16,7 @@ from explorer.graph.recipe import LOOKUPS, Recipe, Step
 from explorer.graph.spec import TensorSpec, dtype_name
 from explorer.primitives import float8, lookups
 from explorer.primitives.definition import HALVES, NARROW_INTEGERS, Code, cast, data_type, operand, operand_as, ops
+from explorer.primitives.division import DIVISIONS, without_zeros
 
 NVPRIMS, NVFUSER = "nvprims", "nvfuser"
 MAX_RANK = 8
@@ -57,6 +58,8 @@ def _pointwise(
     takes_numbers = name in ("add", "sub", "mul", "div", "pow", *_COMPARISONS)
 
     def run(out: TensorSpec, *args: Any) -> Any:
+        if name in DIVISIONS:
+            args = args[0], without_zeros(args[1])
         if not takes_numbers:
             args = tuple(
                 a if torch.is_tensor(a) else torch.full((), a, dtype=out.dtype, device=out.device) for a in args

@@ -42,6 +42,7 @@ Boxed = Callable[[list[Any]], Sequence[Any]]  # takes a list, and empties it so 
 
 set_grad_enabled = torch._C._set_grad_enabled
 without_torch_function = torch._C.DisableTorchFunction
+assert_async = torch._assert_async
 any_autocast = torch._C._is_any_autocast_enabled
 # Takes sizes, strides and a step in offset. Autograd does not know its result for a view.
 untracked_view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -78,6 +78,35 @@ def _upsampling_kept_whole() -> Iterator[None]:
             op.py_impl(key)(kernel)
 
 
+def _one_hot(index: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    if index.dtype != torch.int64:
+        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
+    classes = torch.arange(int(index.max()) + 1 if num_classes == -1 else num_classes, device=index.device)
+    return (classes.index_select(0, index.reshape(-1)).view(*index.shape, 1) == classes).long()
+
+
+@contextlib.contextmanager
+def _errors_kept() -> Iterator[None]:
+    """Tracing would drop a program's own assertion, and give zeros for a class that `one_hot` does not have."""
+    assertion, impure = torch.ops.aten._assert_async.default, fx.node._side_effectful_functions
+    with (
+        mock.patch.object(fx.node, "_side_effectful_functions", impure | {assertion}),
+        overridden(torch._C.DispatchKey.CompositeImplicitAutograd, {torch.ops.aten.one_hot.default: _one_hot}),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def overridden(key: Any, kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Gives each op that kernel for a dispatch key. Only tracing sees it."""
+    with contextlib.ExitStack() as stack:
+        for op, kernel in kernels.items():
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
+            op._dispatch_cache.clear()
+        yield
+
+
 Halves = tuple[fx.GraphModule, fx.GraphModule]
 
 
@@ -123,6 +152,7 @@ def aot_trace(
     settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": True, "backward_pass_autocast": "off"}
     with (
         _upsampling_kept_whole(),
+        _errors_kept(),
         _use_lazy_graph_module(True),  # nothing runs a graph's Python, which is slow to write out
         torch._functorch.config.patch(settings),  # type: ignore[attr-defined]
         torch._dynamo.config.patch(error_on_nested_fx_trace=False),  # compiled parts are traced through

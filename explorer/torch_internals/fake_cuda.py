@@ -21,7 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from explorer.torch_internals.autograd import meta_gradients
+from explorer.torch_internals.autograd import meta_gradients, overridden
 
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
 _Key = torch._C.DispatchKey
@@ -64,7 +64,7 @@ def fakes_on_cuda(card: Any, composites: Mapping[Any, Callable[..., Any]]) -> It
         in_this_thread(torch.backends.cudnn, "is_acceptable", lambda _: False),  # an RNN would repack its weights
         mock.patch.object(torch._C, "_conv_determine_backend_memory_format", _cudnn_memory_format),
         meta_gradients(),
-        _overridden(
+        overridden(
             _Key.AutogradMeta, {**composites, **{op: functools.partial(op._op_dk, _Key.Autograd) for op in _WHOLE}}
         ),
         contextlib.ExitStack() as stack,
@@ -130,16 +130,6 @@ def _cudnn_memory_format(input: torch.Tensor, weight: torch.Tensor, _backend: An
 
 
 @contextlib.contextmanager
-def _overridden(key: Any, kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for op, kernel in kernels.items():
-            stack.callback(op._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
-            op._dispatch_cache.clear()
-        yield
-
-
-@contextlib.contextmanager
 def cuda_autocast() -> Iterator[None]:
     """Autocast for any device is CUDA's, with CUDA's lists of ops, and applies to the fake tensors."""
 
@@ -156,9 +146,7 @@ def cuda_autocast() -> Iterator[None]:
         stack.enter_context(in_this_thread(torch.cuda, "is_bf16_supported", lambda *_, **__: True))
         stack.enter_context(torch.autocast("cuda", dtype, enabled=bool(outer)))
         stack.enter_context(torch._C._IncludeDispatchKeyGuard(_Key.AutocastCUDA))
-        stack.enter_context(
-            _overridden(_Key.AutocastCUDA, {op: functools.partial(_cast, op) for op in _autocast_ops()})
-        )
+        stack.enter_context(overridden(_Key.AutocastCUDA, {op: functools.partial(_cast, op) for op in _autocast_ops()}))
         yield
 
 

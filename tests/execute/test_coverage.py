@@ -205,11 +205,13 @@ def test_the_gradient_fuses(name, kind):
         pytest.param(lambda w, i: F.cross_entropy(w, i, reduction="none"), [1, 0, 1, 1, 0, 0], id="entropy"),
     ],
 )
-def test_an_index_out_of_range_gives_nan(fn, valid, executor, device):
+def test_a_kernel_stays_inside_its_table(fn, valid, executor, device):
+    """Without the check beside it, as on scratch memory."""
     table, index = torch.randn(6, 6, device=device), torch.tensor([-100, -1, 0, 5, 6, 2**40], device=device)
     valid = torch.tensor(valid, dtype=torch.bool, device=device)
     safe = torch.where(valid, index, 0)
-    got = explorer.capture(fn, table, safe).partition().compile(executor, strict=True)(table, index)
+    [partition] = explorer.capture(fn, table, safe).partition().compile(executor, strict=True).partitions
+    got = partition(*[(table, index)[number] for number in partition.piece.inputs])[-1]
     assert_same(got, torch.where(valid, fn(table, safe), torch.nan))
 
 

@@ -160,3 +160,27 @@ def test_values_of_a_gradient_that_divides_by_the_batch(tmp_path):
     x, gradient = torch.randn(21, 12, device="cuda"), torch.tensor(3.0, device="cuda")
     got = module.run(*(x if name == "x" else gradient for name in module.INPUTS))
     torch.testing.assert_close(got, 6 * x / x.numel())
+
+
+@pytest.mark.parametrize(
+    ("fn", "results"),
+    [
+        (lambda i, w: F.embedding(i, w).sin(), 1),
+        (lambda i, w: F.embedding(i + 1, w).sin(), 2),
+        (lambda i, w: F.embedding(torch.arange(len(i)), w) + i[:, None], 1),
+    ],
+    ids=["given", "computed", "positions"],
+)
+def test_a_module_checks_its_indices(fn, results, tmp_path, no_nvfuser):
+    table = torch.randn(64, 8)
+    module = exported(tmp_path / "kernel.py", lambda i: fn(i, table), torch.arange(4))
+
+    def launch(batch):
+        index = torch.arange(batch)
+        _, checked, defines = module._source_for(batch)
+        outputs = [torch.zeros(batch, 8), index + 1][:results]
+        return checked([lambda _: outputs] * len(defines), [index, table])
+
+    assert len(launch(63)) == len(module.OUTPUTS) == 1
+    with pytest.raises(RuntimeError, match="index 64 is out of bounds"):
+        launch(65)

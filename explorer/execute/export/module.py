@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from explorer.execute.algebra import simplified
+from explorer.execute.export.checked import ASSERTIONS, Checked
 from explorer.execute.export.formulas import in_terms_of_batch, line_through
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements
 from explorer.execute.repro import moved
@@ -100,12 +101,13 @@ class Names:
     outputs: tuple[str, ...]
 
 
-def fixed_module(names: Names, recipe: Recipe, reason: str) -> str:
+def fixed_module(names: Names, own: Checked, reason: str) -> str:
     """`reason` is a sentence that says why it takes no other sizes."""
+    recipe = own.recipe
     shapes = [str(list(spec.shape)) for spec in recipe.inputs]
     return _module(
         names,
-        {"_as_captured()": _default(recipe)},
+        {"_as_captured()": _default(own)},
         sizes=textwrap.fill(f"It takes only the shapes that it was captured with. {reason}", 116),
         needs=f"{_needs(names, recipe, shapes)}. {reason}",
         batch="None",
@@ -114,30 +116,33 @@ def fixed_module(names: Names, recipe: Recipe, reason: str) -> str:
     )
 
 
-def module_source(names: Names, recipes: Mapping[int, Recipe], captured: int) -> str:
-    """`recipes` has the partition at several batch sizes, of which `captured` is the user's."""
+def module_source(names: Names, traced: Mapping[int, Checked], captured: int) -> str:
+    """`traced` has the partition at several batch sizes, of which `captured` is the user's."""
+    recipes = {batch: each.recipe for batch, each in traced.items()}
     recipe, several = recipes[captured], {batch: each for batch, each in recipes.items() if batch > 1}
-    sources = {batch: _sources(each) for batch, each in several.items()}
+    sources = {batch: _sources(traced[batch]) for batch in several}
     labels = [label for label in sources[max(sources)] if all(label in each for each in sources.values())]
     fitted = ((label, in_terms_of_batch({batch: each[label] for batch, each in sources.items()})) for label in labels)
     label, general = next((pair for pair in fitted if pair[1]), ("", None))
     if not general:
-        return fixed_module(names, recipe, "Its steps or constants change with the batch size, by no simple formula.")
+        return fixed_module(
+            names, traced[captured], "Its steps or constants change with the batch size, by no simple formula."
+        )
     lines = (
         (at, dim, line_through({batch: each.inputs[at].shape[dim] for batch, each in several.items()}))
         for at, spec in enumerate(recipes[max(recipes)].inputs)
         for dim in range(len(spec.shape))
     )
     if not (found := next(((at, dim, *line) for at, dim, line in lines if line), None)):
-        return fixed_module(names, recipe, "None of its inputs has the batch as a dimension.")
+        return fixed_module(names, traced[captured], "None of its inputs has the batch as a dimension.")
     at, dim, slope, offset = found
     if captured == 1 and not _continues(recipes):
-        return fixed_module(names, recipe, ONLY_ONE)
+        return fixed_module(names, traced[captured], ONLY_ONE)
 
     # nvFuser treats a dimension of 1 apart, and a large partition may have a faster form for its own size.
-    own = {1: _default(recipes[1])} if 1 in recipes and _continues(recipes) else {}
+    own = {1: _default(traced[1])} if 1 in recipes and _continues(recipes) else {}
     if captured > 1 and next(iter(sources[captured])) != label:
-        own[captured] = _default(recipe)
+        own[captured] = _default(traced[captured])
     smallest = 1 if 1 in own else 2
     size = f"inputs[{at}].shape[{dim}]"
     size = (f"({size} - {offset})" if offset else size) + f" // {slope}" * (slope != 1)
@@ -145,11 +150,11 @@ def module_source(names: Names, recipes: Mapping[int, Recipe], captured: int) ->
         in_terms_of_batch({batch: str(list(each.inputs[number].shape)) for batch, each in several.items()}) or ""
         for number in range(len(recipe.inputs))
     ]
-    traced = ", ".join(map(str, sorted(recipes)))
+    listed = ", ".join(map(str, sorted(recipes)))
     return _module(
         names,
         {"_for_any_batch(batch)": general} | {f"_for_batch_{batch}()": source for batch, source in own.items()},
-        sizes=f"It takes a batch of {smallest} or more. Its formulas come from tracing the program at {traced}.",
+        sizes=f"It takes a batch of {smallest} or more. Its formulas come from tracing the program at {listed}.",
         needs=f"{_needs(names, recipe, shapes)}, for a batch of {smallest} or more.",
         batch=f"{size} if inputs[{at}].ndim > {dim} else 0",
         allows=f"batch >= {smallest}",
@@ -163,21 +168,22 @@ def _continues(recipes: Mapping[int, Recipe]) -> bool:
     return in_terms_of_batch(shapes) is not None
 
 
-def _sources(recipe: Recipe) -> dict[str, str]:
+def _sources(checked: Checked) -> dict[str, str]:
     """By label, the default first: each arrangement that nvFuser schedules by itself."""
-    recipe = simplified(moved(recipe, torch.device("cuda")))
+    recipe = simplified(moved(checked.recipe, torch.device("cuda")))
     specs = "".join(f"    ({spec.shape}, {spec.stride}, {spec.dtype}),\n" for spec in recipe.inputs)
     sources: dict[str, str] = {}
     for arrangement in arrangements(recipe):
         if not any(fusion.loops for fusion in arrangement.fusions):
             defines = ", ".join(f"define_{number}" for number in range(len(arrangement.fusions)))
             body = arrangement.source().replace("\n\n\n", "\n\n")
-            sources.setdefault(arrangement.label, f"specs = [\n{specs}]\n\n{body}\nreturn specs, run, [{defines}]\n")
+            body += f"\n{checked.source()}\nreturn specs, checked" if checked.lines else "\nreturn specs, run"
+            sources.setdefault(arrangement.label, f"specs = [\n{specs}]\n\n{body}, [{defines}]\n")
     return sources
 
 
-def _default(recipe: Recipe) -> str:
-    return next(iter(_sources(recipe).values()))
+def _default(checked: Checked) -> str:
+    return next(iter(_sources(checked).values()))
 
 
 def _needs(names: Names, recipe: Recipe, shapes: list[str]) -> str:
@@ -189,6 +195,8 @@ def _needs(names: Names, recipe: Recipe, shapes: list[str]) -> str:
 
 def _module(names: Names, sources: Mapping[str, str], **parts: str) -> str:
     functions = [f"def {signature}:\n{textwrap.indent(body, '    ')}" for signature, body in sources.items()]
+    if any("def checked(" in body for body in sources.values()):
+        functions.append(ASSERTIONS)
     # A copy of a destination would take the results with it.
     operands = "tensors" if any(_IN_PLACE in body for body in sources.values()) else "list(map(_aligned, tensors))"
     return _MODULE.format(**vars(names), sources="\n\n".join(functions), operands=operands, **parts)

@@ -96,7 +96,7 @@ def advice(
 def _row(line: _Line, grouping: Grouping, place: int, measured: Mapping[tuple[str, int | str], float]) -> Json:
     group, drawn = line.priced.group, grouping.graphs[line.graph.name].graph.origins
     seconds = measured.get((group.graph, next(iter(group.ops), "") if group.partition is None else group.partition))
-    name = next(iter(group.ops), "write-back") if group.partition is None else f"P{group.partition}"
+    name = next(iter(group.ops), group.role) if group.partition is None else f"P{group.partition}"
     module = line.origin.module if line.origin else ""
     return {
         "graph": group.graph,

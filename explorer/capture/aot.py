@@ -29,6 +29,7 @@ from explorer.torch_internals.autograd import (
     is_restrided,
     is_written,
     meta_gradients,
+    tangent_places,
     written_inputs,
 )
 from explorer.torch_internals.fake_cuda import retarget
@@ -137,6 +138,7 @@ class AotTrace:
             copy_marks(forward, forward.eager)
         write_back = None
         if "backward" in graphs:
+            self._switch.tangents = tangent_places(forward.module.graph, graphs["backward"].module.graph)
             changing = {inputs[at] for at in written} | (self._buffers(forward) - self._saved_by_eager(forward))
             mark_copied_when_saved(forward.module.graph, returned, changing)
         is_simple = not (has_tokens or seen.restrides or seen.returns_written)
@@ -148,8 +150,18 @@ class AotTrace:
         views = seen.views_returned if self._backward and "backward" not in graphs else {}
         finish = Finish(self._merger, seen.inputs_returned, views) if self._merger or views else None
         unread = () if has_tokens else self._unread(graphs, written)
+        untracked = None if self._backward else tuple(self._positions[at] for at in written)
         return Runtime(
-            graphs, has_effects, plain, write_back, finish, seen.leaves_grad, unread, self._wrapped, self._switch
+            graphs,
+            has_effects,
+            plain,
+            write_back,
+            finish,
+            seen.leaves_grad,
+            unread,
+            untracked,
+            self._wrapped,
+            self._switch,
         )
 
     def _unread(self, graphs: dict[str, Graph], written: Container[int]) -> tuple[int, ...]:

@@ -33,6 +33,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 # A program that calls backward() does so while Dynamo watches.
 never_compile(PlainFunction.backward)
 never_compile(Switch.backward)
+never_compile(Switch.note_gradients)
 
 
 class DynamoGraph:

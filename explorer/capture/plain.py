@@ -53,6 +53,7 @@ class PlainFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, setting: tuple[Plain, Mapping[str, Boxed]], *inputs: torch.Tensor) -> Any:
         plain, runners = ctx.setting = setting
+        ctx.set_materialize_grads(False)
         outputs = runners["forward"](list(inputs))
         # A saved view would hold on to its base's history, and so to this node.
         ctx.save_for_backward(*[t.detach() if is_tensor_view(t) else t for t in outputs[plain.returned :]])
@@ -61,7 +62,7 @@ class PlainFunction(torch.autograd.Function):
         return tuple(outputs[: plain.returned])
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise ExplorerError(
                 "A compiled backward graph cannot be differentiated again (create_graph=True). "
@@ -72,8 +73,9 @@ class PlainFunction(torch.autograd.Function):
         ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
         for at, spec in plain.tangents:
             gradient = gradients[at]
-            is_as_traced = gradient.stride() == spec.stride and not (gradient.is_conj() or gradient.is_neg())
-            inputs.append(gradient if is_as_traced else spec.empty().copy_(gradient))
+            if gradient is not None and (gradient.stride() != spec.stride or gradient.is_conj() or gradient.is_neg()):
+                gradient = spec.empty().copy_(gradient)
+            inputs.append(gradient)
         return None, *runners["backward"](inputs)
 
 

@@ -15,7 +15,13 @@ from explorer.capture.overlaps import Merger
 from explorer.capture.plain import Plain, apply_plain
 from explorer.graph.ops import Graph, specs_of
 from explorer.torch_internals import Boxed, any_autocast, set_grad_enabled
-from explorer.torch_internals.autograd import copy_each, next_autograd_number, running_autograd_number, view_again
+from explorer.torch_internals.autograd import (
+    compiled_node,
+    copy_each,
+    next_autograd_number,
+    running_autograd_number,
+    view_again,
+)
 
 
 class Switch:
@@ -25,6 +31,7 @@ class Switch:
         self._calling = threading.local()
         # Backward runs later and on another thread, so it finds its plan by autograd's sequence number.
         self._backwards: deque[tuple[int, Boxed]] = deque(maxlen=256)
+        self.tangents: Mapping[int, int] = {}  # from backward's inputs to the outputs that they are the gradients of
 
     def select(self, runners: Mapping[str, Boxed]) -> None:
         self._calling.forward = runners["forward"]
@@ -35,7 +42,13 @@ class Switch:
     def forward(self, inputs: list[Any]) -> Sequence[Any]:
         return self._calling.forward(inputs)  # type: ignore[no-any-return]
 
+    def note_gradients(self, gradients: Sequence[Any]) -> None:
+        """A hook that runs just before `backward`, and sees which are None before zeros take their places."""
+        self._calling.unused = [at for at, output in self.tangents.items() if gradients[output] is None]
+
     def backward(self, inputs: list[Any]) -> Sequence[Any]:
+        for at in vars(self._calling).pop("unused", ()):
+            inputs[at] = None
         number = running_autograd_number()
         earlier = (run for first, run in reversed(self._backwards) if first <= number)
         return next(earlier, self._backwards[0][1])(inputs)
@@ -92,6 +105,7 @@ class Runtime:
     finish: Finish | None
     leaves_grad: bool | None  # the grad mode that the program leaves behind, if it changes it
     unread: tuple[int, ...]  # inputs that need a gradient and play no part. Backward must not enter their history
+    untracked_writes: tuple[int, ...] | None  # if it was traced without backward, the inputs that it writes to
     _runtime: Callable[..., Sequence[torch.Tensor]]
     _switch: Switch
 
@@ -123,4 +137,8 @@ class Runtime:
             if self.write_back:
                 return self.write_back.run(tensors, runners["forward"])
         self._switch.select(runners)
-        return self._runtime(*tensors)
+        since = next_autograd_number()
+        outputs = self._runtime(*tensors)
+        if len(runners) > 1 and (node := compiled_node((*tensors, *outputs), since)):
+            node.register_prehook(self._switch.note_gradients)
+        return outputs

@@ -8,7 +8,7 @@ import functools
 import operator
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
@@ -18,6 +18,7 @@ from torch import nn
 from explorer.capture.aot import AotTrace
 from explorer.capture.call import Call, callable_name, name_and_place, start_of
 from explorer.capture.holders import Owner
+from explorer.capture.no_backward import History, HistoryTrace
 from explorer.capture.on_card import OnCard
 from explorer.capture.outputs import Outputs, Result
 from explorer.capture.refusals import NotOneGraph, Refusal, failure
@@ -41,6 +42,7 @@ class Capture:
     inputs: int  # how many of a call's tensors it takes. The rest were found while tracing, and no op uses them
     strays: list[torch.Tensor]
     runtime: Runtime
+    _history: list[History] = field(default_factory=list)  # from its first call with gradients on and no backward
 
     @property
     def has_effects(self) -> bool:
@@ -51,7 +53,13 @@ class Capture:
         return not self.strays and self.inputs == len(call.tensors) and self.outputs.is_within(call.state)
 
     def run(self, call: Call, runners: Mapping[str, Boxed]) -> Any:
-        return self.outputs.deliver(call.state, self.runtime.run(call.tensors[: self.inputs] + self.strays, runners))
+        tensors, written = call.tensors[: self.inputs] + self.strays, self.runtime.untracked_writes
+        if written is None or not torch.is_grad_enabled():
+            return self.outputs.deliver(call.state, self.runtime.run(tensors, runners))
+        if not self._history:
+            self._history.append(History.of(tensors, written, lambda: _settled(call, HistoryTrace, True, None).aot))
+        results = self.runtime.run(list(tensors), runners)
+        return self.outputs.deliver(call.state, self._history[0].attach(call.fn, tensors, results))
 
 
 def trace(call: Call, *, backward: bool, recompute: bool = True, card: Card | None = None) -> tuple[Capture, Call]:

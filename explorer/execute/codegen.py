@@ -24,6 +24,7 @@ from explorer.execute.view_chains import ViewChain
 from explorer.graph.copies import is_wide_copy
 from explorer.graph.ops import is_view, kind_name, producer, specs_of
 from explorer.graph.recipe import Ref
+from explorer.graph.spec import TensorSpec
 from explorer.primitives.checks import Check, checks_to_run
 from explorer.primitives.definition import Code
 from explorer.primitives.graph import PrimitiveGraph
@@ -51,19 +52,21 @@ def graph_function(
     constants: Container[fx.Node] = (),
     wrap_op: WrapOp | None = None,
 ) -> Boxed:
-    """`runs[i](*inputs)` computes the outputs of `pieces[i]`."""
+    """`runs[i](*inputs)` computes the outputs of `pieces[i]`. The function is not given the inputs that are absent."""
     writer, graph = _GraphWriter(primitives, constants, wrap_op), primitives.graph
     for piece, run in zip(pieces, runs, strict=True):
         if piece.outputs:
             writer.call_partition(piece, run)
-    inputs = [primitives.value[node] for node in graph.inputs]
+    inputs = [primitives.value[node] for node in graph.inputs if node not in primitives.absent]
+    for number in sorted(primitives.zeros):
+        writer.make_zeros(number)
     fused = {number for piece in pieces for number in piece.members if number not in piece.peeled}
-    writer.run_eagerly(set(range(len(primitives.nodes))).difference(fused, inputs), inputs)
+    writer.run_eagerly(set(range(len(primitives.nodes))).difference(fused, inputs, primitives.skipped), inputs)
     for check in checks_to_run(primitives, fused):
         writer.call_check(check)
-    returned = [primitives.value[node] for node in graph.nodes[-1].all_input_nodes]
+    returned = [primitives.value[node] for node in graph.nodes[-1].all_input_nodes if node not in primitives.absent]
     head = ["def run(inputs):", f"    {_names(inputs)} = inputs", "    inputs.clear()"]
-    outputs = list(map(writer.expression, graph.outputs))
+    outputs = [writer.expression(None if node in primitives.absent else node) for node in graph.outputs]
     for at in copied_when_saved(graph.module.graph):
         outputs[at] = writer.keep_copy(primitives.value[graph.outputs[at]], returned)
     return writer.function(head, f"[{', '.join(outputs)}]", inputs, returned)
@@ -75,6 +78,10 @@ def eager_function(primitives: PrimitiveGraph, piece: Piece) -> Callable[..., Se
     writer.run_eagerly(set(piece.computed), piece.inputs)
     head = [f"def run({', '.join(map(_name, piece.inputs))}):"]
     return writer.function(head, _names(piece.outputs), piece.inputs, piece.outputs)
+
+
+def _zeros(spec: TensorSpec) -> torch.Tensor:
+    return torch.zeros(max(spec.span, 0), dtype=spec.dtype, device=spec.device).as_strided(spec.shape, spec.stride)
 
 
 def _name(number: int) -> Code:
@@ -102,6 +109,12 @@ class _Writer:
     def call_partition(self, piece: Piece, run: Callable[..., Any]) -> None:
         text = f"{_names(piece.outputs)} = {self._constant(run)}({', '.join(map(_name, piece.inputs))})"
         self._lines.append(_Line(text, piece.inputs, piece.outputs, piece.computed[0]))
+
+    def make_zeros(self, number: int) -> None:
+        """They are made just before their first reader."""
+        node = self._primitives.nodes[number]
+        text = f"{_name(number)} = {self._constant(_zeros)}({self._constant(node.spec)})"
+        self._lines.append(_Line(text, (), (number,), min(node.users) - 1))
 
     def call_check(self, check: Check) -> None:
         """It runs as soon as its value is there, so before the kernel if it can, and before any write to an input."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from explorer.capture.call import Call, callable_name, checked_callable
 from explorer.errors import ExplorerError, warn
+from explorer.execute.backward import Backward
 from explorer.execute.codegen import WrapOp, graph_function
 from explorer.execute.compiled_partition import CompiledPartition, Setting
 from explorer.execute.cuda_graph import Replayer
@@ -18,9 +20,10 @@ from explorer.execute.host_constants import check_recordable, host_constants
 from explorer.execute.kernel import Options
 from explorer.execute.nvfuser.native.bridge import why_unused
 from explorer.execute.precompile import build_ahead
-from explorer.graph.ops import dtypes_of
+from explorer.graph.ops import Graph, dtypes_of
 from explorer.partition.grouping import Grouping
 from explorer.partition.partitioner import carried_to
+from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.lowered import Lowered, Subject, lower
 from explorer.progress import Progress
 from explorer.torch_internals import Boxed, is_transformed, is_under_tracer
@@ -167,21 +170,18 @@ class Fused:
             self._warned,
         )
         runners: dict[str, Boxed] = {}
-        replayer = None
         grouping = self._grouping
         if not {p.graph for p in grouping.graphs.values()}.issuperset(lowered.graphs.values()):
             grouping = carried_to(lowered, grouping.rules, grouping.content)
+        make_runner = partial(_runner, grouping.graphs[lowered.name].graph, self._options, self._wrap, self._wrap_op)
         for grouped in map(grouping.graphs.__getitem__, lowered.graphs):
-            name = "backward" if grouped.graph.is_backward else "forward"
             own = [CompiledPartition(grouped, number, setting) for number in range(len(grouped.partitions))]
-            runs = [self._wrap(partition, partition) if self._wrap else partition for partition in own]
-            constants = host_constants(grouped.graph, grouping.graphs[grouped.graph.forward_name].graph)
-            pieces = [partition.piece for partition in own]
-            runners[name] = graph_function(grouped.primitives, pieces, runs, constants, self._wrap_op)
-            if self._options.cuda_graph:
-                check_on_cuda(grouped.graph.device)
-                check_recordable(grouped.graph, constants)
-                runners[name] = replayer = Replayer(runners[name], device, forward=replayer)
+            if grouped.graph.is_backward:
+                runners["backward"] = Backward(
+                    grouped, own, partitions, setting, partial(make_runner, runners["forward"])
+                )
+            else:
+                runners["forward"] = make_runner(None, grouped.primitives, own)
             partitions += own
         version = _Version(backward, lowered, setting, partitions, runners)
         self._settle(version)
@@ -195,6 +195,25 @@ class Fused:
         version.is_plain = (
             statuses <= {"eager", "fallback"} and is_only and not (is_watched or self._options.cuda_graph)
         )
+
+
+def _runner(
+    forward: Graph,
+    options: Options,
+    wrap: Wrap | None,
+    wrap_op: WrapOp | None,
+    forward_runner: Any,
+    primitives: PrimitiveGraph,
+    partitions: list[CompiledPartition],
+) -> Boxed:
+    runs = [wrap(partition, partition) if wrap else partition for partition in partitions]
+    constants = host_constants(primitives.graph, forward)
+    run = graph_function(primitives, [partition.piece for partition in partitions], runs, constants, wrap_op)
+    if not options.cuda_graph:
+        return run
+    check_on_cuda(primitives.graph.device)
+    check_recordable(primitives.graph, constants)
+    return Replayer(run, forward.device, forward=forward_runner)
 
 
 def bridge_line(compiled: Any) -> str | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from torch import fx
 
@@ -50,6 +51,10 @@ class PrimitiveGraph:
         self.members: dict[fx.Node, Sequence[int]] = {}
         self.value: dict[fx.Node, int] = {}  # the node that holds an aten value
         self.results: dict[fx.Node, dict[int | None, int]] = {}  # for a lowered op: node by position
+        # In a `part`: the nodes that do not run, those of them that are read as zeros, and the values that are None.
+        self.skipped: Collection[int] = ()
+        self.zeros: Collection[int] = ()
+        self.absent: Collection[fx.Node] = ()
         for op in graph.nodes:
             first = len(self.nodes)
             if op.op == "output":
@@ -63,6 +68,21 @@ class PrimitiveGraph:
                 self.value[op] = first
                 self._add(Node(op, None, tuple(self.value[arg] for arg in op.all_input_nodes), is_result=True))
             self.members[op] = range(first, len(self.nodes))
+
+    def part(
+        self, kept: Collection[fx.Node], zeros: Collection[fx.Node], absent: Collection[fx.Node]
+    ) -> PrimitiveGraph:
+        """This graph with the same numbers, of which only the `kept` ops run."""
+        part = copy.copy(self)
+        part.skipped = {number for op, numbers in self.members.items() if op not in kept for number in numbers}
+        part.zeros, part.absent = {self.value[node] for node in zeros}, absent
+        part.results = {op: results for op, results in self.results.items() if op in kept}
+        returned = {self.value[node] for node in self.graph.nodes[-1].all_input_nodes if node not in absent}
+        part.nodes = [
+            replace(node, users=[user for user in node.users if user not in part.skipped], is_returned=at in returned)
+            for at, node in enumerate(self.nodes)
+        ]
+        return part
 
     def _add_primitives(self, op: fx.Node, verdict: Verdict) -> None:
         recipe = verdict.recipe

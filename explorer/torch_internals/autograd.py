@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -14,7 +14,7 @@ import torch._functorch.config
 from torch import fx, nn
 from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._functorch._aot_autograd import functional_utils, graph_compile
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTOutput, InputMutationAOTOutput, TangentAOTInput
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition, has_recomputable_ops, min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import (
@@ -172,6 +172,30 @@ def input_position(placeholder: fx.Node) -> int | None:
 def output_position(tangent: fx.Node) -> int | None:
     """Which output a placeholder of the backward graph is the gradient of."""
     return getattr(getattr(tangent.meta.get("desc"), "output", None), "idx", None)
+
+
+def tangent_places(forward: fx.Graph, backward: fx.Graph) -> dict[int, int]:
+    """For each gradient among backward's inputs, which output of AOT Autograd's own function it belongs to."""
+    outputs = [desc for desc in forward.output_node().meta["desc"] if not isinstance(desc, ForwardTokenAOTOutput)]
+    inputs = (node.meta.get("desc") for node in backward.find_nodes(op="placeholder"))
+    return {at: outputs.index(desc.output) for at, desc in enumerate(inputs) if isinstance(desc, TangentAOTInput)}
+
+
+def formula_of(node: fx.Node) -> int | None:
+    """The autograd node whose backward an op is part of. None between those, where gradients add up and hooks run."""
+    return None if node.meta.get("is_gradient_acc") else node.meta.get("seq_nr")
+
+
+def compiled_node(tensors: Iterable[Any], since: int) -> Any:
+    """AOT Autograd's node in these tensors' histories, among those from the sequence number `since` on. Or None."""
+    waiting = [tensor.grad_fn for tensor in tensors if isinstance(tensor, torch.Tensor)]
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node._sequence_nr() >= since:
+            if node.name() == "CompiledFunctionBackward":
+                return node
+            waiting += (earlier for earlier, _ in node.next_functions)
+    return None
 
 
 def written_inputs(forward: fx.Graph) -> list[int]:

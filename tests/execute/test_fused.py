@@ -136,7 +136,8 @@ def test_each_plan_runs_its_own_backward():
 
 def test_gradients_follow_the_capture_and_the_grad_mode():
     x = torch.randn(4, requires_grad=True)
-    assert not compiled(scaled, x)(x).requires_grad
+    with pytest.raises(explorer.ExplorerError, match="backward=True"):
+        compiled(scaled, x)(x).sum().backward()
     fused = compiled(scaled, x, backward=True)
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():

@@ -13,7 +13,7 @@ from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.memory import regions_of
 
 ASSERTIONS = "\n\n".join(
-    ["assert_async = torch._assert_async\n", *map(inspect.getsource, (assert_index, assert_between))]
+    ["assert_async = torch._assert_async\n", inspect.getsource(assert_index), inspect.getsource(assert_between)]
 )
 
 

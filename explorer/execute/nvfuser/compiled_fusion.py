@@ -11,10 +11,12 @@ import torch
 from explorer.execute.layout import VECTOR_BYTES, dimension_order
 from explorer.execute.nvfuser.fusion import Fusion
 from explorer.execute.nvfuser.native.bridge import Bridge, bridge, options_lock
+from explorer.execute.nvfuser.safety.gate import Gate
 from explorer.execute.nvfuser.source import definition_source
 from explorer.graph.spec import TensorSpec
 
-StandIn = Callable[[TensorSpec, int], torch.Tensor]  # gives a tensor of this spec, at this offset in its memory
+StandIns = Callable[[Sequence[tuple[TensorSpec, int]]], list[torch.Tensor]]  # tensors of these specs and offsets
+_OWN_THREADS = ["parallel_compile"]  # the gate hears only what nvFuser does on the calling thread
 
 
 def definition(fusion: Fusion) -> Any:
@@ -44,19 +46,26 @@ class CompiledFusion:
         largest = max(spec.numel for spec in specs)
         inner = {dimension_order(spec)[-1] - len(spec.shape) for spec in specs if spec.numel == largest and spec.shape}
         self._may_transpose = len(inner) > 1 and not fusion.allocates
+        self._gate = Gate(len(fusion.reads))
 
-    def compile_through(self, opened: Bridge, stand_in: StandIn) -> None:
-        inputs = [stand_in(spec, 0 if self._may_transpose else offset) for spec, offset in self._fusion.operands]
-        opened.run(self._cache, inputs, self._device)
+    def compile_through(self, opened: Bridge, stand_ins: StandIns) -> None:
+        inputs = stand_ins([(spec, 0 if self._may_transpose else offset) for spec, offset in self._fusion.operands])
+        with self._gate.guarding(inputs):
+            opened.run(self._cache, inputs, self._device)
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if self._may_transpose:  # nvFuser's transpose scheduler loads whole vectors whatever the address
-            inputs = list(map(_aligned, inputs))
-        with options_lock:
-            return self._cache.execute(inputs, device=self._device.index, _enable_options=self._flags)  # type: ignore
+        inputs = self._operands(inputs)
+        with options_lock, self._gate.guarding(inputs):
+            return self._cache.execute(  # type: ignore[no-any-return]
+                inputs, device=self._device.index, _enable_options=self._flags, _disable_options=_OWN_THREADS
+            )
 
     def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:
-        return self._cache.get_cuda_kernel(inputs, device=self._device.index)  # type: ignore[no-any-return]
+        return self._gate.cuda_source(self._operands(inputs))
+
+    def _operands(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        # nvFuser's transpose scheduler loads whole vectors whatever the address.
+        return list(map(_aligned, inputs)) if self._may_transpose else inputs
 
 
 class Scheduled:
@@ -71,23 +80,28 @@ class Scheduled:
         self._launching, self._compiling = launching, compiling
         self._kernel = nvfuser_direct.KernelExecutor()
         self.is_bridged = fast_math and bridge() is not None  # its bindings have no way to set that option
+        self._gate = Gate(len(fusion.reads))
 
-    def compile_through(self, opened: Bridge, stand_in: StandIn) -> None:
-        inputs = [stand_in(spec, 0) for spec, _ in self._fusion.operands]
-        opened.compile((self._kernel, self._fd.fusion, self._launching, self._compiling), self._scheduler, inputs)
+    def compile_through(self, opened: Bridge, stand_ins: StandIns) -> None:
+        inputs = stand_ins([(spec, 0) for spec, _ in self._fusion.operands])
+        with self._gate.compiling():
+            opened.compile((self._kernel, self._fd.fusion, self._launching, self._compiling), self._scheduler, inputs)
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        reads = len(self._fusion.reads)
-        inputs = [*map(_aligned, inputs[:reads]), *inputs[reads:]]
+        inputs = self._operands(inputs)
         if not self._kernel.is_compiled():
-            with self._options():
+            with self._options(), self._gate.compiling():
                 self._kernel.compile(self._fd.fusion, inputs, self._launching, self._compiling, self._scheduler)
-        outputs = self._kernel.run(inputs, self._launching, self._compiling)
+        with self._gate.guarding(inputs):
+            outputs = self._kernel.run(inputs, self._launching, self._compiling)
         return [output for output, window in zip(outputs, self._fusion.writes, strict=True) if not window.spec]
 
     def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:
-        with self._options():
-            return self._fd.fusion.print_kernel(self._compiling)  # type: ignore[no-any-return]
+        return self._gate.cuda_source(self._operands(inputs))
+
+    def _operands(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        reads = len(self._fusion.reads)
+        return [*map(_aligned, inputs[:reads]), *inputs[reads:]]
 
     def _options(self) -> AbstractContextManager[Any]:
         return built.opened(self._fast_math) if self.is_bridged and (built := bridge()) else options_lock

@@ -16,6 +16,8 @@ from explorer.execute.kernel import Built, Kernel, Options
 from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, Scheduled
 from explorer.execute.nvfuser.executor import first_that_compiles
 from explorer.execute.nvfuser.native.bridge import Bridge, bridge
+from explorer.execute.nvfuser.native.hooks import hooks
+from explorer.execute.nvfuser.safety.gate import WIDEST_VECTOR_BYTES
 from explorer.execute.tuning import random_state_kept
 from explorer.graph.recipe import Recipe
 from explorer.graph.spec import TensorSpec
@@ -30,6 +32,7 @@ def build_together(recipes: Sequence[Recipe], options: Options, done: Callable[[
     threads = min(len(recipes), len(os.sched_getaffinity(0)), MAX_THREADS)
     if threads < 2 or not (built := bridge()):
         return
+    hooks()  # made here, since that calls nvFuser's bindings, which the threads must not
     build = functools.partial(_build, options, built, _Scratch(device), torch.cuda.current_stream(device))
     futures: dict[Future[Built], Recipe] = {}
 
@@ -55,7 +58,7 @@ def build_together(recipes: Sequence[Recipe], options: Options, done: Callable[[
 def _build(options: Options, opened: Bridge, scratch: _Scratch, stream: torch.cuda.Stream, recipe: Recipe) -> Built:
     def attempt(kernel: Kernel, compiled: Sequence[CompiledFusion | Scheduled]) -> None:
         for each in compiled:
-            each.compile_through(opened, scratch.view)
+            each.compile_through(opened, scratch.views)
 
     start = time.perf_counter()
     torch.cuda.set_device(recipe.device)
@@ -65,14 +68,22 @@ def _build(options: Options, opened: Bridge, scratch: _Scratch, stream: torch.cu
 
 
 class _Scratch:
-    """nvFuser compiles only in order to run. All operands share one block of memory, whose values do not matter."""
+    """nvFuser compiles only in order to run. All fusions share one block of memory, whose values do not matter."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._storage = torch.UntypedStorage(0, device=device)
 
-    def view(self, spec: TensorSpec, offset: int) -> torch.Tensor:
-        storage, needed = self._storage, (offset + spec.span) * spec.dtype.itemsize
+    def views(self, operands: Sequence[tuple[TensorSpec, int]]) -> list[torch.Tensor]:
+        """A tensor for each spec and offset. They lie apart, so that the gate can tell whose each address is."""
+        starts, needed = [], 0
+        for spec, offset in operands:
+            starts.append(needed // spec.dtype.itemsize + offset)
+            needed += -(-(offset + spec.span) * spec.dtype.itemsize // WIDEST_VECTOR_BYTES) * WIDEST_VECTOR_BYTES
+        storage = self._storage
         if storage.nbytes() < needed:
             storage = self._storage = torch.UntypedStorage(needed, device=self._device)
-        return torch.empty(0, dtype=spec.dtype, device=self._device).set_(storage, offset, spec.shape, spec.stride)
+        return [
+            torch.empty(0, dtype=spec.dtype, device=self._device).set_(storage, start, spec.shape, spec.stride)
+            for (spec, _), start in zip(operands, starts, strict=True)
+        ]

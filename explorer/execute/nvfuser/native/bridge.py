@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from explorer.execute.nvfuser.native.image import nvfuser_library
 from explorer.torch_internals import nvfuser_version, tensor_address
 
 KNOWN_BUILD = "0.2.36+git7e04d26"
@@ -113,12 +114,9 @@ def is_native_off() -> bool:
 @functools.cache
 def _loaded() -> Bridge | str:
     """Or why it cannot be used."""
-    import nvfuser_common
-
     if (version := nvfuser_version()) != KNOWN_BUILD:
         return f"it fits nvFuser {KNOWN_BUILD}, and this is {version}"
-    nvfuser = Path(nvfuser_common.__file__).with_name("lib") / "libnvfuser_codegen.so"
-    sources = [str(Path(__file__).with_suffix(".cpp")), str(nvfuser)]
+    sources = [str(Path(__file__).with_suffix(".cpp")), str(nvfuser_library())]
     with tempfile.TemporaryDirectory(prefix="explorer-") as directory:
         compiler, library = os.environ.get("CXX", "g++"), f"{directory}/bridge.so"
         try:

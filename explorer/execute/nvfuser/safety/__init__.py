@@ -1,0 +1,5 @@
+"""Shows that a kernel stays within its tensors, and moves only aligned vectors, before it is launched.
+
+`gate.py` holds each new launch back. `memory.py` says what its arguments own, `accesses.py` reads from its CUDA source
+where it loads and stores, and `proof.py` holds the one against the other, with the arithmetic of `integers.py`.
+"""

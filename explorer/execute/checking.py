@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -11,11 +11,13 @@ from explorer.execute.layout import Run
 from explorer.execute.tuning import random_state_kept
 from explorer.graph.recipe import Recipe
 from explorer.graph.spec import TensorSpec
+from explorer.primitives.definition import HALVES
 from explorer.primitives.table import FLOATS, PRIMITIVES, run_in_torch
 
 MOST_ELEMENTS = 2**24  # beyond this, torch's run would need too much memory
 _FEWEST_ELEMENTS = 8
 _FAR = 0.05  # of an element and of its neighbours. This looks for misplaced values, and not for rounding
+_NOISE_MARGIN = 8
 
 
 def check_values(recipe: Recipe, inputs: list[torch.Tensor], run: Run) -> None:
@@ -28,8 +30,7 @@ def check_values(recipe: Recipe, inputs: list[torch.Tensor], run: Run) -> None:
     with random_state_kept(recipe.device):
         inputs = [_drawn(TensorSpec.of(each)) if each.dtype in FLOATS and each.numel() else each for each in inputs]
     for at, (got, expected) in enumerate(zip(run(inputs), run_in_torch(recipe, *inputs), strict=True)):
-        # A result that is mere rounding error differs from itself in float64 too.
-        if _share_far(got, expected) > _FAR and _share_far(expected, _in_float64(recipe, inputs)[at]) < _FAR / 10:
+        if _share_far(got, expected) > _FAR and _share_far(got, expected, _noise(recipe, inputs, at, expected)) > _FAR:
             raise RuntimeError(f"its kernel gave other values than torch does for output {at}")
 
 
@@ -38,16 +39,27 @@ def _drawn(spec: TensorSpec) -> torch.Tensor:
     return flat.uniform_(0.5, 1.5).as_strided(spec.shape, spec.stride)
 
 
-def _share_far(got: torch.Tensor, expected: torch.Tensor) -> float:
+def _share_far(got: torch.Tensor, expected: torch.Tensor, noise: float = 0.0) -> float:
     if expected.dtype not in FLOATS or expected.numel() < _FEWEST_ELEMENTS:
         return 0.0
     got, expected = (each.float().nan_to_num(0, 0, 0) for each in (got, expected))
-    return ((got - expected).abs() > _FAR * (expected.abs() + expected.abs().mean())).float().mean().item()
+    allowed = _FAR * (expected.abs() + expected.abs().mean()) + _NOISE_MARGIN * noise
+    return ((got - expected).abs() > allowed).float().mean().item()
 
 
-def _in_float64(recipe: Recipe, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    def wide(spec: TensorSpec) -> TensorSpec:
-        return spec.changed(dtype=torch.float64) if spec.dtype in FLOATS else spec
+def _noise(recipe: Recipe, inputs: list[torch.Tensor], at: int, expected: torch.Tensor) -> float:
+    """How far output number `at` typically moves when every step rounds another way.
 
-    widened = replace(recipe, steps=tuple(replace(step, spec=wide(step.spec)) for step in recipe.steps))
-    return run_in_torch(widened, *(each.double() if each.dtype in FLOATS else each for each in inputs))
+    A result that cancels, such as the variance of equal values, is nothing but rounding error, and may differ so far.
+    """
+
+    def jittered(value: Any) -> Any:
+        if not torch.is_tensor(value) or value.dtype not in FLOATS - HALVES:
+            return value
+        return value * (1 + torch.finfo(value.dtype).eps * value.new_empty(value.shape).normal_())
+
+    values: list[Any] = list(inputs)
+    with random_state_kept(recipe.device):
+        for step in recipe.steps:
+            values.append(jittered(PRIMITIVES[step.primitive].in_torch(step.spec, *step.bind(values))))
+    return (values[recipe.outputs[at]].double() - expected).nan_to_num(0, 0, 0).square().mean().sqrt().item()

@@ -20,7 +20,7 @@ from explorer.execute.extract import Piece
 from explorer.execute.host_constants import is_uploaded, on_device, upload_once
 from explorer.execute.layout import conform, snapshot, wide_clone
 from explorer.execute.value_checks import checker
-from explorer.execute.view_chains import ViewChain
+from explorer.execute.view_chains import ViewChain, entry_for_any_strides
 from explorer.graph.copies import is_wide_copy
 from explorer.graph.ops import is_view, kind_name, producer, specs_of
 from explorer.graph.recipe import Ref
@@ -220,7 +220,7 @@ class _Writer:
         self._lines.append(_Line(text, operands, tuple(results.values()), first, overwrites, is_view(producer(op))))
 
     def _entry(self, op: fx.Node) -> Callable[..., Any]:
-        return fastest_entry(op.target)  # type: ignore[no-any-return]
+        return entry_for_any_strides(op)
 
     def _call_primitive(self, number: int) -> None:
         node = self._primitives.nodes[number]

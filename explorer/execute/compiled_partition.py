@@ -16,8 +16,8 @@ from explorer.execute.checking import check_values
 from explorer.execute.codegen import eager_function
 from explorer.execute.extract import extract
 from explorer.execute.host_constants import on_device
-from explorer.execute.kernel import Built, Executor, Kernel, NativeExecutor, Options
-from explorer.execute.layout import Run, conforming
+from explorer.execute.kernel import COMPILE_ERRORS, Built, Executor, Kernel, NativeExecutor, Options
+from explorer.execute.layout import Run, conform, conforming
 from explorer.execute.repro import repro_script
 from explorer.execute.tuning import Contest, is_slow, random_state_kept
 from explorer.partition.grouping import GroupedGraph
@@ -107,13 +107,13 @@ class CompiledPartition:
         if self.status == "waiting":
             self._prepare(inputs)
         if self._run is None:
-            return self.eager(*inputs)
+            return self._run_eagerly(inputs)
         try:
             return self._run(inputs)
         except torch.OutOfMemoryError:
             raise  # no fault of the kernel's, and eager needs more memory still
         except Exception as error:
-            outputs = self.eager(*inputs)  # if this fails too, the error is the program's own
+            outputs = self._run_eagerly(inputs)  # if this fails too, the error is the program's own
             self._outcome.error = _described(error)
             self._fall_back()
             return outputs
@@ -121,6 +121,10 @@ class CompiledPartition:
     def __repr__(self) -> str:
         detail = self.tuning or (self.error and _headline(self.error))
         return f"<{self.graph} P{self.id}, {len(self.ops)} ops: {self.status}{f'. {detail}' if detail else ''}>"
+
+    def _run_eagerly(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """Its outputs have the traced strides, as a kernel's do, which an eager op's need not."""
+        return list(map(conform, self.eager(*inputs), self._recipe.output_specs))
 
     def _prepare(self, inputs: Sequence[torch.Tensor]) -> None:
         device = self._primitives.graph.device
@@ -144,10 +148,7 @@ class CompiledPartition:
         recipe, outcome, start = self._recipe, _Outcome(), time.perf_counter()
         ahead = self._setting.built_ahead.pop(recipe.key, None)
 
-        native = executor if isinstance(executor, NativeExecutor) else None
-
-        def eager(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-            return self.eager(*tensors)
+        native, eager = executor if isinstance(executor, NativeExecutor) else None, self._run_eagerly
 
         def ready(kernel: Kernel) -> Kernel:
             with random_state_kept(recipe.device):
@@ -155,12 +156,13 @@ class CompiledPartition:
             return native.quickened(kernel, inputs, recipe.device) if native else kernel
 
         try:
-            with contextlib.suppress(RuntimeError):  # real inputs can be less aligned than it was built for
-                outcome.kernel = ready(ahead.kernel) if ahead else None
+            if ahead:
+                # It was built without its real inputs. If it fails on them, `build` tries the other arrangements.
+                with contextlib.suppress(*COMPILE_ERRORS):
+                    check_values(recipe, list(inputs), ahead.kernel.run)
+                    outcome.kernel = ready(ahead.kernel)
             with random_state_kept(recipe.device):
                 outcome.kernel = outcome.kernel or ready(executor.build(recipe, inputs, options))
-            if native:
-                check_values(recipe, list(inputs), outcome.kernel.run)
             rescue = native and not options.tune and is_slow(recipe, inputs, outcome.kernel, eager) and native.rescue
             if options.tune or rescue:
                 contest = Contest(recipe, inputs, outcome.kernel, ready, is_rescue=bool(rescue))

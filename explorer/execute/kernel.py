@@ -13,6 +13,7 @@ from explorer.execute.layout import Run
 from explorer.graph.recipe import Recipe
 
 EXECUTORS = ("auto", "nvfuser", "inductor", "aten")
+COMPILE_ERRORS = (RuntimeError, IndexError, ValueError)  # what the exceptions of a compiler's C++ arrive as
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ _ONLY_RESTRIDE = frozenset(
     f"aten.{name}"
     for name in "view _unsafe_view t transpose permute expand unsqueeze squeeze select slice".split()  # noqa: SIM905
 )
+_TRACED_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _LONGEST = 16
 
 
@@ -65,6 +66,21 @@ class ViewChain:
         return f"{at_once} if {base}.stride() == {self.base_spec.stride} else {constant(one_by_one)}({base})"
 
 
+def entry_for_any_strides(op: fx.Node) -> Callable[..., Any]:
+    """The op's call. A reshape that was traced as a view copies where its operand's real strides allow no view."""
+    entry: Callable[..., Any] = fastest_entry(op.target)
+    if op.target not in _TRACED_RESHAPES:
+        return entry
+
+    def reshape(tensor: torch.Tensor, *settings: Any, **named: Any) -> Any:
+        try:
+            return entry(tensor, *settings, **named)
+        except RuntimeError:
+            return entry(tensor.contiguous(), *settings, **named)
+
+    return reshape
+
+
 def _applied(op: fx.Node) -> Callable[[torch.Tensor], torch.Tensor]:
-    view, settings, named = fastest_entry(op.target), op.args[1:], op.kwargs
+    view, settings, named = entry_for_any_strides(op), op.args[1:], op.kwargs
     return lambda tensor: view(tensor, *settings, **named)

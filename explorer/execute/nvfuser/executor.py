@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from explorer.execute.algebra import simplified
-from explorer.execute.kernel import Kernel, Options, Trial
+from explorer.execute.checking import check_values
+from explorer.execute.kernel import COMPILE_ERRORS, Kernel, Options, Trial
 from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, Scheduled
 from explorer.execute.nvfuser.fusion import Fusion
-from explorer.execute.nvfuser.rewrites.arrangements import arrangements, is_large, last_resort
+from explorer.execute.nvfuser.rewrites.arrangements import arrangements, is_large, last_resorts
 from explorer.execute.nvfuser.schedules.candidates import Variation, known_to_win, variations
 from explorer.execute.nvfuser.source import Arrangement
 from explorer.execute.tuning import MIN_GAIN
@@ -25,7 +26,11 @@ _Compiled = Sequence[CompiledFusion | Scheduled]
 
 
 def build(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options) -> Kernel:
-    return first_that_compiles(recipe, options, lambda kernel, compiled: kernel.run(inputs))
+    def attempt(kernel: Kernel, compiled: _Compiled) -> None:
+        kernel.run(inputs)
+        check_values(recipe, list(inputs), kernel.run)
+
+    return first_that_compiles(recipe, options, attempt)
 
 
 def first_that_compiles(recipe: Recipe, options: Options, attempt: Callable[[Kernel, _Compiled], object]) -> Kernel:
@@ -38,14 +43,14 @@ def first_that_compiles(recipe: Recipe, options: Options, attempt: Callable[[Ker
             return kernel
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:
+        except COMPILE_ERRORS as error:
             errors.append(error)
     raise errors[0]
 
 
 def _defaults(recipe: Recipe, options: Options) -> Iterator[tuple[Arrangement, Callable[[], _Compiled]]]:
     """Each arrangement with our own schedules where they are known to win, and then with nvFuser's."""
-    for arrangement in chain(arrangements(recipe), map(last_resort, [recipe])):
+    for arrangement in chain(arrangements(recipe), last_resorts(recipe)):
         has_ours = any(known_to_win(fusion, options.fast_math) for fusion in arrangement.fusions)
         for ours in dict.fromkeys((has_ours, False)):
             yield arrangement, partial(_compiled, arrangement, options, ours=ours)

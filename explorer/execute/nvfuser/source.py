@@ -60,6 +60,8 @@ class Arrangement:
                     lines.append(f"{name} = {name}.as_strided({wanted.shape}, {wanted.stride})")
                 elif spec.shape != wanted.shape:
                     lines.append(f"{name} = {name}.reshape({wanted.shape})")
+                if not fusion.loops and window.source not in self.recipe.outputs:
+                    lines.append(f"{name} = {name}.contiguous()")  # nvFuser may return it expanded
         results = [
             Code(f"v{ref:d}" + f".to({spec.dtype})" * (spec.dtype in NARROW_INTEGERS))
             for ref, spec in zip(self.recipe.outputs, self.recipe.output_specs, strict=True)

@@ -11,6 +11,7 @@ from explorer.execute.nvfuser.loops.fusions import in_loops
 from explorer.execute.nvfuser.rewrites.cat import written_in_parts
 from explorer.execute.nvfuser.rewrites.passes import in_passes, rows_then_columns
 from explorer.execute.nvfuser.rewrites.picks import with_picks_as_lookups
+from explorer.execute.nvfuser.rewrites.pieces import in_pieces
 from explorer.execute.nvfuser.rewrites.reductions import (
     ON_CHIP_ELEMENTS,
     in_two_steps,
@@ -46,10 +47,13 @@ def arrangements(recipe: Recipe) -> Iterator[Arrangement]:
             yield arrangement
 
 
-def last_resort(recipe: Recipe) -> Arrangement:
-    """Copying the outputs makes nvFuser cut elsewhere, which can spare it an expanded value between two kernels."""
+def last_resorts(recipe: Recipe) -> Iterator[Arrangement]:
+    """Slower ways to run a simplified recipe, for when none of its `arrangements` compiles and is safe."""
     recipe = with_safe_reductions(recipe)
-    return Arrangement(recipe, [with_outputs_copied(Fusion.whole(recipe), recipe.outputs)], "outputs copied")
+    # Copying the outputs makes nvFuser cut elsewhere, which can spare it an expanded value between two kernels.
+    yield Arrangement(recipe, [with_outputs_copied(Fusion.whole(recipe), recipe.outputs)], "outputs copied")
+    for at_views, label in ((False, "small pieces"), (True, "small pieces, cut at every view")):
+        yield Arrangement(recipe, list(map(_plain, in_pieces(recipe, at_views=at_views))), label)
 
 
 def _candidates(recipe: Recipe) -> Iterator[Arrangement]:

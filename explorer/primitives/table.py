@@ -178,6 +178,12 @@ def _uniform(shape: Sequence[int], *, dtype: torch.dtype, device: torch.device) 
     return draw.clamp(max=1 - torch.finfo(dtype).eps / 2) if dtype in HALVES else draw
 
 
+def _iota(out: TensorSpec, start: int, step: int) -> torch.Tensor:
+    # Inductor would work out a start and a step in the kernel's index, which may be int32.
+    positions = torch.arange(out.numel, dtype=out.dtype, device=out.device)
+    return positions if (start, step) == (0, 1) else positions * step + start
+
+
 def _broadcast(out: TensorSpec, x: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
     sizes = dict(zip(dims, x.shape, strict=True))
     return x.view([sizes.get(dim, 1) for dim in range(len(out.shape))]).expand(out.shape)
@@ -325,9 +331,7 @@ _ROWS = [
     Primitive(
         "iota",
         NVFUSER,
-        lambda out, start, step: torch.arange(
-            start, start + step * out.numel, step, dtype=out.dtype, device=out.device
-        ),
+        _iota,
         lambda out, *walk: ops.iota(*map(operand, (out.numel, *walk)), dtype=data_type(out.dtype)),
         frozenset({torch.int32, torch.int64}),
     ),

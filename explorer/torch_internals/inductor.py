@@ -8,25 +8,25 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from explorer.torch_internals.dynamo import compile_lock
+
 
 def inductor_compile(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], options: dict[str, Any]) -> Any:
     import torch._inductor.config
-    from torch._inductor.codegen.cpp import CppKernel
+
+    from explorer.torch_internals.inductor_fixes import eager_values
 
     def compile_it() -> Any:
-        # In torch 2.10, the CPU backend skips every cast to half precision that is followed by one back.
-        casts_kept = mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None, create=True)
-        with torch._inductor.config.patch(options), casts_kept, torch.no_grad():  # type: ignore[attr-defined]
+        with torch._inductor.config.patch(options), eager_values(), torch.no_grad():  # type: ignore[attr-defined]
             tensors: list[Any] = [tensor.detach() for tensor in inputs]
             return torch._inductor.compile(make_fx(fn, tracing_mode="fake")(*tensors), tensors)
 
     # A partition compiles in the middle of an autograd call, whose thread-local modes break Inductor's tracing.
-    with ThreadPoolExecutor(1) as fresh:
+    with compile_lock, ThreadPoolExecutor(1) as fresh:
         return fresh.submit(compile_it).result()
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from explorer.execute.stream_capture import capturing, replay
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import Boxed, storage_users, version_of
 
@@ -78,12 +79,11 @@ class _Recording:
             given = [self._buffers.get(at, tensor) for at, tensor in enumerate(inputs)]
             versions = {at: version_of(buffer) for at, buffer in self._buffers.items()}
             self._graph = torch.cuda.CUDAGraph()
-            stream = torch.cuda.Stream(device)
-            with (
-                torch.cuda.device(device),
-                torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"),
-            ):
-                outputs = list(run(list(given)))
+            with torch.cuda.device(device):
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()  # a capture cannot use cached memory, or give any back
+                with torch.cuda.stream(torch.cuda.Stream()), capturing(self._graph, "thread_local"):
+                    outputs = list(run(list(given)))
         self._written = [(at, given[at]) for at, version in versions.items() if version_of(given[at]) != version]
         distinct = {id(output): output for output in outputs}
         self._order = list(map(list(distinct).index, map(id, outputs))) if len(distinct) < len(outputs) else None
@@ -100,7 +100,7 @@ class _Recording:
     def replay(self, inputs: list[Any]) -> list[Any]:
         for at, buffer in self._buffers.items():
             buffer.copy_(inputs[at] if buffer.shape == inputs[at].shape else _stored_part(inputs[at]))
-        self._graph.replay()
+        replay(self._graph)
         for at, buffer in self._written:
             inputs[at].copy_(buffer)
         outputs = [source(inputs) for source in self._sources]

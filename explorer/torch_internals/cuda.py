@@ -35,3 +35,9 @@ def allocations_traced() -> Iterator[list[tuple[int, int]]]:
             events.append((entry["addr"], entry["size"] if entry["action"] == "alloc" else 0))
             if entry["addr"] == marker.data_ptr():
                 events.clear()
+
+
+def stop_allocating_to(pool: tuple[int, int]) -> None:
+    """Ends what a capture began on the current device. Until then, the allocator would give no memory back."""
+    with contextlib.suppress(RuntimeError):  # later versions of torch have done it already
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)

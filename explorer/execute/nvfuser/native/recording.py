@@ -5,9 +5,8 @@ The call is captured in a CUDA graph, which runs nothing. The graph is only read
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ import torch
 
 from explorer.execute.layout import Run
 from explorer.execute.nvfuser.native.driver import Launch, Unsupported, Zeroing, is_device_address, work_in
+from explorer.execute.stream_capture import capturing
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals.cuda import allocations_traced
 
@@ -58,7 +58,7 @@ def recorded(run: Run, inputs: Sequence[torch.Tensor]) -> Recording:
     given = [Block(t.data_ptr(), _span_bytes(t), Place(at, 0)) for at, t in enumerate(inputs)]
     results: list[torch.Tensor] = []
     try:
-        with torch.cuda.stream(stream), _capturing(graph), allocations_traced() as events:
+        with torch.cuda.stream(stream), capturing(graph, "relaxed"), allocations_traced() as events:
             results.extend(run(inputs))
         # While the graph lives, since the random state that it points to goes with it.
         return placed(work_in(graph.raw_cuda_graph()), given, [tensor.data_ptr() for tensor in results], events)
@@ -115,16 +115,6 @@ def _step(work: Launch | Zeroing, live: Sequence[Block], unused: set[Block]) -> 
     elif others:
         raise Unsupported("it uses memory of nvFuser's own")
     return step
-
-
-@contextlib.contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-    """`torch.cuda.graph` would also wait for the GPU and collect garbage."""
-    graph.capture_begin(capture_error_mode="relaxed")
-    try:
-        yield
-    finally:
-        graph.capture_end()
 
 
 def _span_bytes(tensor: torch.Tensor) -> int:

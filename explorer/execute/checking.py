@@ -18,6 +18,7 @@ MOST_ELEMENTS = 2**24  # beyond this, torch's run would need too much memory
 _FEWEST_ELEMENTS = 8
 _FAR = 0.05  # of an element and of its neighbours. This looks for misplaced values, and not for rounding
 _NOISE_MARGIN = 8
+_ALIGNMENT = 64  # bytes, which every new tensor has
 
 
 def check_values(recipe: Recipe, inputs: list[torch.Tensor], run: Run) -> None:
@@ -28,15 +29,17 @@ def check_values(recipe: Recipe, inputs: list[torch.Tensor], run: Run) -> None:
         return
     recipe = simplified(recipe)
     with random_state_kept(recipe.device):
-        inputs = [_drawn(TensorSpec.of(each)) if each.dtype in FLOATS and each.numel() else each for each in inputs]
+        inputs = [_drawn(each) if each.dtype in FLOATS and each.numel() else each for each in inputs]
     for at, (got, expected) in enumerate(zip(run(inputs), run_in_torch(recipe, *inputs), strict=True)):
         if _share_far(got, expected) > _FAR and _share_far(got, expected, _noise(recipe, inputs, at, expected)) > _FAR:
             raise RuntimeError(f"its kernel gave other values than torch does for output {at}")
 
 
-def _drawn(spec: TensorSpec) -> torch.Tensor:
-    flat = torch.empty(spec.span, dtype=spec.dtype, device=spec.device)
-    return flat.uniform_(0.5, 1.5).as_strided(spec.shape, spec.stride)
+def _drawn(like: torch.Tensor) -> torch.Tensor:
+    """It is as far out of alignment as `like`, so that it gets the same kernel."""
+    spec, offset = TensorSpec.of(like), like.data_ptr() % _ALIGNMENT // like.itemsize
+    flat = torch.empty(offset + spec.span, dtype=spec.dtype, device=spec.device)
+    return flat.uniform_(0.5, 1.5).as_strided(spec.shape, spec.stride, offset)
 
 
 def _share_far(got: torch.Tensor, expected: torch.Tensor, noise: float = 0.0) -> float:

@@ -17,7 +17,7 @@ _ONLY_RESTRIDE = frozenset(
     f"aten.{name}"
     for name in "view _unsafe_view t transpose permute expand unsqueeze squeeze select slice".split()  # noqa: SIM905
 )
-_TRACED_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+_TRACED_RESHAPES = ("aten.view.default", "aten._unsafe_view.default")
 _LONGEST = 16
 
 
@@ -69,7 +69,7 @@ class ViewChain:
 def entry_for_any_strides(op: fx.Node) -> Callable[..., Any]:
     """The op's call. A reshape that was traced as a view copies where its operand's real strides allow no view."""
     entry: Callable[..., Any] = fastest_entry(op.target)
-    if op.target not in _TRACED_RESHAPES:
+    if str(op.target) not in _TRACED_RESHAPES:
         return entry
 
     def reshape(tensor: torch.Tensor, *settings: Any, **named: Any) -> Any:

@@ -1,5 +1,7 @@
 """Every way to arrange a partition for nvFuser gives eager's answer."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from comparing import backpropagate, compiled, relative_error
 from execute.programs import program
 
 import explorer
+from explorer.execute import compiled_partition
 from explorer.execute.algebra import simplified
 from explorer.execute.kernel import Executor, Kernel
 from explorer.execute.layout import conform
@@ -14,11 +17,12 @@ from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, definition
 from explorer.execute.nvfuser.executor import assembled
 from explorer.execute.nvfuser.rewrites import arrangements as arranging
 from explorer.execute.nvfuser.rewrites import reductions
+from explorer.execute.nvfuser.schedules.nests import as_loops
 from explorer.gallery.workloads import WORKLOADS
 from explorer.primitives.table import run_in_torch
 
 EVERYTHING = explorer.Rules(single_op=True)
-NVFUSER_FAILS_ON = 135  # a rank-0 reduction ahead of two cats
+NVFUSER_FAILS_ON = 135  # a rank-0 reduction ahead of two cats, which compiles only in small pieces
 TRANSPOSES = {
     "one input": lambda a, b: (a * 2).mT.contiguous(),
     "crossed inputs": lambda a, b: a * 2 + b.mT,
@@ -47,6 +51,11 @@ class InTorch:
             else:
                 returned.append(conform(output.clone(), spec))
         return returned
+
+
+def on_nvfuser(fusion, fast_math):
+    """A loop nest is written for our schedule, and need not compile under nvFuser's."""
+    return as_loops(fusion, fast_math) if fusion.loops else CompiledFusion(fusion, fast_math)
 
 
 def checking_every_arrangement(fusion_type, labels=None):
@@ -95,14 +104,26 @@ def test_random_programs(seed):
     check_program(seed, "cpu", checking_every_arrangement(InTorch))
 
 
+@pytest.mark.parametrize("at_views", [False, True])
+@pytest.mark.parametrize("seed", range(0, 40, 4))
+def test_random_programs_in_small_pieces(seed, at_views, monkeypatch):
+    def only_pieces(recipe):
+        return [list(arranging.last_resorts(recipe))[1 + at_views]]
+
+    monkeypatch.setattr(arranging, "arrangements", only_pieces)
+    check_program(seed, "cpu", checking_every_arrangement(InTorch))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", [seed for seed in range(200) if seed != NVFUSER_FAILS_ON])
+@pytest.mark.parametrize("seed", range(200))
 def test_random_programs_on_nvfuser(seed):
     check_program(seed, "cuda", "nvfuser")
 
 
 @pytest.mark.gpu
-def test_a_real_failure_of_nvfuser_falls_back():
+def test_a_real_failure_of_nvfuser_falls_back(monkeypatch):
+    monkeypatch.setattr("explorer.execute.nvfuser.executor.last_resorts", lambda recipe: ())
+    monkeypatch.setattr(compiled_partition, "_outcomes", OrderedDict())
     fn, args = program(NVFUSER_FAILS_ON, "cuda")
     with pytest.warns(explorer.ExplorerWarning, match="two different const extents"):
         torch.testing.assert_close(compiled(fn, *args, executor="nvfuser", rules=EVERYTHING)(*args), fn(*args))
@@ -118,7 +139,7 @@ def test_tiled_transposes(name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("device", "fusion_type"), [("cpu", InTorch), pytest.param("cuda", CompiledFusion, marks=pytest.mark.gpu)]
+    ("device", "fusion_type"), [("cpu", InTorch), pytest.param("cuda", on_nvfuser, marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads(name, device, fusion_type):

@@ -90,7 +90,7 @@ def test_another_batch_size_gets_the_definition_of_a_capture_at_that_size(case, 
     assert asked_of_nvfuser(module, 37) == asked_of_nvfuser(fixed, 37)
     assert "for a batch of 1 or more" in module.NEEDS
     imports = re.findall(r"^\s*(?:import|from) (\w+)", (tmp_path / "kernel.py").read_text(), re.MULTILINE)
-    assert set(imports) == {"functools", "warnings", "torch", "nvfuser_direct"}
+    assert set(imports) - sys.stdlib_module_names == {"torch", "nvfuser_direct", "nvfuser_common"}
 
 
 def test_a_constant_follows_the_batch(tmp_path, no_nvfuser):

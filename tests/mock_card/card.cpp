@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <utility>
 
 namespace {
 
@@ -17,6 +18,7 @@ constexpr int kProcessors = 132, kThreadsPerProcessor = 2048, kSharedBytes = 232
 void* const kHandle = reinterpret_cast<void*>(64);
 long handles = 1024, launches = 0;
 cudaStream_t captured = nullptr;
+bool is_capture_spoilt = false;
 
 void* new_handle() { return reinterpret_cast<void*>(__sync_add_and_fetch(&handles, 64)); }
 
@@ -76,11 +78,16 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) { 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return answer(event, new_handle()); }
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) { return answer(milliseconds, 0.001); }
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* kernel, const void*) { return answer(&kernel->ptxVersion, 90); }
+const char* cudaGetErrorName(cudaError_t) { return "error"; }
 const char* cudaGetErrorString(cudaError_t) { return "refused by the mock card"; }
 
-// A capture goes through the motions, and its graph is empty.
+// A capture goes through the motions, and its graph is empty. A wait for the card spoils it.
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) { return answer(&captured, stream); }
-cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) { return captured = nullptr, answer(graph, kHandle); }
+cudaError_t cudaDeviceSynchronize() { return is_capture_spoilt = captured, cudaSuccess; }
+cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
+  captured = nullptr;
+  return std::exchange(is_capture_spoilt, false) ? cudaErrorStreamCaptureInvalidated : answer(graph, kHandle);
+}
 cudaError_t cudaGraphGetNodes(cudaGraph_t, cudaGraphNode_t*, size_t* count) { return answer(count, 1); }
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   return answer(status, stream && stream == captured);

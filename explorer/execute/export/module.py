@@ -11,6 +11,7 @@ import torch
 from explorer.execute.algebra import simplified
 from explorer.execute.export.checked import ASSERTIONS, Checked
 from explorer.execute.export.formulas import in_terms_of_batch, line_through
+from explorer.execute.export.gate import gate_source
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements
 from explorer.execute.repro import moved
 from explorer.graph.recipe import Recipe
@@ -21,6 +22,8 @@ _MODULE = '''"""A partition from Fusion Explorer, as nvFuser kernels. Call `run`
 """
 
 import functools
+import sys
+import types
 import warnings
 
 import torch
@@ -68,7 +71,14 @@ def _fusions(batch, device):
 def _fusion(define, device):
     with FusionDefinition() as fd:
         define(fd)
-    return lambda tensors: fd.execute({operands}, device=device)
+    gate = _safety().Gate(define.reads)
+
+    def execute(tensors):
+        tensors = {operands}
+        with gate.guarding(tensors):
+            return fd.execute(tensors, device=device, _disable_options=_safety().OWN_THREADS)
+
+    return execute
 
 
 def _laid_out(name, tensor, stride):
@@ -89,7 +99,9 @@ def _aligned(tensor):
         return tensor
     span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
-'''
+
+
+{gate}'''
 ONLY_ONE = "It was captured at a batch of 1, where it has other steps than at larger sizes. Capture it at one of those."
 _IN_PLACE = "torch.empty_strided("
 
@@ -177,6 +189,7 @@ def _sources(checked: Checked) -> dict[str, str]:
         if not any(fusion.loops for fusion in arrangement.fusions):
             defines = ", ".join(f"define_{number}" for number in range(len(arrangement.fusions)))
             body = arrangement.source().replace("\n\n\n", "\n\n")
+            body += "".join(f"\ndefine_{n}.reads = {len(fusion.reads)}" for n, fusion in enumerate(arrangement.fusions))
             body += f"\n{checked.source()}\nreturn specs, checked" if checked.lines else "\nreturn specs, run"
             sources.setdefault(arrangement.label, f"specs = [\n{specs}]\n\n{body}, [{defines}]\n")
     return sources
@@ -199,4 +212,4 @@ def _module(names: Names, sources: Mapping[str, str], **parts: str) -> str:
         functions.append(ASSERTIONS)
     # A copy of a destination would take the results with it.
     operands = "tensors" if any(_IN_PLACE in body for body in sources.values()) else "list(map(_aligned, tensors))"
-    return _MODULE.format(**vars(names), sources="\n\n".join(functions), operands=operands, **parts)
+    return _MODULE.format(**vars(names), sources="\n\n".join(functions), operands=operands, gate=gate_source(), **parts)

@@ -11,12 +11,11 @@ import torch
 from explorer.execute.layout import VECTOR_BYTES, dimension_order
 from explorer.execute.nvfuser.fusion import Fusion
 from explorer.execute.nvfuser.native.bridge import Bridge, bridge, options_lock
-from explorer.execute.nvfuser.safety.gate import Gate
+from explorer.execute.nvfuser.safety.gate import OWN_THREADS, Gate
 from explorer.execute.nvfuser.source import definition_source
 from explorer.graph.spec import TensorSpec
 
 StandIns = Callable[[Sequence[tuple[TensorSpec, int]]], list[torch.Tensor]]  # tensors of these specs and offsets
-_OWN_THREADS = ["parallel_compile"]  # the gate hears only what nvFuser does on the calling thread
 
 
 def definition(fusion: Fusion) -> Any:
@@ -57,7 +56,7 @@ class CompiledFusion:
         inputs = self._operands(inputs)
         with options_lock, self._gate.guarding(inputs):
             return self._cache.execute(  # type: ignore[no-any-return]
-                inputs, device=self._device.index, _enable_options=self._flags, _disable_options=_OWN_THREADS
+                inputs, device=self._device.index, _enable_options=self._flags, _disable_options=OWN_THREADS
             )
 
     def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:

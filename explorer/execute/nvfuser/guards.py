@@ -53,8 +53,16 @@ def could_misplace_writes(recipe: Recipe, step: Step) -> bool:
     """
     if step.primitive != "broadcast_in_dim" or step.spec.numel == recipe.specs[step.args[0]].numel:
         return False
-    reductions = {ref: made for ref, made in recipe.numbered() if PRIMITIVES[made.primitive].is_reduction}
+    if _is_undone(recipe, step):
+        return False
     needed = recipe.needed_by(step.refs)
+    reductions = {
+        ref: made
+        for ref, made in recipe.numbered()
+        # nvFuser cuts after a smaller reduction, and fuses what follows it with the large one.
+        if PRIMITIVES[made.primitive].is_reduction
+        and not (ref in needed and recipe.specs[made.args[0]].numel < step.spec.numel)
+    }
     if not reductions or not needed.isdisjoint(reductions):
         return False
     is_transposed = any(other.primitive == "transpose" for other in recipe.steps)
@@ -67,6 +75,13 @@ def could_misplace_writes(recipe: Recipe, step: Step) -> bool:
     smaller = (recipe.needed_by([ref]) for ref in recipe.outputs if recipe.specs[ref].numel < step.spec.numel)
     shares_input = any(sources.isdisjoint(reductions) and not needed.isdisjoint(sources) for sources in smaller)
     return shares_input or not behind.isdisjoint([*recipe.outputs, *elsewhere])
+
+
+def _is_undone(recipe: Recipe, broadcast: Step) -> bool:
+    """Whether its repeats are squeezed away again at once, as `with_loads_cached` has it."""
+    made = next(ref for ref, step in recipe.numbered() if step is broadcast)
+    users = [step for step in recipe.steps if made in step.refs]
+    return bool(users) and all(user.spec.numel < broadcast.spec.numel and user.primitive == "squeeze" for user in users)
 
 
 def _spans_all_or_none(recipe: Recipe, broadcast: Step, reduction: Step) -> bool:

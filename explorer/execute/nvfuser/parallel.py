@@ -16,8 +16,8 @@ from explorer.execute.kernel import Built, Kernel, Options
 from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, Scheduled
 from explorer.execute.nvfuser.executor import first_that_compiles
 from explorer.execute.nvfuser.native.bridge import Bridge, bridge
-from explorer.execute.nvfuser.native.hooks import hooks
 from explorer.execute.nvfuser.safety.gate import WIDEST_VECTOR_BYTES
+from explorer.execute.nvfuser.safety.hooks import hooks
 from explorer.execute.tuning import random_state_kept
 from explorer.graph.recipe import Recipe
 from explorer.graph.spec import TensorSpec

@@ -60,8 +60,10 @@ class Arrangement:
                     lines.append(f"{name} = {name}.as_strided({wanted.shape}, {wanted.stride})")
                 elif spec.shape != wanted.shape:
                     lines.append(f"{name} = {name}.reshape({wanted.shape})")
-                if not fusion.loops and window.source not in self.recipe.outputs:
-                    lines.append(f"{name} = {name}.contiguous()")  # nvFuser may return it expanded
+                is_read = any(read.source == window.source for later in self.fusions for read in later.reads)
+                if is_read and not fusion.loops:  # nvFuser may return it expanded
+                    order = dimension_order(wanted) if window.source in self.recipe.outputs else []
+                    lines.append(f"{name} = {_packed(name, order)}")
         results = [
             Code(f"v{ref:d}" + f".to({spec.dtype})" * (spec.dtype in NARROW_INTEGERS))
             for ref, spec in zip(self.recipe.outputs, self.recipe.output_specs, strict=True)
@@ -123,6 +125,13 @@ def _output(name: Code, step: Step) -> list[Code]:
     else:  # it may be another name for an input
         return [call("fd.add_output", ops.stride_order(name, _ranks(spec)))]
     return [call(f"{name}.set_allocation_domain", axes, True), call("fd.add_output", name)]
+
+
+def _packed(name: Code, order: list[int]) -> str:
+    """The tensor with no gaps or repeats, and its dimensions in this order in memory."""
+    if order == sorted(order):
+        return f"{name}.contiguous()"
+    return f"{name}.permute({order}).contiguous().permute({[order.index(dim) for dim in range(len(order))]})"
 
 
 def _function(signature: str, lines: Sequence[str]) -> str:

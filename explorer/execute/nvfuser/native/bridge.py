@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from explorer.execute.nvfuser.native.image import nvfuser_library
+from explorer.execute.nvfuser.safety.image import nvfuser_library
 from explorer.torch_internals import nvfuser_version, tensor_address
 
 KNOWN_BUILD = "0.2.36+git7e04d26"

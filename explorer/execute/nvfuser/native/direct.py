@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from explorer.execute.kernel import Kernel
-from explorer.execute.layout import VECTOR_BYTES, Run
+from explorer.execute.layout import Run
 from explorer.execute.nvfuser.native.bridge import is_native_off
 from explorer.execute.nvfuser.native.driver import Unsupported, Zeroing, library
 from explorer.execute.nvfuser.native.recording import Place, Recording, recorded
+from explorer.execute.nvfuser.native.targets import widest_vector_bytes
 from explorer.execute.tuning import random_state_kept
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals.cuda import quickest_calls
@@ -35,7 +36,7 @@ def launched_directly(kernel: Kernel, inputs: Sequence[torch.Tensor], device: to
 def _checked(run: Run, inputs: Sequence[torch.Tensor], device: torch.device) -> Run:
     if is_native_off():
         raise Unsupported("native code is turned off")
-    if any(tensor.data_ptr() % VECTOR_BYTES for tensor in inputs):
+    if any(tensor.data_ptr() % widest_vector_bytes(device) for tensor in inputs):
         raise Unsupported("an input is not aligned")
     generator = torch.cuda.default_generators[torch.cuda.current_device()]
     with random_state_kept(device):
@@ -64,7 +65,8 @@ def _source(
     names: dict[str, Any] = {"launch": library().cuLaunchKernelEx, "zero": library().cuMemsetD8Async, "torch": torch}
     given, made = range(len(inputs)), range(len(inputs), len(inputs) + len(outputs))
     lines = [f"[{', '.join(f't{at}' for at in given)}] = inputs", *(f"p{at} = t{at}.data_ptr()" for at in given)]
-    misfits = [f"current_device() != {device}", f"({' | '.join(f'p{at}' for at in given) or 0}) % {VECTOR_BYTES}"]
+    alignment = widest_vector_bytes(torch.device("cuda", device))
+    misfits = [f"current_device() != {device}", f"({' | '.join(f'p{at}' for at in given) or 0}) % {alignment}"]
     misfits += [f"t{at}.stride() != {spec.stride}" for at, spec in enumerate(inputs) if spec.shape]
     misfits += ["is_capturing()"] * bool(drawn)
     lines.append(f"if {' or '.join(misfits)}: return otherwise(inputs)")

@@ -9,12 +9,18 @@ import torch
 
 OLDEST = 70
 OLDEST_WITH_BFLOAT16 = 80
+_OLDEST_WITH_WIDE_VECTORS = 100
 
 
 def architecture(device: torch.device) -> int:
     """90 for sm_90."""
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
+
+
+def widest_vector_bytes(device: torch.device) -> int:
+    """The most that one of nvFuser's threads loads at once on this GPU."""
+    return 32 if architecture(device) >= _OLDEST_WITH_WIDE_VECTORS else 16
 
 
 @functools.cache

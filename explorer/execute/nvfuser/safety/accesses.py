@@ -6,9 +6,10 @@ A statement that touches memory in any way that is not known here makes the kern
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from explorer.execute.nvfuser.safety.expressions import Address, Condition, Scope
 from explorer.execute.nvfuser.safety.integers import Sum, ranging
@@ -28,6 +29,21 @@ _ASYNC_COPY = re.compile(
     r'asm volatile\(.*cp\.async\.c[ag]\..*"r"\((.*)\), "l"\((.*)\), "n"\((\d+)LL\), "r"\((.*)\) \);'
 )
 _TENSOR = re.compile(r"\b(T\d+|ptr\d+)\b(?!\.(?:logical_size|alloc_stride|set)\b)")
+_CALL = re.compile(r"(?:[\w.]+::)*([\w.]+)(?:<[^()]*>)? ?\((.*)\);")
+# Functions of nvFuser's library that every thread must call, and that take their results and then as many operands by
+# reference. By name and number of arguments: how many results, and where the flags are that allow a load and a store.
+_COLLECTIVES = {
+    ("blockReduce", 7): (1, 4, 4),
+    ("blockReduce", 8): (1, 4, 5),
+    ("gridReduce", 12): (1, 6, 7),
+    ("blockWelford", 12): (3, 9, 9),
+    ("blockWelford", 13): (3, 9, 10),
+    ("gridWelford", 19): (3, 13, 14),
+    ("blockBroadcast", 5): (1, 3, 3),
+    ("broadcast", 6): (1, 4, 4),
+    ("warpReduceTIDX", 7): (1, 4, None),
+    ("warpReduceTIDXY", 7): (1, 4, None),
+}
 
 
 @dataclass(frozen=True)
@@ -127,6 +143,8 @@ class KernelReader:
             yield Access(to.buffer, to.offset, int(found[3]), True, conditions)
             conditions += self.scope.condition(is_skipped).if_false
             yield Access(source.buffer, source.offset, int(found[3]), False, conditions)
+        elif (found := _CALL.fullmatch(statement)) and not _VECTOR_MOVE.search(statement):
+            yield from self._references_in(found[1], _arguments(found[2]), conditions)
         elif choice := _as_choice(statement):
             target, test, if_true, if_false = choice
             condition = self.scope.condition(test)
@@ -136,12 +154,22 @@ class KernelReader:
         else:
             yield from self._subscripts_in(statement, conditions)
 
+    def _references_in(self, function: str, arguments: list[str], conditions: tuple[Sum, ...]) -> Iterator[Access]:
+        """A function that is not known may store to any argument that can be written, on every thread."""
+        results, load_flag, store_flag = _COLLECTIVES.get((function, len(arguments)), (0, None, None))
+        for at, argument in enumerate(arguments):
+            flag = store_flag if at < results else load_flag if at < 2 * results else None
+            allowed = () if flag is None else self.scope.condition(arguments[flag]).if_true
+            if any(name in self._workspaces for name in _TENSOR.findall(argument)):
+                continue  # nvFuser's own library finds its way about these
+            for access in self._subscripts_in(argument, conditions + allowed):
+                may_store = at < results if results else bool(access.buffer.writable)
+                yield replace(access, is_store=access.is_store or may_store)
+
     def _subscripts_in(self, text: str, conditions: tuple[Sum, ...]) -> Iterator[Access]:
         vector, operand_end = _VECTOR_MOVE.search(text), 0
         for number, found in enumerate(_TENSOR.finditer(text)):
             name, buffer = found[1], self.scope.buffers.get(found[1])
-            if name in self._workspaces and not vector and re.match(r"\w+::", text):
-                continue  # nvFuser's own library finds its way about these
             if buffer is None or not text.startswith("[", found.end()):
                 if name in self._registers:
                     continue
@@ -204,10 +232,20 @@ def _numbers(call: Call) -> dict[str, Sum]:
 
 def _as_choice(statement: str) -> tuple[str, str, str, str] | None:
     """The parts of `target = test ? if_true : if_false`, in which the target may be missing."""
-    if found := re.fullmatch(r"(.*? = )?([^?]*) \? ([^?]*) : ([^?]*)", statement):
-        if all(part.count("(") == part.count(")") for part in found.groups("")):
-            return found[1] or "", found[2], found[3], found[4]
+    found = re.fullmatch(r"(.*? = )?([^?]*) \? ([^?]*) : ([^?]*)", statement)
+    if found and all(part.count("(") == part.count(")") for part in found.groups("")):
+        return found[1] or "", found[2], found[3], found[4]
     return None
+
+
+def _arguments(text: str) -> list[str]:
+    """Splits at the commas that are inside no bracket."""
+    starts, depth = [0], 0
+    for found in re.finditer(r"[][(),]", text):
+        depth += (found[0] in "[(") - (found[0] in ")]")
+        if found[0] == "," and not depth:
+            starts.append(found.end())
+    return [text[start : end - 1].strip() for start, end in itertools.pairwise([*starts, len(text) + 1])]
 
 
 def _closing(text: str, opening: int) -> int:

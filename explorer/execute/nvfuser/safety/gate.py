@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from explorer.execute.nvfuser.native.driver import Config
-from explorer.execute.nvfuser.native.hooks import hooks
 from explorer.execute.nvfuser.safety.accesses import with_registers_aligned
+from explorer.execute.nvfuser.safety.hooks import hooks
 from explorer.execute.nvfuser.safety.memory import ITEM_BYTES, Call, Operand, Owners, UnsafeKernel, tensor_arguments
 from explorer.execute.nvfuser.safety.proof import prove_safe
 
 WIDEST_VECTOR_BYTES = 32  # on any card
+OWN_THREADS = ["parallel_compile"]  # nvFuser's option to turn off, since only the calling thread is heard
 _Kernels = dict[int, tuple[str, int]]  # by handle, a kernel's source and the bytes of its index type
 
 
@@ -70,10 +70,10 @@ class _Inspector:
     def compiled(self, kernel: int) -> None:
         self._kernels[kernel] = self._unloaded.pop()
 
-    def launching(self, kernel: int, config: Config, arguments: Any) -> None:
+    def launching(self, kernel: int, sizes: tuple[int, ...], arguments: Any) -> None:
         if kernel not in self._kernels:
             raise UnsafeKernel("its kernel's source was not seen, so it cannot be checked")
-        (source, index_bytes), sizes = self._kernels[kernel], tuple(config.sizes)
+        source, index_bytes = self._kernels[kernel]
         tensors = tuple(tensor_arguments(source, index_bytes, arguments))
         buffers = tuple(map(self._owners.buffer, tensors))
         prove_safe(Call(source, index_bytes, sizes[:3], sizes[3:6], sizes[6], tensors, buffers))

@@ -12,8 +12,6 @@ from typing import Any
 
 import torch
 
-from explorer.graph.spec import TensorSpec
-
 ITEM_BYTES = {
     **dict.fromkeys(["bool", "int8_t", "uint8_t", "__e4m3", "__e5m2"], 1),
     **dict.fromkeys(["int16_t", "uint16_t", "__half", "__bfloat"], 2),
@@ -43,17 +41,15 @@ class Buffer:
 class Operand:
     """A tensor that is handed to a fusion."""
 
-    address: int
-    spec: TensorSpec
+    addresses: range
+    shape: tuple[int, ...]
     is_destination: bool
 
     @classmethod
     def of(cls, tensor: torch.Tensor, *, is_destination: bool) -> Operand:
-        return cls(tensor.data_ptr(), TensorSpec.of(tensor), is_destination)
-
-    @property
-    def addresses(self) -> range:
-        return range(self.address, self.address + self.spec.span * self.spec.dtype.itemsize)
+        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        addresses = range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+        return cls(addresses, tuple(tensor.shape), is_destination)
 
 
 @dataclass(frozen=True)
@@ -116,7 +112,7 @@ class Owners:
             return range(min(r.start for r in owned) - start, max(r.stop for r in owned) - start) if owned else range(0)
 
         around = [operand for operand in self._operands if start in operand.addresses]
-        same = [operand for operand in around if (operand.address, operand.spec.shape) == (start, tensor.sizes)]
+        same = [operand for operand in around if (operand.addresses.start, operand.shape) == (start, tensor.sizes)]
         if operands := same or around:
             readable = covering([operand.addresses for operand in operands])
             writable = covering([operand.addresses for operand in operands if operand.is_destination])

@@ -37,10 +37,14 @@ def _tilings(fusion: Fusion, fast_math: bool) -> Iterator[Variation]:
 
 def variations(fusion: Fusion, fast_math: bool) -> Iterator[Variation]:
     yield from _tilings(fusion, fast_math)
-    if not tile_widths(fusion) and (own := _own_choice(fusion)):
-        if own[1].name != "reduction":  # that scheduler never looks at how a load is used
-            cached = with_loads_cached(fusion)
-            yield Variation("nvFuser's schedule with cached loads", cached, partial(CompiledFusion, cached, fast_math))
+    if tile_widths(fusion):
+        return
+    own = _own_choice(fusion)
+    # The reduction scheduler never looks at how a load is used. The parts of a cat may be a kernel each.
+    if fusion.allocates or (own and own[1].name != "reduction"):
+        cached = with_loads_cached(fusion)
+        yield Variation("nvFuser's schedule with cached loads", cached, partial(CompiledFusion, cached, fast_math))
+    if own:
         for changes in _changes(*own[1:]):
             settings = ", ".join(f"{name}={value}" for name, value in changes.items() if name != "maxrregcount")
             make = partial(_changed, fusion, fast_math, changes)

@@ -12,18 +12,17 @@ import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_uint64, c_void_p
+from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any, Protocol
 
 import torch
 
-from explorer.execute.nvfuser.native.driver import Config, library
-from explorer.execute.nvfuser.native.image import nvfuser_library, words_holding
+from explorer.execute.nvfuser.safety.image import nvfuser_library, words_holding
 
 _REFUSED = 800  # CUDA_ERROR_NOT_PERMITTED
 _Create = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_void_p)
 _GetFunction = CFUNCTYPE(c_int, POINTER(c_void_p), c_void_p, c_void_p)
-_Launch = CFUNCTYPE(c_int, POINTER(Config), c_void_p, POINTER(c_void_p), c_void_p)
+_Launch = CFUNCTYPE(c_int, POINTER(c_uint * 7), c_void_p, POINTER(c_void_p), c_void_p)
 
 
 class Listener(Protocol):
@@ -33,8 +32,8 @@ class Listener(Protocol):
     def compiled(self, kernel: int) -> None:
         """Is told the handle of the kernel in that source."""
 
-    def launching(self, kernel: int, config: Config, arguments: Any) -> None:
-        """Raises to keep the kernel from running."""
+    def launching(self, kernel: int, sizes: tuple[int, ...], arguments: Any) -> None:
+        """Raises to keep the kernel from running. `sizes` are the grid, the block and the bytes of shared memory."""
 
 
 class _Thread(threading.local):
@@ -97,7 +96,7 @@ class Hooks:
     def _on_launch(self, config: Any, kernel: int, arguments: Any, extra: int | None) -> int:
         with self._errors_kept():
             if self._thread.listener:
-                self._thread.listener.launching(kernel, config[0], arguments)
+                self._thread.listener.launching(kernel, tuple(config[0]), arguments)
         return _REFUSED if self._thread.error else self._launch.original(config, kernel, arguments, extra)
 
     @contextlib.contextmanager
@@ -135,7 +134,7 @@ class _Refuser:
     def compiled(self, kernel: int) -> None:
         pass
 
-    def launching(self, kernel: int, config: Config, arguments: Any) -> None:
+    def launching(self, kernel: int, sizes: tuple[int, ...], arguments: Any) -> None:
         raise _Heard
 
 
@@ -166,8 +165,8 @@ def _linked(name: str) -> set[int]:
 
 def _fetched(name: str) -> set[int]:
     """What the driver gives when it is asked for this function as nvFuser asks."""
-    function = c_void_p()
-    library().cuGetProcAddress_v2(c_char_p(name.encode()), byref(function), 12000, c_uint64(0), None)
+    function, driver = c_void_p(), ctypes.CDLL("libcuda.so.1")
+    driver.cuGetProcAddress_v2(c_char_p(name.encode()), byref(function), 12000, c_uint64(0), None)
     return {function.value} if function.value else set()
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import struct
 from pathlib import Path
-
-import numpy as np
 
 _PT_LOAD, _PT_GNU_RELRO, _PF_W = 1, 0x6474E552, 2
 _AN_EXPORT = "_ZN7nvfuser5debugEv"
@@ -20,11 +19,13 @@ def nvfuser_library() -> Path:
 
 def words_holding(value: int) -> list[int]:
     """The addresses of the library's writable 64-bit words that have this value."""
-    found = []
-    for start, end in _writable_ranges():
-        words = np.frombuffer(ctypes.string_at(start, (end - start) // 8 * 8), np.uint64)
-        found += [start + 8 * int(at) for at in np.flatnonzero(words == value)]
-    return found
+    pattern = re.compile(re.escape(struct.pack("Q", value)))
+    places = [
+        start + found.start()
+        for start, end in _writable_ranges()
+        for found in pattern.finditer(ctypes.string_at(start, end - start))
+    ]
+    return [place for place in places if place % 8 == 0]
 
 
 def _writable_ranges() -> list[tuple[int, int]]:

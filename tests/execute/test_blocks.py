@@ -1,0 +1,72 @@
+"""Random programs of a model's steps and sizes, and programs that once corrupted memory, on nvFuser."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from comparing import compiled, relative_error
+from execute.blocks import Block
+from execute.unsafe import STORED_PAST_THE_END, joined_slices
+
+from explorer.execute import tuning
+from explorer.execute.nvfuser import source
+
+pytestmark = pytest.mark.gpu
+ONCE_FAILED = [70, 79, 159, 167, 173]
+
+
+@pytest.mark.parametrize("seed", [*ONCE_FAILED, *range(1000, 1012)])
+def test_results_are_nearly_as_close_to_float64_as_eagers(seed):
+    block = Block(seed, "cuda")
+    arenas = [arena.clone() for arena in block.arenas]
+    exact, eager = block.results(block.fn, torch.float64), block.results(block.fn)
+    fused = compiled(block.fn, *block.leaves(), block.ids, executor="nvfuser", backward=True, strict=True)
+    for _ in range(3):  # later calls take another path to their kernels
+        for ours, theirs, wanted in zip(block.results(fused), eager, exact, strict=True):
+            assert ours.dtype == theirs.dtype
+            allowed = 4 * relative_error(theirs, wanted) + (1e-4 if block.dtype == torch.float32 else 2e-2)
+            assert relative_error(ours, wanted) <= allowed or relative_error(theirs, wanted) >= 0.05, block.source
+    assert all(map(torch.equal, block.arenas, arenas))
+
+
+@pytest.mark.parametrize("is_guarded", [True, False], ids=["as shipped", "with only the proof"])
+@pytest.mark.parametrize("name", STORED_PAST_THE_END)
+def test_nothing_is_stored_past_an_output(name, is_guarded, monkeypatch):
+    if not is_guarded:
+        monkeypatch.setattr(source, "could_misplace_writes", lambda recipe, step: False)
+    fn, make = STORED_PAST_THE_END[name]
+    inputs = make("cuda")
+    fused, expected = compiled(fn, *inputs, executor="nvfuser", strict=True, fast_math=is_guarded), fn(*inputs)
+    fused(*inputs)
+    # Freeing every other one leaves holes of the small output's size, each just before a live tensor.
+    neighbours = [torch.full_like(expected[0], 7) for _ in range(8192)][1::2]
+    results = [fused(*inputs) for _ in range(8)]
+    assert torch.stack(neighbours).eq(7).all()
+    for result in results:
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_vectors_in_local_memory_are_aligned(offset):
+    x = torch.randn(32 + offset, device="cuda")[offset:]
+    torch.testing.assert_close(compiled(joined_slices, x, executor="nvfuser", strict=True)(x), joined_slices(x))
+
+
+def normed_heads(x):
+    x = F.rms_norm(x.unflatten(-1, (2, -1)).transpose(1, 2), (32,)).transpose(1, 2).flatten(2)
+    return F.instance_norm((x.softmax(1) * 49).mT).mT.mean(1)
+
+
+def normed_channels(x):
+    return F.group_norm(F.layer_norm(x.transpose(0, 1), (64,)).permute(1, 2, 0), 2).flatten(1).cumsum(1)
+
+
+@pytest.mark.parametrize("fn", [normed_heads, normed_channels])
+def test_later_views_work_when_eager_wins_a_race(fn, monkeypatch):
+    monkeypatch.setattr(tuning.Contest, "winner", lambda self, eager: (None, "Left eager."))
+    x = torch.randn(8, 49, 64, device="cuda", requires_grad=True)
+    fused = compiled(fn, x, executor="nvfuser", backward=True, tune=True, strict=True)
+    got, expected = fused(x), fn(x)
+    weights = torch.randn_like(expected)
+    gradients = (torch.autograd.grad(result, x, weights) for result in (got, expected))
+    assert {partition.status for partition in fused.partitions} <= {"eager", "waiting"}
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,47 @@
+"""Checks nvFuser's real kernels with no GPU, in processes that see a mock card."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import mock_card
+import pytest
+import torch
+
+pytestmark = [
+    pytest.mark.nvfuser,
+    pytest.mark.skipif(torch.version.cuda != "12.8", reason="the mock card is written for torch's CUDA 12.8 build"),
+]
+TESTS = Path(__file__).parents[1]
+SWEEPS = {f"small {n}": [f"small:{seed}" for seed in range(n, 240, 4)] for n in range(4)}
+SWEEPS |= {f"blocks {n}": [f"block:{seed}" for seed in range(100 + n, 160, 4)] for n in range(4)}
+
+
+@pytest.fixture(scope="module")
+def on_the_card(tmp_path_factory):
+    environment = mock_card.environment(tmp_path_factory.mktemp("card"))
+
+    def run(*arguments):
+        command = [sys.executable, "-m", *arguments]
+        done = subprocess.run(command, env=environment, cwd=TESTS, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+        return done.stdout
+
+    return run
+
+
+@pytest.mark.slow
+def test_the_known_faults(on_the_card):
+    assert " passed" in on_the_card("pytest", "-n", "0", "--tb=native", "mock_card/cases.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_random_programs_run_on_kernels_that_are_proved_safe(sweep, on_the_card):
+    reports = list(map(json.loads, on_the_card("mock_card.sweep", *SWEEPS[sweep]).splitlines()))
+    assert [report["program"] for report in reports] == SWEEPS[sweep]
+    assert sum(report["proved"] for report in reports) > 2 * len(reports)
+    assert not [report for report in reports if report["fell back"]]
+    # A kernel that is shown to be unsafe is nvFuser's fault. One that cannot be decided is ours.
+    assert not [why for report in reports for why in report["refused"] if "its kernel would" not in why]

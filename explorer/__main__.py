@@ -4,28 +4,34 @@ from __future__ import annotations
 
 import argparse
 import sys
-import tempfile
+import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
-from explorer.cost.calibration import DEFAULT_CARD, calibration_for
+from explorer.cost.calibration import DEFAULT_CARD
 from explorer.errors import ExplorerError
-from explorer.files import as_path
-from explorer.script.session import Session
+from explorer.files import as_path, check_writable
+from explorer.script.launch import launch
+from explorer.script.session import card_for
 
 
 def _checked_page(text: str) -> Path:
-    """Absolute, since the script may change the working folder."""
     page = as_path(text).absolute()
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise ExplorerError(f"-o takes the name of a page to write, such as out.html, not {text}.")
     try:
-        tempfile.TemporaryFile(dir=page.parent).close()
-    except OSError as error:
-        raise ExplorerError(f"Cannot write {page}: {error.strerror}. The script was not run.") from None
+        check_writable(page)
+    except ExplorerError as error:
+        raise ExplorerError(f"{error} The script was not run.") from None
     return page
+
+
+def _checked_script(text: str) -> str:
+    """A file, or a command that was installed with this Python, such as torchrun."""
+    for script in (text, str(Path(sysconfig.get_path("scripts"), text))):
+        if Path(script).is_file():
+            return script
+    raise ExplorerError(f"There is no file {text}. Give the script's path, as in: train.py --epochs 3")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -38,14 +44,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = given.script[given.script[0] == "--" :]
     try:
         page = None if given.out is None else _checked_page(given.out)
-        if not Path(command[0]).is_file():
-            raise ExplorerError(f"There is no file {command[0]}. Give the script's path, as in: train.py --epochs 3")
+        command[0] = _checked_script(command[0])
         gpu = given.gpu and (str(file.absolute()) if (file := as_path(given.gpu)).is_file() else given.gpu)
-        card = None if gpu is None and torch.cuda.is_available() else calibration_for(gpu or DEFAULT_CARD).card
+        card_for(gpu or None)
+        return launch(command, page, gpu or None, given.json)
     except ExplorerError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    return Session(command, page, gpu or None, card, given.json).run()
 
 
 if __name__ == "__main__":

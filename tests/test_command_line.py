@@ -91,6 +91,7 @@ def test_a_training_script_is_recorded_and_stopped_and_keeps_its_checkpoints(tmp
     for part in (
         "given its own",
         "Stopped train.py",
+        "Held back its writes to best.pt and last.pt.",
         "training loop at train.py:17",
         "accumulate over 3 passes",
         "net.py:11: It branches on tensor data",
@@ -145,12 +146,9 @@ def test_the_page_is_written_where_the_command_was_given(tmp_path):
 
 
 @pytest.mark.slow
-def test_bytecode_is_not_put_back_wherever_it_lies(tmp_path):
-    for name in ("stale.pyc", "log.txt"):
-        (tmp_path / name).write_text("old")
-    writes = "for name in ('stale.pyc', 'log.txt'): open(name, 'w').close()\n"
-    done = run(tmp_path, START + writes + "while True: model(x)\n")
-    assert "log.txt" in done.stdout and "stale.pyc" not in done.stdout
+def test_bytecode_is_not_listed_as_held_back(tmp_path):
+    writes = "import py_compile\npy_compile.compile('code/net.py')\nopen('log.txt', 'w').close()\n"
+    assert report(tmp_path, START + writes + "while True: model(x)\n")["held_back"] == ["log.txt"]
 
 
 @pytest.mark.slow

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import textwrap
 from collections.abc import Sequence
 
 from explorer.plan import Plan
-from explorer.wording import counted
+from explorer.wording import counted, listed
 
 TOP_ADVICE = 5
 _WRAP = textwrap.TextWrapper(110, subsequent_indent="   ", break_long_words=False, break_on_hyphens=False)
 
 
-def as_text(plan: Plan, gpu: str | None, summary: Sequence[str]) -> str:
+def as_text(plan: Plan, gpu: str | None) -> str:
     """Breaks that every training step has are only counted, unless they leave some code out."""
     breaks, advice = plan.program.breaks, plan.advice(gpu)
     own = [each for each in breaks if not each.is_routine or each.abandons_function]
@@ -21,13 +20,25 @@ def as_text(plan: Plan, gpu: str | None, summary: Sequence[str]) -> str:
     heading = f"{counted(len(own), 'graph break') if own else 'No graph breaks'}{routine}{':' if own else '.'}"
     more = [f"And {len(advice) - TOP_ADVICE} more, in the page and in --json."] * (len(advice) > TOP_ADVICE)
     items = (f"{number}. {item}" for number, item in enumerate(advice[:TOP_ADVICE], 1))
-    sections = [summary, [heading, *map(str, own)], None, [advice.headline, *items, *more]]
-    return "\n\n".join("\n".join(map(_WRAP.fill, lines)) if lines else str(plan.predict(gpu)) for lines in sections)
+    sections = wrapped([heading, *map(str, own)]), str(plan.predict(gpu)), wrapped([advice.headline, *items, *more])
+    return "\n\n".join(sections)
 
 
-def as_json(plan: Plan, gpu: str | None, **facts: object) -> str:
+def as_data(plan: Plan, gpu: str | None) -> dict[str, object]:
     breaks = [
         {"source": each.source, "reason": each.reason, "routine": each.is_routine} for each in plan.program.breaks
     ]
-    figures = {"breaks": breaks, "prediction": plan.predict(gpu).to_dict(), "advice": plan.advice(gpu).to_dict()}
-    return json.dumps({"format": 1, **facts, **figures}, indent=1)
+    return {"breaks": breaks, "prediction": plan.predict(gpu).to_dict(), "advice": plan.advice(gpu).to_dict()}
+
+
+def about_files(held_back: Sequence[str], new_files: Sequence[str]) -> list[str]:
+    sentences = []
+    if held_back:
+        sentences.append(f"Held back its writes to {listed(held_back)}.")
+    if new_files:
+        sentences.append(f"Kept what it downloaded, for the real run: {listed(new_files)}.")
+    return sentences
+
+
+def wrapped(lines: Sequence[str]) -> str:
+    return "\n".join(map(_WRAP.fill, lines))

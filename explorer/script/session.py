@@ -1,104 +1,78 @@
-"""Runs the script as `python` would, and ends the process with the report."""
+"""Watches one process of the script's for a step, and sends the command what it finds."""
 
 from __future__ import annotations
 
-import contextlib
-import multiprocessing
+import atexit
+import functools
 import os
-import runpy
-import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
+from explorer.cost.calibration import DEFAULT_CARD, calibration_for
 from explorer.errors import ExplorerError
 from explorer.graph.cards import Card
 from explorer.script import report
-from explorer.script.originals import Originals
+from explorer.script.exchange import SCRATCH_VARIABLE, Finding, Request, Stop
+from explorer.script.joining import stop_with
 from explorer.script.watch import Step, Watch
-from explorer.wording import listed
 
-_OURS = str(Path(__file__).parents[1]) + os.sep
 _ON_THE_CPU = "The script ran with no GPU, so whatever it does only on CUDA, such as CUDA autocast, was not seen."
 
 
+def card_for(gpu: str | None) -> Card | None:
+    """The card to trace for, or None for the script's own."""
+    return None if gpu is None and torch.cuda.is_available() else calibration_for(gpu or DEFAULT_CARD).card
+
+
+@functools.cache
+def current_session() -> Session:
+    return Session(os.environ[SCRATCH_VARIABLE])
+
+
 class Session:
-    """`gpu` is as typed, and `card` is the one to trace for."""
-
-    def __init__(
-        self, command: Sequence[str], page: Path | None, gpu: str | None, card: Card | None, json: bool
-    ) -> None:
-        self._command, self._page, self._gpu, self._card, self._json = command, page, gpu, card, json
-        self._name = Path(command[0]).name
-        self._out = os.fdopen(os.dup(1), "w", errors="backslashreplace")  # the script may replace sys.stdout
-        self._originals = Originals()
-
-    def run(self) -> int:
-        script = os.path.abspath(self._command[0])
-        sys.argv = list(self._command)
-        sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(script))]
+    def __init__(self, scratch: str) -> None:
+        self._scratch, self.request = scratch, Request.read(scratch)
         torch.compile = _without_inductor(torch.compile)
-        if self._json:
-            os.dup2(2, 1)
-        watch = Watch(self._card, self._stop)
-        try:
-            with watch:
-                runpy.run_path(script, run_name="__main__")
-        except SystemExit as leaving:
-            if leaving.code not in (0, None):
-                raise
-        except (Exception, KeyboardInterrupt) as error:
-            _print_as_python_would(error)
-            return 130 if isinstance(error, KeyboardInterrupt) else 1
-        finally:
-            self._originals.forget()
-        return self._report(watch.model_step(), stopped=False, restored=())
+        # The card is looked up late: the script may yet choose its GPUs, or fork.
+        self._watch = Watch(functools.partial(card_for, self.request.gpu), self._stop).__enter__()
+        atexit.register(self.finish)
+
+    def finish(self) -> None:
+        """Record the model of a process that ends before it is stopped."""
+        self.abandon()
+        if self._watch.saw_a_model:
+            Finding(**self._found(self._watch.model_step())).send(self._scratch)
+
+    def abandon(self) -> None:
+        atexit.unregister(self.finish)
+        self._watch.__exit__()
 
     def _stop(self, step: Step | ExplorerError) -> NoReturn:
-        """An exception would run the script's handlers, `finally` blocks and exit functions, which save checkpoints."""
-        status = 1
         try:
-            for child in multiprocessing.active_children():
-                child.terminate()
-            restored = self._originals.put_back()
             with ThreadPoolExecutor() as pool:  # a new thread is outside the script's autocast and grad modes
-                status = pool.submit(self._report, step, stopped=True, restored=restored).result()
+                found = pool.submit(self._found, step).result()
         except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(status)
+            found = {"error": traceback.format_exc()}
+        stop_with(Stop(**found), self._scratch)
 
-    def _report(self, step: Step | ExplorerError, *, stopped: bool, restored: Sequence[Path]) -> int:
-        for stream in (sys.stdout, sys.stderr, sys.__stdout__):
-            with contextlib.suppress(AttributeError, ValueError, OSError):  # the script's own, or closed
-                stream.flush()  # type: ignore[union-attr]
-        ending = f"Stopped {self._name} after a few steps." if stopped else f"{self._name} ran to its end."
-        put_back = [f"Put back what it had overwritten or deleted: {listed(list(map(str, restored)))}."] * bool(
-            restored
-        )
+    def _found(self, step: Step | ExplorerError) -> dict[str, Any]:
+        if isinstance(step, ExplorerError):
+            return {"error": str(step)}
+        found: dict[str, Any] = {"recorded": step.what, "notes": list(step.notes)}
+        if not torch.cuda.is_available():
+            found["notes"].append(_ON_THE_CPU)
         try:
-            if isinstance(step, ExplorerError):
-                raise ExplorerError(" ".join([ending, *put_back, str(step)]))
             plan = step.program.partition()
-            notes = [*step.notes, *[_ON_THE_CPU] * (not torch.cuda.is_available())]
-            if self._json:
-                facts = {"script": self._command[0], "stopped": stopped, "recorded": step.what, "notes": notes}
-                facts |= {"restored": list(map(str, restored)), "page": self._page and str(self._page)}
-                text = report.as_json(plan, self._gpu, **facts)
-                print(ending, *put_back, file=sys.__stderr__, flush=True)
-            else:
-                text = "\n" + report.as_text(plan, self._gpu, [f"{ending} Recorded {step.what}.", *put_back, *notes])
-            print(text, file=self._out, flush=True)
-            if self._page:
-                print(f"\nWrote {plan.save_html(self._page)}", file=sys.__stderr__, flush=True)
+            found["figures"] = (report.as_data if self.request.wants_json else report.as_text)(plan, self.request.gpu)
+            if self.request.wants_page:
+                found["page"] = str(plan.save_html(os.path.join(self._scratch, f"{os.getpid()}.html")))
         except ExplorerError as error:
-            print(f"error: {error}", file=sys.__stderr__, flush=True)
-            return 2
-        return 0
+            found["error"] = str(error)
+        return found
 
 
 def _without_inductor(compile_: Callable[..., Any]) -> Any:
@@ -110,9 +84,3 @@ def _without_inductor(compile_: Callable[..., Any]) -> Any:
         return compile_or_not if model is None else model
 
     return compile_or_not
-
-
-def _print_as_python_would(error: BaseException) -> None:
-    shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith((_OURS, "<frozen runpy>"))]
-    print("".join(shown.format()), end="", file=sys.stderr)

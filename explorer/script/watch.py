@@ -22,6 +22,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import get_worker_info
 
 from explorer.capture.call import autocast_state, autocasting
 from explorer.capture.code import owner_of
@@ -39,6 +40,10 @@ from explorer.script.model_call import ModelCall, is_torchs_own, traceable_forwa
 WARM_UP = 2  # steps. The first makes the optimizer's state, and the second shows how many passes a step takes
 LAST_CHANCE = 5  # steps, after which the loop is not coming round again
 PATIENCE = 60  # seconds of inference, in a script that looks as if it will train
+NO_MODEL = (
+    "No model ran: the script called no torch.nn.Module with parameters, and had no training loop. "
+    "If it needs arguments to start, put them after its name."
+)
 _TRAINS = re.compile(r"\.backward\(|\boptim\b|Trainer\b|\.fit\(")
 
 
@@ -52,10 +57,11 @@ class Step:
 class Watch:
     """While it is entered, it may call `stop` from inside the script, with a step or with why there is none."""
 
-    def __init__(self, card: Card | None, stop: Callable[[Step | ExplorerError], NoReturn]) -> None:
+    def __init__(self, card: Callable[[], Card | None], stop: Callable[[Step | ExplorerError], NoReturn]) -> None:
         self._card, self._stop = card, stop
         self._hooks = contextlib.ExitStack()
-        self._owner = os.getpid(), threading.get_ident()  # a DataLoader's workers inherit the hooks
+        self._owner = os.getpid(), threading.main_thread().ident
+        os.register_at_fork(after_in_child=self._on_fork)
         self._call: ModelCall | None = None
         self._torch_modules: dict[nn.Module, Origin] = {}  # those that the script calls itself, and where
         self._in_model = self._has_optimizer = False
@@ -79,16 +85,15 @@ class Watch:
     def __exit__(self, *_error: object) -> None:
         self._hooks.close()
 
+    @property
+    def saw_a_model(self) -> bool:
+        return self._is_script() and bool(self._call or self._notes)
+
     def model_step(self) -> Step | ExplorerError:
         """Calls the model again, as the script last did."""
         self._hooks.close()
-        if not self._call and self._notes:
-            return ExplorerError(" ".join(self._notes))
         if not self._call:
-            return ExplorerError(
-                "No model ran: the script called no torch.nn.Module with parameters, and had no training loop. "
-                "If it needs arguments to start, put them after its name."
-            )
+            return ExplorerError(" ".join(self._notes) or NO_MODEL)
         trains = self._backward is not None and self._call.rank[0]
         optimizer = self._optimizer if trains else None
         parts = ", with its backward pass" * trains + " and the optimizer's update" * bool(optimizer)
@@ -112,7 +117,12 @@ class Watch:
         self._hooks.enter_context(mock.patch.object(owner, name, wrapper))
 
     def _is_script(self) -> bool:
-        return self._owner == (os.getpid(), threading.get_ident())
+        return self._owner == (os.getpid(), threading.get_ident()) and get_worker_info() is None
+
+    def _on_fork(self) -> None:
+        """The steps may be the child's to take, unless the parent has begun them."""
+        if not self._counts:
+            self._owner = os.getpid(), threading.get_ident()
 
     def _on_optimizer(self, original: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._has_optimizer = True
@@ -213,7 +223,7 @@ class Watch:
             self._stop(Step(program, f"one pass of the {kind} loop at {loop}", tuple(notes)))
 
     def _recorded(self, fn: Callable[..., Any], kwargs: dict[str, Any]) -> Program:
-        subject = Subject(fn, (), kwargs, card=self._card)
+        subject = Subject(fn, (), kwargs, card=self._card())
         with contextlib.ExitStack() as undo:
             for module, caller in self._torch_modules.items():
                 undo.enter_context(mock.patch.object(module, "forward", traceable_forward(module, caller)))

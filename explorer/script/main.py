@@ -1,0 +1,42 @@
+"""The script's first process. It runs the script as `python` would."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+import traceback
+from pathlib import Path
+
+from explorer.script.session import current_session
+
+_OURS = str(Path(__file__).parents[1]) + os.sep
+
+
+def main() -> int:
+    session = current_session()
+    sys.argv = list(session.request.command)
+    script = os.path.abspath(sys.argv[0])
+    sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(script))]
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as leaving:
+        if leaving.code not in (0, None):
+            session.abandon()
+            raise
+    except (Exception, KeyboardInterrupt) as error:
+        session.abandon()
+        _print_as_python_would(error)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    session.finish()
+    return 0
+
+
+def _print_as_python_would(error: BaseException) -> None:
+    shown = traceback.TracebackException.from_exception(error)
+    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith((_OURS, "<frozen runpy>"))]
+    print("".join(shown.format()), end="", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

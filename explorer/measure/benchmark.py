@@ -21,6 +21,7 @@ from explorer.execute.stepwise import Compiled, compiled
 from explorer.graph.spec import TensorSpec
 from explorer.measure import kernels
 from explorer.measure.agreement import EagerResults
+from explorer.measure.files_held import files_held
 from explorer.measure.hardware import busy_cpu_notes, hardware_of
 from explorer.measure.partition_timer import PartitionTimer
 from explorer.measure.recapture import CaptureFacts, current_capture
@@ -36,6 +37,7 @@ from explorer.primitives.recorded import Recorded
 from explorer.progress import Progress
 from explorer.results.timings import Timings
 from explorer.results.values import Agreement, PartitionTiming, Row, Stat
+from explorer.scratch.interception import held_in_thread
 from explorer.torch_internals import pytree
 from explorer.torch_internals.dynamo import with_own_cache
 from explorer.torch_internals.inductor import without_cuda_graphs
@@ -75,7 +77,8 @@ class _LatestStep:
 
     def __call__(self, done: int, total: int, text: str) -> None:
         self.step, self._due = (done, total, text), time.monotonic() + REPEAT_SECONDS
-        self._progress(done, total, text)
+        with held_in_thread(None):  # the user's function may keep a log
+            self._progress(done, total, text)
 
     def repeat(self) -> None:
         """A cancelled job stops at its next report, so a long step reports again now and then."""
@@ -88,7 +91,14 @@ def benchmark_for(
     subject: Subject, facts: CaptureFacts, known: Lowered | None, progress: Progress
 ) -> Iterator[Benchmark]:
     """Any failure inside becomes an ExplorerError that says what was running."""
-    report = _LatestStep(progress)
+    with files_held(), _benchmark_for(subject, facts, known, _LatestStep(progress)) as benchmark:
+        yield benchmark
+
+
+@contextlib.contextmanager
+def _benchmark_for(
+    subject: Subject, facts: CaptureFacts, known: Lowered | None, report: _LatestStep
+) -> Iterator[Benchmark]:
     try:
         if facts.is_recorded:
             report(0, 1, "Running in eager")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import queue
 import tempfile
 import threading
@@ -24,7 +25,9 @@ from explorer.errors import Advised, ExplorerError, ExplorerWarning, flag
 from explorer.execute.kernel import Options
 from explorer.measure import pickling
 from explorer.measure.benchmark import PeerPlan, benchmark_for
+from explorer.measure.confinement import LostFolder, confine_worker
 from explorer.measure.experiments import rank_plans, sweep_sizes, time_peer, time_plan
+from explorer.measure.files_held import files_held
 from explorer.measure.recapture import CaptureFacts, Changed, call_of, check_runnable, current_capture, fits
 from explorer.measure.resize import Inputs, checked_sizes
 from explorer.measure.settings import Settings
@@ -189,23 +192,31 @@ class Job(Generic[Result]):
         return contextlib.nullcontext() if isinstance(lowered, Lowered) else lowered.rewind.applied()
 
     def _send(self, facts: CaptureFacts, token: str | None, *, with_source: bool) -> Any:
-        with tempfile.TemporaryDirectory(prefix="explorer-") as directory:
+        folder = _workers_folder().name
+        os.makedirs(folder, 0o700, exist_ok=True)  # the system clears old ones away
+        with tempfile.TemporaryDirectory(dir=folder) as directory:
             path, subject = Path(directory, "program.pt"), self._captured.subject
             with self._as_recorded():
                 tensors = whole_state(subject.fn, subject.args, subject.kwargs).tensors if facts.is_recorded else []
                 gradients = [(t, t.grad) for t in tensors if t.is_leaf and t.grad is not None]  # pickling drops them
                 pickling.pack((subject, self._experiment, gradients), path, with_source=with_source)
             run = partial(_in_worker, path, self._settings, facts, token)
-            return _worker.call(run, progress=self._report, notices=self._notices, cancelled=self._cancelled)
+            call = partial(_worker.call, run, progress=self._report, notices=self._notices, cancelled=self._cancelled)
+            with contextlib.suppress(LostFolder):
+                return call()
+            _worker.close()
+            return call()
 
 
 def _in_worker(path: Path, settings: Settings, facts: CaptureFacts, token: str | None, progress: Progress) -> Any:
     """The same `token` as last time means that the last capture still fits."""
     progress(0, 1, "Loading the program")
     settings.apply()
+    confine_worker(str(path.parents[1]))
     known = _last_capture.get(token or "")
     _last_capture.clear()
-    with pickling.unpacked(path) as (subject, experiment, gradients):
+    # Loading imports the user's modules, which may open their logs.
+    with files_held(path.parent), pickling.unpacked(path) as (subject, experiment, gradients):
         for tensor, gradient in gradients:
             tensor.grad = gradient
         if known:
@@ -216,6 +227,12 @@ def _in_worker(path: Path, settings: Settings, facts: CaptureFacts, token: str |
             if token and isinstance(benchmark.lowered, Lowered):
                 _last_capture[token] = benchmark.lowered
             return experiment(benchmark)
+
+
+@cache
+def _workers_folder() -> tempfile.TemporaryDirectory[str]:
+    """The one place of ours where the worker can write. It is deleted from here, since the worker may be killed."""
+    return tempfile.TemporaryDirectory(prefix="explorer-", ignore_cleanup_errors=True)
 
 
 @cache

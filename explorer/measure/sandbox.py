@@ -15,6 +15,7 @@ from explorer.capture.call import Call, autocasting, whole_state
 from explorer.capture.outputs import Result
 from explorer.capture.state import PythonState, Untouchable
 from explorer.errors import ExplorerError
+from explorer.measure.generators import ReadFiles, holds_for_good, random_states_kept
 from explorer.measure.recapture import CaptureFacts
 from explorer.primitives.lowered import Lowered, Subject
 from explorer.torch_internals import pytree, version_of, versions_kept
@@ -42,6 +43,8 @@ def sandbox_for(subject: Subject, facts: CaptureFacts, known: Lowered | None = N
         stack.enter_context(versions_kept(tensors))
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
+        stack.enter_context(random_states_kept(state.objects))
+        stack.callback(ReadFiles(state.objects).rewind)
         stack.callback(state.restore)
         storages = dict.fromkeys(t.untyped_storage() for t in tensors) if facts.has_effects else {}
         backups = {storage: storage.clone() for storage in storages}
@@ -82,17 +85,18 @@ class Sandbox:
         self.subject, self.facts = subject, facts
         self._known, self._backups = known, backups
         self._call, self._state, self._named = _holdings(subject, facts, known)
-        self._cards = cards
+        self._cards, self._files = cards, ReadFiles(self._state.objects)
         self.after_reset: Callable[[], None] = lambda: None  # it may raise, to stop the run
         self._written = dict(backups)
         self._counts = _step_counts_on_card(self._state)
         self._copies_arguments = False
+        self._untouchables: dict[int, Any] = {}  # during the first call
         self._seeds: dict[int, torch.Tensor] = {}  # the gradient that each differentiable output receives
 
         random_state = self._random_state()
         versions = [(tensor, version_of(tensor)) for tensor in self._named.values()]
         outputs = self._first_eager_call()
-        self._changes_state = not self._state.is_current()
+        self._changes_state = not self._state.is_current() or bool(self._files.moved())
         self.is_random = not all(map(torch.equal, random_state, self._random_state()))
         # A write can leave the bytes as they were, and one through .data leaves the version.
         bumped = {tensor.untyped_storage() for tensor, version in versions if version_of(tensor) != version}
@@ -109,6 +113,7 @@ class Sandbox:
     def reset(self) -> None:
         """Undo what the steps so far did to the inputs and the Python state."""
         self._state.restore()
+        self._files.rewind()
         _put_back(self._written)
         self.after_reset()
 
@@ -121,7 +126,7 @@ class Sandbox:
         if not self._copies_arguments:
             return self.subject
         copies = {id(leaf): leaf.clone() for leaf in self._call.leaves if _needs_grad(leaf)}
-        args, kwargs = self._call.rebuild(copies)
+        args, kwargs = self._call.rebuild(copies | self._untouchables)
         return replace(self.subject, args=args, kwargs=kwargs)
 
     def forward(self, fn: Callable[..., Any]) -> Step:
@@ -208,9 +213,8 @@ class Sandbox:
             self.reset()
 
     def _first_eager_call(self) -> list[Any]:
-        self._state.install({id(iterator): Untouchable(_takes_item) for iterator in self._state.iterators})
         try:
-            result, _ = self.step(self.subject.fn)()
+            result = self._call_without_iterators()
         except RuntimeError as error:
             if "leaf Variable" in str(error):  # it writes in place to an argument that needs a gradient
                 self._copies_arguments = True
@@ -219,8 +223,21 @@ class Sandbox:
             else:
                 raise
             self.reset()
-            result, _ = self.step(self.subject.fn)()
+            result = self._call_without_iterators()
         return _differentiable_leaves(result)
+
+    def _call_without_iterators(self) -> Any:
+        """It is refused if it takes an item from one, since that could not be undone."""
+        iterators = [*self._state.iterators, *self._files.one_way]
+        if self.facts.is_recorded and holds_for_good(self._state.objects, iterators):
+            raise _takes_item()
+        self._untouchables = {id(iterator): Untouchable(_takes_item) for iterator in iterators}
+        subject = self.subject
+        self.subject = _with_stand_ins(subject, self._call, self._state, self._untouchables)
+        try:
+            return self.step(subject.fn)()[0]
+        finally:
+            self.subject, self._untouchables = subject, {}
 
     def _random_state(self) -> list[torch.Tensor]:
         return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._cards)]

@@ -46,3 +46,10 @@ def without_cuda_graphs(device: torch.device) -> AbstractContextManager[Any]:
     if device.type == "cuda":
         get_manager(device.index)  # a backward that cannot be recorded expects forward to have made it
     return torch._inductor.config.patch({"triton.cudagraph_capture_sizes": ()})  # type: ignore[attr-defined,no-any-return]
+
+
+def inductor_cache_folders() -> list[str]:
+    """Its precompiled headers stay in the default one, wherever the rest goes."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    return [cache_dir(), default_cache_dir()]

@@ -66,6 +66,16 @@ def test_registers_are_declared_as_aligned_as_their_vectors(monkeypatch):
     assert "not aligned" in report["refused"][0]
 
 
+def test_a_later_input_that_would_be_loaded_in_misaligned_vectors_is_copied():
+    flat = torch.randn(33, device="cuda")
+    fused = compiled(joined_slices, flat[:-1], executor="nvfuser", strict=True)
+    with watched() as report:
+        for x in (flat[:-1], flat[1:], flat[1:]):
+            fused(x)
+    assert len(report["refused"]) == 1
+    assert "not aligned" in report["refused"][0]
+
+
 def test_another_alignment_is_checked_when_it_comes_and_only_then():
     flat = torch.randn(64 * 96 + 1, device="cuda")
     aligned, shifted = flat[:-1].view(64, 96), flat[1:].view(64, 96)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from explorer.execute.layout import VECTOR_BYTES, dimension_order
+from explorer.execute.layout import VECTOR_BYTES, dimension_order, snapshot
 from explorer.execute.nvfuser.fusion import Fusion
 from explorer.execute.nvfuser.native.bridge import Bridge, bridge, options_lock
 from explorer.execute.nvfuser.safety.gate import OWN_THREADS, Gate
+from explorer.execute.nvfuser.safety.memory import UnsafeKernel
 from explorer.execute.nvfuser.source import definition_source
 from explorer.graph.spec import TensorSpec
 
@@ -44,27 +45,35 @@ class CompiledFusion:
         specs = fusion.recipe.boundary_specs
         largest = max(spec.numel for spec in specs)
         inner = {dimension_order(spec)[-1] - len(spec.shape) for spec in specs if spec.numel == largest and spec.shape}
-        self._may_transpose = len(inner) > 1 and not fusion.allocates
+        # nvFuser's transpose scheduler loads whole vectors whatever the address.
+        self._needs_alignment = len(inner) > 1 and not fusion.allocates
         self._gate = Gate(len(fusion.reads))
 
     def compile_through(self, opened: Bridge, stand_ins: StandIns) -> None:
-        inputs = stand_ins([(spec, 0 if self._may_transpose else offset) for spec, offset in self._fusion.operands])
+        inputs = stand_ins([(spec, 0 if self._needs_alignment else offset) for spec, offset in self._fusion.operands])
         with self._gate.guarding(inputs):
             opened.run(self._cache, inputs, self._device)
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        inputs = self._operands(inputs)
+        try:
+            return self._execute(self._operands(inputs))
+        except UnsafeKernel:
+            if self._needs_alignment or all(map(_is_aligned, inputs[: len(self._fusion.reads)])):
+                raise
+        self._needs_alignment = True
+        return self._execute(self._operands(inputs))
+
+    def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:
+        return self._gate.cuda_source(self._operands(inputs))
+
+    def _execute(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         with options_lock, self._gate.guarding(inputs):
             return self._cache.execute(  # type: ignore[no-any-return]
                 inputs, device=self._device.index, _enable_options=self._flags, _disable_options=OWN_THREADS
             )
 
-    def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:
-        return self._gate.cuda_source(self._operands(inputs))
-
     def _operands(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        # nvFuser's transpose scheduler loads whole vectors whatever the address.
-        return list(map(_aligned, inputs)) if self._may_transpose else inputs
+        return _with_reads_aligned(self._fusion, inputs) if self._needs_alignment else inputs
 
 
 class Scheduled:
@@ -87,7 +96,7 @@ class Scheduled:
             opened.compile((self._kernel, self._fd.fusion, self._launching, self._compiling), self._scheduler, inputs)
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        inputs = self._operands(inputs)
+        inputs = _with_reads_aligned(self._fusion, inputs)
         if not self._kernel.is_compiled():
             with self._options(), self._gate.compiling():
                 self._kernel.compile(self._fd.fusion, inputs, self._launching, self._compiling, self._scheduler)
@@ -96,18 +105,17 @@ class Scheduled:
         return [output for output, window in zip(outputs, self._fusion.writes, strict=True) if not window.spec]
 
     def cuda_source(self, inputs: Sequence[torch.Tensor]) -> str:
-        return self._gate.cuda_source(self._operands(inputs))
-
-    def _operands(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        reads = len(self._fusion.reads)
-        return [*map(_aligned, inputs[:reads]), *inputs[reads:]]
+        return self._gate.cuda_source(_with_reads_aligned(self._fusion, inputs))
 
     def _options(self) -> AbstractContextManager[Any]:
         return built.opened(self._fast_math) if self.is_bridged and (built := bridge()) else options_lock
 
 
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy, if the tensor starts within a vector."""
-    if not tensor.data_ptr() % VECTOR_BYTES:
-        return tensor
-    return tensor.as_strided((TensorSpec.of(tensor).span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+def _with_reads_aligned(fusion: Fusion, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The operands, with a copy of each input that starts within a vector."""
+    reads = [each if _is_aligned(each) else snapshot(each) for each in operands[: len(fusion.reads)]]
+    return [*reads, *operands[len(reads) :]]
+
+
+def _is_aligned(tensor: torch.Tensor) -> bool:
+    return not tensor.data_ptr() % VECTOR_BYTES

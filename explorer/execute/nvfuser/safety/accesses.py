@@ -17,6 +17,8 @@ from explorer.execute.nvfuser.safety.memory import Buffer, Call, UnsafeKernel, i
 
 _SHARED_ALIGNMENT = 128
 _NOT_CODE = re.compile(r'//(?! Allocate global).*|#pragma.*|/\*.*?\*/|\[\]\([^)]*\) \{[^}]*\}|"[{}]\\n"')
+_AS_VOLATILE = re.compile(r"\*\(volatile [\w:<>]+\*\)&")
+_GENERATOR_STATE = re.compile(r"\((ptr\d+) == nullptr\) \? \w+ : \(+\*\1\)")  # torch's own, under a CUDA graph
 _IF = re.compile(r"(\} else )?if \((.*)\) \{")
 _FOR = re.compile(r"for ?\(\w+ (\w+) = (.*); \1 < (.*); (?:\+\+\1|\1 \+= (\d+))\) \{")
 _ARRAY = re.compile(r"Array<(.+), (\d+)(?:LL)?, (\d+)> (\w+);")
@@ -69,8 +71,8 @@ class KernelReader:
         self._workspaces: set[str] = set()
 
     def accesses(self) -> Iterator[Access]:
-        statement = ""
-        for line in _NOT_CODE.sub("", self._call.source).splitlines():
+        statement, code = "", _AS_VOLATILE.sub("", _NOT_CODE.sub("", self._call.source))
+        for line in _GENERATOR_STATE.sub(lambda found: found[0].replace(found[1], "state"), code).splitlines():
             statement = f"{statement} {line.strip()}".strip()
             if statement.startswith("// Allocate global"):
                 self._workspaces.add(statement.split()[-1])
@@ -128,6 +130,8 @@ class KernelReader:
             values[found[1]] = None
             self._unassigned.add(found[1])
         elif found := _ASSIGNMENT.fullmatch(statement):
+            if found[2].startswith("rng_"):  # these change as numbers are drawn, so they stay unknown
+                return False
             if found[3] or not (found[1] or found[2] in self._unassigned):
                 raise _unreadable(statement)  # a second value would hold in a loop's earlier lines too
             self._unassigned.discard(found[2])

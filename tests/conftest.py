@@ -1,20 +1,25 @@
 import os
+import random
 import shutil
 
 import pytest
 import torch
 
+QUICK_CASES = 6
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--quick", action="store_true", help=f"run at most {QUICK_CASES} cases of each test")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config):
     # Only a worker can be replaced after a CUDA fault, so tests on a GPU run in one unless -n 0 is given.
     is_worker = hasattr(config, "workerinput")
-    if config.option.numprocesses is None and not is_worker and not config.option.usepdb and torch.cuda.is_available():
-        config.option.numprocesses = 1
+    if not is_worker and not config.option.usepdb and torch.cuda.is_available():
+        config.option.numprocesses = 1 if config.option.numprocesses is None else config.option.numprocesses
+        config.option.maxschedchunk = 1  # so that the long tests, which come first, go to different workers
     return (yield)
 
 
@@ -22,8 +27,10 @@ def pytest_configure(config):
     # xdist's workers inherit this. With a thread for each core in each of them, they wait on one another.
     if config.getoption("numprocesses", None):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
+@pytest.hookimpl(trylast=True)  # after -m and -k
 def pytest_collection_modifyitems(config, items):
     from explorer.execute.executors import nvfuser_problem
 
@@ -38,6 +45,19 @@ def pytest_collection_modifyitems(config, items):
         for marker, reason in reasons.items():
             if reason and item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
+    if config.getoption("--quick"):
+        items[:] = sampled(items)
+    if torch.cuda.is_available():
+        items.sort(key=lambda item: item.path.parent.name == "execute")  # notebooks and whole models first
+
+
+def sampled(items):
+    """A few cases of each test, the same ones every time."""
+    cases = {}
+    for item in items:
+        cases.setdefault((item.path, item.originalname), []).append(item)
+    kept = {item for each in cases.values() for item in random.Random(0).sample(each, min(len(each), QUICK_CASES))}
+    return [item for item in items if item in kept]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -25,4 +25,5 @@ def environment(folder, *flags):
     headers = [f"-I{SITE}/{path}/include" for path in ("nvidia/cuda_runtime", "triton/backends/nvidia")]
     sources = [Path(__file__).with_name("card.cpp"), stubs]
     output_of("g++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *flags, *headers, *sources, "-o", library)
-    return {**os.environ, "LD_PRELOAD": str(library), "DISABLE_ADDMM_CUDA_LT": "1"}
+    outside_pytest = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    return {**outside_pytest, "LD_PRELOAD": str(library), "DISABLE_ADDMM_CUDA_LT": "1"}

@@ -18,7 +18,7 @@ constexpr int kProcessors = 132, kThreadsPerProcessor = 2048, kSharedBytes = 232
 void* const kHandle = reinterpret_cast<void*>(64);
 long handles = 1024, launches = 0;
 cudaStream_t captured = nullptr;
-bool is_capture_spoilt = false;
+bool is_capture_spoilt = false, has_faulted = false;
 
 void* new_handle() { return reinterpret_cast<void*>(__sync_add_and_fetch(&handles, 64)); }
 
@@ -44,6 +44,7 @@ cudaError_t answer(Value* place, Given value) {
 extern "C" {
 
 long mock_launches() { return launches; }
+void mock_fault() { has_faulted = true; }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int) {
   memset(card, 0, sizeof *card);
@@ -83,7 +84,10 @@ const char* cudaGetErrorString(cudaError_t) { return "refused by the mock card";
 
 // A capture goes through the motions, and its graph is empty. A wait for the card spoils it.
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) { return answer(&captured, stream); }
-cudaError_t cudaDeviceSynchronize() { return is_capture_spoilt = captured, cudaSuccess; }
+cudaError_t cudaDeviceSynchronize() {
+  is_capture_spoilt = captured;
+  return has_faulted ? cudaErrorMisalignedAddress : cudaSuccess;
+}
 cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
   captured = nullptr;
   return std::exchange(is_capture_spoilt, false) ? cudaErrorStreamCaptureInvalidated : answer(graph, kHandle);

@@ -60,6 +60,8 @@ def recorded(run: Run, inputs: Sequence[torch.Tensor]) -> Recording:
     try:
         with torch.cuda.stream(stream), capturing(graph, "relaxed"), allocations_traced() as events:
             results.extend(run(inputs))
+        if not events:
+            raise Unsupported("torch's caching allocator is off")
         # While the graph lives, since the random state that it points to goes with it.
         return placed(work_in(graph.raw_cuda_graph()), given, [tensor.data_ptr() for tensor in results], events)
     finally:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 
 import pytest
@@ -125,6 +126,7 @@ def test_on_nvfuser(has_bridge, monkeypatch):
 def test_building_ahead_keeps_the_random_state_and_no_memory():
     x = torch.ones(1 << 20, device="cuda", requires_grad=True)
     fused = compiled(lambda x: F.dropout(x.cos() * 3), x, executor="nvfuser", backward=True, strict=True)
+    gc.collect()  # or earlier tests' tensors could go in between
     before, draws = torch.cuda.memory_allocated(), []
     for _ in range(2):
         torch.manual_seed(0)

@@ -44,7 +44,7 @@ def first_that_compiles(recipe: Recipe, options: Options, attempt: Callable[[Ker
         except torch.OutOfMemoryError:
             raise
         except COMPILE_ERRORS as error:
-            errors.append(error)
+            errors.append(error.with_traceback(None))  # its frames would keep the inputs until the next collection
     raise errors[0]
 
 

@@ -71,7 +71,10 @@ class Hooks:
                 self._count(-1)
                 error, self._thread.listener, self._thread.error = self._thread.error, None, None
         if error is not None:
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # or it and this frame would keep each other, and the caller's tensors
 
     def _count(self, change: int) -> None:
         with self._lock:

@@ -33,6 +33,7 @@ from explorer.torch_internals.autograd import (
     written_inputs,
 )
 from explorer.torch_internals.fake_cuda import retarget
+from explorer.torch_internals.threads import compiled_functions_eager
 
 FlatFn = Callable[..., list[torch.Tensor]]
 
@@ -182,7 +183,7 @@ class AotTrace:
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(self._backward),
-            torch.compiler.set_stance("force_eager"),
+            compiled_functions_eager(),
             fx_traceback.preserve_node_meta(),
             meta_gradients() if any(tensor.is_meta for tensor in self.tensors) else contextlib.nullcontext(),
             pretending(self.card),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,8 @@ def roots_of(fn: Callable[..., Any], objects: Iterable[object]) -> dict[str, obj
 class Call:
     """`fn(*args, **kwargs)`, taken apart.
 
-    `seen` is the code that it is known to run. Passing the `previous` call saves walking unchanged state again.
+    `seen` is the code that it is known to run. Passing the `previous` call saves walking unchanged state again, and
+    so does passing its `state`.
     """
 
     __slots__ = (
@@ -45,6 +47,7 @@ class Call:
         kwargs: dict[str, Any],
         seen: tuple[Seen, ...] = (),
         previous: Call | None = None,
+        state: PythonState | None = None,
     ) -> None:
         self.fn, self.args, self.kwargs, self.seen = fn, args, kwargs, seen
         self.leaves: Sequence[Any] = args
@@ -53,10 +56,17 @@ class Call:
         passed = [arg for arg in args if isinstance(arg, torch.Tensor)]
         constants: Hashable = len(args)
         if kwargs or len(passed) < len(args):
-            self.leaves, self.structure = pytree.tree_flatten((args, dict(sorted(kwargs.items()))))
+            self.leaves = (*args, *kwargs.values())
+            if any(map(_is_object, self.leaves)):  # pytree takes longer than a small call's kernels
+                self.leaves, self.structure = pytree.tree_flatten((args, kwargs))
+                self.objects = [leaf for leaf in self.leaves if _is_object(leaf)]
+                constants = self.structure, _key_types(self.structure)
             passed = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
-            self.objects = [leaf for leaf in self.leaves if _is_object(leaf)]
-            constants = self.structure, tuple(map(_leaf_key, self.leaves))
+            constants = constants, tuple(kwargs), tuple(map(_leaf_key, self.leaves))
+        if any(map(vars, passed)) and not isinstance(fn, DynamoGraph):
+            attributes = [(at, *entry) for at, tensor in enumerate(passed) for entry in vars(tensor).items()]
+            self.objects += [value for _, _, value in attributes if not is_plain_value(value)]
+            constants = constants, tuple((at, name, _leaf_key(value)) for at, name, value in attributes)
 
         self.state: PythonState
         self.state_key: tuple[Hashable, ...]  # large, but a comparison with the same tuple costs nothing
@@ -65,7 +75,7 @@ class Call:
             self.state, self.state_key = previous.state, previous.state_key
         else:
             previous = None
-            self.state = PythonState(self.roots(), seen)
+            self.state = state or PythonState(self.roots(), seen, to_watch=True)
             self.state_key = tuple(self.state.description)
 
         tensors = passed + self.state.tensors
@@ -100,9 +110,9 @@ class Call:
         """The arguments, with each tensor replaced by its stand-in."""
         leaves = [stand_ins.get(id(leaf), leaf) for leaf in self.leaves]
         if self.structure is None:
-            return tuple(leaves), {}
-        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
-        return args, {name: kwargs[name] for name in self.kwargs}
+            count = len(self.args)
+            return tuple(leaves[:count]), dict(zip(self.kwargs, leaves[count:], strict=True))
+        return pytree.tree_unflatten(leaves, self.structure)  # type: ignore[no-any-return]
 
     def tensor_names(self) -> list[str]:
         """What the user calls each of `tensors`."""
@@ -252,6 +262,13 @@ def _binding_problem(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
 
 def _is_object(leaf: object) -> bool:
     return not (isinstance(leaf, torch.Tensor) or is_plain_value(leaf))
+
+
+def _key_types(structure: Any) -> Hashable:
+    """Dicts with the keys 1, 1.0 and True have equal structures."""
+    keys = structure.context if structure.type in (dict, OrderedDict) else ()
+    inner = (_key_types(child) for child in structure.children() if not child.is_leaf())
+    return *(value_key(key) for key in keys if type(key) is not str and is_plain_value(key)), *inner
 
 
 def _leaf_key(leaf: object) -> Hashable:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import enum
 import gc
 from collections import OrderedDict, deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 MISSING: Any = object()
@@ -26,6 +27,7 @@ class Holder:
     """`before` is what `target` held when it was first seen."""
 
     is_sequence = False
+    parent = 0  # the id of the object that holds these entries
 
     def __init__(self, target: Any, path: str, template: str, owner: Owner) -> None:
         self.target, self.path, self.template, self.owner = target, path, template, owner
@@ -37,6 +39,21 @@ class Holder:
     def write(self, key: Any, value: Any) -> None:
         """`MISSING` removes the entry."""
         raise NotImplementedError
+
+    @property
+    def is_by_name(self) -> bool:
+        """Whether code reaches an entry by naming it, as it does an attribute."""
+        return "[" not in self.template
+
+    def on(self, target: Any) -> Holder:
+        """The same kind of holder for an empty copy of the target."""
+        twin = copy.copy(self)
+        twin.target = target
+        return twin
+
+    def substituted(self, stand_ins: Mapping[int, Any]) -> dict[Any, Any]:
+        """`before`, with each object replaced by its stand-in, which is keyed by the object's id."""
+        return {stand_ins.get(id(key), key): stand_ins.get(id(value), value) for key, value in self.before.items()}
 
     def name(self, key: Any) -> str:
         return self.template.format(self.path, key).lstrip(".")
@@ -88,7 +105,10 @@ class Items(Holder):
         return dict(enumerate(self._base.__iter__(self.target)))
 
     def write(self, key: Any, value: Any) -> None:
-        self.reset(self.read() | {key: value})
+        if self._base is set:
+            set.add(self.target, value)
+        else:
+            self.reset(self.read() | {key: value})
 
     def reset(self, entries: dict[Any, Any]) -> None:
         if self.differences(entries):

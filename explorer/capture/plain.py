@@ -56,7 +56,8 @@ class PlainFunction(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         outputs = runners["forward"](list(inputs))
         # A saved view would hold on to its base's history, and so to this node.
-        ctx.save_for_backward(*[t.detach() if is_tensor_view(t) else t for t in outputs[plain.returned :]])
+        saved = outputs[plain.returned :]  # an LSTM's workspace may be None
+        ctx.save_for_backward(*[t.detach() if t is not None and is_tensor_view(t) else t for t in saved])
         if plain.constant:
             ctx.mark_non_differentiable(*[outputs[at] for at in plain.constant])
         return tuple(outputs[: plain.returned])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _USE_RECORD = (
     'as torch.compile(fn, backend="nvprims_nvfuser") does.'
 )
 _OURS = (str(Path(__file__).parent), str(Path(__file__).parents[1] / "torch_internals"), "<frozen")
+_MAX_CAUSES = 3
 
 
 class Refusal(BaseException):
@@ -35,6 +37,16 @@ class NotOneGraph(ExplorerError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ExplorerError, (str(self),)
+
+
+def would_go_stale(unwatched: Mapping[str, Origin]) -> str:
+    """Why a capture may be shown and not run. Each cause completes "It ..."."""
+    causes = "; ".join(f"{origin.quoted()} {cause}" for cause, origin in list(unwatched.items())[:_MAX_CAUSES])
+    return (
+        f"{causes}. That is frozen at capture, so the plan can be shown and cannot run. Do it outside the function and "
+        "pass the value in, keep it in a tensor or a buffer, or use explorer.record(fn, *inputs), which runs the "
+        "Python on every call. If only a first call does it, make that call before the capture."
+    )
 
 
 def failure(error: Exception, args: tuple[Any, ...], tensors: list[torch.Tensor], names: list[str]) -> ExplorerError:

@@ -6,7 +6,8 @@ import contextlib
 import contextvars
 import functools
 import operator
-import random
+import threading
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,20 +18,30 @@ from torch import nn
 
 from explorer.capture.aot import AotTrace
 from explorer.capture.call import Call, callable_name, name_and_place, start_of
-from explorer.capture.holders import Owner
+from explorer.capture.changes import Changes
+from explorer.capture.copies import Copies
+from explorer.capture.dynamo_graph import DynamoGraph
+from explorer.capture.holders import Holder, Owner
+from explorer.capture.natives import RANDOM, why_opaque
 from explorer.capture.no_backward import History, HistoryTrace
 from explorer.capture.on_card import OnCard
 from explorer.capture.outputs import Outputs, Result
-from explorer.capture.refusals import NotOneGraph, Refusal, failure
+from explorer.capture.outside import GRAD_MODE_WORDS
+from explorer.capture.questions import Questions
+from explorer.capture.refusals import NotOneGraph, Refusal, failure, would_go_stale
 from explorer.capture.runtime import Runtime
-from explorer.capture.state import Place, PythonState, Untouchable
-from explorer.capture.tracer import MAX_OPS, Retrace, Tracer, too_many_ops
+from explorer.capture.state import PythonState, Untouchable
+from explorer.capture.tensor_facts import TensorFacts
+from explorer.capture.tracer import MAX_OPS, Retrace, SharedTensors, Tracer, too_many_ops
+from explorer.capture.walk import Seen
 from explorer.capture.watcher import Interrupts, Watcher
 from explorer.errors import ExplorerError, warn
 from explorer.graph.cards import Card
 from explorer.graph.ops import Graph
-from explorer.torch_internals import Boxed, is_tensor_view, mark_as_parameter, pytree
-from explorer.torch_internals.dynamo import pretend_compiling
+from explorer.graph.origin import Origin
+from explorer.torch_internals import Boxed, is_tensor_view, is_traced, mark_as_parameter, pytree
+from explorer.torch_internals.dynamo import compile_lock, pretend_compiling
+from explorer.torch_internals.threads import around_backward, function_inputs_mapped, tracing_alone
 
 _MAX_ATTEMPTS = 8
 
@@ -42,6 +53,10 @@ class Capture:
     inputs: int  # how many of a call's tensors it takes. The rest were found while tracing, and no op uses them
     strays: list[torch.Tensor]
     runtime: Runtime
+    values: list[tuple[int, Any, Any]]  # the plain values that a call assigns: a holder's number, a key, the value
+    questions: Questions
+    unwatched: Mapping[str, Origin]  # why it may not run
+    is_outdated: bool  # another thread changed the state while it was traced
     _history: list[History] = field(default_factory=list)  # from its first call with gradients on and no backward
 
     @property
@@ -50,23 +65,39 @@ class Capture:
 
     def needs_only(self, call: Call) -> bool:
         """Whether all that it reads and writes is in the state that `call` has found."""
-        return not self.strays and self.inputs == len(call.tensors) and self.outputs.is_within(call.state)
+        has_holders = all(at < len(call.state.holders) for at, _, _ in self.values)
+        is_within = has_holders and self.outputs.is_within(call.state)
+        return not self.strays and self.inputs == len(call.tensors) and is_within
+
+    def holds_for(self, call: Call) -> bool:
+        """For a call with its key: whether all else that the trace read is as it was."""
+        return not self.is_outdated and self.questions.have_same_answers(call.tensors)
+
+    def check_runnable(self) -> None:
+        if self.unwatched:
+            raise ExplorerError(would_go_stale(self.unwatched))
 
     def run(self, call: Call, runners: Mapping[str, Boxed]) -> Any:
+        results = self._results(call, runners)
+        for at, key, value in self.values:
+            call.state.holders[at].write(key, value)
+        return self.outputs.deliver(call.state, results)
+
+    def _results(self, call: Call, runners: Mapping[str, Boxed]) -> Sequence[torch.Tensor]:
         tensors, written = call.tensors[: self.inputs] + self.strays, self.runtime.untracked_writes
         if written is None or not torch.is_grad_enabled():
-            return self.outputs.deliver(call.state, self.runtime.run(tensors, runners))
+            return self.runtime.run(tensors, runners)
         if not self._history:
             self._history.append(History.of(tensors, written, lambda: _settled(call, HistoryTrace, True, None).aot))
-        results = self.runtime.run(list(tensors), runners)
-        return self.outputs.deliver(call.state, self._history[0].attach(call.fn, tensors, results))
+        return self._history[0].attach(call.fn, tensors, self.runtime.run(list(tensors), runners))
 
 
 def trace(call: Call, *, backward: bool, recompute: bool = True, card: Card | None = None) -> tuple[Capture, Call]:
     """The capture, and the call again with all the state that its code turned out to reach. `card` is pretended."""
-    attempt = _settled(call, functools.partial(AotTrace, recompute=recompute, card=card), backward, card)
-    call = attempt.wider_call()
-    return attempt.capture(call), call
+    with compile_lock:  # or another thread's trace could be seen in the state
+        attempt = _settled(call, functools.partial(AotTrace, recompute=recompute, card=card), backward, card)
+        call = attempt.wider_call()
+        return attempt.capture(call), call
 
 
 def trace_as_compiled(call: Call, make: Callable[..., AotTrace], *, backward: bool, card: Card | None) -> AotTrace:
@@ -78,14 +109,13 @@ def _settled(
     call: Call, make: Callable[..., AotTrace], backward: bool, card: Card | None, *, for_torch_compile: bool = False
 ) -> _Attempt:
     call.check_tensors()
-    with Interrupts() as interrupts:
+    with compile_lock, Interrupts() as interrupts:
         tracer = Tracer(call.state.module_paths, interrupts, is_on_card=bool(card), keeps_masks=for_torch_compile)
-        as_compiled = for_torch_compile
+        as_compiled, sharing = for_torch_compile, _Sharing()
         for _ in range(_MAX_ATTEMPTS):
-            attempt = _Attempt(call, tracer, backward, make)
+            attempt = _Attempt(call, tracer, backward, make, sharing)
             try:
-                with pretend_compiling() if as_compiled else contextlib.nullcontext():
-                    attempt.run()
+                attempt.run(as_compiled=as_compiled)
             except Retrace:
                 pass
             except Refusal as refusal:
@@ -97,6 +127,7 @@ def _settled(
                 raise failure(error, call.args, attempt.tensors, attempt.names) from error
             else:
                 return attempt
+            sharing.code |= attempt.watcher.shared_code
             call = attempt.wider_call()
     raise ExplorerError(
         f"{callable_name(call.fn)} uses a tensor that is made anew on each call, outside torch's view "
@@ -104,77 +135,124 @@ def _settled(
     )
 
 
-class _Attempt:
-    """One run of AOT Autograd, which calls `flat_fn` more than once."""
+@dataclass
+class _Sharing:
+    """What the attempts so far have learned about the state that cannot be copied."""
 
-    def __init__(self, call: Call, tracer: Tracer, backward: bool, make: Callable[..., AotTrace]) -> None:
-        self.call, self.tracer, self.backward = call, tracer, backward
+    code: dict[int, Seen] = field(default_factory=dict)  # it runs with its real globals
+    everything: bool = False  # the program knows objects by their ids
+
+
+class _Attempt:
+    """One run of AOT Autograd, which calls `flat_fn` more than once. Each pass has its own copy of the state."""
+
+    def __init__(
+        self, call: Call, tracer: Tracer, backward: bool, make: Callable[..., AotTrace], sharing: _Sharing
+    ) -> None:
         self.state = PythonState(call.roots(), call.seen)  # its own, since it grows
-        self.watcher = Watcher(self.state, call.seen)
-        tracer.module_paths = self.state.module_paths
+        call = Call(call.fn, call.args, call.kwargs, call.seen, state=self.state)
+        self.call, self.tracer, self.backward, self.sharing = call, tracer, backward, sharing
+        self.watcher = Watcher(self.state, call.seen, self._before_line)
+        self.outside = self.watcher.outside
         found = set(map(id, call.tensors))
         self.strays = [tensor for key, tensor in tracer.strays.items() if key not in found]
         self.tensors = call.tensors + self.strays
         self.names = call.tensor_names() + [f"constant{index}" for index in range(len(self.strays))]
-        self.frozen: dict[str, None] = {}
         self.aot = make(self.tensors, self.names, call.arguments(), tracer.origins)
-        self.stand_ins: dict[int, Any] = {}
-        self.assigned: dict[Place, torch.Tensor] = {}
+        self.start = start_of(call.fn) or Origin.at("<unknown>", 0)
+        self.swapper = SharedTensors({})
+        self.copies: Copies | None = None
+        self.caller_has_grad = torch.is_grad_enabled()
         self.passes = 0
+        self.changes: Changes
         self.result: Result
 
-    def run(self) -> None:
+    def run(self, *, as_compiled: bool) -> None:
         try:
-            with self._random_state_kept():
+            with (
+                tracing_alone(),
+                pretend_compiling() if as_compiled else contextlib.nullcontext(),
+                function_inputs_mapped(lambda value: self.swapper.swapped(value)),
+                around_backward(self._in_backward),
+                self._numpy_state_kept(),
+            ):
                 self.aot.run(self.flat_fn, self.backward, grad_enabled=self.backward or self.tracer.needs_grad)
-            late = self.state.changes(self.stand_ins)  # hooks and custom backwards have run since
-            self.frozen |= {holder.name(key): None for holder, key in late.assigned.keys() - self.assigned.keys()}
-            self.frozen |= dict.fromkeys(late.others) | self.watcher.outside
+            self._check_private()
+            late = self._changes()  # hooks and custom backwards have run since
+            places = (late.assigned.keys() - self.changes.assigned.keys()) | (
+                late.values.keys() - self.changes.values.keys()
+            )
+            for name, (holder, key) in (
+                {holder.name(key): (holder, key) for holder, key in places} | late.others
+            ).items():
+                self.outside.unwatched.setdefault(f"changes {name or 'a Python object'}", self._line_of(holder, key))
         finally:
-            self.state.restore()
+            self._undo()
 
     def wider_call(self) -> Call:
         call = self.call
-        is_same = len(self.watcher.seen) == len(call.seen)
-        return call if is_same else Call(call.fn, call.args, call.kwargs, tuple(self.watcher.seen))
+        seen = call.seen if len(self.watcher.seen) == len(call.seen) else tuple(self.watcher.seen)
+        return Call(call.fn, call.args, call.kwargs, seen)
 
     def capture(self, call: Call) -> Capture:
-        runtime = self.aot.runtime(len(self.result.tensors) + len(self.assigned))
+        runtime = self.aot.runtime(len(self.result.tensors) + len(self.changes.assigned))
         if sum(len(graph.ops) for graph in runtime.graphs.values()) > MAX_OPS:
             raise ExplorerError(too_many_ops())
-        if self.frozen:
-            warn(
-                f"{callable_name(call.fn)} changes or depends on state outside its tensors: {', '.join(self.frozen)}. "
-                "That state is frozen at capture, and the compiled callable will not change it. "
-                "Keep it in a tensor or a buffer, update it outside the function, or use explorer.record.",
-            )
-        outputs = Outputs.of(self.result, self.pickled, list(self.assigned), call.state)
-        capture = Capture(runtime.graphs, outputs, len(self.call.tensors), self.strays, runtime)
+        questions, unwatched = self.outside.questions, self.outside.unwatched
+        questions.read_settings()
+        if isinstance(call.fn, DynamoGraph):  # Dynamo guards the Python around it
+            unwatched.clear()
+        else:
+            self.outside.note_objects(self.watcher.footprint, call.state, self.start)
+            self.outside.note_modes(self.watcher.footprint, self.backward)
+        if unwatched:
+            warn(would_go_stale(unwatched))
+        has_changed = self._has_changed(call)
+        is_outdated = has_changed and not self._has_key_of(call)
+        state = self.state if has_changed else call.state
+        outputs = Outputs.of(self.result, self.pickled, list(self.changes.assigned), state)
+        numbers = {(type(holder), id(holder.target)): at for at, holder in enumerate(state.holders)}
+        values = [(numbers[type(h), id(h.target)], key, value) for (h, key), value in self.changes.values.items()]
+        inputs = len(self.call.tensors)
+        capture = Capture(
+            runtime.graphs, outputs, inputs, self.strays, runtime, values, questions, unwatched, is_outdated
+        )
+        self.tracer.end()
         for owner in (self, self.aot):  # AOT Autograd holds on to both, and the example inputs must be free to go
             vars(owner).clear()
         return capture
 
     def flat_fn(self, *traced: torch.Tensor) -> list[torch.Tensor]:
         self.passes += 1
-        self._install(traced)
-        args, kwargs = self.call.rebuild(self.stand_ins)
+        copies = self._copy_state(traced)
+        args, kwargs = self.call.rebuild(copies.replacements)
         passed = pytree.tree_leaves((args, kwargs))
-        self.tracer.begin(self.stand_ins)
+        # What only the first pass does, such as a library's look at its installation, no later call does.
+        is_watched = self.passes == 1 or bool(self.outside.unwatched) or self.watcher.own_writes.has_appended
+        self.outside.unwatched.clear()
+        context = contextvars.copy_context()
         try:
             on_card = OnCard() if self.tracer.is_on_card else contextlib.nullcontext()
-            with on_card, self.tracer, self.watcher.watching() if self.passes == 1 else contextlib.nullcontext():
-                result = contextvars.copy_context().run(self.call.fn, *args, **kwargs)
-            self._take_apart(result)
-            tensors = [self.tracer.traced(tensor) for tensor in (*self.result.tensors, *self.assigned.values())]
+            with on_card, self.tracer, self.watcher.watching() if is_watched else contextlib.nullcontext():
+                result = context.run(copies.of(self.call.fn), *args, **kwargs)
+            self._check_private()
+            self._check_grad_mode()
+            self._take_apart(result, copies)
+            tensors = [self.tracer.traced(tensor) for tensor in (*self.result.tensors, *self.changes.assigned.values())]
         except Exception:
-            self.tracer.finish()  # a pass that is no trace may fail for that reason alone
+            self._check_private()  # a pass that is no trace may fail for that reason alone
+            self.tracer.finish()
             raise
         self.tracer.finish()
 
         after = pytree.tree_leaves((args, kwargs))
         if len(after) != len(passed) or not all(map(operator.is_, after, passed)):
-            self.frozen["a list or dict among its arguments"] = None
+            self.outside.unwatched.setdefault("changes a list or dict among its arguments", self.start)
+        for variable, value in context.items():
+            if id(variable) in self.state.numbers and variable.get(None) is not value:
+                self.outside.unwatched.setdefault(f"sets the context variable {variable.name}", self.start)
         if self.backward:
+            self._check_history(tensors)
             return tensors
         inputs = set(map(id, traced))
         return [
@@ -182,28 +260,125 @@ class _Attempt:
             for t in tensors
         ]
 
-    def _install(self, traced: Sequence[torch.Tensor]) -> None:
-        """The stand-ins stay after the pass: checkpointing and custom backwards run user code later."""
-        self.stand_ins = {id(iterator): Untouchable(self._takes_item) for iterator in self.state.iterators}
+    def _copy_state(self, traced: Sequence[torch.Tensor]) -> Copies:
+        """The copy stays after the pass: checkpointing and custom backwards run user code later."""
+        self._undo()
+        stand_ins: dict[int, Any] = {id(iterator): Untouchable(self._takes_item) for iterator in self.state.iterators}
         for real, stand_in in zip(self.tensors, traced, strict=True):
-            self.stand_ins[id(real)] = stand_in
+            stand_ins[id(real)] = stand_in
             vars(stand_in).update(vars(real) | vars(stand_in))
             if isinstance(real, nn.Parameter):
                 mark_as_parameter(stand_in)
-        self.state.restore()
-        self.state.install(self.stand_ins)
+        self.copies = Copies(self.state, stand_ins, self.sharing.code.values(), copies=not self.sharing.everything)
+        self.swapper = SharedTensors(stand_ins)
+        paths = {id(self.copies.replacements.get(key)): path for key, path in self.state.module_paths.items()}
+        self.tracer.module_paths = ChainMap(paths, self.state.module_paths)
+        facts = TensorFacts(
+            self.tensors, traced, len(self.call.tensors), self.outside, self.watcher.is_called_by_program
+        )
+        self.tracer.begin(stand_ins, facts)
+        return self.copies
+
+    def _check_private(self) -> None:
+        """Starts again if the program could tell a copy from its original."""
+        needs_ids = self.watcher.asks_identity and not self.sharing.everything
+        self.sharing.code |= self.watcher.shared_code
+        self.sharing.everything |= needs_ids
+        if needs_ids or (self.copies and not self.copies.are_private(self.sharing.code.values())):
+            raise Retrace
+
+    def _check_grad_mode(self) -> None:
+        """Without backward a trace has gradients off. It starts again with them on if the program can tell."""
+        differs = self.caller_has_grad and not (self.backward or self.tracer.needs_grad)
+        if differs and self.watcher.footprint.users_line(GRAD_MODE_WORDS):
+            self.tracer.needs_grad = True
+            raise Retrace
+
+    def _check_history(self, outputs: Sequence[torch.Tensor]) -> None:
+        """A gradient that goes to a real tensor, in place of its stand-in, would be missing from the graph."""
+        if not (self.watcher.has_python_backward and self._meets_real_tensors):
+            return
+        pending: list[Any] = [output.grad_fn for output in outputs]
+        met = set()
+        while pending:
+            if (node := pending.pop()) is None or node in met:
+                continue
+            met.add(node)
+            if isinstance(leaf := getattr(node, "variable", None), torch.Tensor) and not is_traced(leaf):
+                cause = "passes a shared weight to an autograd function's `apply` that was given another name"
+                raise Refusal(NotOneGraph(self.start, cause, "Call it as TheFunction.apply(...)"))
+            pending += (following for following, _ in node.next_functions)
+
+    @property
+    def _meets_real_tensors(self) -> bool:
+        return bool(self.strays or (self.copies and self.copies.shares_stand_ins))
+
+    @contextlib.contextmanager
+    def _in_backward(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.watcher.has_python_backward:
+                if self._meets_real_tensors:
+                    stack.enter_context(self.swapper)
+                stack.enter_context(self.watcher.watching())
+            yield
+
+    def _before_line(self, names: frozenset[str]) -> None:
+        """An iterator that is shared has no stand-in to refuse for it."""
+        if self.copies and (shared := [each for each in self.state.iterators if self.copies.of(each) is each]):
+            keys = set(map(id, shared))
+            if any(name in names and id(part) in keys for links in self.state.links.values() for name, part in links):
+                raise self._takes_item()
 
     def _takes_item(self) -> Refusal:
         return Refusal(NotOneGraph(self.tracer.origin(), "takes an item from an iterator", "Pass the item as an input"))
 
-    def _take_apart(self, result: Any) -> None:
-        changes = self.state.changes(self.stand_ins)
+    def _shared_holders(self) -> list[Holder]:
+        return [holder for holder in self.state.writable() if not (self.copies and holder in self.copies.twins)]
+
+    def _undo(self) -> None:
+        if self.copies:
+            self.watcher.own_writes.undo(self._shared_holders())
+            self.outside.undo()
+
+    def _changes(self) -> Changes:
+        assert self.copies
+        changes = Changes(self.state, self.copies.original, self.watcher.footprint)
+        own = self.watcher.own_writes.find(self._shared_holders())
+        for holder in self.state.writable():
+            if twin := self.copies.twins.get(holder):
+                changes.add(holder, twin, twin.before)
+            elif holder in own:
+                changes.add(holder, holder, holder.before, own[holder])
+        return changes
+
+    def _line_of(self, holder: Holder, key: Any) -> Origin:
+        """The line that most likely changed this entry."""
+        footprint = self.watcher.footprint
+        assigning = (
+            (ran for ran in footprint.mentioning(key) if key in ran.line.stored) if holder.is_by_name else iter(())
+        )
+        ran = next(assigning, None) or footprint.touched(self.state).get(holder.parent, (None, None))[1]
+        return ran.origin if ran else self.start
+
+    def _has_key_of(self, call: Call) -> bool:
+        """Another thread may have put new tensors in the place of old ones, which makes no other program."""
+        return Call(call.fn, call.args, call.kwargs, call.seen, state=self.state).key == call.key
+
+    def _has_changed(self, call: Call) -> bool:
+        """Whether `call`, which was made after the trace, has found another state than the trace did."""
+        if not all(map(operator.is_, call.tensors, self.call.tensors)) or len(call.tensors) < len(self.call.tensors):
+            return True
+        holders = (holder for holder in self.state.writable() if holder.owner is not Owner.LIBRARY)
+        return any(holder.differences(holder.before) for holder in holders)
+
+    def _take_apart(self, result: Any, copies: Copies) -> None:
+        self.changes = changes = self._changes()
         # Frozen, such an object would go on as if the call had not happened, in ways that only its library knows.
-        if objects := [name for name, owner in changes.others.items() if owner is Owner.OBJECT]:
+        if objects := [name for name, (holder, _) in changes.others.items() if holder.owner is Owner.OBJECT]:
             lines = (self.tracer.made_at.get(id(t)) for t in (*changes.assigned.values(), *changes.stored))
             origin = next(filter(None, lines), None) or start_of(self.call.fn) or self.tracer.origin()
             raise Refusal(NotOneGraph(origin, f"is part of a change to a Python object ({objects[0]})"))
-        self.assigned, self.result = changes.assigned, Result(result, lambda value: id(value) in self.state.numbers)
+        self.result = Result(result, lambda value: id(copies.original(value)) in self.state.numbers)
         try:
             self.pickled = self.result.pickled()
         except Result.ERRORS as error:
@@ -214,19 +389,18 @@ class _Attempt:
                     f"({error}). Return them in a tuple, list or dict, or use explorer.record."
                 )
             ) from None
+        self.result.shared = list(map(copies.original, self.result.shared))
 
     @contextlib.contextmanager
-    def _random_state_kept(self) -> Iterator[None]:
-        python, array = random.getstate(), numpy.random.get_state()
-        cards = sorted({tensor.device.index for tensor in self.tensors if tensor.is_cuda and torch.cuda.is_available()})
-        seed = torch.initial_seed()
+    def _numpy_state_kept(self) -> Iterator[None]:
+        """No event shows a draw of NumPy's. It is the program's if no other thread runs, or if it names the module."""
+        before = numpy.random.get_state()
         try:
-            with torch.random.fork_rng(cards, device_type="cuda"):
-                yield
-                if torch.initial_seed() != seed:
-                    self.frozen["torch's seed"] = None
-            if random.getstate() != python or not all(map(numpy.array_equal, numpy.random.get_state(), array)):
-                self.frozen["the random numbers of Python or NumPy"] = None
+            yield
         finally:
-            random.setstate(python)
-            numpy.random.set_state(array)
+            if not all(map(numpy.array_equal, numpy.random.get_state(), before)):
+                touched = self.watcher.footprint.touched(self.state).values()
+                lines = [ran for value, ran in touched if value is numpy.random or why_opaque(value) == RANDOM]
+                if lines or threading.active_count() == 1:
+                    numpy.random.set_state(before)
+                    self.outside.unwatched.setdefault(RANDOM, lines[0].origin if lines and lines[0] else self.start)

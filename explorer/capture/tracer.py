@@ -18,6 +18,7 @@ from explorer.capture.call import untraceable
 from explorer.capture.constants import Constants
 from explorer.capture.dynamo_graph import dynamo_origin
 from explorer.capture.refusals import NotOneGraph, Refusal
+from explorer.capture.tensor_facts import ASKED, TensorFacts
 from explorer.capture.walk import is_traceable
 from explorer.capture.watcher import Interrupts, unwatched
 from explorer.errors import ExplorerError
@@ -46,6 +47,22 @@ class Retrace(BaseException):
     """Tracing must start again with what it has learned. Not an Exception, so that user code cannot catch it."""
 
 
+class SharedTensors(TorchFunctionMode):
+    """Swaps in the stand-ins where backward runs the user's code, as a checkpoint and a hook do."""
+
+    def __init__(self, stand_ins: Mapping[int, Any]) -> None:
+        super().__init__()
+        self._stand_ins = stand_ins
+
+    def swapped(self, value: Any) -> Any:
+        return self._stand_ins.get(id(value), value) if isinstance(value, torch.Tensor) else value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(id(leaf) in self._stand_ins for leaf in pytree.tree_leaves((args, kwargs))):
+            args, kwargs = pytree.tree_map(self.swapped, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
 def too_many_ops() -> str:
     return f"The program has more than {MAX_OPS:,} ops, which is the limit. Capture one block or one loop step of it."
 
@@ -64,14 +81,17 @@ class Tracer(TorchFunctionMode):
         self._size_is_known = False
         self.module_paths, self._interrupts = module_paths, interrupts
         self.made_at: dict[int, Origin] = {}  # by a result's id
-        self.begin({})
 
-    def begin(self, stand_ins: Mapping[int, torch.Tensor]) -> None:
-        self._stand_ins = stand_ins
+    def begin(self, stand_ins: Mapping[int, torch.Tensor], facts: TensorFacts) -> None:
+        self._stand_ins, self._facts = stand_ins, facts
         self._constants = Constants(self.is_on_card)
         self._calls = 0
         self._shortcuts: dict[Hashable, Any] = {}
         self._found_stray = False
+
+    def end(self) -> None:
+        """Lets go of the example inputs."""
+        del self._facts
 
     def finish(self) -> None:
         """Call when the user's code has ended. A pass that only looked for strays or counted ops is no trace."""
@@ -96,8 +116,8 @@ class Tracer(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-        if name in _METADATA:
-            return func(*args, **kwargs)
+        if name in _METADATA and args:
+            return func(self._stand_ins.get(id(args[0]), args[0]), *args[1:], **kwargs)
         self._interrupts.check()
         with unwatched():
             return self._call(func, name, args, kwargs)
@@ -111,8 +131,13 @@ class Tracer(TorchFunctionMode):
         if name in _READS_VALUES and (answer := self._constants.ask(args[0], func)) is not None:
             return answer
         self._screen(func, name, args)
+        if name in ASKED:
+            return self._facts.answer(name, leaves[0], lambda: self._run(func, args, kwargs, leaves), self.origin)
         if func is F.scaled_dot_product_attention and not self._keeps_masks:
             args, kwargs = self._without_needless_mask(*args, **kwargs)
+        return self._run(func, args, kwargs, leaves)
+
+    def _run(self, func: Any, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
         if self._calls > COUNT_FIRST_ABOVE and not self._size_is_known:
             result = self._shortcut(func, args, kwargs, leaves)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,7 @@ from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.lowered import Lowered, Subject, lower
 from explorer.progress import Progress
 from explorer.torch_internals import Boxed, is_transformed, is_under_tracer
+from explorer.torch_internals.dynamo import compile_lock
 
 MAX_CAPTURES = 32
 
@@ -78,6 +80,7 @@ class Fused:
         progress: Progress | None = None,
         lower: Callable[..., Lowered] = lower,
     ) -> None:
+        lowered.capture.check_runnable()
         self._fn, self._backward, self._recompute = subject.fn, subject.backward, subject.recompute
         self._grouping, self._options, self._wrap, self._progress = grouping, options, wrap, progress
         self._lower, self._seen, self._wrap_op = lower, lowered.seen, wrap_op
@@ -115,9 +118,9 @@ class Fused:
         call = Call(self._fn, args, kwargs, self._seen, self._previous)
         backward = self._backward and torch.is_grad_enabled()
         if not version.fits(call, backward):
-            version = self._switch(call, backward)
-            if call.seen is not self._seen:
-                call = Call(self._fn, args, kwargs, self._seen)
+            version, call = self._switch(call, backward)
+            if not version.fits(call, backward):  # the state has changed again, as another thread can make it
+                return self._fn(*args, **kwargs)
         try:
             if version.is_new:
                 build_ahead(version.partitions, version.setting, self._progress)
@@ -134,22 +137,34 @@ class Fused:
     def __repr__(self) -> str:
         return summary(self)
 
-    def _switch(self, call: Call, backward: bool) -> _Version:
-        version = next((version for version in self._versions if version.fits(call, backward)), None)
-        if version:
-            self._versions.remove(version)
-        else:
-            checked_callable(self._fn, call.args, call.kwargs)
-            lowered = self._lower(call, backward=backward, recompute=self._recompute)
-            self._captures, self._seen = self._captures + 1, lowered.seen
-            version = self._version(backward, lowered)
-            if self._captures == MAX_CAPTURES:
-                warn(
-                    f"{callable_name(self._fn)} has been captured {MAX_CAPTURES} times, once for each new shape or "
-                    "Python value. Pad the inputs to a few shapes, and pass changing numbers as tensors.",
-                )
-        self._versions = [*self._versions[1 - MAX_CAPTURES :], version]
-        self._current = version
+    def _switch(self, call: Call, backward: bool) -> tuple[_Version, Call]:
+        """The version for this call, which may be new, and the call with the state that this version knows."""
+        version = self._fitting(call, backward)
+        if not version:
+            with compile_lock:
+                if threading.active_count() > 1:  # another thread may have been capturing, perhaps this very call
+                    call = Call(self._fn, call.args, call.kwargs, self._seen, call)
+                version = self._fitting(call, backward) or self._captured(call, backward)
+                call = Call(self._fn, call.args, call.kwargs, version.lowered.seen)
+        others = [other for other in self._versions if other is not version]
+        self._versions, self._current = [*others[1 - MAX_CAPTURES :], version], version
+        return version, call
+
+    def _fitting(self, call: Call, backward: bool) -> _Version | None:
+        return next((version for version in self._versions if version.fits(call, backward)), None)
+
+    def _captured(self, call: Call, backward: bool) -> _Version:
+        checked_callable(self._fn, call.args, call.kwargs)
+        lowered = self._lower(call, backward=backward, recompute=self._recompute)
+        lowered.capture.check_runnable()
+        self._captures, self._seen = self._captures + 1, lowered.seen
+        version = self._version(backward, lowered)
+        self._versions = [*self._versions, version]
+        if self._captures == MAX_CAPTURES:
+            warn(
+                f"{callable_name(self._fn)} has been captured {MAX_CAPTURES} times, once for each new shape or "
+                "Python value. Pad the inputs to a few shapes, and pass changing numbers as tensors.",
+            )
         return version
 
     def _version(self, backward: bool, lowered: Lowered) -> _Version:

@@ -61,7 +61,9 @@ class Lowered:
         return digest(line for graph in self.graphs.values() for line in graph.described())
 
     def fits(self, call: Call) -> bool:
-        return call.key == self.key and not (self.capture.has_effects and call.overlaps() != self.overlaps)
+        if call.key != self.key or (self.capture.has_effects and call.overlaps() != self.overlaps):
+            return False
+        return self.capture.holds_for(call)
 
     def named(self, forward: str) -> Lowered:
         """With graphs such as `forward_1` and `backward_1`."""

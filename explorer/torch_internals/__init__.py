@@ -60,6 +60,7 @@ SAVING_HOOKS = (
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )
+TORCH_OPERATORS = (torch._ops.OpOverloadPacket, torch._ops.OperatorBase, torch._library.custom_ops.CustomOpDef)
 RNN_WEIGHT_CACHE = "_flat_weight"  # how the names of an RNN's lists of its own parameters begin
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
+import threading
 import traceback
 import types
 import weakref
@@ -17,7 +18,7 @@ import torch
 import torch._dynamo
 from torch import fx
 from torch._C._dynamo import eval_frame
-from torch._dynamo import convert_frame, pgo, symbolic_convert
+from torch._dynamo import convert_frame, pgo, symbolic_convert, trace_rules
 from torch._dynamo.backends.registry import register_backend
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TorchDynamoException, TorchRuntimeError, unimplemented
@@ -25,6 +26,10 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch._dynamo.utils import get_fake_value
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.optimizer import OptimizerVariable
+
+from explorer.torch_internals.fake_cuda import in_this_thread
+from explorer.torch_internals.guards import missing_guards_added
+from explorer.torch_internals.threads import random_state_never_set
 
 __all__ = ["compile_lock", "register_backend"]
 
@@ -37,6 +42,7 @@ _SETTINGS = {
     "trace_numpy": False,  # traced, NumPy's random numbers would come from torch's generator
 }
 _compiled_by_us: list[weakref.ref[types.CodeType]] = []
+_recording = threading.local()
 
 
 def uncompiled(fn: Any) -> Any:
@@ -49,7 +55,7 @@ def uncompiled(fn: Any) -> Any:
 @contextlib.contextmanager
 def pretend_compiling() -> Iterator[None]:
     """Libraries skip their checks on tensor data when they believe that torch.compile is tracing."""
-    with mock.patch.object(torch.compiler, "is_compiling", lambda: True):
+    with in_this_thread(torch.compiler, "is_compiling", lambda: True):
         yield
 
 
@@ -102,11 +108,13 @@ def under_dynamo(
         found.clear()
         result = ConvertFrameReturn()  # the frame runs as it is, so an error of the program's own is eager's
         with (
+            _compiling_alone(),
             torch._dynamo.config.patch(_SETTINGS),
             mock.patch.object(pgo, "_CODE_STATE", sizes_seen),
             mock.patch.object(convert_frame, "_compile", compile_or_report),
             mock.patch.object(symbolic_convert.InstructionTranslatorBase, "log_graph_break", log_break),
             mock.patch.object(builder, "get_fake_value", _fake_value_or_break),
+            missing_guards_added(),
             mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
             mock.patch.object(logging.getLogger("torch._dynamo.variables"), "level", logging.ERROR),
             contextlib.suppress(TorchDynamoException),
@@ -126,22 +134,32 @@ def under_dynamo(
 def optimizers_kept() -> Iterator[None]:
     """Dynamo makes a CUDA optimizer capturable and moves its step counts to the card, which slows it in eager."""
     ordinary: dict[int, tuple[torch.optim.Optimizer, dict[str, Any]]] = {}
-    initialize = OptimizerVariable.__init__
-
-    def noting(variable: OptimizerVariable, value: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
-        for group in value.param_groups:
-            if not (group.get("capturable") or group.get("fused")):
-                ordinary[id(group)] = value, group
-        initialize(variable, value, *args, **kwargs)
-
+    outer, _recording.optimizers = getattr(_recording, "optimizers", None), ordinary
     try:
-        with mock.patch.object(OptimizerVariable, "__init__", noting):
-            yield
+        yield
     finally:
+        _recording.optimizers = outer
         for optimizer, group in ordinary.values():
             group.update({"capturable": False} if "capturable" in group else {})
             for state in filter(None, map(optimizer.state.get, group["params"])):
                 state.update({"step": state["step"].cpu()} if torch.is_tensor(state.get("step")) else {})
+
+
+@contextlib.contextmanager
+def _compiling_alone() -> Iterator[None]:
+    """Dynamo's own lock comes too late for our patches. It notes the optimizers for `optimizers_kept`."""
+    with compile_lock:
+        initialize, ordinary = OptimizerVariable.__init__, getattr(_recording, "optimizers", None)
+
+        def noting(variable: OptimizerVariable, value: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+            for group in value.param_groups:
+                if ordinary is not None and not (group.get("capturable") or group.get("fused")):
+                    ordinary[id(group)] = value, group
+            initialize(variable, value, *args, **kwargs)
+
+        trace_rules.get_torch_obj_rule_map()  # it is made once, and must list torch's functions and not our patches
+        with mock.patch.object(OptimizerVariable, "__init__", noting), random_state_never_set():
+            yield
 
 
 def is_scaffolding(file: str) -> bool:

@@ -63,9 +63,9 @@ def test_an_object_of_the_users_own_can_be_returned():
     torch.testing.assert_close(vars(got), vars(expected))
 
 
-def test_frozen_python_state_warns_and_stays():
+def test_a_counter_is_shown_with_a_warning_and_stays():
     module, args = hazards.REFUSALS["python_side_effect"]("cpu")
-    with pytest.warns(explorer.ExplorerWarning, match="calls.*frozen at capture") as caught:
+    with pytest.warns(explorer.ExplorerWarning, match="changes calls.*cannot run") as caught:
         explorer.capture(module, *args)
     assert (module.calls, caught[0].filename) == (0, __file__)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -36,7 +37,7 @@ def replay(graph: torch.cuda.CUDAGraph) -> None:
         graph.replay()
 
 
-def _begin(graph: torch.cuda.CUDAGraph, pool: tuple[int, int] | None, error_mode: str) -> None:
+def _begin(graph: torch.cuda.CUDAGraph, pool: Any, error_mode: str) -> None:
     """All live graphs share the generator's tensors, which are made in the mode of the first one's capture."""
     try:
         with torch.inference_mode(False):

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import math
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -132,7 +133,10 @@ def test_the_search_agrees_with_trying_every_value():
     assert min(answers.values()) > 20
 
 
-def test_the_files_that_an_export_joins_share_no_name():
+def test_the_files_that_an_export_joins_import_only_earlier_ones_and_share_no_name():
+    for at, file in enumerate(exporting.FILES):
+        imported = re.findall(r"^from (explorer\S*)", inspect.getsource(file), re.MULTILINE)
+        assert set(imported) <= {earlier.__name__ for earlier in exporting.FILES[:at]}
     names = Counter(
         name
         for file in exporting.FILES

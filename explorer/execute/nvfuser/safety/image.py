@@ -30,7 +30,7 @@ def words_holding(value: int) -> list[int]:
 
 def _writable_ranges() -> list[tuple[int, int]]:
     """Where its data lies, by its ELF program headers, without the part that is sealed after linking."""
-    symbol = (ctypes.c_void_p * 4)()  # a Dl_info, whose second field is where the library starts
+    symbol = (ctypes.c_uint64 * 4)()  # a Dl_info, whose second field is where the library starts
     ctypes.CDLL(None).dladdr(ctypes.CDLL(str(nvfuser_library()))[_AN_EXPORT], symbol)
     base = symbol[1]
     first, size, count = struct.unpack("32xQ14xHH", ctypes.string_at(base, 58))

@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from explorer.torch_internals.autograd import meta_gradients, overridden
+from explorer.torch_internals.card_caches import card_forgotten
 
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
 _Key = torch._C.DispatchKey
@@ -51,6 +52,7 @@ def fakes_on_cuda(card: Any, composites: Mapping[Any, Callable[..., Any]]) -> It
         return META if func is _DEVICE else dispatch(cls, func, *args, **kwargs)
 
     with (
+        card_forgotten(),
         mock.patch.object(FakeTensor, "__new__", staticmethod(made)),
         mock.patch.object(FakeTensor, "__torch_dispatch__", classmethod(dispatched)),
         mock.patch.object(FakeTensor, "__setattr__", assigned),

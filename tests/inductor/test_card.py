@@ -1,6 +1,7 @@
 """`capture(gpu=...)` traces what the card would, and leaves torch as it was."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import explorer
+from explorer.capture.on_card import pretending
+from explorer.graph.cards import card_named
 
 
 def kinds(program, graph="forward"):
@@ -145,6 +148,33 @@ def test_pretending_leaves_nothing_behind():
     program.inductor(max_fusion_size=2)
     assert torchs_state() == before
     assert kinds(explorer.capture(attend, heads(torch.float32))) == ["_scaled_dot_product_flash_attention_for_cpu"]
+
+
+def test_inductors_caches_never_name_a_pretended_card():
+    from torch._inductor import select_algorithm
+    from torch._inductor.codecache import CacheBase
+    from torch._inductor.fx_passes import pad_mm
+
+    def remembered():
+        caches = pad_mm.get_pad_cache(), select_algorithm.get_algorithm_selector_cache()
+        return [CacheBase.get_system(), CacheBase.get_local_cache_path(), *(cache.system for cache in caches)]
+
+    real = remembered()
+    with mock.patch.object(select_algorithm, "_ALGORITHM_SELECTOR_CACHE", None):
+        for cache in (CacheBase.get_system, CacheBase.get_local_cache_path, pad_mm.get_pad_cache):
+            cache.cache_clear()  # as in a process whose first compilation is the pretended one
+        explorer.capture(lambda x: (x @ x).relu(), torch.empty(256, 256, device="meta"), gpu="B200").inductor()
+        assert remembered() == real
+
+
+def test_each_pretended_card_is_asked_anew():
+    from torch._inductor import utils
+
+    with pretending(card_named("H100")):
+        assert utils.get_max_num_sms() == 132
+    with pretending(card_named("A100")):
+        assert utils.get_max_num_sms() == 108
+    assert utils.get_max_num_sms.cache_info().currsize == 0
 
 
 def test_constants_are_folded_with_no_card():

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
-from torch._inductor import compile_fx, graph, lowering, scheduler, utils
+from torch._inductor import compile_fx, graph, lowering, scheduler, select_algorithm, utils
 from torch._inductor.fx_passes import joint_graph, pad_mm
 from torch._inductor.runtime.hints import DeviceProperties
 from torch.overrides import TorchFunctionMode
@@ -78,6 +78,7 @@ def absent_card(card: Any, guessed_padding: set[str]) -> Iterator[None]:
         (folder, "run", on_cpu(folder.run)),
         (graph, "getattr_recursive", constant),
         (compile_fx, "_recursive_post_grad_passes", passes),
+        (select_algorithm, "_ALGORITHM_SELECTOR_CACHE", None),  # it keeps the card's name for its file
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, answer in answers:

@@ -17,6 +17,7 @@ from explorer.capture.overlaps import Merger, overlapping_groups
 from explorer.capture.plain import Plain
 from explorer.capture.recompute import is_saved_anyway, save_less, untie
 from explorer.capture.runtime import Finish, Runtime, Switch, WriteBack
+from explorer.capture.slice_copies import pack_slice_copies
 from explorer.capture.writes import copy_marks, mark_copied_when_saved, mark_in_place
 from explorer.graph.cards import Card
 from explorer.graph.ops import Graph, is_op, producer
@@ -193,6 +194,8 @@ class AotTrace:
     def _hand_over(self, flat_fn: FlatFn, tensors: Sequence[torch.Tensor]) -> None:
         def keep(name: str, module: fx.GraphModule, run: Boxed) -> Boxed:
             untie(module)
+            if self.returned is None:  # there was no joint graph
+                pack_slice_copies(module.graph)
             self.modules[name] = module
             if self.card:
                 retarget(module.graph)
@@ -249,6 +252,7 @@ class AotTrace:
                 joint.graph.erase_node(node)
             elif is_op(node) and "seq_nr" in node.meta and node.meta.get("partitioner_tag") != "is_backward":
                 self.forward_by_number.setdefault(node.meta["seq_nr"], node.name)
+        pack_slice_copies(joint.graph)
         inputs = joint.graph.find_nodes(op="placeholder")
         self._read_by_gradients = {node.name for node in inputs if is_saved_anyway(node)}
         if self.recompute:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from explorer.capture.slice_copies import is_packed_copy, packed_copy
 from explorer.capture.writes import InPlace, copied_when_saved, in_place
 from explorer.execute.batches import batch_key, batched, batches, is_first
 from explorer.execute.extract import Piece
@@ -220,7 +221,7 @@ class _Writer:
         self._lines.append(_Line(text, operands, tuple(results.values()), first, overwrites, is_view(producer(op))))
 
     def _entry(self, op: fx.Node) -> Callable[..., Any]:
-        return entry_for_any_strides(op)
+        return packed_copy if is_packed_copy(op) else entry_for_any_strides(op)
 
     def _call_primitive(self, number: int) -> None:
         node = self._primitives.nodes[number]

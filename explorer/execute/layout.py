@@ -32,6 +32,8 @@ def conform(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides, even if they repeat elements."""
     span = TensorSpec.of(tensor).span if tensor.numel() else 0
+    if span > tensor.numel() and all(tensor.stride()):  # a slice: what lies in its gaps is not moved
+        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -80,6 +81,11 @@ _SWITCHES = (
 def switches() -> tuple[Any, ...]:
     """The settings of torch's C++ side that choose which ops a call becomes, apart from autocast and the grad mode."""
     return *map(operator.call, _SWITCHES), torch._C._len_torch_function_stack() and torch.get_default_device()
+
+
+def is_negative_zero(value: object) -> bool:
+    """Python's `==` takes -0.0 for 0.0, and so do several of torch's passes."""
+    return isinstance(value, float) and value == 0 and math.copysign(1, value) < 0
 
 
 def is_transformed() -> bool:

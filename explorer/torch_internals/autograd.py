@@ -22,7 +22,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.fx._lazy_graph_module import _make_graph_module, _use_lazy_graph_module
 
-from explorer.torch_internals import NEAREST_UPSAMPLING, Boxed
+from explorer.torch_internals import NEAREST_UPSAMPLING, Boxed, is_negative_zero, pytree
 
 next_autograd_number = torch.autograd._get_sequence_nr
 copy_each = torch._foreach_copy_
@@ -61,11 +61,15 @@ def meta_gradients() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _upsampling_kept_whole() -> Iterator[None]:
-    """Tracing would turn it into indexing, and its gradient into a scatter, neither of which eager runs."""
+def _kept_whole() -> Iterator[None]:
+    """Tracing would spell these ops out.
+
+    Upsampling would become indexing and its gradient a scatter, and a shrink would round its bound unlike eager.
+    """
     keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
     packets = [getattr(torch.ops.aten, name) for name in NEAREST_UPSAMPLING]
     ops = [op for packet in packets for op in (packet.default, packet.vec)]
+    ops += [torch.ops.aten.hardshrink.default, torch.ops.aten.softshrink.default]
     places = [(op, key) for op in ops for key in keys]
     places += [(packet.default, torch._C.DispatchKey.AutogradMeta) for packet in packets]  # from `meta_gradients`
     removed = [(op, key, op.py_kernels.pop(key)) for op, key in places if key in op.py_kernels]
@@ -147,11 +151,15 @@ def aot_trace(
 
     def split(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         on_joint(joint, settings["num_fwd_outputs"], lambda: _split_as_eager(joint, inputs, settings))
-        return (min_cut_rematerialization_partition if recompute else default_partition)(joint, inputs, **settings)
+        # The search for repeated ops would take -0.0 for 0.0.
+        arguments = pytree.tree_leaves([(node.args, node.kwargs) for node in joint.graph.nodes])
+        merges_repeats = torch._functorch.config.cse and not any(map(is_negative_zero, arguments))
+        with torch._functorch.config.patch(cse=merges_repeats):  # type: ignore[attr-defined]
+            return (min_cut_rematerialization_partition if recompute else default_partition)(joint, inputs, **settings)
 
     settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": True, "backward_pass_autocast": "off"}
     with (
-        _upsampling_kept_whole(),
+        _kept_whole(),
         _errors_kept(),
         _use_lazy_graph_module(True),  # nothing runs a graph's Python, which is slow to write out
         torch._functorch.config.patch(settings),  # type: ignore[attr-defined]
@@ -202,6 +210,14 @@ def written_inputs(forward: fx.Graph) -> list[int]:
     """The traced tensors whose new values a forward graph returns, in the order of its outputs."""
     outputs = forward.output_node().meta["desc"]
     return [output.mutated_input.idx for output in outputs if isinstance(output, InputMutationAOTOutput)]  # type: ignore[attr-defined]
+
+
+def returned_values(graph: fx.Graph) -> set[fx.Node]:
+    """The outputs of a whole or joint graph, but for the new values of the inputs that it writes to."""
+    output = graph.output_node()
+    values, descs = pytree.tree_leaves(output.args), pytree.tree_leaves(output.meta["desc"])
+    pairs = zip(values, descs, strict=True)
+    return set(values) - {value for value, desc in pairs if isinstance(desc, InputMutationAOTOutput)}
 
 
 def is_written(traced: torch.Tensor) -> bool:

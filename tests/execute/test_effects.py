@@ -51,7 +51,15 @@ def old_and_new(cache, at, fresh):
     return (old + cache[:6]).sin()
 
 
-WRITES = [rows_at, through_a_view, copied_and_read, scattered, sliced, nested, shifted, old_and_new]
+def columns(cache, at, fresh):
+    cache[::32, 1:] = fresh[:, 1:] * 0.5 + 1
+    cache[:, 0] += 1
+    cache[:, 3] = cache[:, 2]
+    cache[::32].t().copy_(fresh.t().double()).relu_()
+    return cache[:, 3]
+
+
+WRITES = [rows_at, through_a_view, copied_and_read, scattered, sliced, nested, shifted, old_and_new, columns]
 
 
 class NewTensors(TorchDispatchMode):
@@ -60,7 +68,7 @@ class NewTensors(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         if torch.is_tensor(result) and not any(value.alias_info for value in func._schema.returns):
-            self.largest = max(self.largest, result.numel())
+            self.largest = max(self.largest, result.untyped_storage().nbytes() // result.itemsize)
         return result
 
 
@@ -80,7 +88,26 @@ def test_writing_a_few_rows_copies_no_others(fn, executor, device):
     with NewTensors() as made:
         fused(cache, *rest)
     assert cache._version > version
-    assert made.largest < cache.numel() or fn is old_and_new  # its one kernel needs the cache in two states
+    assert made.largest < cache.numel() / 2 or fn is old_and_new  # its one kernel needs the cache in two states
+
+
+@pytest.mark.parametrize("single_op", [False, True])
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("step", [1, 32])
+def test_a_write_to_a_slice_makes_no_tensor_with_its_gaps(step, backward, single_op):
+    def fn(part, fresh, weight):
+        part.copy_(fresh)
+        return part, (part + weight).sin()
+
+    cache, _, fresh = cache_inputs("cpu")
+    theirs, weight = cache.clone(), torch.randn(8, requires_grad=backward)
+    part, rules = cache[::step][:2], explorer.Rules(single_op=single_op)
+    fused = compiled(fn, part, fresh, weight, backward=backward, rules=rules, strict=True)
+    with NewTensors() as made:
+        got = fused(part, fresh, weight)
+    assert got[0] is part
+    assert_same((got, cache), (fn(theirs[::step][:2], fresh, weight), theirs))
+    assert made.largest == fresh.numel()
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from explorer.execute.builder import Builder, rewritten
 from explorer.execute.casts import CONVERT, without_round_trips
 from explorer.graph.recipe import Recipe, Ref, Step
 from explorer.graph.spec import TensorSpec
+from explorer.torch_internals import is_negative_zero
 
 
 def simplified(recipe: Recipe) -> Recipe:
@@ -86,6 +87,7 @@ def _sum_of_adjacent_pads(builder: Builder, step: Step) -> Ref | None:
     if middle != resumes:
         return None
     shape = step.spec.shape
+    low, high = _plus_zero(builder, low), _plus_zero(builder, high)
     joined = builder.emit("cat", dim, low, high, like=step.spec, shape=(*shape[:dim], end - start, *shape[dim + 1 :]))
     if end - start == shape[dim]:
         return joined
@@ -93,11 +95,39 @@ def _sum_of_adjacent_pads(builder: Builder, step: Step) -> Ref | None:
     return builder.emit("pad", joined, widths, 0, like=step.spec)
 
 
+def _plus_zero(builder: Builder, value: Ref) -> Ref:
+    """Turns -0.0 into 0.0, as any sum with a zero does."""
+    spec = builder.spec(value)
+    return builder.emit("add", value, 0.0, like=spec) if spec.dtype.is_floating_point else value
+
+
+def _sum_of_one(builder: Builder, step: Step) -> Ref | None:
+    """Eager starts a sum from 0.0, where nvFuser would only drop the dimensions."""
+    x, dims = step.args
+    if builder.spec(x).numel != step.spec.numel or builder.spec(x).dtype != step.spec.dtype:
+        return None
+    return _plus_zero(builder, builder.emit("squeeze", x, dims, like=step.spec) if dims else x)
+
+
+def with_sums_from_zero(recipe: Recipe) -> Recipe:
+    """Inductor starts a short sum from its first term, so that one of negative zeros would be negative."""
+
+    def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
+        return _plus_zero(builder, builder.add(step)) if step.primitive == "sum" else None
+
+    return rewritten(recipe, rule)
+
+
 def _zero_padded(builder: Builder, value: object) -> tuple[int, int, int, Ref] | None:
     """The span and the operand of a pad with zeros, looking through a cast."""
     cast = builder.made_by(value, CONVERT)
     pad = builder.made_by(cast.args[0] if cast else value, "pad")
-    if not (pad and pad.args[2] == 0 and (span := padded_span(pad, builder.spec(pad.args[0])))):
+    if not (
+        pad
+        and pad.args[2] == 0
+        and not is_negative_zero(pad.args[2])
+        and (span := padded_span(pad, builder.spec(pad.args[0])))
+    ):
         return None
     source = pad.args[0]
     if cast:
@@ -122,6 +152,6 @@ _RULES: dict[str, tuple[Callable[[Builder, Step], Ref | None], ...]] = {
     "view": (_no_op, _view_of_view),
     "broadcast_in_dim": (_no_op, _broadcast_of_broadcast),
     "div": (_division_by_number,),
-    "sum": (_sum_through_view,),
+    "sum": (_sum_of_one, _sum_through_view),
     "add": (_sum_of_adjacent_pads,),
 }

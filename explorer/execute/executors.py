@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from explorer.errors import ExplorerError
-from explorer.execute.algebra import simplified
+from explorer.execute.algebra import simplified, with_sums_from_zero
 from explorer.execute.kernel import Executor, Kernel, NativeExecutor, Options
 from explorer.execute.nvfuser import executor as nvfuser
 from explorer.execute.nvfuser.native import targets
@@ -37,7 +37,8 @@ def _build_aten(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options
 def _build_inductor(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options) -> Kernel:
     # The casts that are left in a recipe are meant, and its primitives are not to be matched back into ops.
     settings = {"emulate_precision_casts": True, "pattern_matcher": False, "use_fast_math": options.fast_math}
-    compiled = inductor_compile(functools.partial(run_in_torch, simplified(recipe)), inputs, settings)
+    recipe = with_sums_from_zero(simplified(recipe))
+    compiled = inductor_compile(functools.partial(run_in_torch, recipe), inputs, settings)
     return Kernel(lambda tensors: compiled(*tensors))
 
 

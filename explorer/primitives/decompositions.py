@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from explorer.primitives.definition import HALVES
+from explorer.primitives.bounds import BOUNDS
 from explorer.primitives.definition import widened as _widened
 from explorer.primitives.float8 import CASTS
 from explorer.primitives.indexing import INDEXING
 from explorer.primitives.losses import LOSSES
-from explorer.primitives.numbers import held_as
 from explorer.primitives.table import slice_window
-from explorer.torch_internals import FMA, decomposition_table, private_ops
+from explorer.torch_internals import FMA, private_ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = INDEXING | LOSSES | CASTS
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = INDEXING | LOSSES | CASTS | BOUNDS
 
 
 def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -238,30 +236,6 @@ def _batch_norm_backward(
     return (inner * _per_channel(scale, x)).to(x.dtype), grad_weight, grad_bias
 
 
-# Ops that jump. Eager rounds both operands to their common dtype, where torch's decompositions widen them at once.
-
-
-def _on_rounded_operands(op: Any, a: Any, b: Any) -> Any:
-    dtype = torch.result_type(a, b)
-    if dtype not in HALVES:
-        return NotImplemented
-    return decomposition_table[op](*(x.to(dtype) if isinstance(x, Tensor) else held_as(x, dtype) for x in (a, b)))
-
-
-DECOMPOSITIONS |= {
-    op: partial(_on_rounded_operands, op)
-    for packet in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.fmod, aten.remainder)
-    for op in (packet.Tensor, packet.Scalar)
-}
-
-
-@_decomposes(aten.threshold.default)
-def _threshold(x: Tensor, threshold: Any, value: Any) -> Any:
-    if x.dtype in HALVES and x.is_cpu:  # the one kernel that compares in float32
-        return NotImplemented
-    return decomposition_table[aten.threshold.default](x, held_as(threshold, x.dtype), held_as(value, x.dtype))
-
-
 # Pointwise
 
 
@@ -306,6 +280,9 @@ def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
 @_decomposes(aten.pow.Tensor_Scalar)
 def _pow(x: Tensor, exponent: Any) -> Any:
     """The exponents that eager also computes without pow()."""
+    if x.is_cpu and x.dtype == torch.float16 and exponent in (0.5, -0.5):  # no root: -0.0 and -inf lose their signs
+        wide = x.float()
+        return wide.pow(torch.full_like(wide, exponent)).half()
     if not x.is_floating_point() or exponent not in _POWERS:
         return NotImplemented
     return _POWERS[exponent](_widened(x)).to(x.dtype)

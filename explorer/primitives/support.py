@@ -22,7 +22,7 @@ from explorer.primitives.foreach import arguments_at, for_one_tensor, is_foreach
 from explorer.primitives.indexing import INDEXING
 from explorer.primitives.losses import LOSSES, loss_by_lookup
 from explorer.primitives.recorder import NotFunctionalError, Recorder
-from explorer.primitives.table import NVFUSER, NVPRIMS, PRIMITIVES, objection
+from explorer.primitives.table import COMPARISONS, NVFUSER, NVPRIMS, PRIMITIVES, objection
 from explorer.torch_internals import FakeTensorMode, pytree
 
 NONE = "none"
@@ -46,6 +46,10 @@ _NOT_LOWERED_BY_NVPRIMS = _kinds(
 # Their results jump, so a rounding error upstream can change them by a whole step.
 _DISCONTINUOUS = _kinds(
     "floor ceil round trunc frac sign sgn fmod remainder floor_divide amax amin max min heaviside threshold"
+)
+# Any other op jumps at a comparison that it makes. The two sides of these meet there.
+_CONTINUOUS = _kinds(
+    "relu leaky_relu elu celu _prelu_kernel clamp clamp_min clamp_max hardtanh hardsigmoid hardswish mish lerp"
 )
 
 
@@ -233,7 +237,22 @@ def _recorded(
         # Later ops rely on eager's strides, not on those of the primitives.
         recorder.steps[ref - len(inputs)] = replace(recorder.steps[ref - len(inputs)], spec=spec)
         outputs.append(ref)
-    return Recipe(specs, tuple(recorder.steps), tuple(outputs)).pruned()
+    recipe = Recipe(specs, tuple(recorder.steps), tuple(outputs)).pruned()
+    return recipe if _pointwise_kind(op) in _CONTINUOUS else _with_exact_comparisons(recipe)
+
+
+def _with_exact_comparisons(recipe: Recipe) -> Recipe:
+    """What is compared must be rounded as in eager, or it could fall on the other side of a bound."""
+    compared = recipe.needed_by(ref for ref, step in recipe.numbered() if step.primitive in COMPARISONS)
+    steps = []
+    for ref, step in recipe.numbered():
+        widens = step.primitive == "convert_element_type" and recipe.specs[step.args[0]].dtype in HALVES
+        steps.append(replace(step, args=(step.args[0], Cast.EXACT)) if widens and ref in compared else step)
+    return replace(recipe, steps=tuple(steps))
+
+
+def _pointwise_kind(op: fx.Node) -> str:
+    return kind_name(op).replace("_foreach_", "")
 
 
 def _is_view_of_input(recorder: Recorder, ref: Ref, input_count: int) -> bool:
@@ -246,7 +265,7 @@ def _is_view_of_input(recorder: Recorder, ref: Ref, input_count: int) -> bool:
 
 
 def _cast_reason(op: fx.Node, operands: tuple[TensorSpec, ...], result: TensorSpec) -> Cast:
-    kind = kind_name(op).replace("_foreach_", "")
+    kind = _pointwise_kind(op)
     leaves_floats = not result.dtype.is_floating_point and any(spec.dtype in HALVES for spec in operands)
     if leaves_floats or result.dtype in FLOAT8 or kind in _DISCONTINUOUS or op.kwargs.get("rounding_mode"):
         return Cast.EXACT

@@ -55,7 +55,7 @@ def _pointwise(
     in_nvfuser: Callable[..., Any] | None = None,
 ) -> Primitive:
     function = in_torch or getattr(torch, name)
-    takes_numbers = name in ("add", "sub", "mul", "div", "pow", *_COMPARISONS)
+    takes_numbers = name in ("add", "sub", "mul", "div", "pow", *COMPARISONS)
 
     def run(out: TensorSpec, *args: Any) -> Any:
         if name in DIVISIONS:
@@ -258,7 +258,7 @@ def _nv_where(out: TensorSpec, condition: Any, a: Any, b: Any) -> Any:
     return ops.where(condition, operand_as(a, out.dtype), operand_as(b, out.dtype))
 
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _NVPRIMS_MATH = "acos asin atan atan2 atanh cos cosh erf erfc exp expm1 lgamma log log10 log1p log2 reciprocal rsqrt"
 _NVPRIMS_MATH += " sin sinh sqrt tan tanh"
 _ROWS = [
@@ -270,7 +270,7 @@ _ROWS = [
     _pointwise("remainder", dtypes=NUMBERS, in_torch=_remainder),
     *(_rounding(name) for name in ("ceil", "floor", "round", "trunc")),
     *(_pointwise(name) for name in ("bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "isfinite")),
-    *(_pointwise(name, in_torch=partial(_compare, name)) for name in _COMPARISONS),
+    *(_pointwise(name, in_torch=partial(_compare, name)) for name in COMPARISONS),
     *(_pointwise(name, NVFUSER, NUMBERS) for name in ("maximum", "minimum")),
     _pointwise("signbit", NVFUSER, NUMBERS, in_torch=_signbit),
     _pointwise("div", dtypes=NUMBERS | COMPLEX, in_torch=_divide),
@@ -350,7 +350,7 @@ _ROWS = [
     ),
 ]
 PRIMITIVES = {row.name: row for row in _ROWS}
-_KEEP_DTYPE = {"convert_element_type", "getitem", "var_mean", "clone", "cat", "pad", "full", "iota", *_COMPARISONS}
+_KEEP_DTYPE = {"convert_element_type", "getitem", "var_mean", "clone", "cat", "pad", "full", "iota", *COMPARISONS}
 
 
 def objection(step: Step, specs: Sequence[TensorSpec]) -> str | None:

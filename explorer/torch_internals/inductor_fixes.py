@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import inspect
-import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +17,8 @@ from torch._inductor.codegen.triton import TritonKernelOverrides, TritonOverride
 from torch._inductor.index_propagation import IndexPropagation
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.value_ranges import bound_sympy
+
+from explorer.torch_internals import is_negative_zero
 
 # Inductor's caches know nothing of the corrections, so they are told which ones made a kernel.
 _CACHE_TAG = hashlib.sha256(inspect.getsource(sys.modules[__name__]).encode()).hexdigest()
@@ -47,10 +48,6 @@ def eager_values() -> Iterator[None]:
         yield
 
 
-def _is_negative_zero(value: Any) -> bool:
-    return isinstance(value, float) and value == 0 and math.copysign(1, value) < 0
-
-
 def _negation_that_signs_zero(original: Any) -> Any:
     """Triton negates by subtracting from zero."""
 
@@ -64,7 +61,7 @@ def _constant_that_signs_zero(original: Any) -> Any:
     """Triton reads the literal -0.0 as 0.0."""
 
     def constant(value: Any, dtype: torch.dtype, shape: Any) -> Any:
-        if dtype.is_floating_point and _is_negative_zero(value):
+        if dtype.is_floating_point and is_negative_zero(value):
             return f"tl.full({shape}, 0.0, {triton_compute_type(dtype)}) * -1.0"
         return original(value, dtype, shape)
 
@@ -74,7 +71,7 @@ def _constant_that_signs_zero(original: Any) -> Any:
 def _padding_that_signs_zero(original: Any) -> Any:
     def masked(mask: Any, body: Any, other: Any) -> Any:
         result = original(mask, body, other)
-        if _is_negative_zero(other):
+        if is_negative_zero(other):
             return ops.where(mask, result, ops.constant(other, result.dtype)).value
         return result
 

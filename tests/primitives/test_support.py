@@ -24,31 +24,6 @@ TRACED_DIFFERENTLY = {
         ["aten.empty.memory_format", "aten.native_batch_norm.default"],
         [("aten._native_batch_norm_legit.no_stats", True)],
     ),
-    # AOT Autograd decomposes these two before the graph is recorded. PyTorch 2.0 lowered no scalar_tensor.
-    "hardshrink": (
-        ["aten.hardshrink.default"],
-        [
-            ("aten.abs.default", True),
-            ("aten.le.Scalar", True),
-            ("aten.scalar_tensor.default", False),
-            ("aten.where.self", True),
-        ],
-    ),
-    "softshrink": (
-        ["aten.softshrink.default"],
-        [
-            (f"aten.{name}", True)
-            for name in [
-                "abs.default",
-                "gt.Scalar",
-                "sign.default",
-                "mul.Tensor",
-                "sub.Tensor",
-                "mul.Tensor",
-                "where.self",
-            ]
-        ],
-    ),
 }
 
 
@@ -80,8 +55,6 @@ def test_probes_that_trace_differently_differ_in_no_other_way(name):
     gone, new = TRACED_DIFFERENTLY[name]
     expected = list(map(tuple, VERDICTS[name]))
     verdicts = verdicts_of(cases.OP_PROBES[name])
-    if name == "softshrink" and len(verdicts) == 1:  # torch 2.16 keeps it whole again
-        gone, new = [], []
     for target in gone:
         expected.remove(next(pair for pair in expected if pair[0] == target))
     assert sorted(verdicts) == sorted(expected + new)

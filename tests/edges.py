@@ -21,7 +21,19 @@ _BINARY = "add atan2 copysign div fmod logaddexp logaddexp2 mul pow remainder su
 FAMILIES = {
     "unary": [f"x.{name}()" for name in _UNARY.split()]
     + [f"x ** {power}" for power in (0, 0.5, -0.5, 1, -1, 2, -2, 3, 1.5)]
-    + ["2 ** x", "0 ** x", "x + 0", "x - 0", "0 - x", "x * 0", "x * -1", "x / -3", "x.detach() // 2", "x % -2", "x.fmod(2)"]
+    + [
+        "2 ** x",
+        "0 ** x",
+        "x + 0",
+        "x - 0",
+        "0 - x",
+        "x * 0",
+        "x * -1",
+        "x / -3",
+        "x.detach() // 2",
+        "x % -2",
+        "x.fmod(2)",
+    ]
     + ["x.round(decimals=1)", "torch.special.entr(x)", "x.lerp(x * 2, 0.3)", "x.copysign(-0.0)"]
     + ["x.div(0.3, rounding_mode='trunc')", "x.div(0.3, rounding_mode='floor')", "x % 0.3", "x.fmod(0.3)", "x.angle()"],
     "activations": [f"F.{name}(x)" for name in _ACTIVATIONS.split()]
@@ -47,14 +59,34 @@ FAMILIES = {
             "F.hinge_embedding_loss(x, -x.new_ones(x.shape), {}, reduction='none')",
         )
     ],
-    "zeros": ["x.view(-1, 1).sum(1)", "x.view(-1, 1).mean(1)", "x.view(-1, 1).repeat(1, 2).sum(1)"]
-    + ["F.pad(x[:40], (0, 53)) + F.pad(x[40:], (40, 0))", "x + torch.zeros_like(x)", "-x + 0.0", "-(-x)", "x - x"]
-    + ["(x * 0.0).copysign(x * -0.0) + -0.0", "torch.where(x > 0, 0.0, -0.0) + x * 0", "x.ceil().frac()"]
-    + ["x.copysign(0.0) - x.copysign(-0.0)", "x.round().neg()", "x.abs().neg()", "(x * 1e-4).relu()"],
+    "zeros": [
+        "x.view(-1, 1).sum(1)",
+        "x.view(-1, 1).mean(1)",
+        "x.view(-1, 1).repeat(1, 2).sum(1)",
+        "F.pad(x[:40], (0, 53)) + F.pad(x[40:], (40, 0))",
+        "x + torch.zeros_like(x)",
+        "-x + 0.0",
+        "-(-x)",
+        "x - x",
+        "(x * 0.0).copysign(x * -0.0) + -0.0",
+        "torch.where(x > 0, 0.0, -0.0) + x * 0",
+        "x.ceil().frac()",
+        "x.copysign(0.0) - x.copysign(-0.0)",
+        "x.round().neg()",
+        "x.abs().neg()",
+        "(x * 1e-4).relu()",
+    ],
     "binary": [f"x.{name}(y)" for name in _BINARY.split()]
     + ["x.div(y, rounding_mode='floor')", "x.div(y, rounding_mode='trunc')", "torch.special.xlog1py(x, y)"]
     + ["x.detach() // y.detach()"]
-    + ["x.lerp(y, 0.3)", "x.lerp(y, 0.7)", "x.lerp(y, y)", "x.addcmul(x, y)", "x.addcdiv(x, y)", "x.detach().heaviside(y.detach())"]
+    + [
+        "x.lerp(y, 0.3)",
+        "x.lerp(y, 0.7)",
+        "x.lerp(y, y)",
+        "x.addcmul(x, y)",
+        "x.addcdiv(x, y)",
+        "x.detach().heaviside(y.detach())",
+    ]
     + ["x.maximum(y)", "x.minimum(y)", "x.clamp(y)", "x.clamp(-y, y)"],
     "losses": [f"F.{name}_loss(x, y, reduction='none')" for name in ("mse", "l1", "huber", "smooth_l1")]
     + ["F.binary_cross_entropy_with_logits(x, y, reduction='none')", "F.kl_div(x, y, reduction='none')"]

@@ -121,6 +121,8 @@ def _plain_objection(op: fx.Node, device: torch.device) -> str | None:
             return "one of its operands is not a dense tensor, and only those fuse"
     if divisor_of(op) == 0:
         return "it divides a whole number by zero, for which eager's kernel raises"
+    if op.target is torch.ops.aten.clamp.default and any(bound != bound for bound in op.args[1:]):
+        return "its bound is NaN, which some releases of torch ignore; a bound of None or a number would fuse"
     if is_foreach(op) and not for_one_tensor(op):
         return "it is not pointwise arithmetic, and keeps its one kernel for many tensors in both op sets"
     for own in {spec.device for spec in specs_of(op)[: None if is_foreach(op) else 1]} - {device}:

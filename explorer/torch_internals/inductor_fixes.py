@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import inspect
 import sys
@@ -34,6 +35,8 @@ def eager_values() -> Iterator[None]:
         (TritonKernelOverrides, "index_expr", _position_at_full_width),
         (IndexPropagation, "propagate_sympy", _folding_only_what_fits),
         (CppVecOverrides, "to_dtype", _cast_with_its_keyword),
+        (CppVecOverrides, "expm1", _eagers_vector_function),
+        (CppVecOverrides, "atanh", _eagers_vector_function),
         # In torch 2.10, the CPU backend skips every cast to half precision that is followed by one back.
         (CppKernel, "cache_dtype_convert", lambda _: lambda *_: None),
     ]
@@ -119,6 +122,11 @@ def _exact_range(dtype: torch.dtype) -> tuple[int, int]:
         return -limit, limit
     limits = torch.iinfo(dtype if dtype.itemsize < 4 else torch.int32)
     return limits.min, limits.max
+
+
+def _eagers_vector_function(original: Any) -> Any:
+    """Inductor's own formula goes through a number near 1, which loses a small operand."""
+    return staticmethod(functools.wraps(original)(lambda x: f"{x}.{original.__name__}()"))
 
 
 def _cast_with_its_keyword(original: Any) -> Any:

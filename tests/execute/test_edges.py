@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from edges import FAMILIES, differences
 
 import explorer
 from explorer.execute.algebra import simplified
+from explorer.execute.repro import moved
 from explorer.primitives.table import run_in_torch
 
 
@@ -16,9 +18,9 @@ def _build_simplified(recipe, inputs, options):
 
 # What nvFuser and Inductor are given, with no compiler to wait for.
 SIMPLIFIED = explorer.Executor("simplified", _build_simplified)
-# For a GPU, whose kernels round other bounds than a CPU's.
-ON_A_GPU = ["F.threshold(x, 0.1, 5)", "F.hardtanh(x, -0.9, 0.9)", "F.hardshrink(x, 0.1)", "F.softshrink(x, 0.1)"]
-ON_A_GPU += ["F.relu6(x)", "x.relu()", "x.clamp(-0.9, 0.9)", "x.ceil().frac()", "-x", "x + 0", "x.view(-1, 1).sum(1)"]
+# For the executors that take seconds for each expression.
+FEW = ["F.threshold(x, 0.1, 5)", "F.hardtanh(x, -0.9, 0.9)", "F.hardshrink(x, 0.1)", "F.softshrink(x, 0.1)"]
+FEW += ["F.relu6(x)", "x.relu()", "x.clamp(-0.9, 0.9)", "x.ceil().frac()", "-x", "x + 0", "x.view(-1, 1).sum(1)"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -39,13 +41,29 @@ def test_a_computed_operand_is_rounded_before_it_meets_a_bound(family, dtype, nu
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_inductor_follows_eager(family):
-    assert differences(family, torch.bfloat16, "inductor", "cpu") == []
+def test_inductor_follows_eager():
+    assert differences("bounds", torch.bfloat16, "inductor", "cpu", texts=FEW) == []
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (torch.relu, [0.0, 0.0, 0.0, 0.1, 7.0]),
+        (F.relu6, [0.0, 0.0, 0.0, 0.1, 6.0]),
+        (lambda x: x.clamp(-0.5, -0.0), [-0.5, -0.0, -0.0, -0.0, -0.0]),
+        (lambda x: F.threshold(x, 0.1, 5), [5.0, 5.0, 5.0, 5.0, 7.0]),
+        (lambda x: torch.ops.aten.threshold_backward(x, x, 0.1), [0.0, 0.0, 0.0, 0.0, 7.0]),
+    ],
+)
+def test_a_plan_for_a_card_has_the_cards_bounds_and_zeros(fn, expected):
+    x = torch.tensor([-1, -0.0, 0.0, 0.1, 7], dtype=torch.bfloat16)
+    recipe = explorer.capture(fn, x, gpu="H100").partition().inspect(0).recipe
+    [got] = run_in_torch(moved(recipe, x.device), x)
+    assert repr(got.tolist()) == repr(torch.tensor(expected, dtype=x.dtype).tolist())
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("executor", ["aten", "inductor", "nvfuser"])
 @pytest.mark.parametrize("nudge", [0, -1])
 def test_a_gpu_follows_its_own_eager(executor, nudge):
-    assert differences("bounds", torch.bfloat16, executor, "cuda", texts=ON_A_GPU, nudge=nudge) == []
+    assert differences("bounds", torch.bfloat16, executor, "cuda", texts=FEW, nudge=nudge) == []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import re
 import site
 import sys
 import sysconfig
@@ -96,8 +97,18 @@ def _line(function: str, pairs: list[tuple[dis.Instruction, dis.Instruction]]) -
         loaded,
         stored,
         any(writes),
-        not LOOKS_UP_BY_TEXT.isdisjoint(loaded) and (not texts or any("FORMAT" in step.opname for step in steps)),
+        not LOOKS_UP_BY_TEXT.isdisjoint(loaded) and (not texts or any(map(_builds_text, steps))),
     )
+
+
+def _builds_text(step: dis.Instruction) -> bool:
+    return "FORMAT" in step.opname or step.argval in ("format", "join") or step.argrepr in ("+", "%")
+
+
+def name_parts(code: CodeType) -> tuple[str, ...]:
+    """The pieces of text from which this code may build a name, such as `layer` in `f"layer{i}"`."""
+    texts = (item for value in code.co_consts for item in _flat(value) if isinstance(item, str))
+    return tuple(part for text in texts if " " not in text for part in re.findall(r"(?<!%)\b\w+", text))
 
 
 def _flat(value: object) -> tuple[object, ...]:

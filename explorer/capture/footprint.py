@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from explorer.capture.code import Line, lines_of, owner_of
+from explorer.capture.code import Line, lines_of, name_parts, owner_of
 from explorer.capture.holders import Holder, Owner
 from explorer.capture.walk import Seen, Walk
 from explorer.graph.origin import Origin
@@ -91,7 +91,12 @@ class Footprint:
         lines = sorted(self._ran.values(), key=lambda ran: ran.owner is Owner.USER)
         words = {word: ran for ran in lines for word in ran.line.words}
         pairs = {pair: ran for ran in lines for pair in ran.line.pairs}
-        by_text = next((ran for ran in lines if ran.owner is Owner.USER and ran.line.looks_up_by_text), None)
+        lookups = [(ran, name_parts(ran.seen.code)) for ran in self.users_lines() if ran.line.looks_up_by_text]
+
+        @functools.cache
+        def line_naming(name: str) -> Ran | None:
+            return words.get(name) or next((ran for ran, parts in lookups if _may_find(ran, parts, name, walk)), None)
+
         pending: deque[tuple[str, Any, Ran | None]] = deque((name, value, None) for name, value in walk.links[0])
         for ran in reversed(lines):
             if ran.owner in (Owner.USER, Owner.LIBRARY):
@@ -110,11 +115,18 @@ class Footprint:
             found.setdefault(id(value), (value, ran))
             for inner, part in walk.links.get(id(vars(value) if is_standard else value), ()):
                 # A standard module has so many names that any line's words would find one.
-                naming = pairs.get((name, inner)) if is_standard else words.get(inner, by_text)
+                naming = pairs.get((name, inner)) if is_standard else line_naming(inner)
                 if naming or not inner:
                     is_nearer = inner and naming and (naming.owner is Owner.USER or not ran)
                     pending.append((inner, part, naming if is_nearer else ran))
         return found
+
+
+def _may_find(ran: Ran, parts: tuple[str, ...], name: object, walk: Walk) -> bool:
+    """Whether a line that looks up by text can have found this name. `getattr` needs it from somewhere."""
+    if "getattr" not in ran.line.loaded or name in walk.texts:
+        return True
+    return isinstance(name, str) and (name.startswith(parts) or name.endswith(parts))
 
 
 def _is_standard_module(value: object) -> bool:

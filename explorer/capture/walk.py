@@ -30,7 +30,7 @@ import numpy
 import torch
 from torch import nn
 
-from explorer.capture.code import LOOKS_UP_BY_TEXT, holds_state, is_ours, names_in, only_reports, owner_of
+from explorer.capture.code import LOOKS_UP_BY_TEXT, holds_state, is_ours, lines_of, names_in, only_reports, owner_of
 from explorer.capture.holders import MISSING, Contents, Entries, Fields, Holder, Items, Namespace, Owner
 from explorer.capture.natives import has_plain_bytes, is_lock
 from explorer.torch_internals import CALL_HOOKS, HOOK_SETTINGS, MODULE_TABLES, SAVING_HOOKS, TORCH_OPERATORS
@@ -111,6 +111,7 @@ class Walk:
         self.links: dict[int, list[tuple[str, Any]]] = {0: [("", root) for root in roots.values()]}
         self.attribute_tables: list[dict[str, Any]] = []  # those of classes, modules, functions and tensors
         self.library_globals: dict[int, dict[str, Any]] = {}  # by id
+        self.texts: set[str] = set()  # the strings in it that may be the name of an attribute
         self.whole: set[int] = set()  # the objects whose holders have all that they hold
         self.too_large: set[int] = set()  # containers whose items hold more than is watched
         self.instances: list[Any] = []  # whose class can be changed
@@ -119,6 +120,7 @@ class Walk:
         self._ran_words: set[str] = set()
         self._object_words: dict[str, None] = {}  # these count for objects, and not for modules or classes
         self._takes_all_attributes = False
+        self._builds_names = False  # then the user's code may reach an object that it does not name
         self._library_objects: list[Holder] = []
         self._weak: list[Any] = []  # references and proxies
         self._idle: list[Holder] = []  # empty tables of hooks, whose filling alone changes no call
@@ -145,6 +147,10 @@ class Walk:
             self._add_words(names.words, for_objects_only=True)
             if settings := [name for name in names.globals if is_plain_value(seen.globals.get(name, MISSING))]:
                 self._follow(self._namespace(seen.globals, "", Owner.TORCH), settings)
+        if owner is Owner.USER and any(line.looks_up_by_text for line in lines_of(seen.code).values()):
+            self._builds_names = True
+            for step in list(self._unnamed.values()):
+                self._open_when_named(step)
         for word in (*names.words, *seen.code.co_freevars, *seen.code.co_cellvars):
             self._ran_words.add(word)
             for key in self._names_of_unnamed.pop(word, ()):
@@ -191,6 +197,7 @@ class Walk:
         value, kind = step.value, type(step.value)  # isinstance would ask the object for its __class__
         if is_plain_value(value):
             if kind is str and value.isidentifier() and step.owner is not Owner.TORCH:
+                self.texts.add(value)
                 self._add_words([value], for_objects_only=step.owner is not Owner.USER)
             elif kind is numpy.void:  # a row of an array, which can be written to
                 self.readings.append(value.tobytes)
@@ -334,7 +341,7 @@ class Walk:
 
     def _open_when_named(self, step: _Step) -> None:
         """A queue or an event that the program never uses may change all the time."""
-        if not step.name or step.name in self._ran_words:
+        if not step.name or step.name in self._ran_words or (self._builds_names and step.owner is not Owner.LIBRARY):
             self._open_named(id(step.value))
         else:
             self._names_of_unnamed.setdefault(step.name, []).append(id(step.value))

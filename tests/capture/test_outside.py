@@ -143,6 +143,11 @@ def temporary_folder():
     return None, lambda _: len(tempfile.gettempdir()), lambda _, patch: patch.setattr(tempfile, "tempdir", "/")
 
 
+def behind_a_built_name():
+    held = types.SimpleNamespace(stop0=threading.Event())
+    return held, lambda held: 2 + getattr(held, f"stop{0}").is_set(), lambda held, _: held.stop0.set()
+
+
 # Each gives an object, a way to read a number from it, and a way to change that number.
 WATCHED = {
     "getenv": lambda: variable(lambda: os.getenv(NAME)),
@@ -183,6 +188,7 @@ WATCHED = {
     "TF32": lambda: flag(torch.backends.cuda.matmul, "allow_tf32"),
     "cudnn.benchmark": lambda: flag(torch.backends.cudnn, "benchmark"),
     "another compiled callable": inner_callable,
+    "a name that is built": behind_a_built_name,
     "metaclass": of_a_metaclass,
     "base class": other_base,
     "logger by its name": logger_by_name,
@@ -375,6 +381,23 @@ def test_logging_and_unused_state_cost_no_capture(capsys):
             model.jobs.put(model.generator.random())
             assert_same(fused(X), model(X))
     assert fused._captures == 1
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, torch.fx.symbolic_trace])
+def test_a_layer_found_by_a_built_name_reaches_nothing_else(prepare):
+    class Numbered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block0, self.block1 = nn.Sequential(nn.GELU()), nn.Sequential(nn.Tanh())
+            self.folder, self.generator = pathlib.Path("runs"), random.Random(0)
+
+        def forward(self, x):
+            for number in range(2):
+                x = getattr(self, f"block{number}")(x)
+            return x
+
+    model = prepare(Numbered())
+    assert_same(compiled(model, X)(X), model(X))
 
 
 def test_plain_values_are_assigned_as_in_eager():

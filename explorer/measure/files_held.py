@@ -43,7 +43,8 @@ _COMPILE = (
     *("explorer.execute.nvfuser", "explorer.execute.builder", "explorer.execute.executors"),
     *("explorer.execute.compiled_partition", "explorer.execute.precompile", "explorer.torch_internals.inductor"),
 )
-_BINARY_FILES = (io.FileIO, io.BufferedWriter, io.BufferedRandom)
+_BINARY_FILES = (io.RawIOBase, io.BufferedIOBase)  # gzip's too, whose stream a skipped part would break
+_WRITING_METHODS = ("write", "writelines", "truncate", "flush", "fileno")
 _LOG_HANDLERS = (logging.FileHandler, logging.handlers.QueueHandler, logging.handlers.MemoryHandler)
 _QUEUES = (queue.Queue, multiprocessing.queues.Queue)
 _SQL_READS = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
@@ -130,8 +131,9 @@ def _hold_open_objects(hold: Hold, undo: contextlib.ExitStack) -> None:
             found.reconfigure(write_through=True)
         else:
             found.flush()
-            for name in ("write", "writelines", "truncate", "fileno", *(() if found.readable() else ("seek", "tell"))):
+            for name in (*_WRITING_METHODS, *(() if found.readable() else ("seek", "tell"))):
                 divert(found, name, getattr(sink, name))
+            divert(found, "close", _skip)
 
 
 def _instances_of(kinds: tuple[type, ...]) -> list[Any]:

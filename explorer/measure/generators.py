@@ -8,7 +8,7 @@ import gc
 import io
 import random
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy
@@ -19,23 +19,15 @@ from explorer.capture.holders import reachable
 _CANNOT_BE_CHANGED = (tuple, functools.partial, types.BuiltinMethodType, types.MethodType)
 
 
-@contextlib.contextmanager
-def random_states_kept(objects: Iterable[Any]) -> Iterator[None]:
-    """On exit, each random generator among `objects` is as it was."""
-    with contextlib.ExitStack() as undo:
-        everything: Iterable[Any] = reachable(objects, _hides_no_generator)
-        for found in everything:
-            kind = type(found)
-            if issubclass(kind, torch.Generator):
-                undo.callback(found.set_state, found.get_state())
-            elif issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-                undo.callback(random.Random.setstate, found, random.Random.getstate(found))
-            elif issubclass(kind, numpy.random.RandomState):
-                undo.callback(found.set_state, found.get_state(legacy=False))
-            elif issubclass(kind, (numpy.random.Generator, numpy.random.BitGenerator)):
-                bits = getattr(found, "bit_generator", found)
-                undo.callback(setattr, bits, "state", bits.state)
-        yield
+class RandomGenerators:
+    """The random generators that `objects` hold, and the state that each is in."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self._setters = list(filter(None, map(_state_setter, reachable(objects, _hides_no_generator))))
+
+    def rewind(self) -> None:
+        for set_state in self._setters:
+            set_state()
 
 
 class ReadFiles:
@@ -64,6 +56,21 @@ def holds_for_good(objects: Iterable[Any], iterators: Sequence[Any]) -> bool:
         if issubclass(type(each), _CANNOT_BE_CHANGED) and not wanted.isdisjoint(map(id, gc.get_referents(each))):
             return True
     return False
+
+
+def _state_setter(found: Any) -> Callable[[], object] | None:
+    """A function that sets a generator back to where it is now. None for anything else."""
+    kind: Any = type(found)
+    if issubclass(kind, torch.Generator):
+        return functools.partial(found.set_state, found.get_state())
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return functools.partial(random.Random.setstate, found, random.Random.getstate(found))
+    if issubclass(kind, numpy.random.RandomState):
+        return functools.partial(found.set_state, found.get_state(legacy=False))
+    if issubclass(kind, (numpy.random.Generator, numpy.random.BitGenerator)):
+        bits = getattr(found, "bit_generator", found)
+        return functools.partial(setattr, bits, "state", bits.state)
+    return None
 
 
 def _hides_no_generator(value: Any) -> bool:

@@ -15,7 +15,7 @@ from explorer.capture.call import Call, autocasting, whole_state
 from explorer.capture.outputs import Result
 from explorer.capture.state import PythonState, Untouchable
 from explorer.errors import ExplorerError
-from explorer.measure.generators import ReadFiles, holds_for_good, random_states_kept
+from explorer.measure.generators import RandomGenerators, ReadFiles, holds_for_good
 from explorer.measure.recapture import CaptureFacts
 from explorer.primitives.lowered import Lowered, Subject
 from explorer.torch_internals import pytree, version_of, versions_kept
@@ -43,7 +43,7 @@ def sandbox_for(subject: Subject, facts: CaptureFacts, known: Lowered | None = N
         stack.enter_context(versions_kept(tensors))
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
-        stack.enter_context(random_states_kept(state.objects))
+        stack.callback(RandomGenerators(state.objects).rewind)
         stack.callback(ReadFiles(state.objects).rewind)
         stack.callback(state.restore)
         storages = dict.fromkeys(t.untyped_storage() for t in tensors) if facts.has_effects else {}
@@ -85,7 +85,8 @@ class Sandbox:
         self.subject, self.facts = subject, facts
         self._known, self._backups = known, backups
         self._call, self._state, self._named = _holdings(subject, facts, known)
-        self._cards, self._files = cards, ReadFiles(self._state.objects)
+        self._cards = cards
+        self._files, self._generators = ReadFiles(self._state.objects), RandomGenerators(self._state.objects)
         self.after_reset: Callable[[], None] = lambda: None  # it may raise, to stop the run
         self._written = dict(backups)
         self._counts = _step_counts_on_card(self._state)
@@ -114,6 +115,7 @@ class Sandbox:
         """Undo what the steps so far did to the inputs and the Python state."""
         self._state.restore()
         self._files.rewind()
+        self._generators.rewind()
         _put_back(self._written)
         self.after_reset()
 

@@ -25,6 +25,8 @@ _NATIVE = {
     "torch.jit:save": (1, "f", REWRITING),
     "torch.jit:load": (0, "f", os.O_RDONLY),
     "torch.jit:RecursiveScriptModule.save": (1, "f", REWRITING),
+    "torch.export:save": (1, "f", REWRITING),
+    "torch.export:load": (0, "f", os.O_RDONLY),
     "torch.profiler:profile.export_chrome_trace": (1, "path", REWRITING),
     "safetensors:serialize_file": (1, "filename", REWRITING),
     "safetensors:safe_open": (0, "filename", os.O_RDONLY),

@@ -3,6 +3,7 @@
 import csv
 import ctypes
 import functools
+import gzip
 import io
 import itertools
 import logging
@@ -148,6 +149,21 @@ def test_open_files_get_only_what_other_threads_and_progress_write():
     assert Path("steps.log").read_text().split() == ["logged", "after"]
 
 
+def test_a_compressed_log_that_the_step_writes_and_closes_stays_whole(monkeypatch):
+    with gzip.open("log.gz", "wt") as log:
+
+        def writes():
+            print("row", file=log, flush=True)
+            if "IS_LAST_STEP" in os.environ:
+                log.close()
+
+        plan = recorded(torch.compiler.disable(writes))
+        monkeypatch.setenv("IS_LAST_STEP", "1")
+        plan.benchmark(executor="aten", in_process=True)
+        print("after", file=log)
+    assert gzip.decompress(Path("log.gz").read_bytes()) == b"row\nafter\n"
+
+
 def inserts():
     database = sqlite3.connect("runs.db")
     database.execute("create table losses (loss)")
@@ -227,6 +243,13 @@ def test_random_generators_and_read_files_are_where_they_were():
         before = states()
         plan.benchmark(executor="aten", in_process=True)
         assert states() == before
+
+
+def test_noise_from_the_steps_own_generator_is_the_same_on_both_sides():
+    noise = torch.Generator().manual_seed(1)
+    plan = explorer.record(lambda x: (x + torch.randn(4, generator=noise)).sin().cos(), X).partition()
+    agreement = plan.benchmark(executor="aten", in_process=True).fused.agreement
+    assert (agreement.verdict, agreement.error) == ("match", 0)
 
 
 @pytest.mark.parametrize(

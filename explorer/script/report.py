@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 from collections.abc import Sequence
 
@@ -36,7 +37,8 @@ def about_files(held_back: Sequence[str], new_files: Sequence[str]) -> list[str]
     if held_back:
         sentences.append(f"Held back its writes to {listed(held_back)}.")
     if new_files:
-        sentences.append(f"Kept what it downloaded, for the real run: {listed(new_files)}.")
+        folder = os.path.commonpath(new_files)
+        sentences.append(f"Kept what it downloaded, for the real run: {counted(len(new_files), 'file')} in {folder}.")
     return sentences
 
 

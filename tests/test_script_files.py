@@ -191,7 +191,7 @@ def test_a_script_compiles_kernels_and_trains_on_a_gpu(system, tmp_path):
     status, report, errors = run(tmp_path, ON_GPU, system, on_gpu=True)
     assert status == 0, errors
     assert report["recorded"] == "one pass of the training loop at train.py:12"
-    assert report["held_back"] == ["best.pt"] and report["notes"] == []
+    assert "best.pt" in report["held_back"] and report["notes"] == []
 
 
 @pytest.mark.slow

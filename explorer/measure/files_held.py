@@ -35,7 +35,7 @@ from explorer.scratch.interception import (
 from explorer.scratch.overlay import CannotHold, Overlay, delete_scratch, make_scratch
 
 # Whichever of these is the nearest caller says whose write it is: the step's, or a compiler's.
-_CALL_THE_STEP = ("explorer.measure", "explorer.capture", "torch._inductor.runtime.compile_tasks")
+_CALL_THE_STEP = ("explorer.measure.sandbox", "explorer.capture", "torch._inductor.runtime.compile_tasks")
 _COMPILE = (
     *COMPILERS,
     *("multiprocessing.util", "multiprocessing.heap"),  # their temporary files must outlast the run

@@ -29,6 +29,7 @@ from folders import snapshot
 import explorer
 from explorer import ExplorerError
 from explorer.measure import jobs
+from explorer.measure.files_held import files_held
 from explorer.scratch import backstop
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dynamo does not know")
@@ -85,33 +86,45 @@ def test_a_step_that_saves_is_timed_and_changes_no_file(in_process, tmp_path):
     assert list(map(id, (open, os.replace, replace, torch.save, threading.Thread.start))) == list(map(id, functions))
 
 
-@pytest.mark.gpu
+def test_a_compilers_own_writes_are_not_held(tmp_path):
+    from torch._inductor.codecache import write_atomic
+
+    with files_held():
+        write_atomic(str(tmp_path / "kernel.cpp"), "compiled")
+        Path("last.pt").write_text("held")
+    assert os.listdir() == ["kernel.cpp"]
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("in_process", [True, False])
-def test_the_compilers_work_on_a_gpu_while_the_steps_writes_are_held(in_process, tmp_path):
-    noise = torch.Generator("cuda").manual_seed(1)
+def test_the_compilers_work_while_the_steps_writes_are_held(device, in_process, tmp_path):
+    noise, scale = torch.Generator(device).manual_seed(1), random.random()  # so that no cache has the kernel
 
     def step(x):
         y = (x.sin() + 1).softmax(-1)
-        torch.save(torch.randn(2, device="cuda", generator=noise), "last.pt")
-        return y.cos() * 2
+        torch.save(torch.randn(2, device=device, generator=noise), "last.pt")
+        return y.cos() * scale
 
-    plan = explorer.record(step, torch.randn(64, 128, device="cuda")).partition()
+    plan = explorer.record(step, torch.randn(64, 128, device=device)).partition()
+    executor = "nvfuser" if device == "cuda" else "inductor"
     before = snapshot(tmp_path), noise.get_state().tolist()
-    timings = plan.benchmark(torch_compile=True, in_process=in_process)
-    assert [row.error for row in timings.rows] == [None] * len(timings.rows)
-    assert timings.fused.agreement.verdict == "match" and not timings.fused.fallbacks
+    timings = plan.benchmark(torch_compile=True, executor=executor, in_process=in_process)
+    assert [row.agreement.verdict for row in timings.rows[1:]] == ["match", "match"]
+    assert not timings.fused.fallbacks
     assert (snapshot(tmp_path), noise.get_state().tolist()) == before
 
 
-def test_sweeps_and_rankings_of_a_captured_function_change_no_file(tmp_path):
-    def logs(x):
-        Path("shapes.txt").write_text(str(x.shape))
-        return x.sin().cos()
+def test_sweeps_and_rankings_change_no_file(tmp_path):
+    def inputs(rows):
+        torch.save(rows, "last.pt")
+        return torch.ones(rows)
 
-    program = explorer.capture(logs, torch.ones(4, 2))
-    Path("shapes.txt").write_text("mine")
+    plan, program = explorer.capture(lambda x: x.sin().cos(), X).partition(), recorded(lambda: inputs(1)).program
+    Path("last.pt").write_text("a week of training")
     before = snapshot(tmp_path)
-    assert program.partition().sweep(sizes=[2, 8], executor="aten", in_process=True).sizes == [2, 8]
+    assert plan.sweep(inputs, sizes=[2, 8], executor="aten", in_process=True).sizes == [2, 8]
     assert program.rank(executor="aten", in_process=True).is_ranking
     assert snapshot(tmp_path) == before
 

@@ -92,14 +92,19 @@ def never_moved() -> Iterator[None]:
         torch._C._set_only_lift_cpu_tensors(earlier)
 
 
-def in_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def in_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
     """For a function that eager code calls too, which may be running in another thread."""
     original, thread = getattr(owner, name), threading.get_ident()
 
     def chosen(*args: Any, **kwargs: Any) -> Any:
         return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
 
-    return mock.patch.object(owner, name, chosen)
+    try:
+        with mock.patch.object(owner, name, chosen):
+            yield
+    finally:
+        replacement = original  # a module that was imported meanwhile may have kept the patch
 
 
 def _properties(card: Any) -> types.SimpleNamespace:

@@ -62,9 +62,10 @@ def around_backward(context: Callable[[], contextlib.AbstractContextManager[Any]
     return in_this_thread(torch.autograd, "_engine_run_backward", run_inside)
 
 
-def function_inputs_mapped(replace: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def function_inputs_mapped(replace: Callable[[Any], Any]) -> Iterator[None]:
     """Gives this thread's autograd functions `replace(input)`. No torch function mode sees their inputs."""
-    thread = threading.get_ident()
+    thread: int | None = threading.get_ident()
     # Where `Function.apply` is Python, it calls its base's, even if it was bound to a name before this patch.
     is_python = isinstance(vars(torch.autograd.Function).get("apply"), classmethod)
     owner = _SingleLevelFunction if is_python else torch.autograd.Function
@@ -74,7 +75,11 @@ def function_inputs_mapped(replace: Callable[[Any], Any]) -> contextlib.Abstract
         inputs = map(replace, args) if threading.get_ident() == thread else args
         return original.__get__(None, cls)(*inputs, **kwargs)
 
-    return mock.patch.object(owner, "apply", classmethod(apply))
+    try:
+        with mock.patch.object(owner, "apply", classmethod(apply)):
+            yield
+    finally:
+        thread = None  # AOT Autograd keeps the `apply` of the function that it makes
 
 
 def _trace_without_patches() -> Callable[..., Any]:

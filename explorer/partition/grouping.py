@@ -20,7 +20,8 @@ from explorer.primitives.support import Verdict
 
 GENERATED, LIBRARY, NO_KERNEL = "generated", "library", "free"  # the `support` of an op under Inductor
 Partitions = tuple[tuple[int, ...], ...]  # node numbers
-Content = Mapping[str, tuple[frozenset[str], Partitions]]  # by a graph's fingerprint: its lowered ops and partitions
+# By a graph's fingerprint: its lowered ops, its partitions, and how many of its nodes are inputs.
+Content = Mapping[str, tuple[frozenset[str], Partitions, int]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,5 +138,7 @@ class Grouping:
     @cached_property
     def content(self) -> Content:
         """What another capture of the same graphs needs to run this grouping. It can be pickled."""
-        graphs = self.graphs.values()
-        return {p.graph.fingerprint: (frozenset(op.name for op in p.primitives.results), p.partitions) for p in graphs}
+        return {
+            p.graph.fingerprint: (frozenset(op.name for op in p.primitives.results), p.partitions, len(p.graph.inputs))
+            for p in self.graphs.values()
+        }

@@ -84,7 +84,9 @@ def carried_to(lowered: Lowered | Recorded, rules: Rules, content: Content) -> G
     for name, graph in lowered.graphs.items():
         verdicts = lowered.verdicts[name]
         if graph.fingerprint in content:
-            ops, partitions = content[graph.fingerprint]
+            ops, partitions, inputs = content[graph.fingerprint]
+            shift = len(graph.inputs) - inputs  # a fingerprint leaves out the inputs that no op uses
+            partitions = tuple(tuple(number + shift for number in members) for members in partitions)
             primitives = PrimitiveGraph(graph, {op: verdict for op, verdict in verdicts.items() if op.name in ops})
             graphs[name] = GroupedGraph(primitives, verdicts, rules, partitions)
         else:

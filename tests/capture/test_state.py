@@ -289,3 +289,14 @@ def test_a_cached_function_keeps_no_traced_tensor():
     fused = compiled(fn, X)
     assert_same(fn(X), X * torch.arange(4).cos() + 1)
     assert_same(fused(X), fn(X))
+
+
+def test_a_tensor_kept_from_the_last_call_moves_no_partition():
+    class Keeps(nn.Linear):
+        def forward(self, x):
+            self.latest = super().forward(x)
+            return self.latest.sin() + self.latest
+
+    model = Keeps(4, 4)
+    fused = compiled(model, X)
+    assert_same([fused(X), fused(X)], [model(X)] * 2)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from explorer.scratch.interception import held_in_thread
+
 
 @dataclass(frozen=True)
 class Turns:
@@ -33,6 +35,8 @@ class Turns:
             return
         import fcntl  # Windows has none
 
-        with (self.directory / name).open("a") as file:
+        with held_in_thread(None):  # or a benchmark would give us a copy, which locks nobody out
+            file = (self.directory / name).open("a")
+        with file:
             fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
             yield

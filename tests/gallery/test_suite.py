@@ -1,3 +1,4 @@
+import contextlib
 import threading
 import time
 from dataclasses import replace
@@ -9,6 +10,7 @@ from measure.samples import row, timings
 from explorer.capture.call import Call
 from explorer.gallery import WORKLOADS
 from explorer.gallery.models import HELD_OUT
+from explorer.measure.files_held import files_held
 from explorer.measure.wall import NOISY_NOTE
 from explorer.results.values import Hardware
 from explorer.suite import __main__ as suite
@@ -157,6 +159,15 @@ def test_nobody_compiles_while_another_is_timed(tmp_path):
     for thread in threads:
         thread.join()
     assert len(seen) == 18 and all(kinds == ["alone"] for kinds in seen if "alone" in kinds)
+
+
+def test_a_turn_that_is_taken_during_a_benchmark_locks_others_out(tmp_path):
+    fcntl = pytest.importorskip("fcntl")
+    with (tmp_path / "gpu").open("a") as other, contextlib.ExitStack() as turn:
+        with files_held():
+            turn.enter_context(Turns(tmp_path).alone())
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 def test_a_run_on_the_cpu_survives_a_failing_row(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ _BY_SIGNAL = 128  # plus its number, as a shell gives the status
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 # Nobody would miss these.
 _UNREMARKABLE = re.compile(
-    r"/dev/shm/(sem\.|__KMP)|.*/(__pycache__|torchinductor_\w+|\.nv|\.triton|\.cache/torch/kernels)(/|$)"
+    r"/dev/shm/(sem\.|__KMP)|.*\.pyc$|.*/(__pycache__|torchinductor_\w+|\.nv|\.triton|\.cache/torch/kernels)(/|$)"
 )
 
 

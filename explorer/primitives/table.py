@@ -17,6 +17,7 @@ from explorer.graph.spec import TensorSpec, dtype_name
 from explorer.primitives import float8, lookups
 from explorer.primitives.definition import HALVES, NARROW_INTEGERS, Code, cast, data_type, operand, operand_as, ops
 from explorer.primitives.division import DIVISIONS, without_zeros
+from explorer.primitives.numbers import held_as
 
 NVPRIMS, NVFUSER = "nvprims", "nvfuser"
 MAX_RANK = 8
@@ -178,6 +179,12 @@ def _uniform(shape: Sequence[int], *, dtype: torch.dtype, device: torch.device) 
     return draw.clamp(max=1 - torch.finfo(dtype).eps / 2) if dtype in HALVES else draw
 
 
+def _full(out: TensorSpec, value: Any) -> torch.Tensor:
+    # Inductor would keep a half-precision constant at float32's precision.
+    held = held_as(value, out.dtype) if out.dtype in HALVES else value
+    return torch.full(out.shape, held, dtype=out.dtype, device=out.device)
+
+
 def _iota(out: TensorSpec, start: int, step: int) -> torch.Tensor:
     # Inductor would work out a start and a step in the kernel's index, which may be int32.
     positions = torch.arange(out.numel, dtype=out.dtype, device=out.device)
@@ -325,7 +332,7 @@ _ROWS = [
     Primitive(
         "full",
         NVPRIMS,
-        lambda out, value: torch.full(out.shape, value, dtype=out.dtype, device=out.device),
+        _full,
         lambda out, value: ops.full(list(out.shape), operand_as(value, out.dtype), data_type(out.dtype)),
     ),
     Primitive(

@@ -66,3 +66,11 @@ def test_lookups_of_halves_compile_on_a_cpu(dtype):
 
     table, index = torch.randn(16, 64).to(dtype), torch.randint(16, (300,))
     assert_same(compiled(fn, table, index, executor="inductor", strict=True)(table, index), fn(table, index))
+
+
+@pytest.mark.slow
+def test_a_half_constant_is_rounded():
+    x = torch.tensor([0.1, 0.9], dtype=torch.bfloat16)
+    assert (
+        differences(["(torch.full_like(x, 0.1) - x) >= 0", "torch.full_like(x, 0.9) == x"], {"x": x}, "inductor") == []
+    )

@@ -28,6 +28,7 @@ _SMOOTH_GRADIENTS = (aten.silu_backward.default, aten.gelu_backward.default)
 def save_less(joint: fx.Graph) -> None:
     _for_relu(joint)
     _for_extrema(joint)
+    _for_logsumexp(joint)
     for node in list(joint.nodes):
         if kind_name(node) == "aten._log_softmax":
             _for_cross_entropy(node)
@@ -49,6 +50,14 @@ def _for_extrema(joint: fx.Graph) -> None:
                 for operand in compared.intersection(map(_storage, result.all_input_nodes)):
                     operand.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
                     _recomputed(comparison)
+
+
+def _for_logsumexp(joint: fx.Graph) -> None:
+    """Backward takes `exp(operand - result)`. Computed again, a large half operand would not be rounded as it was."""
+    for target in (aten.logsumexp.default, aten.logcumsumexp.default):
+        for node in joint.find_nodes(op="call_function", target=target):
+            if specs_of(node)[0].dtype.itemsize == 2 and not _is_backward(node):
+                _storage(node.all_input_nodes[0]).meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def _read_from_forward(node: fx.Node) -> set[fx.Node]:

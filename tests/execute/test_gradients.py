@@ -5,10 +5,12 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from comparing import BACKENDS, compiled
+from comparing import BACKENDS, backpropagate, compiled, relative_error
 from torch import nn
 
 import explorer
+from explorer.execute.algebra import simplified
+from explorer.primitives.table import run_in_torch
 
 refused = pytest.raises(explorer.ExplorerError, match="captured without backward=True")
 
@@ -190,3 +192,26 @@ def test_logits_beside_a_loss_need_no_other_kernels():
     torch.testing.assert_close(*(torch.autograd.grad(run(x, w)[0], w) for run in (fused, fn)))
     assert fused.partitions == planned
     assert {partition.status for partition in planned} == {"fused"}
+
+
+LOGSUMEXPS = {
+    "of a product": lambda x: (x * 37).logsumexp(-1),
+    "beside its operand": lambda x: (scaled := x.softmax(-1) * 320) + scaled.logsumexp(-1, keepdim=True),
+    "of a transpose": lambda x: (x * 29 + 1).mT.logsumexp(0),
+}
+
+
+@pytest.mark.parametrize("name", LOGSUMEXPS)
+def test_a_half_logsumexp_has_as_near_a_gradient_as_eagers(name):
+    def as_fused(recipe, inputs, options):
+        return explorer.Kernel(lambda tensors: run_in_torch(simplified(recipe), *tensors))
+
+    def gradient(call, dtype):
+        leaf = x.detach().to(dtype).requires_grad_()
+        backpropagate(call(leaf))
+        return leaf.grad
+
+    fn, x = LOGSUMEXPS[name], (torch.randn(64, 320) * 3).bfloat16().requires_grad_()
+    fused = compiled(fn, x, executor=explorer.Executor("as fused", as_fused), backward=True, strict=True)
+    exact = gradient(fn, torch.float64)
+    assert relative_error(gradient(fused, x.dtype), exact) < 1.2 * relative_error(gradient(fn, x.dtype), exact)

@@ -119,7 +119,8 @@ def running(tmp_path, script, system="traced", command=("train.py",), on_gpu=Fal
     (work / "link").symlink_to("best.pt")
     (work / "train.py").write_text(textwrap.dedent(script))
     before = snapshot(work)
-    variables = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(temporary), "HF_HUB_CACHE": str(tmp_path / "hub")}
+    variables = os.environ | {"TMPDIR": str(temporary), "HF_HUB_CACHE": str(tmp_path / "hub")}
+    variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     if not on_gpu:
         variables["CUDA_VISIBLE_DEVICES"] = ""
     with subprocess.Popen(

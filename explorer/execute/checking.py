@@ -18,6 +18,7 @@ MOST_ELEMENTS = 2**24  # beyond this, torch's run would need too much memory
 _FEWEST_ELEMENTS = 8
 _FAR = 0.05  # of an element and of its neighbours. This looks for misplaced values, and not for rounding
 _NOISE_MARGIN = 8
+_REARRANGING = ("view", "transpose", "cat", "pad")
 _ALIGNMENT = 64  # bytes, which every new tensor has
 
 
@@ -25,7 +26,8 @@ def check_values(recipe: Recipe, inputs: list[torch.Tensor], run: Run) -> None:
     """Floats are drawn afresh, since a program's own can be all alike."""
     rows = [PRIMITIVES[step.primitive] for step in recipe.steps]
     is_large = max(max(spec.numel, spec.span) for spec in recipe.specs) > MOST_ELEMENTS
-    if is_large or any(row.is_random for row in rows) or not any(row.is_reduction for row in rows):
+    moves_values = any(row.is_reduction or row.name in _REARRANGING for row in rows)
+    if is_large or any(row.is_random for row in rows) or not moves_values:
         return
     recipe = simplified(recipe)
     with random_state_kept(recipe.device):

@@ -1,4 +1,4 @@
-"""Programs for which nvFuser 0.2.36, left to itself, makes a kernel that leaves its own memory."""
+"""Programs for which nvFuser 0.2.36, left to itself, makes a kernel that leaves its own memory or misplaces values."""
 
 import torch
 import torch.nn.functional as F
@@ -40,4 +40,26 @@ STORED_PAST_THE_END = {
     "after a counted prefix": (after_a_counted_prefix, _tokens),
     "after a large reduction": (after_a_large_reduction, _normal((4, 32, 1024), (4, 32, 1024), 32)),
     "beside a norm": (beside_a_norm, _normal((4, 32, 1024), (33, 1024))),
+}
+
+
+def _grouped_heads(x):
+    batch, heads, length = x.shape
+    return x[:, :, None].expand(batch, heads, 3, length).reshape(batch, 3 * heads, length)
+
+
+# nvFuser would move each repeat past what follows it, and put it back in another order.
+INTERLEAVED = {
+    "then a sine": lambda x: x.repeat_interleave(2, -1).sin(),
+    "then a cast down": lambda x: x.float().sin().repeat_interleave(2, -1).half(),
+    "then a cast up": lambda x: x.half().repeat_interleave(2, -1).float(),
+    "then casts and a product": lambda x: (x.float().cos().repeat_interleave(2, -1).half() * 2).float(),
+    "then a pad": lambda x: F.pad(x[..., :20].repeat_interleave(2, -1)[:, 1:], (0, 0, 0, 1)),
+    "then a softmax": lambda x: (x.repeat_interleave(3, -1) * 2).softmax(-1),
+    "twice": lambda x: x.repeat_interleave(2, 1).repeat_interleave(2, 2) * 3 + 1,
+    "beside a repeat": lambda x: x.repeat_interleave(2, -1) * x.repeat(1, 1, 2).cos(),
+    "beside a cat": lambda x: x.repeat_interleave(2, -1) - torch.cat([x, x], -1),
+    "grouped heads": lambda x: _grouped_heads(x.tanh()) * 0.125,
+    "a spread mean": lambda x: x.mean(1, keepdim=True).expand_as(x).flatten(0, 1).exp(),
+    "after a transpose": lambda x: x[:, None].expand(-1, 2, -1, -1).transpose(1, 2).flatten(1, 2).abs(),
 }

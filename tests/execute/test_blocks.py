@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 from comparing import compiled, relative_error
 from execute.blocks import Block
-from execute.unsafe import STORED_PAST_THE_END, joined_slices
+from execute.faults import INTERLEAVED, STORED_PAST_THE_END, joined_slices
 
-from explorer.execute import tuning
-from explorer.execute.nvfuser import source
+from explorer.execute import compiled_partition, tuning
+from explorer.execute.nvfuser import executor, source
 
 pytestmark = pytest.mark.gpu
-ONCE_FAILED = [70, 79, 159, 167, 173]
+ONCE_FAILED = [70, 79, 122, 139, 159, 167, 173, 246]
 
 
 @pytest.mark.parametrize("seed", [*ONCE_FAILED, *range(1000, 1012)])
@@ -49,6 +49,15 @@ def test_nothing_is_stored_past_an_output(name, is_guarded, monkeypatch):
 def test_vectors_in_local_memory_are_aligned(offset):
     x = torch.randn(32 + offset, device="cuda")[offset:]
     torch.testing.assert_close(compiled(joined_slices, x, executor="nvfuser", strict=True)(x), joined_slices(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", INTERLEAVED)
+def test_repeats_keep_their_order_with_no_check_of_values(name, dtype, monkeypatch):
+    for module in (executor, compiled_partition):
+        monkeypatch.setattr(module, "check_values", lambda *_: None)
+    fn, x = INTERLEAVED[name], torch.randn(4, 7, 37, device="cuda").to(dtype)
+    assert relative_error(compiled(fn, x, executor="nvfuser", strict=True)(x), fn(x)) < 1e-2
 
 
 def normed_heads(x):

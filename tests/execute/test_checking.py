@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparing import compiled
+from execute.faults import INTERLEAVED
 
 import explorer
 from explorer.execute.checking import check_values
@@ -29,6 +30,19 @@ def test_a_result_that_is_only_rounding_error_may_differ():
     check_values(recipe, [x], lambda inputs: calls.append(1) or [-run_in_torch(recipe, *inputs)[0]])
     assert calls
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_repeats_in_another_order_are_caught_with_no_reduction():
+    x = torch.ones(4, 16)
+    recipe = recipe_of(INTERLEAVED["then a sine"], x)
+    with pytest.raises(RuntimeError, match="other values than torch"):
+        check_values(recipe, [x], lambda inputs: [inputs[0].repeat(1, 2).sin()])
+
+
+@pytest.mark.parametrize("name", ["then a pad", "then a softmax", "twice", "beside a repeat", "beside a cat"])
+def test_a_repeat_is_kept_where_it_is(name):
+    definition = explorer.capture(INTERLEAVED[name], torch.randn(4, 7, 37)).partition().inspect(0).definition
+    assert "fd.ops.set(fd.ops.reshape(" in definition
 
 
 def shared_angles(k, angles):

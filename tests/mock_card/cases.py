@@ -3,8 +3,8 @@
 import pytest
 import torch
 from comparing import compiled
+from execute.faults import STORED_PAST_THE_END, joined_slices
 from execute.test_export import exported
-from execute.unsafe import STORED_PAST_THE_END, joined_slices
 
 from explorer.execute.nvfuser import source
 from explorer.execute.nvfuser.safety import gate

@@ -93,6 +93,27 @@ def _spans_all_or_none(recipe: Recipe, broadcast: Step, reduction: Step) -> bool
     return not varying or (is_alike and (kept <= varying or kept.isdisjoint(varying)))
 
 
+def possibly_expanded(recipe: Recipe) -> set[int]:
+    """The values that nvFuser may know to repeat along some dimension."""
+    expanded = {number for number, spec in enumerate(recipe.inputs) if spec.nbytes < spec.numel * spec.dtype.itemsize}
+    for ref, step in recipe.numbered():
+        tensors = [source for source in step.refs if recipe.specs[source].shape] or step.refs
+        if step.primitive in ("broadcast_in_dim", "full") or (tensors and expanded.issuperset(tensors)):
+            expanded.add(ref)
+        if step.primitive in LOOKUPS and not expanded.isdisjoint(step.refs):
+            expanded.add(ref)
+    return expanded
+
+
+def could_reorder_repeats(recipe: Recipe, step: Step) -> bool:
+    """Whether this is a reshape that must be followed by a copy.
+
+    If it merges an expanded dimension, nvFuser moves that repeat past the pointwise steps that follow. It puts the
+    repeat back as `repeat` would have it, even if it was as `repeat_interleave` has it.
+    """
+    return step.primitive == "view" and step.args[0] in possibly_expanded(recipe)
+
+
 def rounds_twice(recipe: Recipe, step: Step) -> bool:
     """Whether this is a cast that torch makes through float32, and that nvFuser would make in one step."""
     if step.primitive != CONVERT or step.spec.dtype not in HALVES:

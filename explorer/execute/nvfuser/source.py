@@ -10,6 +10,7 @@ from explorer.execute.nvfuser.fusion import Fusion, Window
 from explorer.execute.nvfuser.guards import (
     could_lose_nan,
     could_misplace_writes,
+    could_reorder_repeats,
     needs_own_table,
     rounds_twice,
     through_float32,
@@ -96,6 +97,8 @@ def definition_source(fusion: Fusion, name: str) -> str:
         elif needs_own_table(recipe, step) or could_misplace_writes(recipe, step):
             args[0] = ops.segment_set(args[0])
         value = in_nvfuser(step, args)
+        if could_reorder_repeats(recipe, step):
+            value = ops.set(value)
         if step.primitive == "normal":  # nvFuser takes the logarithm of 0 where torch takes that of 1, and draws 0
             lines.append(f"{names[ref]} = {value}")
             zero = operand_as(0, step.spec.dtype)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 
 from explorer.execute.builder import Builder, rewritten
 from explorer.execute.layout import dimension_order
+from explorer.execute.nvfuser.guards import possibly_expanded
 from explorer.execute.nvfuser.rewrites.views import ViewMover
-from explorer.graph.recipe import LOOKUPS, Recipe, Ref, Step
+from explorer.graph.recipe import Recipe, Ref, Step
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.table import PRIMITIVES
 
@@ -110,12 +111,7 @@ def _with_safe_blocks(recipe: Recipe) -> Recipe:
 
 def _with_safe_variances(recipe: Recipe) -> Recipe:
     """nvFuser's one-pass variance counts an expanded dimension as one element. Its sums count right."""
-    expanded = {number for number, spec in enumerate(recipe.inputs) if spec.nbytes < spec.numel * spec.dtype.itemsize}
-    for ref, step in recipe.numbered():
-        if step.primitive in ("broadcast_in_dim", "full") or (step.refs and expanded.issuperset(step.refs)):
-            expanded.add(ref)
-        if step.primitive in LOOKUPS and not expanded.isdisjoint(step.refs):
-            expanded.add(ref)
+    expanded = possibly_expanded(recipe)
     if not any(step.primitive in ("var", "var_mean") and step.args[0] in expanded for step in recipe.steps):
         return recipe
     return with_variances_as_sums(recipe)

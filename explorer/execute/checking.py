@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import HALVES
 from explorer.primitives.table import FLOATS, PRIMITIVES, run_in_torch
 
-MOST_ELEMENTS = 2**24  # beyond this, torch's run would need too much memory
+_SMALL = 2**24  # elements, for which there is taken to be room
+_BYTES_AN_ELEMENT = 128  # must be free, so that torch's run in float32 takes only a part of what is left
 _FEWEST_ELEMENTS = 8
 _FAR = 0.05  # of an element and of its neighbours. This looks for misplaced values, and not for rounding
 _NOISE_MARGIN = 8
@@ -25,11 +27,18 @@ _ALIGNMENT = 64  # bytes, which every new tensor has
 def check_values(recipe: Recipe, inputs: list[torch.Tensor], run: Run) -> None:
     """Floats are drawn afresh, since a program's own can be all alike."""
     rows = [PRIMITIVES[step.primitive] for step in recipe.steps]
-    is_large = max(max(spec.numel, spec.span) for spec in recipe.specs) > MOST_ELEMENTS
     moves_values = any(row.is_reduction or row.name in _REARRANGING for row in rows)
-    if is_large or any(row.is_random for row in rows) or not moves_values:
-        return
-    recipe = simplified(recipe)
+    if moves_values and not any(row.is_random for row in rows) and _has_room(recipe):
+        with contextlib.suppress(torch.OutOfMemoryError):  # the kernel itself may still fit
+            _compare(simplified(recipe), inputs, run)
+
+
+def _has_room(recipe: Recipe) -> bool:
+    elements = max(max(spec.numel, spec.span) for spec in recipe.specs)
+    return elements <= _SMALL or elements * _BYTES_AN_ELEMENT <= torch.cuda.mem_get_info(recipe.device)[0]
+
+
+def _compare(recipe: Recipe, inputs: list[torch.Tensor], run: Run) -> None:
     with random_state_kept(recipe.device):
         inputs = [_drawn(each) if each.dtype in FLOATS and each.numel() else each for each in inputs]
     for at, (got, expected) in enumerate(zip(run(inputs), run_in_torch(recipe, *inputs), strict=True)):

@@ -47,6 +47,7 @@ class Outside:
         self._draws: dict[int, _Draws] = {}
         self._seeded: dict[int, random.Random] = {}  # made by the program, and so the same in each call
         self._settings: dict[Callable[[Any], Any], tuple[Callable[[], Any], Any, Origin]] = {}
+        self._not_in_inference: dict[str, Origin] = {}
 
     def refuse(self, cause: str, locate: Locate) -> None:
         if cause not in self.unwatched:
@@ -88,6 +89,11 @@ class Outside:
     def note_logger(self, logger: logging.Logger) -> None:
         self.questions.add(id(logger), lambda: (logger.level, logger.getEffectiveLevel(), logger.manager.disable))
 
+    def note_inference_matters(self, cause: str, locate: Locate) -> None:
+        """The program got an answer that holds only outside inference mode."""
+        if cause not in self._not_in_inference:
+            self._not_in_inference[cause] = locate()
+
     def note_objects(self, footprint: Footprint, walk: Walk, start: Origin) -> None:
         """Judges each object that the program can have touched. Native code can be entered without a call."""
         names = {name for ran in footprint.users_lines() for name in ran.line.loaded}
@@ -123,9 +129,11 @@ class Outside:
         if footprint.users_line(GRAD_MODE_WORDS) and not backward:
             self.questions.add(torch.is_grad_enabled, torch.is_grad_enabled)
         if ran := footprint.users_line({"is_inference_mode_enabled"}):
+            self._not_in_inference["asks for inference mode, which a trace turns off"] = ran.origin
+        if self._not_in_inference:
             self.questions.add(torch.is_inference_mode_enabled, torch.is_inference_mode_enabled)
             if torch.is_inference_mode_enabled():
-                self.unwatched.setdefault("asks for inference mode, which a trace turns off", ran.origin)
+                self.unwatched.update(self._not_in_inference)
 
     def undo(self) -> None:
         """Takes back the program's draws of random numbers, and the settings of torch's that it left changed."""

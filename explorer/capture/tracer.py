@@ -40,7 +40,10 @@ _READS_VALUES = {"__bool__", "__int__", "__float__", "__complex__", "__index__",
 _BRANCHES = {"__bool__", "is_nonzero"}
 _BRANCHES_ON_DATA = "branches on tensor data"
 _READS_MEMORY = {"numpy", "__array__", "data_ptr", "__dlpack__"}
-_METADATA = {"shape", "dtype", "device", "ndim", "size", "dim", "is_cuda", "numel", "stride", "is_contiguous"}
+_METADATA = {
+    *("shape", "dtype", "device", "ndim", "size", "dim", "is_cuda", "numel", "stride", "is_contiguous"),
+    "layout",  # a traced tensor asks the one that it wraps, which must not be taken for a stray
+}
 
 
 class Retrace(BaseException):

@@ -26,9 +26,12 @@ _RUNS_IN_BACKWARD = {"apply", "register_hook", "register_prehook", "_push_saved_
 # What only the real tensor knows, and a call can ask of it again.
 REAL_QUESTIONS = frozenset(("is_leaf", "retains_grad", "is_inference", "is_shared", "is_pinned", "_is_view"))
 PRESENCE_QUESTIONS = frozenset(("_base", "grad_fn"))  # they give an object or None
-UNANSWERED_QUESTIONS = frozenset(
-    ("_version", "_cdata", "untyped_storage", "storage", "is_set_to", "const_data_ptr", "_backward_hooks")
-)
+# What a trace knows of a tensor that it made.
+BASE, VERSION = "_base", "_version"
+HISTORY_QUESTIONS = frozenset(("is_leaf", "grad_fn", "retains_grad", "_backward_hooks"))
+VIEW_QUESTIONS = frozenset((BASE, VERSION, "_is_view", "is_inference"))
+# These give or compare addresses.
+UNANSWERED_QUESTIONS = frozenset(("_cdata", "untyped_storage", "storage", "is_set_to", "const_data_ptr"))
 
 
 def ways_to_read(function: Any) -> list[Callable[[], Any]]:

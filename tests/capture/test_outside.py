@@ -195,6 +195,8 @@ WATCHED = {
     "a setting of the standard library": temporary_folder,
     "a native attribute": lambda: (ValueError(2), lambda e: e.args[0], lambda e, _: setattr(e, "args", (3,))),
     "attribute of a number": lambda: (type("Scale", (float,), {})(2), lambda held: getattr(held, "k", 2), set_k),
+    "a tensor's version": lambda: (torch.ones(1), lambda t: t._version + 1, lambda t, _: t.add_(1)),
+    "a view's version": lambda: (torch.ones(2), lambda t: t[1:]._version + 1, lambda t, _: t.add_(1)),
     "row of an array": lambda: item(numpy.ones(1, [("k", "f4")])[0]),
 }
 
@@ -244,7 +246,9 @@ UNWATCHED = {
     "a counter": lambda: ({"n": 0}, count),
     "a growing list": lambda: ([], lambda held: held.append(1) or len(held)),
     "a long list of objects": lambda: ([Two() for _ in range(10_001)], lambda held: held[0].k),
-    "a tensor's version": lambda: (torch.ones(1), lambda tensor: tensor._version + 1),
+    "a tensor's storage": lambda: (torch.ones(1), lambda tensor: tensor.untyped_storage().nbytes()),
+    "a view's base": lambda: (torch.ones(4)[1:], lambda tensor: len(tensor[1:]._base)),
+    "a tensor's id": lambda: (torch.ones(1), lambda tensor: {}.get(id(tensor), 2)),
     "a new Random": lambda: (None, lambda _: random.Random().random()),
     "NumPy's own generator": lambda: (None, lambda _: numpy.random.rand()),
     "sys.modules": lambda: (None, lambda _: sys.modules[__name__].Two.k),
@@ -473,6 +477,8 @@ INPUTS = {
     "is_leaf": (lambda x: x + x.is_leaf, {"x": nn.Parameter(X) + 0}, {"x": X.clone().requires_grad_()}),
     "is a view": (lambda x: x + x._is_view(), {"x": X}, {"x": X[:]}),
     "is_shared": (lambda x: x + x.is_shared(), {"x": X}, {"x": X.clone().share_memory_()}),
+    "a view's is_shared": (lambda x: x + x[1:].is_shared(), {"x": X}, {"x": X.clone().share_memory_()}),
+    "a view's is_inference": (lambda x: x + x[1:].is_inference(), {"x": X}, {"x": torch.inference_mode()(X.clone)()}),
     "same tensor": (lambda a, b: a + (a is b), {"a": X, "b": X}, {"a": X, "b": X.clone()}),
 }
 
@@ -489,3 +495,43 @@ def test_inputs_that_differ_in_what_was_read_get_their_own_answers(name):
     for inputs in (first, second, first):
         assert_same(fused(**inputs), fn(**inputs))
     assert fused._captures == 2
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("given", [X.clone(), DATA[2:6]], ids=["whole", "view"])
+def test_questions_about_tensors_that_the_program_made_get_eagers_answers(given, backward):
+    def fn(x):
+        y = x * 2
+        made = [y, y[1:], y.view(2, 2).t().reshape(4), y.detach(), (x + 1).add_(1), torch.ones(2)]
+        of_input = [x[1:], x.detach(), x.contiguous(), x.float()]
+        answers = [(t._is_view(), t.is_inference(), t.is_shared(), t.layout == torch.strided) for t in made + of_input]
+        return y.sin(), answers, [(t._version, t._base is None, t._base is y, t._backward_hooks) for t in made]
+
+    x = given.detach().requires_grad_() if backward else given
+    assert_same(compiled(fn, x, backward=backward)(x), fn(x))
+
+
+def test_a_version_counts_the_programs_own_writes():
+    def fn(x):
+        before = x._version
+        x.mul_(2)
+        return x.sin() + 1, before, x._version
+
+    assert_same(compiled(fn, X.clone())(X.clone().add_(1)), fn(X.clone().add_(1)))
+
+
+def test_inference_mode_is_refused_where_it_would_change_an_answer():
+    fused = compiled(lambda x: (x + (x * 2)[1:]._is_view()).sin(), X)
+    assert_same(fused(X), (X + 1).sin())
+    refused = pytest.raises(explorer.ExplorerError, match="_is_view in inference mode")
+    with torch.inference_mode(), pytest.warns(explorer.ExplorerWarning), refused:
+        fused(X)
+
+
+def test_tensors_as_keys_drop_duplicates():
+    def fn(a, b):
+        y = a.sin()
+        return sum(dict.fromkeys([a, y, b, y]))
+
+    fused = compiled(fn, X, -X)
+    assert_same([fused(X, -X), fused(X, X)], [fn(X, -X), fn(X, X)])

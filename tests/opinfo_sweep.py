@@ -1,5 +1,6 @@
 """Runs torch's own OpInfo samples through an executor, and compares each with eager."""
 
+import types
 import warnings
 
 import torch
@@ -31,7 +32,7 @@ def samples(name, dtype, device, most):
 def as_program(name, sample):
     """A function of the sample's tensors, and those tensors."""
     leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
-    function = getattr(OPS[name].op, "__wrapped__", OPS[name].op)
+    function = _without_seeding(getattr(OPS[name].op, "__wrapped__", OPS[name].op))
 
     def fn(*given, wide=False):
         remaining = iter(given)
@@ -44,6 +45,14 @@ def as_program(name, sample):
         return [t.clone() if t._is_view() else t for t in tensors_in(result)]
 
     return fn, [leaf for leaf in leaves if torch.is_tensor(leaf)]
+
+
+def _without_seeding(function):
+    """OpInfo calls a random op through `wrapper_set_seed`, and a program that seeds torch may not run."""
+    if not isinstance(function, types.FunctionType) or "wrapper_set_seed" not in function.__code__.co_names:
+        return function
+    names = function.__globals__ | {"wrapper_set_seed": lambda op, *args, **kwargs: op(*args, **kwargs)}
+    return types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
 
 
 def check(name, sample, executor, device):

@@ -108,7 +108,7 @@ def row_program(seed):
                 values.pop(-1) if reduction and other % 2 else (*others, *values)[other % (len(others) + len(values))]
             )
             values.append(binary(next(value for value in reversed(values) if value.shape == shape), operand))
-        return [values[-1], *{id(values[at % len(values)]): values[at % len(values)] for at in returned}.values()]
+        return [values[-1], *dict.fromkeys(values[at % len(values)] for at in returned)]
 
     return fn, [torch.randn(each, device="cuda") for each in shapes]
 

@@ -131,6 +131,20 @@ def test_wrong_inputs_are_named(tmp_path, no_nvfuser):
         module.run(torch.randn(5, 8), bias)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_gradient_that_reaches_the_kernels_raises(tmp_path, no_nvfuser):
+    module = exported(tmp_path / "kernel.py", lambda x: x.exp() + 1, torch.randn(4, 8))
+    module._launched = lambda batch, inputs: [inputs[0].detach().exp() + 1]
+    x = torch.randn(5, 8, requires_grad=True)
+    y = module.run(x)
+    torch.testing.assert_close(y, x.exp() + 1)
+    with pytest.raises(RuntimeError, match=r"A gradient reached kernel\.run"):
+        y.add_(x).sum().backward()
+    assert not module.run(x.detach()).requires_grad
+    with torch.no_grad():
+        assert not module.run(x).requires_grad
+
+
 def test_a_bad_path_is_refused(tmp_path):
     code = explorer.capture(mean_square, torch.randn(4, 8)).partition().inspect(0)
     with pytest.raises(explorer.ExplorerError, match=r"ends in \.py"):

@@ -24,7 +24,6 @@ _MODULE = '''"""A partition from Fusion Explorer, as nvFuser kernels. Call `run`
 import functools
 import sys
 import types
-import warnings
 
 import torch
 from nvfuser_direct import DataType, FusionDefinition
@@ -40,20 +39,40 @@ def run(*inputs):
     if len(inputs) != len(INPUTS) or not all(map(torch.is_tensor, inputs)):
         raise TypeError(f"{{NEEDS}} It was given {{[type(each).__name__ for each in inputs]}}.")
     batch = {batch}
-    specs, launch, _ = _source_for(batch) if {allows} else (None, None, None)
+    specs = _source_for(batch)[0] if {allows} else None
     given = [(tuple(tensor.shape), tensor.dtype) for tensor in inputs]
     if specs is None or given != [(shape, dtype) for shape, _, dtype in specs]:
         listed = ", ".join(f"{{dtype}} {{list(shape)}}" for shape, dtype in given)
         raise ValueError(f"{{NEEDS}} It was given {{listed}}.")
+    outputs = _launched(batch, inputs)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+        outputs = _NoBackward.apply(list(outputs), *inputs)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+class _NoBackward(torch.autograd.Function):
+    """Gives the outputs a history. Without one they would pass for constants, and training would silently stop."""
+
+    @staticmethod
+    def forward(ctx, outputs, *inputs):
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        raise RuntimeError(
+            f"A gradient reached {{__name__}}.run, whose exported kernels have no backward. Call it under "
+            "torch.no_grad() to keep its result fixed, or inside a torch.autograd.Function of your own to train."
+        )
+
+
+def _launched(batch, inputs):
+    specs, launch, _ = _source_for(batch)
     devices = {{tensor.device for tensor in inputs if tensor.ndim or tensor.is_cuda}}
     if len(devices) > 1 or any(device.type != "cuda" for device in devices):
         raise ValueError(f"The inputs must be on one CUDA device, and are on {{sorted(map(str, devices))}}.")
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        warnings.warn("No gradient flows through these kernels. Call them under torch.no_grad().", stacklevel=2)
     with torch.no_grad(), torch.cuda.device(next(iter(devices), None)):
         tensors = [_laid_out(name, tensor.cuda(), spec[1]) for name, tensor, spec in zip(INPUTS, inputs, specs)]
-        outputs = launch(_fusions(batch, torch.cuda.current_device()), tensors)
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return launch(_fusions(batch, torch.cuda.current_device()), tensors)
 
 
 {sources}

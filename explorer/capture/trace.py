@@ -105,6 +105,11 @@ def trace_as_compiled(call: Call, make: Callable[..., AotTrace], *, backward: bo
     return _settled(call, make, backward, card, for_torch_compile=True).aot
 
 
+def trace_with(call: Call, make: Callable[..., AotTrace], *, backward: bool, card: Card | None) -> AotTrace:
+    """Runs the trace that `make` gives on what a capture sees."""
+    return _settled(call, make, backward, card).aot
+
+
 def _settled(
     call: Call, make: Callable[..., AotTrace], backward: bool, card: Card | None, *, for_torch_compile: bool = False
 ) -> _Attempt:

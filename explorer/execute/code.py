@@ -31,6 +31,7 @@ class Batches:
 
     captured: int
     groupings: Mapping[int, Grouping]
+    condition: str  # Python that holds of each `batch` above 1 at which it takes the same steps. Empty if all do
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,7 +110,7 @@ def _exported(grouped: GroupedGraph, id_: int, ops: tuple[str, ...], batches: Ba
     if others.keys() - traced.keys() - {1}:
         reason = ONLY_ONE if batches.captured == 1 else "At other batch sizes the program has other partitions."
         return fixed_module(names, own, reason)
-    return module_source(names, traced, batches.captured)
+    return module_source(names, traced, batches.captured, batches.condition)
 
 
 def _piece(grouped: GroupedGraph, id_: int) -> Piece:

@@ -1,4 +1,5 @@
 import importlib.util
+import random
 import re
 import sys
 import types
@@ -109,7 +110,10 @@ def test_a_capture_of_one_row_takes_more(tmp_path, no_nvfuser):
     [
         (lambda x: explorer.capture(lambda x: x.exp() * len(x) ** 0.5, x), "no simple formula"),
         (lambda x: explorer.capture(lambda x: x.view(2, 16).exp() + 1, x), "does not accept"),
-        (lambda x: explorer.capture(lambda x: x.exp() + 1 if len(x) > 4 else x.sin() + 1, x), "other partitions"),
+        (lambda x: explorer.capture(lambda x: x.exp() + 1 if len(x) == 8 else x.sin() + 1, x), "exact batch size"),
+        (lambda x: explorer.capture(lambda x: x.exp() * int(x.shape[0]), x), "exact batch size"),
+        (lambda x: explorer.capture(lambda x: x.exp() * {8: 2}.get(len(x), 3), x), "with a symbol"),
+        (lambda x: explorer.capture(lambda x: x.exp() * (len(x) // 2), x), "too few other batch sizes"),
         (lambda x: explorer.record(lambda x: x.exp() + 1, x), "Dynamo fixed"),
     ],
 )
@@ -117,6 +121,96 @@ def test_a_partition_with_fixed_shapes_names_them(program, reason, tmp_path, no_
     module = load(program(torch.randn(8, 4)).partition().inspect(0).save(tmp_path / "kernel.py"))
     with pytest.raises(ValueError, match=rf"takes \S+: torch.float32 \[8, 4\].*{reason}.*given torch.float32 \[9, 4\]"):
         module.run(torch.randn(9, 4))
+
+
+class Steeper(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.exp()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.sin() * (2 if len(gradient) > 1000 else 3)
+
+
+# A program, its captured batch size, the condition in its error, sizes that it takes, and sizes that it refuses.
+BRANCHES = {
+    "above": (lambda x: x.exp() * (2 if len(x) > 1000 else 3), 8, "batch <= 1000", (1, 1000), (1001,)),
+    "below": (lambda x: x.exp() + 1 if len(x) > 4 else x.sin() + 1, 8, "batch > 4", (5, 99), (1, 4)),
+    "a remainder": (lambda x: x.exp() * (2 if x.shape[0] % 7 == 0 else 3), 8, "% 7", (1, 50), (7, 49)),
+    "a multiple": (lambda x: x.exp() * (2 if x.shape[0] % 7 == 0 else 3), 14, "% 7", (1, 49), (2, 50)),
+    "a minimum": (lambda x: x.exp() / min(len(x), 512), 8, "batch <= 512", (512,), (513,)),
+    "past a minimum": (lambda x: x.exp() / min(len(x), 512), 600, "batch > 512", (513, 4000), (511,)),
+    "from one row": (lambda x: x.exp() / min(len(x), 512) + 2, 1, "512", (1,), (513,)),
+    "a quotient": (lambda x: x.exp() * (len(x) // 1000 + 2), 8, "// 1000", (999,), (1000,)),
+    "a slice": (lambda x: x[:512].exp() * 2, 8, "512", (511,), (513,)),
+    "where a convolution changes library": (
+        lambda x: F.conv2d(x.exp()[:, None, None], torch.ones(1, 1, 1, 1)).sin() * (2 if len(x) >= 16 else 3),
+        8,
+        "batch < 16",
+        (),
+        (16,),
+    ),
+    "backward": (lambda x: Steeper.apply(x), 8, "batch <= 1000", (1000,), (1001,)),
+}
+
+
+@pytest.mark.parametrize("case", BRANCHES)
+def test_a_batch_size_on_another_branch_is_refused(case, tmp_path, no_nvfuser):
+    fn, captured, condition, taken, refused = BRANCHES[case]
+    backward = case == "backward"
+    graph = "backward" if backward else "forward"
+    module = exported(tmp_path / "kernel.py", fn, torch.randn(captured, 4, requires_grad=backward), graph=graph)
+    module._launched = lambda batch, inputs: [batch]
+    for batch in taken:
+        x = torch.randn(batch, 4, requires_grad=backward)
+        direct = explorer.capture(fn, x, backward=backward).partition()
+        fixed = load(code_of(direct._grouping.graphs[graph], 0).save(tmp_path / f"fixed_{batch}.py"))
+        assert module.run(x.detach()) == batch
+        assert asked_of_nvfuser(module, batch) == asked_of_nvfuser(fixed, batch)
+    for batch in refused:
+        with pytest.raises(ValueError, match=f"must have .*{condition}"):
+            module.run(torch.randn(batch, 4))
+
+
+BLOCKS = {
+    "layer norm": (torch.nn.LayerNorm(8), lambda: (torch.randn(8, 8, 8),)),
+    "convolution and batch norm": (
+        torch.nn.Sequential(torch.nn.Conv2d(4, 4, 1), torch.nn.BatchNorm2d(4), torch.nn.ReLU()),
+        lambda: (torch.randn(4, 4, 3, 3),),
+    ),
+    "softmax": (lambda x: (x * 2).softmax(-1), lambda: (torch.randn(8, 8, requires_grad=True),)),
+    "embedding": (torch.nn.Sequential(torch.nn.Embedding(8, 8), torch.nn.GELU()), lambda: (torch.arange(8),)),
+    "cross entropy": (F.cross_entropy, lambda: (torch.randn(8, 8, requires_grad=True), torch.arange(8))),
+}
+
+
+@pytest.mark.parametrize("gpu", [None, "H100"])
+@pytest.mark.parametrize("block", BLOCKS)
+def test_an_ordinary_block_takes_any_batch(block, gpu, tmp_path, no_nvfuser):
+    fn, inputs = BLOCKS[block]
+    plan = explorer.capture(fn, *inputs(), backward=True, gpu=gpu).partition()
+    assert load(plan.inspect(0).save(tmp_path / "kernel.py")).NEEDS.endswith("for a batch of 1 or more.")
+
+
+def test_saving_leaves_the_program_and_the_random_state_alone(tmp_path, no_nvfuser):
+    class Counting(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            self.rows = len(x)
+            return F.dropout(super().forward(x))
+
+    model, plain_len = Counting(4), len
+    model.rows = 0
+    code = explorer.capture(model, torch.randn(8, 4), backward=True).partition().inspect(0)
+    state, torchs, pythons = (
+        {k: v.clone() for k, v in model.state_dict().items()},
+        torch.get_rng_state(),
+        random.getstate(),
+    )
+    assert load(code.save(tmp_path / "kernel.py")).NEEDS.endswith("or more.")
+    torch.testing.assert_close(dict(model.state_dict()), state, rtol=0, atol=0)
+    assert type(model.rows) is int and model.rows == 0 and model.weight.grad is None and len is plain_len
+    assert torch.equal(torch.get_rng_state(), torchs) and random.getstate() == pythons
 
 
 def test_wrong_inputs_are_named(tmp_path, no_nvfuser):

@@ -22,6 +22,7 @@ _MODULE = '''"""A partition from Fusion Explorer, as nvFuser kernels. Call `run`
 """
 
 import functools
+import math
 import sys
 import types
 
@@ -147,8 +148,11 @@ def fixed_module(names: Names, own: Checked, reason: str) -> str:
     )
 
 
-def module_source(names: Names, traced: Mapping[int, Checked], captured: int) -> str:
-    """`traced` has the partition at several batch sizes, of which `captured` is the user's."""
+def module_source(names: Names, traced: Mapping[int, Checked], captured: int, condition: str) -> str:
+    """`traced` has the partition at several batch sizes, of which `captured` is the user's.
+
+    `condition` is Python that must hold of a `batch` of 2 or more, or is empty.
+    """
     recipes = {batch: each.recipe for batch, each in traced.items()}
     recipe, several = recipes[captured], {batch: each for batch, each in recipes.items() if batch > 1}
     sources = {batch: _sources(traced[batch]) for batch in several}
@@ -182,13 +186,18 @@ def module_source(names: Names, traced: Mapping[int, Checked], captured: int) ->
         for number in range(len(recipe.inputs))
     ]
     listed = ", ".join(map(str, sorted(recipes)))
+    allows, limit = f"batch >= {smallest}", ""
+    if condition:  # a batch of 1 has a trace of its own
+        allows = "batch == 1 or " * (smallest == 1) + f"batch >= 2 and {condition}"
+        limit = f" The program depends on the batch size, so a batch above 1 must have {condition}."
     return _module(
         names,
         {"_for_any_batch(batch)": general} | {f"_for_batch_{batch}()": source for batch, source in own.items()},
-        sizes=f"It takes a batch of {smallest} or more. Its formulas come from tracing the program at {listed}.",
-        needs=f"{_needs(names, recipe, shapes)}, for a batch of {smallest} or more.",
+        sizes=f"It takes a batch of {smallest} or more. Its formulas come from tracing the program at {listed}."
+        + limit.replace(" ", "\n", 1),
+        needs=f"{_needs(names, recipe, shapes)}, for a batch of {smallest} or more.{limit}",
         batch=f"{size} if inputs[{at}].ndim > {dim} else 0",
-        allows=f"batch >= {smallest}",
+        allows=allows,
         choice="".join(f"_for_batch_{n}() if batch == {n} else " for n in own) + "_for_any_batch(batch)",
     )
 

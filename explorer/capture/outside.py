@@ -33,6 +33,7 @@ from explorer.torch_internals.settings import getter_of, ways_to_read
 
 Locate = Callable[[], Origin]
 
+ASKS_ID = "asks for an object's id()"
 GRAD_MODE_WORDS = {"is_grad_enabled", "requires_grad", "grad_fn", "is_leaf"}
 # These lead to objects that are not part of the state.
 _BACK_DOORS = {"import_module", "__import__", "f_globals", "f_locals", "f_builtins"}
@@ -118,6 +119,8 @@ class Outside:
         for ran in footprint.users_lines():
             if ran.line.loaded & _BACK_DOORS or ("sys", "modules") in ran.line.pairs:
                 self.unwatched.setdefault("looks up a module or a frame, which cannot be watched", ran.origin)
+            if "id" in ran.line.globals and "id" not in ran.seen.globals:  # no event shows a call from `map`
+                self.unwatched.setdefault(ASKS_ID, ran.origin)
         for ran in footprint.hidden_closures(walk):
             self.unwatched.setdefault("reads a variable of a function that cannot be found", ran.origin)
         for word in ("get_rng_state", "set_rng_state"):

@@ -21,7 +21,7 @@ from explorer.capture.copies import Globals
 from explorer.capture.footprint import Footprint
 from explorer.capture.holders import Owner
 from explorer.capture.natives import package_of_function
-from explorer.capture.outside import Outside
+from explorer.capture.outside import ASKS_ID, Outside
 from explorer.capture.own_writes import OwnWrites
 from explorer.capture.state import PythonState
 from explorer.capture.walk import Seen
@@ -161,7 +161,7 @@ class Watcher:
             return
         if function is id and self._role(frame) is _Role.USER:
             self.asks_identity = True
-            self.outside.refuse("asks for an object's id()", lambda: Origin.at(*self._place(frame)))
+            self.outside.refuse(ASKS_ID, lambda: Origin.at(*self._place(frame)))
         if role is not _Role.TORCH or not _keeps_random_state(frame):
             self.outside.note_call(function, lambda: Origin.at(*self._place(frame)))
 

@@ -253,6 +253,7 @@ UNWATCHED = {
     "NumPy's own generator": lambda: (None, lambda _: numpy.random.rand()),
     "sys.modules": lambda: (None, lambda _: sys.modules[__name__].Two.k),
     "an id": lambda: (Two(), lambda held: id(held) % 7),
+    "ids through map": lambda: (Two(), lambda held: sum(map(id, [held])) % 7),
 }
 
 

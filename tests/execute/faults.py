@@ -2,6 +2,19 @@
 
 import torch
 import torch.nn.functional as F
+from comparing import compiled
+
+
+def assert_neighbours_are_spared(fn, inputs, **options):
+    """Runs `fn` on nvFuser with a live tensor just past the end of its first output."""
+    fused, expected = compiled(fn, *inputs, executor="nvfuser", strict=True, **options), fn(*inputs)
+    fused(*inputs)
+    # Freeing every other one leaves holes of the small output's size, each just before a live tensor.
+    neighbours = [torch.full_like(expected[0], 7) for _ in range(8192)][1::2]
+    results = [fused(*inputs) for _ in range(8)]
+    assert torch.stack(neighbours).eq(7).all()
+    for result in results:
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
 
 
 def after_a_counted_prefix(x, mask, table):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from comparing import compiled, relative_error
 from execute.blocks import Block
-from execute.faults import INTERLEAVED, STORED_PAST_THE_END, joined_slices
+from execute.faults import INTERLEAVED, STORED_PAST_THE_END, assert_neighbours_are_spared, joined_slices
 
 from explorer.execute import compiled_partition, tuning
 from explorer.execute.nvfuser import executor, source
@@ -34,15 +34,7 @@ def test_nothing_is_stored_past_an_output(name, is_guarded, monkeypatch):
     if not is_guarded:
         monkeypatch.setattr(source, "could_misplace_writes", lambda recipe, step: False)
     fn, make = STORED_PAST_THE_END[name]
-    inputs = make("cuda")
-    fused, expected = compiled(fn, *inputs, executor="nvfuser", strict=True, fast_math=is_guarded), fn(*inputs)
-    fused(*inputs)
-    # Freeing every other one leaves holes of the small output's size, each just before a live tensor.
-    neighbours = [torch.full_like(expected[0], 7) for _ in range(8192)][1::2]
-    results = [fused(*inputs) for _ in range(8)]
-    assert torch.stack(neighbours).eq(7).all()
-    for result in results:
-        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
+    assert_neighbours_are_spared(fn, make("cuda"), fast_math=is_guarded)  # so that the two share no kernel
 
 
 @pytest.mark.parametrize("offset", [0, 1])

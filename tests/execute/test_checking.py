@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparing import compiled
-from execute.faults import INTERLEAVED
+from execute.faults import INTERLEAVED, assert_neighbours_are_spared
 
 import explorer
 from explorer.execute.checking import check_values
@@ -129,13 +129,4 @@ def test_other_broadcasts_stay_in_the_kernel_that_reduces(fn, shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("fn", LACKING_THE_BATCH)
 def test_nothing_is_stored_past_an_output(fn):
-    inputs = batch_and_table("cuda")
-    fused = compiled(fn, *inputs, executor="nvfuser", strict=True)
-    expected = fn(*inputs)
-    fused(*inputs)
-    # Freeing every other one leaves holes of the small output's size, each just before a live tensor.
-    neighbours = [torch.full_like(expected[0], 7) for _ in range(8192)][1::2]
-    results = [fused(*inputs) for _ in range(8)]
-    assert torch.stack(neighbours).eq(7).all()
-    for result in results:
-        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
+    assert_neighbours_are_spared(fn, batch_and_table("cuda"))

@@ -111,8 +111,9 @@ def flag(owner, name):
 @pytest.fixture
 def flags_kept():
     before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.benchmark
-    yield
-    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.benchmark = before
+    with torch.backends.__allow_nonbracketed_mutation():  # importing torch's OpInfo forbids it
+        yield
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.benchmark = before
 
 
 def inner_callable():

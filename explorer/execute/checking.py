@@ -72,8 +72,8 @@ def _noise(recipe: Recipe, inputs: list[torch.Tensor], at: int, expected: torch.
             return value
         return value * (1 + torch.finfo(value.dtype).eps * value.new_empty(value.shape).normal_())
 
-    values: list[Any] = list(inputs)
     with random_state_kept(recipe.device):
+        values = list(map(jittered, inputs))  # so that the repeats of an expanded input differ too
         for step in recipe.steps:
             values.append(jittered(PRIMITIVES[step.primitive].in_torch(step.spec, *step.bind(values))))
     return (values[recipe.outputs[at]].double() - expected).nan_to_num(0, 0, 0).square().mean().sqrt().item()

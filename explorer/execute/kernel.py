@@ -13,7 +13,7 @@ from explorer.execute.layout import Run
 from explorer.graph.recipe import Recipe
 
 EXECUTORS = ("auto", "nvfuser", "inductor", "aten")
-COMPILE_ERRORS = (RuntimeError, IndexError, ValueError)  # what the exceptions of a compiler's C++ arrive as
+COMPILE_ERRORS = (RuntimeError, IndexError, TypeError, ValueError)  # from a compiler's C++, or an output that misfits
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from execute.programs import program
 import explorer
 from explorer.execute import compiled_partition
 from explorer.execute.algebra import simplified
+from explorer.execute.checking import check_values
 from explorer.execute.kernel import Executor, Kernel
 from explorer.execute.layout import conform
 from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, definition
@@ -102,6 +103,17 @@ def check_program(seed, device, executor):
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 40)) for seed in range(400)])
 def test_random_programs(seed):
     check_program(seed, "cpu", checking_every_arrangement(InTorch))
+
+
+@pytest.mark.parametrize("seed", [77, 101])  # each takes the variance of equal values
+def test_another_order_of_summing_passes_the_check_of_values(seed):
+    def build(recipe, inputs, options):
+        arrangement = next(arranging.arrangements(simplified(recipe)))
+        kernel = assembled(arrangement, [InTorch(fusion, False) for fusion in arrangement.fusions], "")
+        check_values(recipe, list(inputs), kernel.run)
+        return kernel
+
+    check_program(seed, "cpu", Executor("checked", build))
 
 
 @pytest.mark.parametrize("at_views", [False, True])

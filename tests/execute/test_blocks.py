@@ -11,7 +11,7 @@ from explorer.execute import compiled_partition, tuning
 from explorer.execute.nvfuser import executor, source
 
 pytestmark = pytest.mark.gpu
-ONCE_FAILED = [70, 79, 122, 139, 159, 167, 173, 246]
+ONCE_FAILED = [70, 79, 122, 139, 159, 167, 173, 246, 515]
 
 
 @pytest.mark.parametrize("seed", [*ONCE_FAILED, *range(1000, 1012)])

@@ -58,6 +58,7 @@ def launches():
 torch.backends.cudnn.enabled = False  # the mock has no cuDNN
 
 if __name__ == "__main__":
+    torch.autograd.set_multithreading_enabled(False)  # its thread aborts a process that ends just after a backward
     for name in sys.argv[1:]:
         kind, seed = name.split(":")
         with watched() as report:

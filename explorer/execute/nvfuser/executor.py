@@ -13,6 +13,7 @@ import torch
 from explorer.execute.algebra import simplified
 from explorer.execute.checking import check_values
 from explorer.execute.kernel import COMPILE_ERRORS, Kernel, Options, Trial
+from explorer.execute.layout import conforming
 from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, Scheduled
 from explorer.execute.nvfuser.fusion import Fusion
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements, is_large, last_resorts
@@ -27,7 +28,7 @@ _Compiled = Sequence[CompiledFusion | Scheduled]
 
 def build(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options) -> Kernel:
     def attempt(kernel: Kernel, compiled: _Compiled) -> None:
-        kernel.run(inputs)
+        conforming(kernel.run, inputs, recipe.output_specs)  # it runs once, and refuses an output of another shape
         check_values(recipe, list(inputs), kernel.run)
 
     return first_that_compiles(recipe, options, attempt)

@@ -136,6 +136,15 @@ def _stored_elements(tensor: TensorArgument) -> int:
             stored *= size if stride else 1
         return stored
 
-    # Where its strides fit only another order of its dimensions, that order is a guess, so the least is taken.
-    fitting = filter(None, map(stored_if_ordered, itertools.permutations(tensor.sizes)))
+    fitting = set(filter(None, map(stored_if_ordered, itertools.permutations(tensor.sizes))))
+    # Its strides may fit several orders of its dimensions. Then torch's allocator may know which one it has.
+    if len(fitting) > 1 and (allocated := _bytes_allocated_at(tensor.address) // tensor.item_bytes) in fitting:
+        return allocated
     return stored_if_ordered(tensor.sizes) or min(fitting, default=1)
+
+
+def _bytes_allocated_at(address: int) -> int:
+    """0 if no block of torch's caching allocator starts there."""
+    blocks = (block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"])
+    live = (block for block in blocks if block["address"] == address and block["state"] == "active_allocated")
+    return next((block["requested_size"] for block in live), 0)

@@ -42,8 +42,12 @@ def _compare(recipe: Recipe, inputs: list[torch.Tensor], run: Run) -> None:
     with random_state_kept(recipe.device):
         inputs = [_drawn(each) if each.dtype in FLOATS and each.numel() else each for each in inputs]
     for at, (got, expected) in enumerate(zip(run(inputs), run_in_torch(recipe, *inputs), strict=True)):
-        if _share_far(got, expected) > _FAR and _share_far(got, expected, _noise(recipe, inputs, at, expected)) > _FAR:
-            raise RuntimeError(f"its kernel gave other values than torch does for output {at}")
+        if _share_far(got, expected) <= _FAR:
+            continue
+        with contextlib.suppress(torch.OutOfMemoryError):  # then nothing excuses the difference
+            if _share_far(got, expected, _noise(recipe, inputs, at, expected)) <= _FAR:
+                continue
+        raise RuntimeError(f"its kernel gave other values than torch does for output {at}")
 
 
 def _drawn(like: torch.Tensor) -> torch.Tensor:

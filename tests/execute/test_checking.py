@@ -32,6 +32,17 @@ def test_a_result_that_is_only_rounding_error_may_differ():
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_difference_counts_if_there_is_no_room_to_ask_whether_it_is_rounding(monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("explorer.execute.checking._noise", run_out)
+    x = torch.ones(16, 16)
+    recipe = recipe_of(lambda x: (x * 2).softmax(-1), x)
+    with pytest.raises(RuntimeError, match="other values than torch"):
+        check_values(recipe, [x], lambda inputs: [run_in_torch(recipe, *inputs)[0].roll(1, 0)])
+
+
 def test_repeats_in_another_order_are_caught_with_no_reduction():
     x = torch.ones(4, 16)
     recipe = recipe_of(INTERLEAVED["then a sine"], x)

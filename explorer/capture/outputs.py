@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from explorer.capture.state import Place, PythonState
+from explorer.capture.changes import Place
+from explorer.capture.state import PythonState
 from explorer.capture.walk import is_plain_value
 from explorer.torch_internals import pytree
 

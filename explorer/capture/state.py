@@ -13,12 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from explorer.capture.changes import Changes, Place, tensors_in
+from explorer.capture.changes import Changes, tensors_in
 from explorer.capture.holders import Entries, Fields, Holder, Items, Namespace, Owner
 from explorer.capture.walk import Seen, Walk
 from explorer.torch_internals import is_traced
-
-__all__ = ["Place", "PythonState", "Untouchable"]
 
 
 class PythonState(Walk):

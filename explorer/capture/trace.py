@@ -88,7 +88,8 @@ class Capture:
         if written is None or not torch.is_grad_enabled():
             return self.runtime.run(tensors, runners)
         if not self._history:
-            self._history.append(History.of(tensors, written, lambda: _settled(call, HistoryTrace, True, None).aot))
+            with_gradients = functools.partial(trace_with, call, HistoryTrace, backward=True, card=None)
+            self._history.append(History.of(tensors, written, with_gradients))
         return self._history[0].attach(call.fn, tensors, self.runtime.run(list(tensors), runners))
 
 

@@ -105,13 +105,14 @@ def possibly_expanded(recipe: Recipe) -> set[int]:
     return expanded
 
 
-def could_reorder_repeats(recipe: Recipe, step: Step) -> bool:
-    """Whether this is a reshape that must be followed by a copy.
+def reshapes_of_repeats(recipe: Recipe) -> set[int]:
+    """The reshapes that must be followed by a copy.
 
-    If it merges an expanded dimension, nvFuser moves that repeat past the pointwise steps that follow. It puts the
+    If one merges an expanded dimension, nvFuser moves that repeat past the pointwise steps that follow. It puts the
     repeat back as `repeat` would have it, even if it was as `repeat_interleave` has it.
     """
-    return step.primitive == "view" and step.args[0] in possibly_expanded(recipe)
+    expanded = possibly_expanded(recipe)
+    return {ref for ref, step in recipe.numbered() if step.primitive == "view" and step.args[0] in expanded}
 
 
 def rounds_twice(recipe: Recipe, step: Step) -> bool:

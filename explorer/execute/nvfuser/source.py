@@ -10,8 +10,8 @@ from explorer.execute.nvfuser.fusion import Fusion, Window
 from explorer.execute.nvfuser.guards import (
     could_lose_nan,
     could_misplace_writes,
-    could_reorder_repeats,
     needs_own_table,
+    reshapes_of_repeats,
     rounds_twice,
     through_float32,
 )
@@ -83,6 +83,7 @@ def definition_source(fusion: Fusion, name: str) -> str:
         if PRIMITIVES[step.primitive].is_reduction:
             reducers.setdefault(step.args[0], set()).add(step.primitive)
     resized = {step.args[0] for step in recipe.steps if step.primitive in ("slice", "strided_slice", "pad")}
+    copied = reshapes_of_repeats(recipe)
     depth = [0] * len(recipe.inputs)  # slices and pads in a row, since the last cut
     for ref, step in recipe.numbered():
         args = step.bind(names)
@@ -97,7 +98,7 @@ def definition_source(fusion: Fusion, name: str) -> str:
         elif needs_own_table(recipe, step) or could_misplace_writes(recipe, step):
             args[0] = ops.segment_set(args[0])
         value = in_nvfuser(step, args)
-        if could_reorder_repeats(recipe, step):
+        if ref in copied:
             value = ops.set(value)
         if step.primitive == "normal":  # nvFuser takes the logarithm of 0 where torch takes that of 1, and draws 0
             lines.append(f"{names[ref]} = {value}")

@@ -18,7 +18,7 @@ from prediction_cases import SHARES, Case
 
 import explorer
 from explorer.calibrate import samples
-from explorer.execute.compiled_partition import CompiledPartition
+from explorer.execute.building.compiled_partition import CompiledPartition
 from explorer.execute.kernel import Options
 from explorer.execute.stepwise import compiled
 from explorer.measure import kernels

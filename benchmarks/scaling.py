@@ -21,7 +21,7 @@ import torch
 import transformers
 
 import explorer
-from explorer.capture.tracer import MAX_OPS
+from explorer.capture.tracing.tracer import MAX_OPS
 
 
 def peak_megabytes() -> float:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import fx
 
-from explorer.capture.dynamo_graph import DynamoGraph
+from explorer.capture.dynamo.graph import DynamoGraph
 from explorer.errors import ExplorerError, flag, unknown_setting
 from explorer.execute.kernel import OPTION_NAMES, Options
 from explorer.partition.captured import Captured

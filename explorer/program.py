@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from explorer.capture.call import callable_name, checked_callable, keyword_names
-from explorer.capture.card_ops import is_math_attention
+from explorer.capture.tracing.card_ops import is_math_attention
 from explorer.errors import ExplorerError, did_you_mean, flag, warn
 from explorer.execute.kernel import OPTION_NAMES
 from explorer.graph.cards import card_named

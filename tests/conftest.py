@@ -32,7 +32,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)  # after -m and -k
 def pytest_collection_modifyitems(config, items):
-    from explorer.execute.executors import nvfuser_problem
+    from explorer.execute.building.executors import nvfuser_problem
 
     no_nvfuser = nvfuser_problem()
     reasons = {

@@ -18,10 +18,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from explorer.calibrate import programs
 from explorer.calibrate.programs import Draw, Program
 from explorer.calibrate.samples import Sample
-from explorer.execute.compiled_partition import CompiledPartition, Setting
-from explorer.execute.executors import choose
+from explorer.execute.building.compiled_partition import CompiledPartition, Setting
+from explorer.execute.building.executors import choose
+from explorer.execute.building.precompile import build_ahead
 from explorer.execute.kernel import Options
-from explorer.execute.precompile import build_ahead
 from explorer.graph.spec import TensorSpec
 from explorer.measure import kernels
 from explorer.measure.hardware import hardware_of

@@ -12,9 +12,9 @@ import numpy
 import torch
 from torch import nn
 
-from explorer.capture.dynamo_graph import DynamoGraph
-from explorer.capture.state import PythonState
-from explorer.capture.walk import Seen, is_plain_value, is_traceable, value_key
+from explorer.capture.dynamo.graph import DynamoGraph
+from explorer.capture.state.snapshot import PythonState
+from explorer.capture.state.walk import Seen, is_plain_value, is_traceable, value_key
 from explorer.errors import ExplorerError
 from explorer.graph.origin import Origin
 from explorer.torch_internals import any_autocast, layouts_check, pytree, switches

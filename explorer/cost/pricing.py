@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import fx
 
-from explorer.capture.writes import in_place
+from explorer.capture.runtime.writes import in_place
 from explorer.cost.calibration import DEFAULT_CARD, Calibration, calibration_for
 from explorer.cost.eager_work import eager_work
 from explorer.cost.fused_work import Body, fused_work

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.explain.sequence import running_order
 from explorer.partition.grouping import Grouping
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.cost.calibration import Host
 from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced, Pricing, priced, priced_eager

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from torch import fx
 
-from explorer.capture.writes import in_place, is_part_write
+from explorer.capture.runtime.writes import in_place, is_part_write
 from explorer.explain.diff import Diff, moved_ops
 from explorer.graph.ops import Graph, is_view, specs_of
 from explorer.graph.recipe import LOOKUPS

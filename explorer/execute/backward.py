@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from explorer.execute.compiled_partition import CompiledPartition, Setting
+from explorer.execute.building.compiled_partition import CompiledPartition, Setting
 from explorer.partition.grouping import GroupedGraph
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.reach import reach_of

@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 
 from explorer.errors import ExplorerError
-from explorer.execute.algebra import simplified
-from explorer.execute.executors import choose
+from explorer.execute.building.executors import choose
 from explorer.execute.export.checked import with_checks
 from explorer.execute.export.module import ONLY_ONE, Names, fixed_module, module_source
-from explorer.execute.extract import Piece, extract
+from explorer.execute.nvfuser.repro import repro_script
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements
-from explorer.execute.repro import repro_script
+from explorer.execute.recipes.algebra import simplified
+from explorer.execute.recipes.extract import Piece, extract
 from explorer.files import PathLike, as_path, write_text
 from explorer.graph.ops import is_view, kind_name
 from explorer.graph.recipe import Recipe

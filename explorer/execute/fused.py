@@ -13,14 +13,14 @@ import torch
 from explorer.capture.call import Call, callable_name, checked_callable
 from explorer.errors import ExplorerError, warn
 from explorer.execute.backward import Backward
-from explorer.execute.codegen import WrapOp, graph_function
-from explorer.execute.compiled_partition import CompiledPartition, Setting
-from explorer.execute.cuda_graph import Replayer
-from explorer.execute.executors import choose
-from explorer.execute.host_constants import check_recordable, host_constants
+from explorer.execute.building.compiled_partition import CompiledPartition, Setting
+from explorer.execute.building.executors import choose
+from explorer.execute.building.precompile import build_ahead
 from explorer.execute.kernel import Options
+from explorer.execute.launching.codegen import WrapOp, graph_function
+from explorer.execute.launching.cuda_graph import Replayer
+from explorer.execute.launching.host_constants import check_recordable, host_constants
 from explorer.execute.nvfuser.native.bridge import why_unused
-from explorer.execute.precompile import build_ahead
 from explorer.graph.ops import Graph, dtypes_of
 from explorer.partition.grouping import Grouping
 from explorer.partition.partitioner import carried_to

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from explorer.capture.breaks import Break
 from explorer.capture.call import Call
-from explorer.capture.dynamo_graph import DynamoGraph
+from explorer.capture.dynamo.breaks import Break
+from explorer.capture.dynamo.graph import DynamoGraph
 from explorer.errors import ExplorerError
-from explorer.execute.codegen import WrapOp
-from explorer.execute.compiled_partition import CompiledPartition
-from explorer.execute.executors import choose
+from explorer.execute.building.compiled_partition import CompiledPartition
+from explorer.execute.building.executors import choose
 from explorer.execute.fused import Fused, Wrap, bridge_line, check_on_cuda, must_run_original, summary
 from explorer.execute.kernel import Options
+from explorer.execute.launching.codegen import WrapOp
 from explorer.graph.ops import dtypes_of
 from explorer.partition.grouping import Grouping
 from explorer.primitives.lowered import Lowered, Subject

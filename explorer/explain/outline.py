@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import fx
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.explain.sequence import reason_of, running_order
 from explorer.partition.grouping import GroupedGraph, Launch
 from explorer.wording import counted, listed

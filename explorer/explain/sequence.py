@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.graph.ops import Graph
 
 Pair = tuple[str, ...]  # the name of a forward graph, and that of its backward if it has one

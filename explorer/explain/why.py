@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.explain.reasons import AnyRemedies, reason_for, remedies_for, shares_call, why_apart
 from explorer.explain.sequence import breaks_between, place_of, reason_of, running_order
 from explorer.graph.ops import is_op, label

@@ -9,9 +9,9 @@ import warnings
 
 import torch
 
-from explorer.capture.any_batch import batch_conditions
 from explorer.capture.call import Call, autocasting
-from explorer.capture.dynamo_graph import DynamoGraph
+from explorer.capture.dynamo.graph import DynamoGraph
+from explorer.capture.tracing.any_batch import batch_conditions
 from explorer.errors import ExplorerError
 from explorer.execute.code import Batches
 from explorer.measure.recapture import CaptureFacts, Changed, capture_again, current_capture

@@ -40,8 +40,8 @@ _COMPILE = (
     *COMPILERS,
     *("multiprocessing.util", "multiprocessing.heap"),  # their temporary files must outlast the run
     *("torch._dynamo.convert_frame", "torch._functorch._aot_autograd.autograd_cache"),
-    *("explorer.execute.nvfuser", "explorer.execute.builder", "explorer.execute.executors"),
-    *("explorer.execute.compiled_partition", "explorer.execute.precompile", "explorer.torch_internals.inductor"),
+    *("explorer.execute.nvfuser", "explorer.execute.building", "explorer.execute.recipes.builder"),
+    "explorer.torch_internals.inductor",
 )
 _BINARY_FILES = (io.RawIOBase, io.BufferedIOBase)  # gzip's too, whose stream a skipped part would break
 _WRITING_METHODS = ("write", "writelines", "truncate", "flush", "fileno")

@@ -14,7 +14,7 @@ from typing import Any
 import numpy
 import torch
 
-from explorer.capture.holders import reachable
+from explorer.capture.state.holders import reachable
 
 _CANNOT_BE_CHANGED = (tuple, functools.partial, types.BuiltinMethodType, types.MethodType)
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import torch
 
 from explorer.errors import ExplorerError
-from explorer.execute.gpu_timer import GpuTimer
+from explorer.execute.tuning.gpu_timer import GpuTimer
 from explorer.results.values import Kernel
 from explorer.torch_internals import gpu_events, spin
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from explorer.execute.compiled_partition import CompiledPartition
+from explorer.execute.building.compiled_partition import CompiledPartition
 from explorer.graph.ops import is_op, is_view
 from explorer.measure import kernels
 from explorer.measure.sandbox import Sandbox, Step

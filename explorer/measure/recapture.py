@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from explorer.capture.call import Autocast, Call, autocasting
-from explorer.capture.walk import Seen
+from explorer.capture.state.walk import Seen
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.stepwise import check_not_pretended
 from explorer.graph.ops import specs_of

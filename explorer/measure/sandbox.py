@@ -12,8 +12,8 @@ import numpy
 import torch
 
 from explorer.capture.call import Call, autocasting, whole_state
-from explorer.capture.outputs import Result
-from explorer.capture.state import PythonState, Untouchable
+from explorer.capture.runtime.outputs import Result
+from explorer.capture.state.snapshot import PythonState, Untouchable
 from explorer.errors import ExplorerError
 from explorer.measure.generators import RandomGenerators, ReadFiles, holds_for_good
 from explorer.measure.recapture import CaptureFacts

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import torch
 
-from explorer.capture.breaks import Break
 from explorer.capture.call import callable_name
+from explorer.capture.dynamo.breaks import Break
 from explorer.errors import ExplorerError
 from explorer.graph.cards import Card, card_named
 from explorer.partition.grouping import Grouping

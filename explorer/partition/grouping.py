@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import fx
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.graph.cards import Card
 from explorer.graph.ops import Graph, digest
 from explorer.partition.decisions import InductorLog, Log

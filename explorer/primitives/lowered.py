@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from explorer.capture.call import Call, autocast_state
-from explorer.capture.on_card import pretending
-from explorer.capture.trace import Capture, trace
-from explorer.capture.walk import Seen
+from explorer.capture.state.walk import Seen
+from explorer.capture.tracing.on_card import pretending
+from explorer.capture.tracing.trace import Capture, trace
 from explorer.graph.cards import Card
 from explorer.graph.ops import Graph, digest
 from explorer.primitives.support import Verdict, verdicts_of

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from torch import fx
 
-from explorer.capture.writes import InPlace, in_place
+from explorer.capture.runtime.writes import InPlace, in_place
 from explorer.graph.ops import specs_of
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.graph import PrimitiveGraph

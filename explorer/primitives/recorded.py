@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from explorer.capture.breaks import Break, Breaks
 from explorer.capture.call import Call, autocast_state, callable_name, whole_state
-from explorer.capture.dynamo_graph import DynamoGraph
-from explorer.capture.residents import Residents
-from explorer.capture.rewind import Rewind
-from explorer.capture.spent_call import SpentCall
-from explorer.capture.splitter import Splitter
-from explorer.capture.tracer import MAX_OPS, too_many_ops
+from explorer.capture.dynamo.breaks import Break, Breaks
+from explorer.capture.dynamo.graph import DynamoGraph
+from explorer.capture.dynamo.splitter import Splitter
+from explorer.capture.recording.residents import Residents
+from explorer.capture.recording.rewind import Rewind
+from explorer.capture.recording.spent_call import SpentCall
+from explorer.capture.tracing.tracer import MAX_OPS, too_many_ops
 from explorer.errors import ExplorerError
 from explorer.graph.ops import Graph, digest
 from explorer.graph.origin import Origin

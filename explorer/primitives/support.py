@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from explorer.capture.writes import in_place
+from explorer.capture.runtime.writes import in_place
 from explorer.graph.ops import Graph, is_getitem, is_view, kind_name, specs_of
 from explorer.graph.recipe import LOOKUPS, Cast, Recipe, Ref
 from explorer.graph.spec import TensorSpec

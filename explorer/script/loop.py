@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from explorer.capture.code import owner_of
-from explorer.capture.holders import Owner
+from explorer.capture.state.code import owner_of
+from explorer.capture.state.holders import Owner
 from explorer.graph.origin import Origin
 
 Stack = Mapping[types.FrameType, int]  # the line that each frame was at, innermost first

@@ -25,8 +25,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
 
 from explorer.capture.call import autocast_state, autocasting
-from explorer.capture.code import owner_of
-from explorer.capture.holders import Owner
+from explorer.capture.state.code import owner_of
+from explorer.capture.state.holders import Owner
 from explorer.errors import ExplorerError
 from explorer.graph.cards import Card
 from explorer.graph.origin import Origin

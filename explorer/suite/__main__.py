@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from explorer.errors import ExplorerError, choice
-from explorer.execute.executors import choose
+from explorer.execute.building.executors import choose
 from explorer.execute.kernel import EXECUTORS
 from explorer.files import as_path, write_text
 from explorer.gallery.workloads import MAX_SCALE, WORKLOADS

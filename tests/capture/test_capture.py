@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import explorer
-from explorer.capture import tracer
+from explorer.capture.tracing import tracer
 
 
 def ops_of(program, graph="forward"):

@@ -9,9 +9,7 @@ from comparing import backpropagate, compiled, relative_error
 from execute.programs import program
 
 import explorer
-from explorer.execute import compiled_partition
-from explorer.execute.algebra import simplified
-from explorer.execute.checking import check_values
+from explorer.execute.building import compiled_partition
 from explorer.execute.kernel import Executor, Kernel
 from explorer.execute.layout import conform
 from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, definition
@@ -19,6 +17,8 @@ from explorer.execute.nvfuser.executor import assembled
 from explorer.execute.nvfuser.rewrites import arrangements as arranging
 from explorer.execute.nvfuser.rewrites import reductions
 from explorer.execute.nvfuser.schedules.nests import as_loops
+from explorer.execute.recipes.algebra import simplified
+from explorer.execute.tuning.checking import check_values
 from explorer.gallery.workloads import WORKLOADS
 from explorer.primitives.table import run_in_torch
 

@@ -8,7 +8,7 @@ from comparing import assert_same, backpropagate, compiled
 from execute.test_view_chains import DEVICES, calls_of
 from torch import nn
 
-from explorer.execute import batches
+from explorer.execute.launching import batches
 
 
 def count(calls, name):
@@ -25,7 +25,7 @@ def test_a_step_under_autocast(device, most_bytes, monkeypatch):
     with torch.autocast(device, torch.bfloat16):
         fused = compiled(model, x, backward=True)
         with monkeypatch.context() as patch:
-            patch.setattr("explorer.execute.codegen.batch_key", lambda op: None)
+            patch.setattr("explorer.execute.launching.codegen.batch_key", lambda op: None)
             one_by_one = compiled(twin, x, backward=True)
     for run, module in ((fused, model), (one_by_one, twin)):
 

@@ -7,8 +7,9 @@ from comparing import compiled, relative_error
 from execute.blocks import Block
 from execute.faults import INTERLEAVED, STORED_PAST_THE_END, assert_neighbours_are_spared, joined_slices
 
-from explorer.execute import compiled_partition, tuning
+from explorer.execute.building import compiled_partition
 from explorer.execute.nvfuser import executor, source
+from explorer.execute.tuning import race as tuning
 
 pytestmark = pytest.mark.gpu
 ONCE_FAILED = [70, 79, 122, 139, 159, 167, 173, 246, 515]

@@ -7,7 +7,7 @@ from comparing import compiled
 from execute.faults import INTERLEAVED, assert_neighbours_are_spared
 
 import explorer
-from explorer.execute.checking import check_values
+from explorer.execute.tuning.checking import check_values
 from explorer.primitives.table import run_in_torch
 
 
@@ -36,7 +36,7 @@ def test_a_difference_counts_if_there_is_no_room_to_ask_whether_it_is_rounding(m
     def run_out(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("explorer.execute.checking._noise", run_out)
+    monkeypatch.setattr("explorer.execute.tuning.checking._noise", run_out)
     x = torch.ones(16, 16)
     recipe = recipe_of(lambda x: (x * 2).softmax(-1), x)
     with pytest.raises(RuntimeError, match="other values than torch"):

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from comparing import BACKENDS, assert_same, backpropagate, relative_error, tensors_in
 
 import explorer
-from explorer.execute.algebra import simplified
 from explorer.execute.nvfuser.compiled_fusion import definition
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements
+from explorer.execute.recipes.algebra import simplified
 
 # Eager's primitives on a GPU add nothing to those on a CPU.
 EXECUTORS = [backend for backend in BACKENDS if backend.id != "aten-cuda"]

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from edges import FAMILIES, differences
 
 import explorer
-from explorer.execute.algebra import simplified
-from explorer.execute.repro import moved
+from explorer.execute.nvfuser.repro import moved
+from explorer.execute.recipes.algebra import simplified
 from explorer.primitives.table import run_in_torch
 
 

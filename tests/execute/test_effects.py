@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import explorer
-from explorer.capture.aot import AotTrace
+from explorer.capture.tracing.aot import AotTrace
 
 ROWS = 64
 

@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import explorer
-from explorer.execute import executors
+from explorer.execute.building import executors
 from explorer.primitives.table import run_in_torch
 
 

@@ -9,7 +9,7 @@ from comparing import BACKENDS, backpropagate, compiled, relative_error
 from torch import nn
 
 import explorer
-from explorer.execute.algebra import simplified
+from explorer.execute.recipes.algebra import simplified
 from explorer.primitives.table import run_in_torch
 
 refused = pytest.raises(explorer.ExplorerError, match="captured without backward=True")

@@ -9,12 +9,12 @@ from comparing import backpropagate, compiled, relative_error, tensors_in
 from execute.test_arrangements import InTorch
 
 import explorer
-from explorer.capture import recompute
-from explorer.execute.algebra import simplified
+from explorer.capture.tracing import recompute
 from explorer.execute.nvfuser import tiling
 from explorer.execute.nvfuser.executor import assembled
 from explorer.execute.nvfuser.executor import build as build_on_nvfuser
 from explorer.execute.nvfuser.rewrites import arrangements as arranging
+from explorer.execute.recipes.algebra import simplified
 
 LAST = torch.channels_last
 

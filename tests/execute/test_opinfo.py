@@ -3,11 +3,11 @@
 import pytest
 from opinfo_sweep import DTYPES, OPS, check, samples
 
-from explorer.execute.algebra import simplified
-from explorer.execute.executors import nvfuser_problem
+from explorer.execute.building.executors import nvfuser_problem
 from explorer.execute.kernel import Executor, Kernel
 from explorer.execute.nvfuser.compiled_fusion import definition
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements
+from explorer.execute.recipes.algebra import simplified
 from explorer.primitives.table import run_in_torch
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import explorer
-from explorer.execute.algebra import simplified
 from explorer.execute.nvfuser.compiled_fusion import definition
 from explorer.execute.nvfuser.executor import assembled
 from explorer.execute.nvfuser.fusion import with_loads_cached
@@ -17,6 +16,7 @@ from explorer.execute.nvfuser.schedules import candidates as schedules
 from explorer.execute.nvfuser.schedules.candidates import variations
 from explorer.execute.nvfuser.schedules.nests import as_loops
 from explorer.execute.nvfuser.schedules.tiles import tile_widths, tiled
+from explorer.execute.recipes.algebra import simplified
 from explorer.primitives.table import run_in_torch
 
 

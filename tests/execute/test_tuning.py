@@ -3,7 +3,7 @@ import torch
 from comparing import compiled
 
 import explorer
-from explorer.execute import tuning
+from explorer.execute.tuning import race as tuning
 from explorer.primitives.table import run_in_torch
 
 

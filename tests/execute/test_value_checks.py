@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from comparing import BACKENDS, assert_same, compiled
 
 import explorer
-from explorer.execute.assertions import assert_between, assert_index
+from explorer.execute.launching.assertions import assert_between, assert_index
 
 SIZE = 6
 ON_A_CPU = BACKENDS[:2]

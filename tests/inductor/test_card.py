@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import explorer
-from explorer.capture.on_card import pretending
+from explorer.capture.tracing.on_card import pretending
 from explorer.graph.cards import card_named
 
 

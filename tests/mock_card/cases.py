@@ -6,10 +6,10 @@ from comparing import compiled
 from execute.faults import STORED_PAST_THE_END, joined_slices
 from execute.test_export import exported
 
+from explorer.execute.launching.stream_capture import capturing
 from explorer.execute.nvfuser import source
 from explorer.execute.nvfuser.safety import gate
 from explorer.execute.nvfuser.safety.hooks import hooks
-from explorer.execute.stream_capture import capturing
 from mock_card.sweep import launches, watched
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import pairwise
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.cost.advice.fusion import is_fusible
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, readers_of, results_of, source_of

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 from dataclasses import dataclass, replace
 
-from explorer.execute.assertions import assert_between, assert_index
-from explorer.execute.extract import Piece
+from explorer.execute.launching.assertions import assert_between, assert_index
+from explorer.execute.recipes.extract import Piece
 from explorer.graph.recipe import Recipe, Ref
 from explorer.primitives.checks import Between, Check, Index, checks_of
 from explorer.primitives.graph import PrimitiveGraph

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
-from explorer.execute.algebra import simplified
 from explorer.execute.export.checked import ASSERTIONS, Checked
 from explorer.execute.export.formulas import in_terms_of_batch, line_through
 from explorer.execute.export.gate import gate_source
+from explorer.execute.nvfuser.repro import moved
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements
-from explorer.execute.repro import moved
+from explorer.execute.recipes.algebra import simplified
 from explorer.graph.recipe import Recipe
 
 _MODULE = '''"""A partition from Fusion Explorer, as nvFuser kernels. Call `run` with the tensors that `INPUTS` names.

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-from explorer.execute.algebra import simplified
-from explorer.execute.checking import check_values
 from explorer.execute.kernel import COMPILE_ERRORS, Kernel, Options, Trial
 from explorer.execute.layout import conforming
 from explorer.execute.nvfuser.compiled_fusion import CompiledFusion, Scheduled
@@ -19,7 +17,9 @@ from explorer.execute.nvfuser.fusion import Fusion
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements, is_large, last_resorts
 from explorer.execute.nvfuser.schedules.candidates import Variation, known_to_win, variations
 from explorer.execute.nvfuser.source import Arrangement
-from explorer.execute.tuning import MIN_GAIN
+from explorer.execute.recipes.algebra import simplified
+from explorer.execute.tuning.checking import check_values
+from explorer.execute.tuning.race import MIN_GAIN
 from explorer.graph.recipe import Recipe
 
 _RESCUES = 2

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from explorer.execute.builder import Builder
 from explorer.execute.nvfuser.tiling import Tiling
+from explorer.execute.recipes.builder import Builder
 from explorer.graph.recipe import Recipe, Ref, Step
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS

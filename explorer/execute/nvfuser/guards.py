@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from explorer.execute.casts import CONVERT
+from explorer.execute.recipes.casts import CONVERT
 from explorer.graph.recipe import LOOKUPS, Recipe, Ref, Step
 from explorer.primitives.definition import HALVES, Code, data_type, operand, ops
 from explorer.primitives.table import PRIMITIVES

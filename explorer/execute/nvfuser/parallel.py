@@ -18,7 +18,7 @@ from explorer.execute.nvfuser.executor import first_that_compiles
 from explorer.execute.nvfuser.native.bridge import Bridge, bridge
 from explorer.execute.nvfuser.safety.gate import WIDEST_VECTOR_BYTES
 from explorer.execute.nvfuser.safety.hooks import hooks
-from explorer.execute.tuning import random_state_kept
+from explorer.execute.tuning.race import random_state_kept
 from explorer.graph.recipe import Recipe
 from explorer.graph.spec import TensorSpec
 

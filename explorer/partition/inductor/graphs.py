@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from explorer.capture.inductor_trace import Traced
+from explorer.capture.tracing.inductor_trace import Traced
 from explorer.graph.ops import Graph, is_getitem, is_op, is_view, producer, specs_of
 from explorer.graph.origin import Origin
 from explorer.torch_internals.scheduler.schedule import OPS, stamps_in

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch import fx
 
-from explorer.capture.inductor_trace import Traced
+from explorer.capture.tracing.inductor_trace import Traced
 from explorer.partition.decisions import InductorLog
 from explorer.partition.grouping import GENERATED, LIBRARY, NO_KERNEL, GroupedGraph, Launch
 from explorer.partition.inductor.graphs import OpGraphs

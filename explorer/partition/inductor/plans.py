@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Callable
 
 from explorer.capture.call import Call, autocasting
-from explorer.capture.inductor_trace import through_inductor
-from explorer.capture.spent_call import SpentCall
+from explorer.capture.recording.spent_call import SpentCall
+from explorer.capture.tracing.inductor_trace import through_inductor
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.inductor.grouped import grouped_graphs

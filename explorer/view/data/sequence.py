@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.view.data.overview import Json
 from explorer.view.graph.shown import ShownGraph
 

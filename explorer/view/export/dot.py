@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import graphviz
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.view.assets import colour
 from explorer.view.data.summary import legend_of, summary_of
 from explorer.view.export.pictures import Picture, break_lines, in_sequence

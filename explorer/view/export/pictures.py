@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.explain.sequence import reason_of, round_graph
 from explorer.partition.grouping import Grouping
 from explorer.partition.lookup import graph_named

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.cost.saved import all_saved
 from explorer.cost.traffic import traffic
 from explorer.execute.peer import kernel_code

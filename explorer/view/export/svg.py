@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.view import assets
 from explorer.view.data.summary import legend_of, summary_of
 from explorer.view.export.pictures import Picture, break_lines, in_sequence

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import fx
 
-from explorer.capture.breaks import Break
+from explorer.capture.dynamo.breaks import Break
 from explorer.explain.cuts import Crossing, Cut, crossings, cuts
 from explorer.explain.reasons import ReplayStep, replay
 from explorer.explain.sequence import Pair, running_order

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from explorer.execute.builder import Builder
 from explorer.execute.nvfuser.fusion import Fusion, Loops, Window, part_of
 from explorer.execute.nvfuser.loops.axes import Strides, Unfit, size_of
 from explorer.execute.nvfuser.loops.nests import SMALL_SHARE, Nest, nests
 from explorer.execute.nvfuser.loops.values import LOAD, REGROUPINGS, SLICES, Store, Value, outputs_of, upstream
+from explorer.execute.recipes.builder import Builder
 from explorer.graph.recipe import LOOKUPS, Recipe, Ref, Step
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.table import FLOATS, PRIMITIVES

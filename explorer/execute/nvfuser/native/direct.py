@@ -19,7 +19,7 @@ from explorer.execute.nvfuser.native.bridge import is_native_off
 from explorer.execute.nvfuser.native.driver import Unsupported, Zeroing, library
 from explorer.execute.nvfuser.native.recording import Place, Recording, recorded
 from explorer.execute.nvfuser.native.targets import widest_vector_bytes
-from explorer.execute.tuning import random_state_kept
+from explorer.execute.tuning.race import random_state_kept
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals.cuda import quickest_calls
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 
+from explorer.execute.launching.stream_capture import capturing
 from explorer.execute.layout import Run
 from explorer.execute.nvfuser.native.driver import Launch, Unsupported, Zeroing, is_device_address, work_in
-from explorer.execute.stream_capture import capturing
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals.cuda import allocations_traced
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from explorer.execute.algebra import padded_span
-from explorer.execute.builder import Builder
 from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.fusion import Fusion, Window, with_views_as_strides
 from explorer.execute.nvfuser.rewrites.views import ViewMover, resized, with_views_at_inputs
+from explorer.execute.recipes.algebra import padded_span
+from explorer.execute.recipes.builder import Builder
 from explorer.graph.recipe import Recipe
 from explorer.primitives.definition import NARROW_INTEGERS
 from explorer.primitives.table import PRIMITIVES

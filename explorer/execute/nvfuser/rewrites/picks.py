@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from explorer.execute.builder import Builder, rewritten
 from explorer.execute.nvfuser.rewrites.views import ViewMover
+from explorer.execute.recipes.builder import Builder, rewritten
 from explorer.graph.recipe import Recipe, Ref, Step
 from explorer.primitives.lookups import Positions
 from explorer.primitives.table import PRIMITIVES

@@ -6,10 +6,10 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from explorer.execute.builder import Builder, rewritten
 from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.guards import possibly_expanded
 from explorer.execute.nvfuser.rewrites.views import ViewMover
+from explorer.execute.recipes.builder import Builder, rewritten
 from explorer.graph.recipe import Recipe, Ref, Step
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.table import PRIMITIVES

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from explorer.execute.algebra import padded_span
-from explorer.execute.builder import Builder, rewritten
-from explorer.execute.casts import CONVERT
 from explorer.execute.layout import same_layout
+from explorer.execute.recipes.algebra import padded_span
+from explorer.execute.recipes.builder import Builder, rewritten
+from explorer.execute.recipes.casts import CONVERT
 from explorer.graph.recipe import Recipe, Ref, Step
 from explorer.primitives.table import FLOATS, PRIMITIVES
 

@@ -1,0 +1,1 @@
+"""Asks Dynamo which parts of a call torch.compile would get."""

@@ -1,0 +1,1 @@
+"""Watches one real call."""

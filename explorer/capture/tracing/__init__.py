@@ -1,0 +1,1 @@
+"""Traces a call into functional forward and backward graphs."""

@@ -1,0 +1,65 @@
+"""Tracing as a card would, on a machine that may have none. Every tensor is taken to be on that card."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from explorer.capture.tracing.card_ops import card_ops
+from explorer.graph.cards import Card
+from explorer.torch_internals import pytree
+from explorer.torch_internals.dynamo import compile_lock
+from explorer.torch_internals.fake_cuda import CUDA, cuda_autocast, fakes_on_cuda, never_moved
+
+_ANSWERS = {"device": CUDA, "is_cuda": True, "is_cpu": False, "is_meta": False}
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+
+
+@contextlib.contextmanager
+def pretending(card: Card | None) -> Iterator[None]:
+    """It changes fake tensors for every thread, so no other trace may run meanwhile."""
+    with compile_lock, contextlib.ExitStack() as stack:
+        if card:
+            stack.enter_context(fakes_on_cuda(card, card_ops(card)))
+            stack.enter_context(cuda_autocast())
+        yield
+
+
+class OnCard(TorchFunctionMode):
+    """The user's code sees CUDA tensors, and whatever device it names is `actual`."""
+
+    def __init__(self, actual: str = "meta") -> None:
+        super().__init__()
+        self._actual = actual
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        name = getattr(func, "__name__", "")
+        if name == "__get__" and getattr(func.__self__, "__name__", "") in _ANSWERS:
+            return _ANSWERS[func.__self__.__name__]
+        if func in (torch.Tensor.cuda, torch.Tensor.cpu):
+            return args[0]
+        if func is torch.Tensor.to and args[1:] and isinstance(args[1], (str, int, torch.device)):
+            args = (args[0], self._actual, *args[2:])
+        if name in ("__getitem__", "__setitem__"):
+            with never_moved():
+                args = (args[0], _with_tensors(args[1]), *args[2:])
+        if func in _FROM_DATA and not any(map(torch.is_tensor, args[func is torch.Tensor.new_tensor :])):
+            kwargs["device"] = "cpu"  # on the meta device it would lose its values
+            with never_moved():
+                return func(*args, **kwargs)
+        if kwargs.get("device") is not None:
+            kwargs["device"] = self._actual
+        return func(*args, **kwargs)
+
+
+def _with_tensors(index: Any) -> Any:
+    """Indexing would make its lists of numbers into meta tensors, behind the tracer's back."""
+    if isinstance(index, tuple):
+        return tuple(map(_with_tensors, index))
+    is_numbers = isinstance(index, (list, range)) and all(isinstance(n, int) for n in pytree.tree_leaves(list(index)))
+    return torch.tensor(index, dtype=None if index else torch.long) if is_numbers else index

@@ -1,0 +1,1 @@
+"""Has an executor build each partition's kernel."""

@@ -1,0 +1,1 @@
+"""Cuts a partition's recipe out of its graph, and simplifies it."""

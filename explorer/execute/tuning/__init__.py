@@ -1,0 +1,1 @@
+"""Checks and times the kernels that could run a partition."""

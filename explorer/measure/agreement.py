@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from explorer.execute.difference import Gap, gap
 from explorer.graph.spec import TensorSpec
 from explorer.measure.sandbox import Results, Sandbox
 from explorer.results.values import Agreement
@@ -17,35 +18,8 @@ from explorer.results.values import Agreement
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-4, torch.float64: 1e-9}
 ROUNDING_ALLOWANCE = 3  # times eager's own distance from a more precise run
 _REDRAWS = 30
-_CHUNK = 1 << 24
 
 Key = tuple[str, str]
-
-
-class Gap(NamedTuple):
-    """The norm of a difference, and of what was expected. Integers count the elements that differ."""
-
-    distance: float
-    scale: float
-
-    @property
-    def relative(self) -> float:
-        return self.distance / (self.scale or 1)
-
-
-def gap(actual: torch.Tensor, expected: torch.Tensor) -> Gap:
-    """A NaN or an infinity must be matched in place, or the distance is infinite."""
-    actual, expected = actual.to_dense(), expected.to_dense()
-    if not (expected.is_floating_point() or expected.is_complex()):
-        return Gap(float((actual != expected).sum()), expected.numel())
-    wide = torch.complex128 if expected.is_complex() else torch.float64
-    distance = scale = 0.0
-    for ours, theirs in zip(actual.flatten().split(_CHUNK), expected.flatten().split(_CHUNK), strict=True):
-        ours, theirs = ours.to(wide), theirs.to(wide)
-        same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-        distance = math.hypot(distance, float(torch.linalg.vector_norm((ours - theirs).masked_fill(same, 0))))
-        scale = math.hypot(scale, float(torch.linalg.vector_norm(theirs.masked_fill(~theirs.isfinite(), 0))))
-    return Gap(math.inf if math.isnan(distance) else distance, scale)
 
 
 def tolerance_for(dtypes: Collection[torch.dtype]) -> float:

@@ -1,4 +1,4 @@
-"""Tries a new kernel against torch, since nvFuser's schedules for reductions have given wrong values with no error."""
+"""Checks a new kernel's values against torch's. nvFuser's schedules have given wrong ones with no error."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from explorer.execute.difference import count_far
 from explorer.execute.layout import Run
 from explorer.execute.recipes.algebra import simplified
 from explorer.execute.tuning.race import random_state_kept
@@ -19,18 +20,23 @@ _SMALL = 2**24  # elements, for which there is taken to be room
 _BYTES_AN_ELEMENT = 128  # must be free, so that torch's run in float32 takes only a part of what is left
 _FEWEST_ELEMENTS = 8
 _FAR = 0.05  # of an element and of its neighbours. This looks for misplaced values, and not for rounding
+_FAR_SHARE = 0.05  # of an output's elements. With this many far off, the kernel is wrong
 _NOISE_MARGIN = 8
 _REARRANGING = ("view", "transpose", "cat", "pad")
 _ALIGNMENT = 64  # bytes, which every new tensor has
 
 
 def check_values(recipe: Recipe, inputs: list[torch.Tensor], run: Run) -> None:
-    """Floats are drawn afresh, since a program's own can be all alike."""
+    """Raises if `run` puts values in other places than torch does.
+
+    Only a recipe that reduces or rearranges is checked, and only where there is memory for it.
+    Float inputs are drawn afresh, since a program's own can be all alike.
+    """
     rows = [PRIMITIVES[step.primitive] for step in recipe.steps]
     moves_values = any(row.is_reduction or row.name in _REARRANGING for row in rows)
     if moves_values and not any(row.is_random for row in rows) and _has_room(recipe):
         with contextlib.suppress(torch.OutOfMemoryError):  # the kernel itself may still fit
-            _compare(simplified(recipe), inputs, run)
+            _check_outputs(simplified(recipe), inputs, run)
 
 
 def _has_room(recipe: Recipe) -> bool:
@@ -38,35 +44,36 @@ def _has_room(recipe: Recipe) -> bool:
     return elements <= _SMALL or elements * _BYTES_AN_ELEMENT <= torch.cuda.mem_get_info(recipe.device)[0]
 
 
-def _compare(recipe: Recipe, inputs: list[torch.Tensor], run: Run) -> None:
+def _check_outputs(recipe: Recipe, inputs: list[torch.Tensor], run: Run) -> None:
     with random_state_kept(recipe.device):
         inputs = [_drawn(each) if each.dtype in FLOATS and each.numel() else each for each in inputs]
     for at, (got, expected) in enumerate(zip(run(inputs), run_in_torch(recipe, *inputs), strict=True)):
-        if _share_far(got, expected) <= _FAR:
+        if _is_near(got, expected):
             continue
         with contextlib.suppress(torch.OutOfMemoryError):  # then nothing excuses the difference
-            if _share_far(got, expected, _noise(recipe, inputs, at, expected)) <= _FAR:
+            if _is_near(got, expected, _noise(recipe, inputs, at, expected)):
                 continue
         raise RuntimeError(f"its kernel gave other values than torch does for output {at}")
 
 
 def _drawn(like: torch.Tensor) -> torch.Tensor:
-    """It is as far out of alignment as `like`, so that it gets the same kernel."""
+    """Makes a random tensor with the strides and the alignment of `like`, so that it gets the same kernel."""
     spec, offset = TensorSpec.of(like), like.data_ptr() % _ALIGNMENT // like.itemsize
     flat = torch.empty(offset + spec.span, dtype=spec.dtype, device=spec.device)
     return flat.uniform_(0.5, 1.5).as_strided(spec.shape, spec.stride, offset)
 
 
-def _share_far(got: torch.Tensor, expected: torch.Tensor, noise: float = 0.0) -> float:
+def _is_near(got: torch.Tensor, expected: torch.Tensor, noise: float = 0.0) -> bool:
     if expected.dtype not in FLOATS or expected.numel() < _FEWEST_ELEMENTS:
-        return 0.0
+        return True
+    # Drawn inputs may overflow, or leave an op's domain. That misplaces nothing, so such results count as 0.
     got, expected = (each.float().nan_to_num(0, 0, 0) for each in (got, expected))
-    allowed = _FAR * (expected.abs() + expected.abs().mean()) + _NOISE_MARGIN * noise
-    return ((got - expected).abs() > allowed).float().mean().item()
+    atol = _FAR * expected.abs().mean().item() + _NOISE_MARGIN * noise
+    return count_far(got, expected, atol=atol, rtol=_FAR) / expected.numel() < _FAR_SHARE
 
 
 def _noise(recipe: Recipe, inputs: list[torch.Tensor], at: int, expected: torch.Tensor) -> float:
-    """How far output number `at` typically moves when every step rounds another way.
+    """Estimates how far output number `at` typically moves when every step rounds another way.
 
     A result that cancels, such as the variance of equal values, is nothing but rounding error, and may differ so far.
     """

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from explorer.execute.difference import count_far
 from explorer.execute.kernel import Kernel
 from explorer.execute.layout import Run
 from explorer.execute.tuning.gpu_timer import REPEATS, GpuTimer, host_seconds
@@ -93,11 +94,11 @@ class Contest:
 
 
 def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Another order of summing may change the last bits, relative to the largest value."""
+    """Whether two kernels gave one result. Another order of summing may change the largest value's last bits."""
     if not expected.is_floating_point():
         return torch.equal(got, expected)
     precision = max(torch.finfo(expected.dtype).eps * _ROUNDINGS_APART, 1e-5 if expected.itemsize == 4 else 0)
     if expected.itemsize == 1:  # float8 has no arithmetic
         got, expected = got.float(), expected.float()
     scale = expected.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(got, expected, rtol=0, atol=precision * scale, equal_nan=True)
+    return count_far(got, expected, atol=precision * scale) == 0

@@ -11,15 +11,8 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.scratch import backstop
+from explorer.scratch.caches import extensions_folder, gpu_cache_folders
 from explorer.torch_internals.inductor import inductor_cache_folders
-
-_GPU_CACHES = {
-    "TRITON_CACHE_DIR": "~/.triton",
-    "TRITON_HOME": "~/.triton",
-    "CUDA_CACHE_PATH": "~/.nv",
-    "PYTORCH_KERNEL_CACHE_PATH": "~/.cache/torch/kernels",
-}
-_EXTENSIONS = {"TORCH_EXTENSIONS_DIR": "~/.cache/torch_extensions"}
 
 
 class LostFolder(ExplorerError):
@@ -45,15 +38,11 @@ def _confined(folder: str) -> dict[str, int]:
     users_temporary_folder()
     if not backstop.has_landlock():
         return {}
-    needed = [*inductor_cache_folders(), *(_caches(_GPU_CACHES) if torch.cuda.is_available() else ())]
+    needed = [*inductor_cache_folders(), *(gpu_cache_folders() if torch.cuda.is_available() else ())]
     for cache in needed:
         with contextlib.suppress(OSError):  # then its compiler could not have made it either
             os.makedirs(cache, exist_ok=True)
-    writable = list(filter(os.path.isdir, [folder, *needed, *_caches(_EXTENSIONS)]))
+    writable = list(filter(os.path.isdir, [folder, *needed, extensions_folder()]))
     os.environ["TMPDIR"] = tempfile.tempdir = folder
     backstop.forbid_writes_outside(writable)
     return {path: os.open(path, os.O_RDONLY) for path in writable}
-
-
-def _caches(defaults: dict[str, str]) -> list[str]:
-    return [os.environ.get(variable) or os.path.expanduser(path) for variable, path in defaults.items()]

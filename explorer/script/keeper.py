@@ -18,6 +18,7 @@ import time
 import psutil
 
 from explorer.scratch import backstop
+from explorer.scratch.caches import caches_moved_into
 from explorer.scratch.overlay import CannotHold, Overlay, delete_scratch
 from explorer.scratch.traced import ALL_THREADS, Traced, can_trace
 from explorer.script.exchange import SCRATCH_VARIABLE, STARTUP, Ending, Interrupt, Request, Stop, Untraced
@@ -25,10 +26,6 @@ from explorer.script.exchange import SCRATCH_VARIABLE, STARTUP, Ending, Interrup
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 60  # a process that holds much of a GPU's memory takes a while to die
 _PR_SET_CHILD_SUBREAPER = 36
-_COMPILERS_CACHES = (
-    *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"),
-    *("CUDA_CACHE_PATH", "PYTORCH_KERNEL_CACHE_PATH"),
-)
 
 
 def keep(scratch: str) -> None:
@@ -77,7 +74,7 @@ def _start(request: Request, overlay: Overlay) -> Traced | subprocess.Popen[byte
         return Traced(become_script, overlay)
     Untraced().send(overlay.root)
     # These write from native code.
-    variables |= {name: os.path.join(overlay.root, name) for name in _COMPILERS_CACHES}
+    variables |= caches_moved_into(overlay.root)
     variables |= {"HF_HUB_DISABLE_XET": "1", "GIT_OPTIONAL_LOCKS": "0"}
     restrict = functools.partial(backstop.forbid_writes_outside, writable) if sys.platform == "linux" else None
     return subprocess.Popen(

@@ -6,21 +6,21 @@ import torch.nn.functional as F
 
 import explorer
 from explorer.execute.nvfuser.native import recording
-from explorer.execute.nvfuser.native.driver import Launch, Unsupported, Zeroing
+from explorer.execute.nvfuser.native.driver import KernelLaunch, Unsupported, Zeroing
 from explorer.execute.nvfuser.native.recording import Block, Place, placed
 
 GIVEN = [Block(1000, 100, Place(0, 0))]
 
 
 def launch(*addresses, name="nvfuser_pointwise"):
-    return Launch(name, None, None, (ctypes.c_uint64 * len(addresses))(*addresses), list(range(len(addresses))))
+    return KernelLaunch(name, None, None, (ctypes.c_uint64 * len(addresses))(*addresses), list(range(len(addresses))))
 
 
 def test_an_output_that_took_a_workspaces_address_is_told_apart():
     events = [(2000, 64), (3000, 8), (3000, 0), (3000, 40), (2000, 0)]
     work = [Zeroing(3000, 8), launch(1016, 2000, 3000), launch(2000, 3000)]
     found = placed(work, GIVEN, [3000], events)
-    assert [list(step.places.values()) for step in found.steps] == [
+    assert [list(command.places.values()) for command in found.commands] == [
         [Place(2, 512)],
         [Place(0, 16), Place(2, 0), Place(2, 512)],
         [Place(2, 0), Place(1, 0)],

@@ -45,7 +45,7 @@ def _checked(run: Run, inputs: Sequence[torch.Tensor], device: torch.device) -> 
         drawn = generator.get_offset() - start
     with random_state_kept(device):
         recording = recorded(run, inputs)
-    if any(step.random is not None for step in recording.steps) != bool(drawn):
+    if any(command.random is not None for command in recording.commands) != bool(drawn):
         raise Unsupported("its random state was not found")
     source, namespace = _source(recording, [*map(TensorSpec.of, inputs)], [*map(TensorSpec.of, expected)], drawn)
     namespace |= quickest_calls() | {"generator": generator, "lock": threading.Lock(), "otherwise": _refuse}
@@ -68,26 +68,28 @@ def _source(
     alignment = widest_vector_bytes(torch.device("cuda", device))
     misfits = [f"current_device() != {device}", f"({' | '.join(f'p{at}' for at in given) or 0}) % {alignment}"]
     misfits += [f"t{at}.stride() != {spec.stride}" for at, spec in enumerate(inputs) if spec.shape]
-    misfits += ["is_capturing()"] * bool(drawn)
+    if drawn:
+        misfits.append("is_capturing()")
     lines.append(f"if {' or '.join(misfits)}: return otherwise(inputs)")
     empties = [(spec.shape, spec.stride, spec.dtype) for spec in outputs]
-    empties += [((recording.workspace_bytes,), (1,), torch.uint8)] * bool(recording.workspace_bytes)
+    if recording.workspace_bytes:
+        empties.append(((recording.workspace_bytes,), (1,), torch.uint8))
     for at, empty in enumerate(empties, len(inputs)):
         lines += [f"t{at} = empty{empty}", f"p{at} = t{at}.data_ptr()"]
     lines += [f"stream = current_stream({device})", "with lock:"]
     if drawn:
         lines += ["    seed, offset = generator.initial_seed(), generator.get_offset()"]
         lines += [f"    generator.set_offset(offset + {drawn})"]
-    for number, step in enumerate(recording.steps):
-        if isinstance(work := step.work, Zeroing):
-            call = f"zero({_address(step.places[0])}, 0, {work.nbytes}, stream)"
+    for number, command in enumerate(recording.commands):
+        if isinstance(work := command.work, Zeroing):
+            call = f"zero({_address(command.places[0])}, 0, {work.nbytes}, stream)"
         else:
             names[f"words{number}"] = words = memoryview(work.words).cast("B").cast("Q")
             names[f"config{number}"] = work.config
             names[f"call{number}"] = ctypes.byref(work.config), work.function, work.arguments(), None
-            lines += (f"    words{number}[{at}] = {_address(place)}" for at, place in step.places.items())
-            if step.random is not None:
-                at = step.random
+            lines += (f"    words{number}[{at}] = {_address(place)}" for at, place in command.places.items())
+            if command.random is not None:
+                at = command.random
                 words[at] = words[at + 2] = 0
                 lines.append(f"    words{number}[{at + 1}], words{number}[{at + 3}] = seed, offset + {words[at + 3]}")
             lines.append(f"    config{number}.stream = stream")

@@ -49,7 +49,9 @@ class _MemsetNode(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
+    """What the driver needs in order to launch one kernel again."""
+
     name: str
     function: c_void_p
     config: Config
@@ -78,7 +80,7 @@ def is_device_address(word: int) -> bool:
     return word >= 2**32 and not library().cuPointerGetAttribute(byref(c_uint()), _MEMORY_TYPE, c_uint64(word))
 
 
-def work_in(graph: int) -> list[Launch | Zeroing]:
+def work_in(graph: int) -> list[KernelLaunch | Zeroing]:
     """What a graph that was captured from one stream does, in order."""
     count = c_size_t()
     _call("cuGraphGetNodes", c_void_p(graph), None, byref(count))
@@ -87,7 +89,7 @@ def work_in(graph: int) -> list[Launch | Zeroing]:
     return [_work_of(c_void_p(node)) for node in nodes]
 
 
-def _work_of(node: c_void_p) -> Launch | Zeroing:
+def _work_of(node: c_void_p) -> KernelLaunch | Zeroing:
     kind = c_int()
     _call("cuGraphNodeGetType", node, byref(kind))
     if kind.value == _KERNEL_NODE:
@@ -99,7 +101,7 @@ def _work_of(node: c_void_p) -> Launch | Zeroing:
     raise Unsupported("it copies memory")
 
 
-def _launch_of(node: c_void_p) -> Launch:
+def _launch_of(node: c_void_p) -> KernelLaunch:
     _call("cuGraphKernelNodeGetParams_v2", node, byref(kernel := _KernelNode()))
     function, name, size = c_void_p(kernel.function), c_char_p(), c_size_t()
     _call("cuFuncGetName", byref(name), function)
@@ -114,9 +116,10 @@ def _launch_of(node: c_void_p) -> Launch:
     for which, default in ((_COOPERATIVE, 0), (_CLUSTER_DIMENSION, 1)):
         attribute = _Attribute(which)
         _call("cuGraphKernelNodeGetAttribute", node, which, attribute.value)
-        attributes += [attribute] * (attribute.value[0] > default)
+        if attribute.value[0] > default:
+            attributes.append(attribute)
     config = Config(kernel.sizes, None, (_Attribute * len(attributes))(*attributes), len(attributes))
-    return Launch((name.value or b"").decode(), function, config, words, starts)
+    return KernelLaunch((name.value or b"").decode(), function, config, words, starts)
 
 
 def _call(name: str, *args: Any) -> None:

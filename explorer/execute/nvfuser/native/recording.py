@@ -14,7 +14,7 @@ import torch
 
 from explorer.execute.launching.stream_capture import capturing
 from explorer.execute.layout import Run
-from explorer.execute.nvfuser.native.driver import Launch, Unsupported, Zeroing, is_device_address, work_in
+from explorer.execute.nvfuser.native.driver import KernelLaunch, Unsupported, Zeroing, is_device_address, work_in
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals.cuda import allocations_traced
 
@@ -30,15 +30,17 @@ class Place(NamedTuple):
 
 
 @dataclass
-class Step:
-    work: Launch | Zeroing
+class Command:
+    """One launch or zeroing on the stream, and the tensors whose addresses it takes."""
+
+    work: KernelLaunch | Zeroing
     places: dict[int, Place] = field(default_factory=dict)  # by the word of the arguments that holds the address
     random: int | None = None  # the word where the generator's state starts: pointer, seed, pointer, offset
 
 
 @dataclass(frozen=True)
 class Recording:
-    steps: list[Step]
+    commands: list[Command]
     workspace_bytes: int
 
 
@@ -70,7 +72,10 @@ def recorded(run: Run, inputs: Sequence[torch.Tensor]) -> Recording:
 
 
 def placed(
-    work: Sequence[Launch | Zeroing], given: Sequence[Block], outputs: Sequence[int], events: Sequence[tuple[int, int]]
+    work: Sequence[KernelLaunch | Zeroing],
+    given: Sequence[Block],
+    outputs: Sequence[int],
+    events: Sequence[tuple[int, int]],
 ) -> Recording:
     """`events` are (address, bytes) for an allocation, and (address, 0) where one is freed.
 
@@ -82,7 +87,7 @@ def placed(
         raise Unsupported("an output is not new memory")
     results = {last[address]: len(given) + at for at, address in enumerate(outputs)}
     live = {block.address: block for block in given}
-    steps, waiting, workspace = [], iter(work), 0
+    commands, waiting, workspace = [], iter(work), 0
     for is_allocation, run in itertools.groupby(enumerate(events), key=lambda event: event[1][1] > 0):
         unused = set()
         for at, (address, nbytes) in run:
@@ -96,27 +101,28 @@ def placed(
         while unused:
             if (each := next(waiting, None)) is None:
                 raise Unsupported("it allocates memory that no kernel uses")
-            steps.append(_step(each, list(live.values()), unused))
-    return Recording(steps + [_step(each, list(live.values()), set()) for each in waiting], workspace)
+            commands.append(_command(each, list(live.values()), unused))
+    return Recording(commands + [_command(each, list(live.values()), set()) for each in waiting], workspace)
 
 
-def _step(work: Launch | Zeroing, live: Sequence[Block], unused: set[Block]) -> Step:
-    is_nvfusers = isinstance(work, Launch) and _KNOWN_KERNELS[0] in work.name
-    if isinstance(work, Launch) and not any(known in work.name for known in _KNOWN_KERNELS):
+def _command(work: KernelLaunch | Zeroing, live: Sequence[Block], unused: set[Block]) -> Command:
+    is_nvfusers = isinstance(work, KernelLaunch) and _KNOWN_KERNELS[0] in work.name
+    if isinstance(work, KernelLaunch) and not any(known in work.name for known in _KNOWN_KERNELS):
         raise Unsupported("it has one of torch's kernels")
     words = {0: work.address} if isinstance(work, Zeroing) else {at: work.words[at] for at in work.starts}
-    step, others = Step(work), []
+    command, others = Command(work), []
     for at, word in words.items():
         if block := next((block for block in live if block.holds(word)), None):
-            step.places[at] = Place(block.place.tensor, block.place.offset + word - block.address)
-            unused -= {block} if is_nvfusers else set()
+            command.places[at] = Place(block.place.tensor, block.place.offset + word - block.address)
+            if is_nvfusers:
+                unused.discard(block)
         elif is_device_address(word):
             others.append(at)
     if len(others) == 2 and others[1] == others[0] + 2 and is_nvfusers:  # under capture that state is on the GPU
-        step.random = others[0]
+        command.random = others[0]
     elif others:
         raise Unsupported("it uses memory of nvFuser's own")
-    return step
+    return command
 
 
 def _span_bytes(tensor: torch.Tensor) -> int:

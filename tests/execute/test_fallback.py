@@ -38,7 +38,9 @@ def test_failure_warns_once_and_is_never_retried():
     log, x = [], torch.randn(4, 4)
     executor = failing(log)
     fused = compiled(twice, x, x + 1, executor=executor)
-    with pytest.warns(explorer.ExplorerWarning, match=r"P0 \(sin, add\) failed on failing.*no such schedule") as caught:
+    with pytest.warns(
+        explorer.ExplorerWarning, match=r"P0 \(sin and add\) failed on failing.*no such schedule"
+    ) as caught:
         for _ in range(3):
             assert torch.equal(fused(x, x + 1), twice(x, x + 1))
     assert [warning.filename for warning in caught] == [__file__]

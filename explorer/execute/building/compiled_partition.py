@@ -21,8 +21,10 @@ from explorer.execute.recipes.extract import extract
 from explorer.execute.tuning.checking import check_values
 from explorer.execute.tuning.race import Contest, is_slow, random_state_kept
 from explorer.partition.grouping import GroupedGraph
+from explorer.wording import listed
 
 MAX_CACHED_KERNELS = 1024
+_HEADLINE_LENGTH = 300
 
 
 @dataclass
@@ -49,7 +51,10 @@ class Setting:
 
 
 class CompiledPartition:
-    """status: "waiting" until its first call, then "fused", "fallback" after a failure, or "eager" by choice."""
+    """Runs one partition, and says what became of it.
+
+    `status` is "waiting" until its first call. Then it is "fused", "fallback" after a failure, or "eager" by choice.
+    """
 
     def __init__(self, grouped: GroupedGraph, number: int, setting: Setting) -> None:
         members = grouped.partitions[number]
@@ -94,7 +99,7 @@ class CompiledPartition:
         return eager_function(self._primitives, self.piece)
 
     def repro(self) -> str:
-        """A script that needs nothing of this package."""
+        """Writes a script that runs this partition alone, and needs nothing of this package."""
         return repro_script(self._recipe, self._setting.executor.name, self._setting.options.fast_math)
 
     def cuda_source(self) -> str | None:
@@ -123,7 +128,7 @@ class CompiledPartition:
         return f"<{self.graph} P{self.id}, {len(self.ops)} ops: {self.status}{f'. {detail}' if detail else ''}>"
 
     def _run_eagerly(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """Its outputs have the traced strides, as a kernel's do, which an eager op's need not."""
+        """Runs the original ops, and gives their outputs the traced strides, as a kernel's have."""
         return list(map(conform, self.eager(*inputs), self._recipe.output_specs))
 
     def _prepare(self, inputs: Sequence[torch.Tensor]) -> None:
@@ -137,49 +142,62 @@ class CompiledPartition:
         elif self._outcome.kernel is None:
             self.status = "eager"
         else:
-            run = self._outcome.kernel.run
-            has_cpu_scalars = any(tensor.device != device for tensor in inputs)
-            self._run = (lambda tensors: run([on_device(t, device) for t in tensors])) if has_cpu_scalars else run
+            self._run = run = self._outcome.kernel.run
+            if any(tensor.device != device for tensor in inputs):  # a scalar on the CPU
+                self._run = lambda tensors: run([on_device(tensor, device) for tensor in tensors])
             self.status = "fused"
 
     def _compile(self, inputs: Sequence[torch.Tensor]) -> _Outcome:
-        executor, options = self._setting.executor, self._setting.options
+        """Builds and tunes the kernel, and caches the outcome, a failure included."""
         self._setting.before_compiling(self)
-        recipe, outcome, start = self._recipe, _Outcome(), time.perf_counter()
-        ahead = self._setting.built_ahead.pop(recipe.key, None)
-
-        native, eager = executor if isinstance(executor, NativeExecutor) else None, self._run_eagerly
-
-        def ready(kernel: Kernel) -> Kernel:
-            with random_state_kept(recipe.device):
-                kernel = replace(kernel, run=conforming(kernel.run, inputs, recipe.output_specs))
-            return native.quickened(kernel, inputs, recipe.device) if native else kernel
-
+        start = time.perf_counter()
+        ahead = self._setting.built_ahead.pop(self._recipe.key, None)
         try:
-            if ahead:
-                # It was built without its real inputs. If it fails on them, `build` tries the other arrangements.
-                with contextlib.suppress(*COMPILE_ERRORS):
-                    check_values(recipe, list(inputs), ahead.kernel.run)
-                    outcome.kernel = ready(ahead.kernel)
-            with random_state_kept(recipe.device):
-                outcome.kernel = outcome.kernel or ready(executor.build(recipe, inputs, options))
-            rescue = native and not options.tune and is_slow(recipe, inputs, outcome.kernel, eager) and native.rescue
-            if options.tune or rescue:
-                contest = Contest(recipe, inputs, outcome.kernel, ready, is_rescue=bool(rescue))
-                if search := rescue or executor.search:
-                    search(recipe, inputs, options, contest.trial)
-                outcome.kernel, outcome.tuning = contest.winner(eager)
+            outcome = self._tuned(self._default_kernel(inputs, ahead), inputs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            with random_state_kept(recipe.device):
-                self.eager(*inputs)
-            outcome.kernel, outcome.error = None, _described(error)
+            with random_state_kept(self._recipe.device):
+                self.eager(*inputs)  # if this fails too, the error is the program's own
+            outcome = _Outcome(error=_described(error))
         self.compile_seconds = time.perf_counter() - start + (ahead.seconds if ahead else 0)
         _outcomes[self._key()] = outcome
         if len(_outcomes) > MAX_CACHED_KERNELS:
             _outcomes.popitem(last=False)
         return outcome
+
+    def _default_kernel(self, inputs: Sequence[torch.Tensor], ahead: Built | None) -> Kernel:
+        if ahead:
+            # It was built without its real inputs. If it fails on them, `build` tries the other arrangements.
+            with contextlib.suppress(*COMPILE_ERRORS):
+                check_values(self._recipe, list(inputs), ahead.kernel.run)
+                return self._finished(ahead.kernel, inputs)
+        with random_state_kept(self._recipe.device):
+            return self._finished(self._setting.executor.build(self._recipe, inputs, self._setting.options), inputs)
+
+    def _finished(self, kernel: Kernel, inputs: Sequence[torch.Tensor]) -> Kernel:
+        """Runs a new kernel once, to give it eager's strides and the executor's quickest launch."""
+        executor, recipe = self._setting.executor, self._recipe
+        with random_state_kept(recipe.device):
+            kernel = replace(kernel, run=conforming(kernel.run, inputs, recipe.output_specs))
+        return executor.quickened(kernel, inputs, recipe.device) if isinstance(executor, NativeExecutor) else kernel
+
+    def _tuned(self, default: Kernel, inputs: Sequence[torch.Tensor]) -> _Outcome:
+        """Races other kernels and eager against the default, if that was asked for or the default is slow."""
+        executor, options, recipe = self._setting.executor, self._setting.options, self._recipe
+        rescue = executor.rescue if isinstance(executor, NativeExecutor) else None
+        if options.tune:
+            search = executor.search
+        elif rescue and is_slow(recipe, inputs, default, self._run_eagerly):
+            search = rescue
+        else:
+            return _Outcome(default)
+        finish = functools.partial(self._finished, inputs=inputs)
+        contest = Contest(recipe, inputs, default, finish, is_rescue=not options.tune)
+        if search:
+            search(recipe, inputs, options, contest.trial)
+        kernel, tuning = contest.winner(self._run_eagerly)
+        return _Outcome(kernel, tuning=tuning)
 
     def _key(self) -> Hashable:
         options = self._setting.options
@@ -203,9 +221,5 @@ def _described(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".strip()
 
 
-def listed(ops: Sequence[str], most: int = 6) -> str:
-    return ", ".join(ops[:most]) + (f" and {len(ops) - most} more" if len(ops) > most else "")
-
-
-def _headline(error: str, most: int = 300) -> str:
-    return " ".join(error.split("Exception raised from")[0].split())[:most].rstrip(".") + "."
+def _headline(error: str) -> str:
+    return " ".join(error.split("Exception raised from")[0].split())[:_HEADLINE_LENGTH].rstrip(".") + "."

@@ -8,6 +8,7 @@ import importlib.util
 import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -29,6 +30,13 @@ INSTALL_NVFUSER = (
 _OLDEST_FOR_TRITON = 70
 
 
+class _Obstacle(NamedTuple):
+    """What keeps an executor from running."""
+
+    cause: str  # a clause
+    cure: str  # whole sentences
+
+
 def _build_aten(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Options) -> Kernel:
     # Not simplified, so that it rounds where eager does.
     return Kernel(lambda tensors: run_in_torch(recipe, *tensors))
@@ -44,7 +52,7 @@ def _build_inductor(recipe: Recipe, inputs: Sequence[torch.Tensor], options: Opt
 
 @functools.cache
 def nvfuser_problem() -> str | None:
-    """Why nvFuser cannot be imported, as a clause."""
+    """Says why nvFuser cannot be imported, as a clause, or gives None if it can."""
     if importlib.util.find_spec("nvfuser_direct") is None:
         return "nvFuser is not installed"
     try:
@@ -54,17 +62,19 @@ def nvfuser_problem() -> str | None:
     return None
 
 
-def _why_not_this_gpu(device: torch.device, dtypes: Collection[torch.dtype]) -> tuple[str, str] | None:
+def _why_not_this_gpu(device: torch.device, dtypes: Collection[torch.dtype]) -> _Obstacle | None:
     own = targets.architecture(device)
     if own < targets.OLDEST:
-        return f"this GPU is sm_{own}, and nvFuser needs sm_{targets.OLDEST}", 'executor="aten" runs on any GPU.'
+        return _Obstacle(
+            f"this GPU is sm_{own}, and nvFuser needs sm_{targets.OLDEST}", 'executor="aten" runs on any GPU.'
+        )
     if own not in targets.nvrtc_architectures():
-        return (
+        return _Obstacle(
             f"this GPU is sm_{own}, which the NVRTC that came with nvFuser cannot compile for",
             'Use executor="inductor", or a build of nvFuser for a newer CUDA.',
         )
     if own < targets.OLDEST_WITH_BFLOAT16 and torch.bfloat16 in dtypes:
-        return (
+        return _Obstacle(
             f"this GPU is sm_{own}, and bfloat16 needs sm_{targets.OLDEST_WITH_BFLOAT16} (Inductor also leaves a "
             "partition that reads or writes it to eager; float16 fuses with both)",
             "Use float16 or float32.",
@@ -72,26 +82,32 @@ def _why_not_this_gpu(device: torch.device, dtypes: Collection[torch.dtype]) -> 
     return None
 
 
-def _why_not_nvfuser(device: torch.device, dtypes: Collection[torch.dtype]) -> tuple[str, str] | None:
+def _why_not_nvfuser(device: torch.device, dtypes: Collection[torch.dtype]) -> _Obstacle | None:
     problem = nvfuser_problem()
     install = f" {INSTALL_NVFUSER}" if problem else ""
     if device.type == "cuda":
-        return (problem, INSTALL_NVFUSER) if problem else _why_not_this_gpu(device, dtypes)
+        return _Obstacle(problem, INSTALL_NVFUSER) if problem else _why_not_this_gpu(device, dtypes)
     if torch.cuda.is_available():
-        return f"the tensors are on {device}", f'Move the module and its inputs with .to("cuda").{install}'
+        return _Obstacle(f"the tensors are on {device}", f'Move the module and its inputs with .to("cuda").{install}')
     also = f", and {problem}" if problem else ""
-    return f"there is no CUDA GPU{also}", f'It needs an NVIDIA GPU; executor="inductor" fuses on a CPU.{install}'
+    return _Obstacle(
+        f"there is no CUDA GPU{also}", f'It needs an NVIDIA GPU; executor="inductor" fuses on a CPU.{install}'
+    )
 
 
-def _why_not_inductor(device: torch.device, dtypes: Collection[torch.dtype]) -> tuple[str, str] | None:
+def _why_not_inductor(device: torch.device, dtypes: Collection[torch.dtype]) -> _Obstacle | None:
     if device.type == "cuda":
         if not importlib.util.find_spec("triton"):
-            return "Triton is not installed", "Run `pip install triton`."
+            return _Obstacle("Triton is not installed", "Run `pip install triton`.")
         if (own := targets.architecture(device)) < _OLDEST_FOR_TRITON:
-            return f"this GPU is sm_{own}, and Triton needs sm_{_OLDEST_FOR_TRITON}", 'executor="aten" runs on any GPU.'
+            return _Obstacle(
+                f"this GPU is sm_{own}, and Triton needs sm_{_OLDEST_FOR_TRITON}", 'executor="aten" runs on any GPU.'
+            )
     if device.type == "cpu" and not any(map(shutil.which, inductor_cpp_compilers())):
         name = inductor_cpp_compilers()[0]
-        return "there is no C++ compiler", f"Install {name}, or name another in the CXX environment variable."
+        return _Obstacle(
+            "there is no C++ compiler", f"Install {name}, or name another in the CXX environment variable."
+        )
     return None
 
 
@@ -111,19 +127,22 @@ _EXECUTORS = {
 
 
 def choose(wanted: str | Executor, device: torch.device, dtypes: Collection[torch.dtype] = ()) -> Executor:
-    """Only "auto" ever gives another executor than the one named, and only it looks at the program's `dtypes`."""
+    """Gives the executor that is `wanted`, or raises with the reason that it cannot run.
+
+    "auto" takes the first that can run, and only it looks at the program's `dtypes`.
+    """
     if device.type == "meta":
         raise ExplorerError("Meta tensors hold no data, so this plan cannot run. Capture it with real tensors.")
     if isinstance(wanted, Executor):
         return wanted
     if wanted != "auto":
         executor, why_not = _EXECUTORS[wanted]
-        if problem := why_not(device, ()):
-            raise ExplorerError(f"The {wanted} executor cannot run here: {problem[0]}. {problem[1]}")
+        if obstacle := why_not(device, ()):
+            raise ExplorerError(f"The {wanted} executor cannot run here: {obstacle.cause}. {obstacle.cure}")
         return executor
     skipped = []
     for executor, why_not in _EXECUTORS.values():
-        if not (problem := why_not(device, dtypes)):
+        if not (obstacle := why_not(device, dtypes)):
             break
-        skipped.append(f"{executor.name} cannot run: {problem[0]}")
+        skipped.append(f"{executor.name} cannot run: {obstacle.cause}")
     return replace(executor, reason="; ".join(skipped) or "it is the first choice")

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from explorer.execute.building.compiled_partition import CompiledPartition, Setting, listed
+from explorer.execute.building.compiled_partition import CompiledPartition, Setting
 from explorer.execute.kernel import Built, NativeExecutor
 from explorer.graph.recipe import Recipe
 from explorer.progress import Progress
+from explorer.wording import listed
 
 
 def build_ahead(partitions: Sequence[CompiledPartition], setting: Setting, progress: Progress | None) -> None:
+    """Builds each distinct recipe that has no kernel yet, and leaves the kernels in `setting.built_ahead`."""
     executor = setting.executor
     if not isinstance(executor, NativeExecutor):
         return
@@ -22,7 +24,7 @@ def build_ahead(partitions: Sequence[CompiledPartition], setting: Setting, progr
 
     def announce() -> None:
         if progress and left:
-            names = listed([f"{partition.graph} P{partition.id}" for partition in left.values()])
+            names = listed(f"{partition.graph} P{partition.id}" for partition in left.values())
             progress(len(recipes) - len(left), len(recipes), f"Compiling {names} with {executor.name}")
 
     def done(recipe: Recipe, built: Built | None) -> None:

@@ -11,7 +11,7 @@ from explorer.torch_internals import assert_async
 
 
 def assert_index(index: torch.Tensor, size: int, wraps: bool = False, ignored: int | None = None) -> None:
-    """Looks the index up in a table that repeats one byte. That is one launch, and torch's own kernel asserts."""
+    """Asserts that each index is in range, by a lookup in a table that repeats one byte, which takes one launch."""
     if 0 in index.stride():  # an expanded dimension repeats its values
         shape = [length if step else 1 for length, step in zip(index.shape, index.stride(), strict=True)]
         index = index.as_strided(shape, index.stride())
@@ -27,6 +27,6 @@ def assert_index(index: torch.Tensor, size: int, wraps: bool = False, ignored: i
 
 
 def assert_between(values: torch.Tensor, low: float, high: float) -> None:
-    """NaN fails too."""
+    """Asserts that each value lies between `low` and `high`. NaN fails."""
     least, greatest = values.aminmax()
     assert_async((least >= low) & (greatest <= high), f"values must lie between {low} and {high}")

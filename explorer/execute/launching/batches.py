@@ -1,4 +1,4 @@
-"""Lone ops at a graph's ends, many to a kernel: autocast's casts of weights and gradients, and batch norm's counts."""
+"""Runs many like ops at a graph's ends as one kernel, such as autocast's casts and batch norm's counts."""
 
 from __future__ import annotations
 
@@ -20,11 +20,14 @@ Tensors = list[torch.Tensor]
 
 
 def batch_key(op: fx.Node) -> Hashable:
-    """Equal for ops that can run together, or None. None of them can depend on another."""
+    """Gives a key that is equal for ops that can run together, or None for an op that must run alone.
+
+    Ops with one key cannot depend on each other: they all read inputs, or are all read only by the caller.
+    """
     if op.target not in (TO_COPY, torch.ops.aten.add.Tensor) or op.all_input_nodes != list(op.args[:1]):
         return None
     specs = [*specs_of(op.all_input_nodes[0]), *specs_of(op)]
-    if len(specs) < 2 or not (is_first(op) or all(user.op == "output" for user in op.users)):
+    if len(specs) < 2 or not (reads_input(op) or all(user.op == "output" for user in op.users)):
         return None
     given, made = specs
     if op.target is TO_COPY:
@@ -34,15 +37,15 @@ def batch_key(op: fx.Node) -> Hashable:
     # One tensor with gaps would make its whole batch take a kernel each.
     if not fits or not (made == replace(given, dtype=made.dtype) == made.packed()):
         return None
-    return is_first(op), op.target, repr(op.args[1:]), given.dtype, made.dtype, made.device
+    return reads_input(op), op.target, repr(op.args[1:]), given.dtype, made.dtype, made.device
 
 
-def is_first(op: fx.Node) -> bool:
+def reads_input(op: fx.Node) -> bool:
     return op.all_input_nodes[0].op == "placeholder"
 
 
 def batches(ops: Iterable[fx.Node]) -> Iterator[list[fx.Node]]:
-    """Of ops that have a `batch_key`."""
+    """Groups ops by their `batch_key`, and starts a new group where one would pass `MOST_BYTES`."""
     growing: dict[Hashable, tuple[list[fx.Node], int]] = {}
     for op in ops:
         key, nbytes = batch_key(op), specs_of(op)[0].nbytes
@@ -55,7 +58,7 @@ def batches(ops: Iterable[fx.Node]) -> Iterator[list[fx.Node]]:
 
 
 def batched(op: fx.Node) -> Callable[[Tensors], Tensors]:
-    """What `op` does, to each of many tensors."""
+    """Gives a function that does what `op` does to each of many tensors."""
     if op.target is TO_COPY:
         return partial(_cast_each, specs_of(op)[0].dtype)
     return lambda tensors: add_each(tensors, op.args[1])

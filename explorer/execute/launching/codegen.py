@@ -16,7 +16,7 @@ from torch import fx
 
 from explorer.capture.runtime.slice_copies import is_packed_copy, packed_copy
 from explorer.capture.runtime.writes import InPlace, copied_when_saved, in_place
-from explorer.execute.launching.batches import batch_key, batched, batches, is_first
+from explorer.execute.launching.batches import batch_key, batched, batches, reads_input
 from explorer.execute.launching.host_constants import is_uploaded, on_device, upload_once
 from explorer.execute.launching.value_checks import checker
 from explorer.execute.launching.view_chains import ViewChain, entry_for_any_strides
@@ -38,6 +38,8 @@ WrapOp = Callable[[str, fx.Node, Callable[..., Any]], Callable[..., Any]]  # giv
 
 @dataclass(frozen=True)
 class _Line:
+    """One statement of the function, with the numbers of the values that it reads and assigns."""
+
     text: str
     reads: tuple[int, ...]
     writes: tuple[int, ...]
@@ -50,11 +52,14 @@ def graph_function(
     primitives: PrimitiveGraph,
     pieces: Sequence[Piece],
     runs: Sequence[Callable[..., Any]],
-    constants: Container[fx.Node] = (),
+    host_constants: Container[fx.Node] = (),
     wrap_op: WrapOp | None = None,
 ) -> Boxed:
-    """`runs[i](*inputs)` computes the outputs of `pieces[i]`. The function is not given the inputs that are absent."""
-    writer, graph = _GraphWriter(primitives, constants, wrap_op), primitives.graph
+    """Makes the function that runs a whole graph. It takes a list of the inputs that are not absent, and empties it.
+
+    `runs[i](*inputs)` computes the outputs of `pieces[i]`.
+    """
+    writer, graph = _GraphWriter(primitives, host_constants, wrap_op), primitives.graph
     for piece, run in zip(pieces, runs, strict=True):
         if piece.outputs:
             writer.call_partition(piece, run)
@@ -74,7 +79,7 @@ def graph_function(
 
 
 def eager_function(primitives: PrimitiveGraph, piece: Piece) -> Callable[..., Sequence[torch.Tensor]]:
-    """The ops of one partition, as eager runs them."""
+    """Makes a function that runs one partition's ops as eager does."""
     writer = _Writer(primitives)
     writer.run_eagerly(set(piece.computed), piece.inputs)
     head = [f"def run({', '.join(map(_name, piece.inputs))}):"]
@@ -94,36 +99,38 @@ def _names(numbers: Iterable[int]) -> str:
 
 
 class _Writer:
+    """Collects a function's lines in any order, and then sorts and compiles them."""
+
     def __init__(
         self,
         primitives: PrimitiveGraph,
-        writes: Mapping[fx.Node, InPlace] | None = None,
-        constants: Container[fx.Node] = (),
+        in_place_ops: Mapping[fx.Node, InPlace] | None = None,
+        host_constants: Container[fx.Node] = (),
         wrap_op: WrapOp | None = None,
     ) -> None:
         self._wrap_op = wrap_op
-        self._primitives, self._in_place, self._host_constants = primitives, writes or {}, constants
+        self._primitives, self._in_place, self._host_constants = primitives, in_place_ops or {}, host_constants
         self._spare_numbers = itertools.count(len(primitives.nodes))
         self._lines: list[_Line] = []
         self._namespace: dict[str, Any] = {}
 
     def call_partition(self, piece: Piece, run: Callable[..., Any]) -> None:
-        text = f"{_names(piece.outputs)} = {self._constant(run)}({', '.join(map(_name, piece.inputs))})"
+        text = f"{_names(piece.outputs)} = {self._global(run)}({', '.join(map(_name, piece.inputs))})"
         self._lines.append(_Line(text, piece.inputs, piece.outputs, piece.computed[0]))
 
     def make_zeros(self, number: int) -> None:
-        """They are made just before their first reader."""
+        """Adds a line that makes a tensor of zeros, just before its first reader."""
         node = self._primitives.nodes[number]
-        text = f"{_name(number)} = {self._constant(_zeros)}({self._constant(node.spec)})"
+        text = f"{_name(number)} = {self._global(_zeros)}({self._global(node.spec)})"
         self._lines.append(_Line(text, (), (number,), min(node.users) - 1))
 
     def call_check(self, check: Check) -> None:
-        """It runs as soon as its value is there, so before the kernel if it can, and before any write to an input."""
-        text = f"{self._function(check.op, checker(self._primitives, check))}({_name(check.value)})"
+        """Adds a check of a value. It runs once that is there: before the kernel if it can, and before any write."""
+        text = f"{self._op_global(check.op, checker(self._primitives, check))}({_name(check.value)})"
         self._lines.append(_Line(text, (check.value,), (), -1))
 
     def run_eagerly(self, numbers: set[int], given: Iterable[int]) -> None:
-        """An op that is here whole runs as itself. Only what a partition left of an op runs as primitives."""
+        """Adds lines for these nodes. A whole op runs as itself, and what a partition left of one as primitives."""
         primitives = self._primitives
         known = numbers.union(given, *(line.writes for line in self._lines))
         for op in dict.fromkeys(primitives.nodes[number].op for number in sorted(numbers)):
@@ -136,25 +143,26 @@ class _Writer:
                     self._call_primitive(number)
 
     def expression(self, value: Any, op: fx.Node | None = None) -> str:
-        """Values other than tensors go through the namespace, so no text of the user's becomes code."""
+        """Writes an argument as source. All but tensors become globals, so no text of the user's becomes code."""
         if isinstance(value, fx.Node):
             name = _name(self._primitives.value[value])
             if op and is_uploaded(value, op, self._host_constants):
-                return f"{self._constant(upload_once(self._primitives.graph.device))}({name})"
+                return f"{self._global(upload_once(self._primitives.graph.device))}({name})"
             return name
         found: list[fx.Node] = []
         fx.node.map_arg(value, found.append)
         if not found:
-            return self._constant(value)
+            return self._global(value)
         return f"[{', '.join(self.expression(item, op) for item in value)}]"
 
     def keep_copy(self, number: int, kept: list[int]) -> str:
-        """The name of a copy of a value, which is added to `kept`."""
+        """Adds a line that copies a value. It appends the copy to `kept`, and gives its name."""
         self._lines.append(self._copy(number))
         kept.extend(self._lines[-1].writes)
         return _name(kept[-1])
 
     def function(self, head: list[str], result: str, given: Iterable[int], kept: Iterable[int]) -> Callable[..., Any]:
+        """Compiles the lines. Each value is deleted after its last use, unless it is among the `kept`."""
         lines = _without_unused_views(_in_order(self._lines, set(given)), set(kept))
         if self._in_place:
             lines = self._with_old_values_kept(lines)
@@ -172,14 +180,14 @@ class _Writer:
 
     def _copy(self, number: int) -> _Line:
         copy = next(self._spare_numbers)
-        return _Line(f"{_name(copy)} = {self._constant(snapshot)}({_name(number)})", (number,), (copy,), number)
+        return _Line(f"{_name(copy)} = {self._global(snapshot)}({_name(number)})", (number,), (copy,), number)
 
     def _with_old_values_kept(self, lines: list[_Line]) -> list[_Line]:
-        """A partition may need an input both as it was and as it is after a write. It gets a copy of the old value."""
+        """Copies an input before a write to it, for each line that needs the old value during or after that write."""
         nodes, value = self._primitives.nodes, self._primitives.value
         # The input under each value, and how many writes to it that value has seen.
         ages = {value[write.input]: (write.input, 0) for write in self._in_place.values()}
-        writes: dict[fx.Node, list[int]] = {given: [] for given, _ in ages.values()}  # where each is among the lines
+        written_at: dict[fx.Node, list[int]] = {given: [] for given, _ in ages.values()}  # positions in `lines`
         copies: dict[int, list[_Line]] = {}
         for at, line in enumerate(lines):
             op = nodes[line.writes[0]].op if line.writes and line.writes[0] < len(nodes) else None
@@ -188,15 +196,16 @@ class _Writer:
                 given, age = ages[number]
                 if write and (number == line.reads[0] or write.is_done):
                     continue
-                if age < len(writes[given]) or given is line.overwrites:
+                if age < len(written_at[given]) or given is line.overwrites:
                     copy = self._copy(number)
-                    copies.setdefault([*writes[given], at][age], []).append(copy)
+                    copies.setdefault([*written_at[given], at][age], []).append(copy)
                     text = re.sub(rf"\b{_name(number)}\b", _name(copy.writes[0]), line.text)
                     reads = tuple(copy.writes[0] if read == number else read for read in line.reads)
                     lines[at] = line = replace(line, text=text, reads=reads)
             if write:
-                writes[write.input] += [] if write.is_done else [at]
-                ages[line.writes[0]] = write.input, len(writes[write.input])
+                if not write.is_done:
+                    written_at[write.input].append(at)
+                ages[line.writes[0]] = write.input, len(written_at[write.input])
             elif line.is_view and line.reads[0] in ages:
                 ages.update(dict.fromkeys(line.writes, ages[line.reads[0]]))
         return [line for at, last in enumerate(lines) for line in (*copies.get(at, ()), last)]
@@ -205,17 +214,17 @@ class _Writer:
         primitives, first = self._primitives, self._primitives.members[op][0]
         write = self._in_place.get(op)
         if op.op == "get_attr":
-            value: str = self._constant(operator.attrgetter(str(op.target))(primitives.graph.module))
+            value: str = self._global(operator.attrgetter(str(op.target))(primitives.graph.module))
         else:
             arguments = [self.expression(arg, op) for arg in op.args]
             arguments += (f"{key}={self.expression(arg, op)}" for key, arg in op.kwargs.items())
             run = fastest_entry(write.run) if write else self._entry(op)
-            value = f"{self._function(op, run)}({', '.join(arguments)})"
+            value = f"{self._op_global(op, run)}({', '.join(arguments)})"
         results = primitives.results.get(op, {None: first})
         if None in results:
             text = f"{_name(results[None])} = {value}"
         else:
-            picked = self._constant(lambda values, positions=tuple(results): [values[at] for at in positions])
+            picked = self._global(lambda values, positions=tuple(results): [values[at] for at in positions])
             text = f"{_names(results.values())} = {picked}({value})"
         overwrites = write.input if write and not write.is_done else None
         self._lines.append(_Line(text, operands, tuple(results.values()), first, overwrites, is_view(producer(op))))
@@ -227,22 +236,23 @@ class _Writer:
         node = self._primitives.nodes[number]
         assert node.step is not None
         step, row = node.step, PRIMITIVES[node.step.primitive]
-        arguments = [self._operand(arg) if type(arg) is Ref else self._constant(arg) for arg in step.args]
-        value = f"{self._function(node.op, functools.partial(row.in_torch, step.spec))}({', '.join(arguments)})"
+        arguments = [self._operand(arg) if type(arg) is Ref else self._global(arg) for arg in step.args]
+        value = f"{self._op_global(node.op, functools.partial(row.in_torch, step.spec))}({', '.join(arguments)})"
         if node.is_result and not (row.is_view and getattr(node.op.target, "is_view", False)):
-            value = f"{self._constant(conform)}({value}, {self._constant(step.spec)})"
+            value = f"{self._global(conform)}({value}, {self._global(step.spec)})"
         text, reads = f"{_name(number)} = {value}", tuple(map(int, step.refs))
         self._lines.append(_Line(text, reads, (number,), number, is_view=row.is_view))
 
     def _operand(self, number: int) -> str:
         device = self._primitives.graph.device
         is_here = self._primitives.nodes[number].spec.device == device
-        return _name(number) if is_here else f"{self._constant(on_device)}({_name(number)}, {self._constant(device)})"
+        return _name(number) if is_here else f"{self._global(on_device)}({_name(number)}, {self._global(device)})"
 
-    def _function(self, op: fx.Node, run: Callable[..., Any]) -> str:
-        return self._constant(self._wrap_op(self._primitives.graph.name, op, run) if self._wrap_op else run)
+    def _op_global(self, op: fx.Node, run: Callable[..., Any]) -> str:
+        return self._global(self._wrap_op(self._primitives.graph.name, op, run) if self._wrap_op else run)
 
-    def _constant(self, value: Any) -> str:
+    def _global(self, value: Any) -> str:
+        """Makes `value` a global of the function, and gives its name."""
         name = f"c{len(self._namespace)}"
         self._namespace[name] = value
         return name
@@ -251,8 +261,8 @@ class _Writer:
 class _GraphWriter(_Writer):
     """Writes a whole graph, where an op need not run as eager runs it."""
 
-    def __init__(self, primitives: PrimitiveGraph, constants: Container[fx.Node], wrap_op: WrapOp | None) -> None:
-        super().__init__(primitives, writes_in_place(primitives), constants, wrap_op)
+    def __init__(self, primitives: PrimitiveGraph, host_constants: Container[fx.Node], wrap_op: WrapOp | None) -> None:
+        super().__init__(primitives, writes_in_place(primitives), host_constants, wrap_op)
         graph = primitives.graph
         self._chains: dict[int, ViewChain] = {}
         self._results = () if graph.is_backward else set(graph.outputs[: len(graph.outputs) - len(graph.saved)])
@@ -267,8 +277,8 @@ class _GraphWriter(_Writer):
             if len(ops) == 1:
                 super()._call_op(ops[0], reads)
             else:
-                text = f"{_names(writes)} = {self._constant(batched(ops[0]))}({_names(reads)})"
-                self._lines.append(_Line(text, reads, writes, writes[0 if is_first(ops[0]) else -1]))
+                text = f"{_names(writes)} = {self._global(batched(ops[0]))}({_names(reads)})"
+                self._lines.append(_Line(text, reads, writes, writes[0 if reads_input(ops[0]) else -1]))
 
     def _entry(self, op: fx.Node) -> Callable[..., Any]:
         return wide_clone(*specs_of(op.all_input_nodes[0]), *specs_of(op)) if is_wide_copy(op) else super()._entry(op)
@@ -286,12 +296,12 @@ class _GraphWriter(_Writer):
         number, first = self._primitives.value[op], self._primitives.members[op][0]
         self._chains[number] = chain
         uses = {"may_be_base": op not in self._results, "is_private": op not in self._shared}
-        value = chain.source(_name(chain.base), self._constant, **uses)
+        value = chain.source(_name(chain.base), self._global, **uses)
         self._lines.append(_Line(f"{_name(number)} = {value}", (chain.base,), (number,), first, is_view=True))
 
 
 def _with_bases(values: list[fx.Node]) -> set[fx.Node]:
-    """These, and all that they are views of or write to."""
+    """Gives these values, and all that they are views of or write to."""
     found = set()
     while values:
         found.add(value := values.pop())
@@ -310,7 +320,7 @@ def _without_unused_views(lines: list[_Line], needed: set[int]) -> list[_Line]:
 
 
 def _in_order(lines: list[_Line], given: set[int]) -> list[_Line]:
-    """Each line after those it reads from, and otherwise as early as in the original graph.
+    """Sorts each line after those that it reads from, and otherwise as in the original graph.
 
     A write to an input waits until nothing else can run, so that whatever can read the old values has.
     """

@@ -23,7 +23,10 @@ _Places = tuple[int | None, ...]  # the address that each input is read at, or N
 
 
 class Replayer:
-    """A backward graph names its `forward`. What a recording of that one saves stays where it is."""
+    """Runs a graph's function by recording it as a CUDA graph, and replaying that.
+
+    A backward graph names its `forward`, and reads in place what that one's recordings saved.
+    """
 
     def __init__(self, run: Boxed, device: torch.device, forward: Replayer | None = None) -> None:
         self._run, self._device, self._forward = run, device, forward
@@ -70,6 +73,8 @@ class Replayer:
 
 
 class _Recording:
+    """One CUDA graph, with the memory that it reads its copied inputs from and writes its outputs to."""
+
     def __init__(
         self, run: Boxed, inputs: list[Any], places: _Places, borrowed: set[int], device: torch.device
     ) -> None:
@@ -95,6 +100,7 @@ class _Recording:
         self._own_users = list(map(storage_users, self._storages))
 
     def is_free(self) -> bool:
+        """Whether the caller has let go of all outputs of the last replay."""
         return list(map(storage_users, self._storages)) == self._own_users
 
     def replay(self, inputs: list[Any]) -> list[Any]:
@@ -109,12 +115,12 @@ class _Recording:
 
 
 def _buffer_for(tensor: torch.Tensor) -> torch.Tensor:
-    """A constant on the CPU is read while recording."""
+    """Makes the memory that an input is copied into. A constant on the CPU keeps its values, which recording reads."""
     return tensor.clone() if tensor.is_cpu else TensorSpec.of(tensor).empty()
 
 
 def _source_of(output: Any, given: list[Any]) -> Callable[[list[Any]], Any]:
-    """How a replay finds an output, from the inputs of its own call."""
+    """Gives the function with which a replay finds an output, from the inputs of its own call."""
     if not isinstance(output, torch.Tensor):
         return lambda _: output
     at = _input_under(output, given)
@@ -127,12 +133,12 @@ def _source_of(output: Any, given: list[Any]) -> Callable[[list[Any]], Any]:
 
 
 def _input_under(output: torch.Tensor, given: list[Any]) -> int | None:
-    """The input that `output` is, or else the first that it shares memory with."""
+    """Finds the input that `output` is, or else the first that it shares memory with."""
     sharing = [at for at, tensor in enumerate(given) if output.untyped_storage() is tensor.untyped_storage()]
     return next((at for at in sharing if output is given[at]), sharing[0] if sharing else None)
 
 
 def _stored_part(tensor: torch.Tensor) -> torch.Tensor:
-    """Without the repeats of expanded dimensions, which cannot be written to."""
+    """Views the tensor without the repeats of its expanded dimensions, which cannot be written to."""
     shape = [size if step else min(size, 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(shape, tensor.stride())

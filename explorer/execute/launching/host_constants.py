@@ -1,4 +1,4 @@
-"""Constants that a GPU program makes on the CPU, as `torch.tensor(0.5)` and `x[[0, 2]]` do.
+"""Finds and uploads the constants that a GPU program makes on the CPU, as `torch.tensor(0.5)` and `x[[0, 2]]` do.
 
 Copying one to the GPU waits for every kernel before it, and cannot be part of a CUDA graph. So it is copied once.
 """
@@ -17,6 +17,7 @@ _COPY_THEIR_OPERANDS = frozenset(f"aten.{name}" for name in ("_to_copy", "copy",
 
 
 def host_constants(graph: Graph, forward: Graph) -> set[fx.Node]:
+    """Finds the CPU values that are the same in every call. A backward graph inherits those that `forward` saves."""
     if graph.device.type == "cpu":
         return set()
     known = host_constants(forward, forward) if graph is not forward else set()
@@ -46,11 +47,12 @@ def upload_once(device: torch.device) -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """For a tensor that is there already, or has no dimensions. A fill does not wait as a copy does."""
+    """Moves a tensor with no dimensions to `device`, if it is not there. It fills, since a copy would wait."""
     return tensor if tensor.device == device else torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
 
 
 def check_recordable(graph: Graph, constants: Container[fx.Node]) -> None:
+    """Raises if the graph uses a value from another device that a CUDA graph's replay would not see change."""
     for node in graph.nodes:
         if all(spec.device == graph.device for spec in specs_of(node)):
             continue

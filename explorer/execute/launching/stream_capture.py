@@ -38,7 +38,10 @@ def replay(graph: torch.cuda.CUDAGraph) -> None:
 
 
 def _begin(graph: torch.cuda.CUDAGraph, pool: Any, error_mode: str) -> None:
-    """All live graphs share the generator's tensors, which are made in the mode of the first one's capture."""
+    """Begins a capture, in inference mode only if it must.
+
+    All live graphs share the generator's tensors, which are made in the mode of the first one's capture.
+    """
     try:
         with torch.inference_mode(False):
             graph.capture_begin(pool, capture_error_mode=error_mode)

@@ -15,11 +15,11 @@ from explorer.primitives.graph import PrimitiveGraph
 
 
 class BadValue(ExplorerError, IndexError, RuntimeError):
-    """Eager raises an IndexError for some ops and a RuntimeError for others. A handler of either catches this."""
+    """A value that an op refuses. Eager raises an IndexError or a RuntimeError, so a handler of either catches it."""
 
 
 def checker(primitives: PrimitiveGraph, check: Check) -> Callable[[torch.Tensor], None]:
-    """A function to call with the tensor of `check.value`."""
+    """Gives the function that makes the check, on the tensor of `check.value`."""
     allowed, op = check.allowed, label(primitives.graph, check.op)
     is_on_cpu = primitives.nodes[check.value].spec.device.type == "cpu"
     if isinstance(allowed, Index):

@@ -1,4 +1,4 @@
-"""A run of views as one call. A model has more views than kernels, and each costs the host as much as a small op."""
+"""Takes a run of views in one call. A model has more views than kernels, and each costs the host like a small op."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ class ViewChain:
         return cls(base, spec, (), torch.empty_strided(spec.shape, spec.stride, device="meta"))
 
     def then(self, op: fx.Node) -> ViewChain | None:
+        """Extends the chain by `op`, or gives None if that is more than a change of strides."""
         if kind_name(op) not in _ONLY_RESTRIDE or op.target is torch.ops.aten.view.dtype or len(self.ops) == _LONGEST:
             return None
         try:
@@ -43,16 +44,17 @@ class ViewChain:
             return None
         return ViewChain(self.base, self.base_spec, (*self.ops, op), result)
 
-    def source(self, base: str, constant: Callable[[Any], str], *, may_be_base: bool, is_private: bool) -> str:
-        """An eager op's real strides can differ from the traced ones, and then the views are taken one by one.
+    def source(self, base: str, as_global: Callable[[Any], str], *, may_be_base: bool, is_private: bool) -> str:
+        """Writes the expression for the last view.
 
+        An eager op's real strides can differ from the traced ones, and then the views are taken one by one.
         A view `is_private` if it is only read, and never leaves the graph.
         """
         shape, stride, offset = tuple(self.result.shape), self.result.stride(), self.result.storage_offset()
         if may_be_base and (shape, stride, offset) == (self.base_spec.shape, self.base_spec.stride, 0):
             at_once = base
         elif is_private:
-            at_once = f"{constant(untracked_view)}({base}, {shape}, {stride}, {offset})"
+            at_once = f"{as_global(untracked_view)}({base}, {shape}, {stride}, {offset})"
         else:
             start = f", {base}.storage_offset() + {offset}" if offset else ""
             at_once = f"{base}.as_strided({shape}, {stride}{start})"
@@ -63,11 +65,11 @@ class ViewChain:
                 tensor = view(tensor)
             return tensor
 
-        return f"{at_once} if {base}.stride() == {self.base_spec.stride} else {constant(one_by_one)}({base})"
+        return f"{at_once} if {base}.stride() == {self.base_spec.stride} else {as_global(one_by_one)}({base})"
 
 
 def entry_for_any_strides(op: fx.Node) -> Callable[..., Any]:
-    """The op's call. A reshape that was traced as a view copies where its operand's real strides allow no view."""
+    """Gives the op's function. A reshape that was traced as a view copies if the real strides allow no view."""
     entry: Callable[..., Any] = fastest_entry(op.target)
     if str(op.target) not in _TRACED_RESHAPES:
         return entry

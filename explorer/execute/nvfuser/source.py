@@ -21,6 +21,7 @@ from explorer.primitives.definition import NARROW_INTEGERS, Code, call, cast, da
 from explorer.primitives.table import PRIMITIVES, in_nvfuser
 
 MAX_NESTED_RESIZES = 3  # nvFuser computes a value anew for each slice of it, so each level doubles its work
+_RESIZES = ("slice", "strided_slice", "pad")
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,12 +83,12 @@ def definition_source(fusion: Fusion, name: str) -> str:
     for step in recipe.steps:
         if PRIMITIVES[step.primitive].is_reduction:
             reducers.setdefault(step.args[0], set()).add(step.primitive)
-    resized = {step.args[0] for step in recipe.steps if step.primitive in ("slice", "strided_slice", "pad")}
+    resized = {step.args[0] for step in recipe.steps if step.primitive in _RESIZES}
     copied = reshapes_of_repeats(recipe)
     depth = [0] * len(recipe.inputs)  # slices and pads in a row, since the last cut
     for ref, step in recipe.numbered():
         args = step.bind(names)
-        is_resize = step.primitive in ("slice", "strided_slice", "pad")
+        is_resize = step.primitive in _RESIZES
         depth.append(max((depth[source] for source in step.refs), default=0) + is_resize)
         if PRIMITIVES[step.primitive].is_reduction and len(reducers[step.args[0]]) > 1:
             args[0] = ops.set(args[0])  # nvFuser pads an operand with one reduction's identity, so each needs a copy

@@ -14,7 +14,7 @@ from explorer.torch_internals import is_negative_zero
 
 
 def simplified(recipe: Recipe) -> Recipe:
-    """What nvFuser and Inductor compile."""
+    """Drops needless casts and applies the rules below. The result is what nvFuser and Inductor compile."""
     return rewritten(without_round_trips(recipe), _first_rule_that_fits)
 
 
@@ -26,7 +26,7 @@ def _first_rule_that_fits(builder: Builder, old: Ref, step: Step) -> Ref | None:
 
 
 def _no_op(builder: Builder, step: Step) -> Ref | None:
-    """Inside a kernel a value has no memory to copy."""
+    """Drops a copy, or a view to the same shape. Inside a kernel a value has no memory of its own."""
     source = step.args[0]
     return source if builder.spec(source).shape == step.spec.shape else None  # type: ignore[no-any-return]
 
@@ -48,7 +48,7 @@ def _broadcast_of_broadcast(builder: Builder, step: Step) -> Ref | None:
 
 
 def _division_by_number(builder: Builder, step: Step) -> Ref | None:
-    """On CUDA, eager also multiplies by the reciprocal."""
+    """Multiplies by the reciprocal instead, as eager does on CUDA."""
     x, divisor = step.args
     if type(divisor) not in (int, float) or not divisor or step.spec.dtype != torch.float32:
         return None
@@ -60,7 +60,10 @@ def _division_by_number(builder: Builder, step: Step) -> Ref | None:
 
 
 def _sum_through_view(builder: Builder, step: Step) -> Ref | None:
-    """A bias gradient sums over a flattened batch. Unflattened, it can share a kernel with its peers."""
+    """Sums a view's source instead of the view.
+
+    A bias gradient sums over a flattened batch. Unflattened, it can share a kernel with its peers.
+    """
     x, dims = step.args
     cast = builder.made_by(x, CONVERT)
     view = builder.made_by(cast.args[0] if cast else x, "view")
@@ -79,7 +82,7 @@ def _sum_through_view(builder: Builder, step: Step) -> Ref | None:
 
 
 def _sum_of_adjacent_pads(builder: Builder, step: Step) -> Ref | None:
-    """The gradients of two slices that tile a tensor, padded with zeros and added, are their concatenation."""
+    """Concatenates two neighbours that would be padded with zeros and added, as the gradients of slices are."""
     first, second = (_zero_padded(builder, arg) for arg in step.args)
     if not (first and second) or first[0] != second[0]:
         return None
@@ -102,7 +105,7 @@ def _plus_zero(builder: Builder, value: Ref) -> Ref:
 
 
 def _sum_of_one(builder: Builder, step: Step) -> Ref | None:
-    """Eager starts a sum from 0.0, where nvFuser would only drop the dimensions."""
+    """Writes a sum of one element as an addition to 0.0, as in eager. nvFuser would only drop the dimensions."""
     x, dims = step.args
     if builder.spec(x).numel != step.spec.numel or builder.spec(x).dtype != step.spec.dtype:
         return None
@@ -110,7 +113,7 @@ def _sum_of_one(builder: Builder, step: Step) -> Ref | None:
 
 
 def with_sums_from_zero(recipe: Recipe) -> Recipe:
-    """Inductor starts a short sum from its first term, so that one of negative zeros would be negative."""
+    """Adds 0.0 to each sum. Inductor starts a short one from its first term, and so could give -0.0."""
 
     def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
         return _plus_zero(builder, builder.add(step)) if step.primitive == "sum" else None
@@ -119,15 +122,12 @@ def with_sums_from_zero(recipe: Recipe) -> Recipe:
 
 
 def _zero_padded(builder: Builder, value: object) -> tuple[int, int, int, Ref] | None:
-    """The span and the operand of a pad with zeros, looking through a cast."""
+    """If `value` is a pad with zeros, or a cast of one, gives its `padded_span` and its operand."""
     cast = builder.made_by(value, CONVERT)
     pad = builder.made_by(cast.args[0] if cast else value, "pad")
-    if not (
-        pad
-        and pad.args[2] == 0
-        and not is_negative_zero(pad.args[2])
-        and (span := padded_span(pad, builder.spec(pad.args[0])))
-    ):
+    if not pad or pad.args[2] != 0 or is_negative_zero(pad.args[2]):
+        return None
+    if not (span := padded_span(pad, builder.spec(pad.args[0]))):
         return None
     source = pad.args[0]
     if cast:
@@ -136,7 +136,7 @@ def _zero_padded(builder: Builder, value: object) -> tuple[int, int, int, Ref] |
 
 
 def padded_span(pad: Step, operand: TensorSpec) -> tuple[int, int, int] | None:
-    """For a pad along one dimension: that dimension, and where the operand starts and ends in it."""
+    """Gives the dimension that is padded, and where the operand starts and ends in it. None unless there is one."""
     widths = pad.args[1]
     padded = {position // 2 for position, width in enumerate(widths) if width}
     if len(padded) != 1:

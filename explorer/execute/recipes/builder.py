@@ -12,7 +12,7 @@ from explorer.primitives.table import PRIMITIVES
 
 
 class Builder:
-    """Equal steps are added once."""
+    """Collects the steps of a new recipe. A step that equals an earlier one is not added again, unless it is random."""
 
     def __init__(self, inputs: Sequence[TensorSpec]) -> None:
         self.inputs = tuple(inputs)
@@ -21,7 +21,7 @@ class Builder:
 
     @classmethod
     def holding(cls, recipe: Recipe) -> tuple[Builder, list[Ref]]:
-        """A builder with all of `recipe`, and the new number of each of its values."""
+        """Gives a builder with all of `recipe`, and the new number of each of its values."""
         builder = cls(recipe.inputs)
         new = [Ref(number) for number in range(len(recipe.inputs))]
         for step in recipe.steps:
@@ -29,7 +29,7 @@ class Builder:
         return builder, new
 
     def step(self, value: Any) -> Step | None:
-        """What computes `value`, unless it is an input or a number."""
+        """Gives the step that computes `value`, or None for an input or a number."""
         is_computed = type(value) is Ref and value >= len(self.inputs)
         return self._steps[value - len(self.inputs)] if is_computed else None
 
@@ -48,11 +48,11 @@ class Builder:
         return self._known[key]
 
     def emit(self, primitive: str, *args: Any, like: TensorSpec, **changes: Any) -> Ref:
-        """Add a step whose result is `like`, apart from `changes` to its shape or dtype."""
+        """Adds a step whose result is `like`, apart from `changes` to its shape or dtype."""
         return self.add(Step(primitive, args, like.changed(**changes)))
 
     def finish(self, outputs: Sequence[Ref], specs: Sequence[TensorSpec]) -> Recipe:
-        """Each output gets a step of its own, which carries its strides."""
+        """Makes the recipe. Each output gets a step of its own, which carries its strides."""
         distinct: list[Ref] = []
         for ref, spec in zip(outputs, specs, strict=True):
             if ref in distinct or self.step(ref) is None:
@@ -68,7 +68,10 @@ class Builder:
 
 
 def rewritten(recipe: Recipe, rule: Callable[[Builder, Ref, Step], Ref | None]) -> Recipe:
-    """`rule` gets each step's old number and the step in new numbers. It returns a replacement, or None to keep it."""
+    """Rebuilds a recipe with `rule` applied to each step.
+
+    `rule` gets the step's old number, and the step in new numbers. It returns a replacement, or None to keep it.
+    """
     builder = Builder(recipe.inputs)
     new = [Ref(number) for number in range(len(recipe.inputs))]
     for old, step in recipe.numbered():

@@ -18,9 +18,10 @@ _MOVE_VALUES = {"clone", "cat", "pad", "where", *(name for name, row in PRIMITIV
 
 
 def without_round_trips(recipe: Recipe) -> Recipe:
-    jumps = [ref for ref, step in recipe.numbered() if step.primitive == CONVERT and step.args[1] is Cast.EXACT]
+    """Keeps values in float32 between ops, except where an output or an exact cast depends on their rounding."""
+    exact_casts = [ref for ref, step in recipe.numbered() if step.primitive == CONVERT and step.args[1] is Cast.EXACT]
     # An output is rounded anyway, and what follows it must agree with what others will read.
-    rounded = recipe.needed_by(jumps).union(recipe.outputs)
+    rounded = recipe.needed_by(exact_casts).union(recipe.outputs)
     wide: dict[Ref, Ref] = {}  # for a half value, the same value before rounding
 
     def widened(builder: Builder, value: object) -> object:

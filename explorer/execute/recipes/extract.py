@@ -15,7 +15,7 @@ from explorer.primitives.table import PRIMITIVES
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """One partition. All but `recipe` are node numbers."""
+    """A partition's recipe, and where it joins its graph. The other fields hold numbers of the graph's nodes."""
 
     recipe: Recipe
     inputs: tuple[int, ...]
@@ -26,7 +26,10 @@ class Piece:
 
 
 def extract(primitives: PrimitiveGraph, members: tuple[int, ...], *, gives_checked: bool = True) -> Piece:
-    """With `gives_checked`, an index that is computed inside leaves the partition too, to be checked."""
+    """Makes a recipe of the nodes `members`.
+
+    With `gives_checked`, an index that is computed inside is an output too, so that it can be checked.
+    """
     checked: Container[int] = checked_values(primitives) if gives_checked else ()
     nodes, inside = primitives.nodes, set(members)
     peeled: set[int] = set()
@@ -60,6 +63,6 @@ def extract(primitives: PrimitiveGraph, members: tuple[int, ...], *, gives_check
 
 
 def _only_aliases(node: Node) -> bool:
-    """The last step of `sum(keepdim=True)` is a view too, but its result is a new tensor."""
+    """Whether the node shares its operand's memory. `sum(keepdim=True)` ends in a view, but gives a new tensor."""
     assert node.step is not None
     return PRIMITIVES[node.step.primitive].is_view and (is_view(node.op) or not node.is_result)

@@ -16,19 +16,24 @@ _SPIN_CYCLES = 4_000_000  # about 2 ms, in which the host queues the repeats
 
 
 class GpuTimer:
+    """Times calls on one GPU. It holds a tensor larger than the L2 cache, with which it empties that cache."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         self._filler = torch.ones(_L2_MULTIPLE * cache_bytes // 4, dtype=torch.float32, device=device)
 
     def flush_cache(self) -> None:
-        """By reading: a write would leave dirty lines for the next kernel to pay for."""
+        """Empties the L2 cache by reading. A write would leave dirty lines for the next kernel to pay for."""
         self._filler.sum()
 
     def seconds(self, call: Callable[[], object], repeats: int = REPEATS) -> tuple[float, float]:
-        """On the GPU and on the host. It uses events, since the profiler would slow every later launch down."""
+        """Times `call`, and gives its median seconds on the GPU and its fewest on the host.
+
+        It uses events, since the profiler would slow every later launch down.
+        """
         with torch.cuda.device(self._device):
-            marks = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(repeats)]
+            marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
             host = []
             spin(_SPIN_CYCLES)
             for start, end in marks:

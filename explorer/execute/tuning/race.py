@@ -24,12 +24,12 @@ _SLOW_SECONDS = 50e-6  # no faster partition is worth compiling again
 
 
 def random_state_kept(device: torch.device) -> AbstractContextManager[None]:
-    """Trial runs must not use up the program's random numbers."""
+    """Puts the random state back on leaving, so that trial runs do not use up the program's random numbers."""
     return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
 
 
 def is_slow(recipe: Recipe, inputs: Sequence[torch.Tensor], kernel: Kernel, eager: Run) -> bool:
-    """Whether it takes several times as long as moving its inputs and outputs would, and is not well ahead of eager."""
+    """Whether the kernel takes several times as long as moving its operands would, and is not well ahead of eager."""
     if recipe.moved_bytes < 2**20:
         return False
     card = torch.cuda.get_device_properties(recipe.device)
@@ -41,26 +41,30 @@ def is_slow(recipe: Recipe, inputs: Sequence[torch.Tensor], kernel: Kernel, eage
 
 
 class Contest:
-    """Holds the fastest kernel so far whose outputs agree with the default's."""
+    """Holds the fastest kernel so far whose outputs agree with the default's.
+
+    `finish` makes a newly built kernel ready to run. `is_rescue` says that the user did not ask for tuning.
+    """
 
     def __init__(
         self,
         recipe: Recipe,
         inputs: Sequence[torch.Tensor],
         default: Kernel,
-        ready: Callable[[Kernel], Kernel],
+        finish: Callable[[Kernel], Kernel],
         *,
         is_rescue: bool = False,
     ) -> None:
-        self._recipe, self._inputs, self._ready, self._is_rescue = recipe, inputs, ready, is_rescue
+        self._recipe, self._inputs, self._finish, self._is_rescue = recipe, inputs, finish, is_rescue
         self._timer = GpuTimer(recipe.device) if recipe.device.type == "cuda" else None
         self._expected = self._run_once(default)
         self._best, self._tried = default, 1
         self._best_time = self._default_time = self._time(default.run)
 
     def trial(self, build: Callable[[], Kernel]) -> float:
+        """Builds and times a candidate. Its time is infinite if it fails or gives other values."""
         try:
-            kernel = self._ready(build())
+            kernel = self._finish(build())
             outputs = self._run_once(kernel)
         except Exception:  # a schedule that does not fit this partition is no failure of the partition
             return math.inf
@@ -73,7 +77,7 @@ class Contest:
         return seconds
 
     def winner(self, eager: Run) -> tuple[Kernel | None, str]:
-        """None if eager wins, and a sentence that says what was chosen."""
+        """Gives the fastest kernel, or None if eager is faster, and a sentence that says what was chosen."""
         eager_time = self._time(eager)
         best, default, plain = (f"{time * 1e6:,.1f} µs" for time in (self._best_time, self._default_time, eager_time))
         if eager_time * (_CLEAR_GAIN if self._is_rescue else MIN_GAIN) < self._best_time:

@@ -11,6 +11,7 @@ from torch import fx
 from torch.fx import traceback as fx_traceback
 
 from explorer.capture.dynamo.breaks import Break
+from explorer.capture.dynamo.enclosing import Enclosing
 from explorer.capture.refusals import NotOneGraph
 from explorer.capture.runtime.calling import Switch
 from explorer.capture.runtime.plain import PlainFunction
@@ -84,7 +85,7 @@ class DynamoGraph:
         return self
 
 
-def dynamo_origin(meta: Mapping[str, Any]) -> Origin | None:
+def dynamo_origin(meta: Mapping[str, Any], enclosing: Enclosing | None = None) -> Origin | None:
     """Where a node of one of Dynamo's graphs came from."""
     frames = _FRAME.findall(meta.get("stack_trace") or "")
     if not frames:
@@ -92,13 +93,28 @@ def dynamo_origin(meta: Mapping[str, Any]) -> Origin | None:
     file, line = next((frame for frame in reversed(frames) if not is_torchs(frame[0])), frames[-1])
     if is_scaffolding(file):  # a module of torch's own, called directly
         file, line = frames[-1]
-    paths = [path for path, _ in (meta.get("nn_module_stack") or {}).values()]
-    return Origin.at(file, int(line), _dotted(paths[-1]) if paths else "")
+    return Origin.at(file, int(line), _module_path(meta.get("nn_module_stack") or {}, enclosing or Enclosing()))
+
+
+def _module_path(stack: Mapping[str, tuple[str, type]], enclosing: Enclosing) -> str:
+    """The path of the innermost module in Dynamo's stack that is part of a model. Its keys are `id` or `id@call`."""
+    path, outer_sources = enclosing.path, list[str]()
+    for key, (source, _) in stack.items():
+        address = key.partition("@")[0]
+        if address.isdecimal() and int(address) in enclosing.paths:
+            path = enclosing.paths[int(address)]
+        elif source.startswith("L['self']"):
+            path = f"{enclosing.path}.{_dotted(source)}".strip(".")
+        elif source.startswith(tuple(outer_sources)) or not (outer_sources or enclosing.paths):
+            path = _dotted(source)
+        outer_sources.append(source)
+    return path
 
 
 def _dotted(source: str) -> str:
     """`fc.weight` for Dynamo's `L['self']._modules['fc']._parameters['weight']`."""
-    return ".".join(part for part in re.findall(r"\w+", source) if part not in _SCAFFOLDING)
+    parts = re.findall(r"\w+", source)
+    return ".".join(part for part in parts if part not in _SCAFFOLDING and not part.startswith("__import_"))
 
 
 def _unwrap_numbers(module: fx.GraphModule) -> set[int]:

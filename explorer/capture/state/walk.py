@@ -40,6 +40,7 @@ from explorer.capture.state.code import (
     owner_of,
 )
 from explorer.capture.state.holders import MISSING, Contents, Entries, Fields, Holder, Items, Namespace, Owner
+from explorer.capture.state.module_names import ModuleNames
 from explorer.capture.state.natives import has_plain_bytes, is_lock
 from explorer.torch_internals import CALL_HOOKS, HOOK_SETTINGS, MODULE_TABLES, SAVING_HOOKS, TORCH_OPERATORS
 
@@ -110,7 +111,7 @@ class Walk:
         self.numbers: dict[int, int] = {}  # an object's place among those, by its id
         self.tensors: list[torch.Tensor] = []
         self.tensor_names: list[str] = []
-        self.module_paths: dict[int, str] = {}
+        self.module_names = ModuleNames()
         self.description: list[Hashable] = []
         self.readings: list[Callable[[], Any]] = []  # they give what no holder shows, and a result may depend on
         self.iterators: list[Iterator[Any]] = []
@@ -410,14 +411,16 @@ class Walk:
     def _visit_layer(self, attributes: Entries, step: _Step) -> None:
         """Parameters, buffers and submodules are named as attributes."""
         layer = step.value
-        self.module_paths[id(layer)] = step.path
         tables = [name for name in MODULE_TABLES if issubclass(type(attributes.before.get(name)), dict)]
+        members: dict[str, Any] = {}
         for name in tables:
             table = Entries(attributes.before[name], step.path, "{}.{}", step.owner)
+            members |= table.before
             self.links[id(layer)].append(("", table.target))
             self._is_new(table.target)
             self.whole.add(id(table.target))
             self.description.append(self._follow_all(table, step._replace(value=table.target), is_named=False))
+        self.module_names.add(layer, step.path, members)
         for name in (*CALL_HOOKS, *HOOK_SETTINGS, *SAVING_HOOKS):
             hooks = attributes.before.get(name)
             if type(hooks) is OrderedDict and not hooks and self._is_new(hooks):

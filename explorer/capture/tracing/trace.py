@@ -7,7 +7,6 @@ import contextvars
 import functools
 import operator
 import threading
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -116,7 +115,7 @@ def _settled(
 ) -> _Attempt:
     call.check_tensors()
     with compile_lock, Interrupts() as interrupts:
-        tracer = Tracer(call.state.module_paths, interrupts, is_on_card=bool(card), keeps_masks=for_torch_compile)
+        tracer = Tracer(interrupts, is_on_card=bool(card), keeps_masks=for_torch_compile)
         as_compiled, sharing = for_torch_compile, _Sharing()
         for _ in range(_MAX_ATTEMPTS):
             attempt = _Attempt(call, tracer, backward, make, sharing)
@@ -275,15 +274,14 @@ class _Attempt:
             vars(stand_in).update(vars(real) | vars(stand_in))
             if isinstance(real, nn.Parameter):
                 mark_as_parameter(stand_in)
-        self.copies = Copies(self.state, stand_ins, self.sharing.code.values(), copies=not self.sharing.everything)
+        copies = Copies(self.state, stand_ins, self.sharing.code.values(), copies=not self.sharing.everything)
+        self.copies = copies
         self.swapper = SharedTensors(stand_ins)
-        paths = {id(self.copies.replacements.get(key)): path for key, path in self.state.module_paths.items()}
-        self.tracer.module_paths = ChainMap(paths, self.state.module_paths)
         facts = TensorFacts(
             self.tensors, traced, len(self.call.tensors), self.outside, self.watcher.is_called_by_program
         )
-        self.tracer.begin(stand_ins, facts)
-        return self.copies
+        self.tracer.begin(stand_ins, facts, lambda module: self.state.module_names.of(copies.original(module)))
+        return copies
 
     def _check_private(self) -> None:
         """Starts again if the program could tell a copy from its original."""

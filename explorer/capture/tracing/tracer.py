@@ -15,8 +15,10 @@ from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
 from explorer.capture.call import untraceable
+from explorer.capture.dynamo.enclosing import Enclosing, enclosing_now
 from explorer.capture.dynamo.graph import dynamo_origin
 from explorer.capture.refusals import NotOneGraph, Refusal
+from explorer.capture.state.module_names import ModuleName
 from explorer.capture.state.walk import is_traceable
 from explorer.capture.state.watcher import Interrupts, unwatched
 from explorer.capture.tracing.constants import Constants
@@ -73,20 +75,20 @@ def too_many_ops() -> str:
 class Tracer(TorchFunctionMode):
     """Stamps origins on nodes, swaps real tensors for traced ones, and refuses what a graph cannot hold."""
 
-    def __init__(
-        self, module_paths: Mapping[int, str], interrupts: Interrupts, *, is_on_card: bool, keeps_masks: bool
-    ) -> None:
+    def __init__(self, interrupts: Interrupts, *, is_on_card: bool, keeps_masks: bool) -> None:
         super().__init__()
         self.is_on_card, self._keeps_masks = is_on_card, keeps_masks
         self.origins: list[Origin] = []
         self.strays: dict[int, torch.Tensor] = {}  # real tensors that the state walk did not reach
         self.needs_grad = False
         self._size_is_known = False
-        self.module_paths, self._interrupts = module_paths, interrupts
+        self._interrupts = interrupts
         self.made_at: dict[int, Origin] = {}  # by a result's id
 
-    def begin(self, stand_ins: Mapping[int, torch.Tensor], facts: TensorFacts) -> None:
-        self._stand_ins, self._facts = stand_ins, facts
+    def begin(
+        self, stand_ins: Mapping[int, torch.Tensor], facts: TensorFacts, name_of: Callable[[object], ModuleName | None]
+    ) -> None:
+        self._stand_ins, self._facts, self._name_of = stand_ins, facts, name_of
         self._constants = Constants(self.is_on_card)
         self._calls = 0
         self._shortcuts: dict[Hashable, Any] = {}
@@ -94,7 +96,7 @@ class Tracer(TorchFunctionMode):
 
     def end(self) -> None:
         """Lets go of the example inputs."""
-        del self._facts
+        del self._facts, self._name_of
 
     def finish(self) -> None:
         """Call when the user's code has ended. A pass that only looked for strays or counted ops is no trace."""
@@ -218,14 +220,18 @@ class Tracer(TorchFunctionMode):
 
     def origin(self) -> Origin:
         """The innermost line outside torch, or else the line in torch's own layer, and the innermost module."""
-        user = layer = other = module = None
+        user = layer = other = replayed = None
+        module: ModuleName | None = None
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code.co_filename.startswith(_CAPTURE):
             frame = frame.f_back
-        while frame and not frame.f_code.co_filename.startswith(_CAPTURE) and (user is None or module is None):
+        while frame and not frame.f_code.co_filename.startswith(_CAPTURE):
             file = frame.f_code.co_filename
             if frame.f_code is MODULE_CALL_CODE:
-                module = self.module_paths.get(id(frame.f_locals["self"])) if module is None else module
+                if module is None or module.is_helper:  # a helper's ops are its caller's
+                    module = self._name_of(frame.f_locals["self"]) or module
+            elif frame.f_code is fx.Interpreter.run.__code__:
+                replayed = frame.f_locals["self"].module
             elif not is_torchs(file):
                 user = user or (file, frame.f_lineno)
             elif file.startswith(_TORCH_LAYERS):
@@ -233,5 +239,14 @@ class Tracer(TorchFunctionMode):
             elif file != fx.interpreter.__file__:  # it replays a graph whose line Dynamo did not keep
                 other = other or (file, frame.f_lineno)
             frame = frame.f_back
-        replayed = dynamo_origin(fx_traceback.get_current_meta())
-        return replayed or Origin.at(*(user or layer or other or ("<unknown>", 0)), module or "")
+        enclosing = _enclosing_of(replayed) if isinstance(replayed, fx.GraphModule) else None
+        if from_dynamo := dynamo_origin(fx_traceback.get_current_meta(), enclosing):
+            return from_dynamo
+        return Origin.at(*(user or layer or other or ("<unknown>", 0)), module.path if module else "")
+
+
+def _enclosing_of(graph: fx.GraphModule) -> Enclosing:
+    """Where a graph ran when it was first traced. Inductor traces it again after the call has ended."""
+    if "enclosing" not in graph.meta:
+        graph.meta["enclosing"] = enclosing_now()
+    return graph.meta["enclosing"]  # type: ignore[no-any-return]

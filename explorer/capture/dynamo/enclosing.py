@@ -1,0 +1,48 @@
+"""Finds where in the user's model one of Dynamo's graphs runs. Dynamo knows only the function that it compiled."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from torch import nn
+
+from explorer.torch_internals import MODULE_CALL_CODE
+from explorer.torch_internals.dynamo import uncompiled
+
+
+class Enclosing(NamedTuple):
+    """The path of the module that runs a graph, and by their ids the paths of all the modules in its model.
+
+    One graph serves every layer of a kind, so in `path` the number of a repeated layer is `*`.
+    """
+
+    path: str = ""
+    paths: Mapping[int, str] = MappingProxyType({})
+
+
+def enclosing_now() -> Enclosing:
+    """Reads it from the modules that are being called on this thread."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is MODULE_CALL_CODE)
+    running = [uncompiled(frame.f_locals["self"]) for frame in frames]  # innermost first
+    if not running:
+        return Enclosing()
+    paths = {id(module): path for path, module in running[-1].named_modules()}
+    exact = next(paths[id(module)] for module in running if id(module) in paths)
+    general = _with_stars(running[-1], exact)
+    for key, path in paths.items():
+        if f"{path}.".startswith(f"{exact}."):
+            paths[key] = general + path.removeprefix(exact)
+    return Enclosing(general, paths)
+
+
+def _with_stars(model: nn.Module, path: str) -> str:
+    parts, parent = [], model
+    for name in path.split(".") if path else ():
+        child = parent.get_submodule(name)
+        is_repeated = name.isdecimal() and sum(type(each) is type(child) for each in parent.children()) > 1
+        parts.append("*" if is_repeated else name)
+        parent = child
+    return ".".join(parts)

@@ -74,6 +74,45 @@ def test_only_neighbouring_layers_fold_together():
     )
 
 
+class Table(torch.nn.Module):
+    def forward(self, positions):
+        return ((positions * 2 + 1).cos() * 3 - 1).sin()
+
+
+class Positioned(torch.nn.Module):
+    """Each layer multiplies by one table, which is so cheap that Inductor computes it again for each."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = Table()
+        self.layers = torch.nn.ModuleList(Layer() for _ in range(6))
+
+    def forward(self, x):
+        table = self.table(torch.arange(8.0, device=x.device))
+        for layer in self.layers:
+            x = layer(x, table)
+        return x
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(8, 8, bias=False), torch.nn.Linear(8, 8, bias=False)
+
+    def forward(self, x, table):
+        return self.down(self.up(x) * table)
+
+
+def test_a_kernel_is_drawn_in_the_layer_where_it_runs_whatever_it_recomputes():
+    plan = explorer.capture(Positioned(), torch.randn(2, 3, 8), gpu="H100").inductor()
+    shown = ShownGraph(plan._grouping, "forward")
+    kernels = [group for group in shown.outline.groups.values() if group.kind == "partition"]
+    assert all(any(piece.op.name == "cos" for piece in kernel.pieces) for kernel in kernels)
+    assert [shown.outline.above(kernel)[0].label for kernel in kernels] == [f"layers.{at}" for at in range(6)]
+    for level in range(LEVELS):
+        assert not any(edge.points_up for edge in compose(shown, Folding.at_level(shown.outline, level), False).edges)
+
+
 def test_revealing_an_op_opens_only_its_layer(stack):
     state = state_of(stack.partition())
     state.act("reveal", ops=["silu_5"], insidePartitions=True)

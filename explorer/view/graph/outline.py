@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -52,6 +52,7 @@ class Outline:
             if origin.module and not self.is_small
         }
         self._shapes = self._module_shapes()
+        self._windows = _windows(flow)
         units = [(self._home(unit), unit) for unit in self._units()]
         self.root = Group("root", "root", "", _in_ranges("root", self._children((), units)))
         self.groups = {group.key: group for group in _walk(self.root)}
@@ -92,8 +93,11 @@ class Outline:
         return units
 
     def _home(self, unit: Group | Piece) -> Path:
-        """Partitions cross modules. One is drawn in the innermost module that has more than half of its compute."""
-        paths = [self._modules.get(op.name, ()) for op in main_ops(piece.op for piece in pieces_of(unit))]
+        """The module to draw a unit in: the innermost that has more than half of the ops which say where it runs."""
+        ops = main_ops(piece.op for piece in pieces_of(unit))
+        if unit.partition is not None:
+            ops = self._windows[unit.partition].narrowed(ops)
+        paths = [self._modules.get(op.name, ()) for op in ops]
         if len(paths) == 1:
             return paths[0]
         home: Path = ()
@@ -153,6 +157,31 @@ def main_ops(ops: Iterable[fx.Node]) -> list[fx.Node]:
     """Without the views, unless there is nothing else."""
     ops = list(ops)
     return [op for op in ops if not is_view(op)] or ops
+
+
+@dataclass
+class _Window:
+    """When a partition can run: after the last op that it waits for, and before the first that waits for it."""
+
+    after: list[fx.Node] = field(default_factory=list)
+    before: list[fx.Node] = field(default_factory=list)
+
+    def narrowed(self, ops: list[fx.Node]) -> list[fx.Node]:
+        """Those of its ops that the program has in that time. It may recompute many from a module long finished."""
+        last, first = max(self.after, default=None), min(self.before, default=None)
+        ops = [op for op in ops if last is None or op >= last] or ops
+        return [op for op in ops if first is None or op <= first] or ops
+
+
+def _windows(flow: Flow) -> dict[int, _Window]:
+    windows: dict[int, _Window] = defaultdict(_Window)
+    for source, target, _ in flow.links:
+        if isinstance(source, Piece) and isinstance(target, Piece) and source.partition != target.partition:
+            if target.partition is not None:
+                windows[target.partition].after.append(source.op)
+            if source.partition is not None:
+                windows[source.partition].before.append(target.op)
+    return windows
 
 
 def _hosts_of_views(flow: Flow) -> dict[Piece, Piece]:

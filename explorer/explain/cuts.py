@@ -9,6 +9,7 @@ from typing import NamedTuple
 from explorer.explain.reasons import edge_reason, reason_for
 from explorer.graph.ops import producer, specs_of
 from explorer.partition.grouping import GroupedGraph
+from explorer.partition.inductor.parts import Parts
 from explorer.partition.merging import Edge
 from explorer.primitives.memory import regions_of
 from explorer.wording import format_bytes
@@ -36,7 +37,7 @@ class Crossing(NamedTuple):
     """The value of node `edge[0]` goes through memory to node `edge[1]`.
 
     `source` and `user` are the same two, unless one is a view that its op left outside the partition. Then it is the
-    node beyond that view.
+    node beyond that view. A node that fills several buffers crosses once for each, and `buffer` tells them apart.
     """
 
     edge: Edge
@@ -44,34 +45,44 @@ class Crossing(NamedTuple):
     user: int
     producer: str
     consumer: str
+    buffer: str
+    tensor: str
     nbytes: int
 
 
 def cuts(p: GroupedGraph) -> list[Cut]:
     """Every edge that enters or leaves a partition, but for the graph's inputs and outputs, costliest first."""
     nodes = p.primitives.nodes
-    found: dict[tuple[int, str], Cut] = {}
-    for _, source, user, giver, taker, nbytes in crossings(p):
-        if (source, taker) in found:
+    found: dict[tuple[int, str, str], Cut] = {}
+    for _, source, user, giver, taker, buffer, tensor, nbytes in crossings(p):
+        if (source, buffer, taker) in found:
             continue
         reason = reason_for(p, nodes[user].op) if giver == taker and not p.inductor else edge_reason(p, source, user)
         if _is_input(p, source):
             reason = f"{reason} The cut costs nothing, since the tensor is a view of an input."
-        tensor = str(nodes[source].spec) if nodes[source].step or specs_of(nodes[source].op) else "no dense tensor"
-        found[source, taker] = Cut(p.graph.name, giver, taker, tensor, nbytes, reason)
+        found[source, buffer, taker] = Cut(p.graph.name, giver, taker, tensor, nbytes, reason)
     return sorted(found.values(), key=lambda cut: -cut.bytes)
 
 
 def crossings(p: GroupedGraph) -> Iterator[Crossing]:
-    nodes, regions = p.primitives.nodes, regions_of(p.primitives)
+    nodes = p.primitives.nodes
     for number, node in enumerate(nodes):
         for given in node.inputs:
             if p.partition_of.get(given) == p.partition_of.get(number) or p.is_removed(node.op):
                 continue
             for source, user in _ends(p, given, number):
                 if (op := producer(nodes[source].op)).op == "call_function":
-                    nbytes = 0 if _is_input(p, source) else regions[source].nbytes
-                    yield Crossing((given, number), source, user, op.name, nodes[user].op.name, nbytes)
+                    for carried in _carried(p, source, user):
+                        yield Crossing((given, number), source, user, op.name, nodes[user].op.name, *carried)
+
+
+def _carried(p: GroupedGraph, source: int, user: int) -> list[tuple[str, str, int]]:
+    """The name, description and bytes of each buffer that takes a node's value to its user."""
+    if isinstance(p.primitives, Parts) and (buffers := p.primitives.buffers_between(source, user)):
+        return [(name, str(spec), spec.nbytes) for name, spec in buffers.items()]
+    node = p.primitives.nodes[source]
+    tensor = str(node.spec) if node.step or specs_of(node.op) else "no dense tensor"
+    return [("", tensor, 0 if _is_input(p, source) else regions_of(p.primitives)[source].nbytes)]
 
 
 def _is_input(p: GroupedGraph, number: int) -> bool:

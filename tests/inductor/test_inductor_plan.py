@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from view.programs import state_of
 
 import explorer
 
@@ -117,7 +118,7 @@ def test_a_failed_assertion_on_groups_reads_well(plan):
         plan.groups().expect(2, graph="forward")
     assert str(failure.value).splitlines()[:2] == [
         "Expected 2 groups in forward, and found 3:",
-        "  fused P0: embedding, native_layer_norm (test_inductor_plan.py:22)",
+        "  fused P0: embedding, native_layer_norm (test_inductor_plan.py:23)",
     ]
     plan.groups().expect(2, graph="forward", kind="fused")
 
@@ -182,3 +183,40 @@ def test_a_library_call_is_not_fused_with_the_op_that_takes_its_bias():
     ]
     answer = plan.why("addmm", "relu")
     assert not answer.together and "a bias, is in P0" in answer.text
+
+
+def cut_bytes(plan, graph="forward"):
+    return sorted((cut.producer, cut.consumer, cut.bytes) for cut in plan.cuts() if cut.graph == graph)
+
+
+def test_the_cut_inside_a_split_sum_carries_the_partial_sums():
+    plan = on_card(lambda x: x.sum(0), rows(4096, 4096)).inductor()
+    partial_sums = 4 * plan.inspect("P0").sizes[0]
+    assert cut_bytes(plan) == [("sum_1", "sum_1", partial_sums)] and partial_sums > 4 * 4096
+    assert [edge.nbytes for edge in state_of(plan).diagram()[1].edges if edge.cut] == [partial_sums]
+
+
+def test_a_cut_carries_the_result_that_its_reader_takes():
+    def fn(x):
+        values, places = x.topk(5)
+        return values.cumsum(1), places.amax(1)
+
+    found = cut_bytes(on_card(fn, rows(64, 6400)).inductor())
+    assert found == [("topk", "amax", 64 * 5 * 8), ("topk", "cumsum", 64 * 5 * 4)]
+
+
+def test_an_operand_crosses_only_to_the_kernel_that_reads_it():
+    def fn(x, index, w):
+        return x.scatter_add(0, index, (w @ w).t())
+
+    plan = on_card(fn, rows(640, 64), torch.empty(64, 64, dtype=torch.long, device="meta"), rows(64, 64)).inductor()
+    edges = {(e.source.title, e.target.partition, e.nbytes) for e in state_of(plan).diagram()[1].edges if e.cut}
+    assert edges == {("mm", 1, 64 * 64 * 4), ("scatter_add", 1, 640 * 64 * 4)}
+
+
+def test_the_partial_sums_of_a_norms_backward_are_counted():
+    inputs = rows(32768, 768), rows(768)
+    plan = on_card(lambda x, gain: F.layer_norm(x, (768,), gain), *inputs, backward=True).inductor()
+    ((_, _, nbytes),) = cut_bytes(plan, "backward")
+    assert nbytes > 100 * 768 * 4
+    assert plan.groups()[-1].bytes == nbytes + 768 * 4

@@ -70,8 +70,11 @@ def _launches(parts: Parts, schedule: Schedule) -> tuple[tuple[Launch, ...], tup
             partitions.append(tuple(numbers))
         elif theirs.results:
             nbytes = sum(map(value_bytes, {*theirs.nodes, *theirs.nodes[0].all_input_nodes}))
-        else:  # it adds up a kernel's partial sums, whose number only the code generator knows
-            nbytes = 2 * value_bytes(theirs.nodes[0])
+        else:  # it adds up a kernel's partial sums
+            summed = (
+                parts.buffers_between(given, number) for number in numbers for given in parts.nodes[number].inputs
+            )
+            nbytes = value_bytes(theirs.nodes[0]) + sum(spec.nbytes for specs in summed for spec in specs.values())
         facts = theirs.kind, theirs.name, theirs.sizes, nbytes, theirs.has_lowering, theirs.language, theirs.source
         call = None if theirs.language or theirs.role else theirs.nodes[0]
         launches.append(Launch(tuple(numbers), partition, *facts, theirs.role, call, theirs.is_channels_last))

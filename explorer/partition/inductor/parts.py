@@ -25,7 +25,7 @@ class Parts(PrimitiveGraph):
 
     def __init__(self, graph: Graph, schedule: Schedule, owners: Mapping[fx.Node, tuple[fx.Node, ...]]) -> None:
         self.graph, self.nodes, self.value, self.results = graph, [], {}, {}
-        self._launches = schedule.launches
+        self._schedule, self._launches = schedule, schedule.launches
         self.place: list[Place] = []
         self.sources: list[fx.Node | None] = []
         self.recomputed: set[int] = set()
@@ -56,6 +56,21 @@ class Parts(PrimitiveGraph):
         """The number of the node that writes the value of one of Inductor's to memory."""
         return self._numbers[node].get(self._writer[node]) if node in self._writer else None
 
+    def buffers_between(self, source: int, user: int) -> dict[str, TensorSpec]:
+        """By name, the buffers that carry a node's value to a user in another launch. A mere view has none."""
+        place, node = self.place[source], self.sources[source]
+        if place is None or node is None:
+            return {}
+        stored = [buffer for buffer in self._launches[place].stores if buffer.node is node]
+        # A buffer that is written straight into a larger one, as for a cat, is read under that one's name.
+        read = [buffer for buffer in stored if buffer.name in self._buffers_used(user)] or stored
+        return {each.name: _spec(node).changed(shape=each.shape, dtype=each.dtype) for each in read}
+
+    def _buffers_used(self, number: int) -> frozenset[str]:
+        if (place := self.place[number]) is not None:
+            return self._launches[place].buffers
+        return frozenset().union(*map(self._buffers_used, self.nodes[number].users))
+
     def is_removed(self, op: fx.Node) -> bool:
         return self.sources[self.members[op][0]] is None
 
@@ -63,7 +78,7 @@ class Parts(PrimitiveGraph):
         is_alias = is_view(node) and bool(node.all_input_nodes)
         call = next((at for at in places if at is not None and self._launches[at].is_call_for(node)), None)
         for place in sorted(places, key=lambda place: place or 0):
-            operands, value = node.all_input_nodes, node
+            operands, value = _operands(self._schedule, node, place), node
             if place is not None and call is not None and place < call:  # it copies an operand for the call
                 size = math.prod(self._launches[place].sizes)
                 operands = [each for each in operands if _spec(each).numel == size][:1] or operands
@@ -72,7 +87,9 @@ class Parts(PrimitiveGraph):
             earlier = [] if is_alias or value is not node else list(self._numbers[node].values())
             is_again = bool(earlier) and call is None and not self._goes_on(node, place)
             if earlier and not is_again:
-                inputs = inputs + earlier if place == call else earlier[-1:]
+                inputs += earlier if place == call else earlier[-1:]
+            elif is_alias and self._is_read_from_memory(node, place):
+                inputs = [self._numbers[node][self._writer[node]]]
             step = Step("view" if is_alias and inputs else kind_name(node), (), _spec(value))
             if not (is_alias or place is None):
                 inputs += [self._new(op, step, (), place, node) for op in ops[:-1] if not self._is_in(op, place)]
@@ -82,7 +99,13 @@ class Parts(PrimitiveGraph):
     def _goes_on(self, node: fx.Node, place: Place) -> bool:
         """Whether it starts from what an earlier launch stored, as the second half of a split reduction does."""
         before, here = self._launches[list(self._numbers[node])[-1] or 0], self._launches[place or 0]
-        return bool(here.role or before.role) or (node in before.results and bool(before.writes & here.buffers))
+        return bool(here.role or before.role) or here.reads_stored(node, before)
+
+    def _is_read_from_memory(self, view: fx.Node, place: Place) -> bool:
+        """Whether a launch reads a buffer that an earlier one laid out as this view, in place of the view's base."""
+        if place is None or self._writer.get(view, -1) not in self._numbers[view]:
+            return False
+        return self._launches[place].reads_stored(view, self._launches[self._writer[view]])
 
     def _is_in(self, op: fx.Node, place: Place) -> bool:
         return any(self.place[number] == place for number in self._members[op])
@@ -115,6 +138,20 @@ def _spec(node: fx.Node) -> TensorSpec:
     return next(iter(specs_of(node)), _NOTHING)
 
 
+def _operands(schedule: Schedule, node: fx.Node, place: Place) -> list[fx.Node]:
+    """The operands that a node reads in one launch. Where several launches share its work, each reads only some."""
+    if place is None or node not in schedule.shared:
+        return node.all_input_nodes
+    launch = schedule.launches[place]
+
+    def is_read(value: fx.Node) -> bool:
+        if value.op == "get_attr" or value in launch.nodes or schedule.names.get(value, set()) & launch.buffers:
+            return True
+        return (is_view(value) or is_getitem(value)) and is_read(value.all_input_nodes[0])
+
+    return list(filter(is_read, node.all_input_nodes))
+
+
 def _places(schedule: Schedule) -> dict[fx.Node, list[Place]]:
     """A view has no loop of its own. It is part of the indexing of each kernel that reads through it."""
     places: dict[fx.Node, dict[Place, None]] = defaultdict(dict)
@@ -124,5 +161,6 @@ def _places(schedule: Schedule) -> dict[fx.Node, list[Place]]:
             node = pending.pop()
             if at not in places[node]:
                 places[node][at] = None
-                pending += [each for each in node.all_input_nodes if launch.language and is_view(producer(each))]
+                if launch.language:
+                    pending += [each for each in _operands(schedule, node, at) if is_view(producer(each))]
     return {node: list(found) for node, found in places.items() if is_op(node)}

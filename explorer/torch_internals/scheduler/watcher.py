@@ -18,8 +18,9 @@ from torch._inductor import dependencies, ir, lowering, scheduler
 from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
+from torch.utils import _pytree as pytree
 
-from explorer.torch_internals.scheduler.schedule import Launch, Schedule
+from explorer.torch_internals.scheduler.schedule import Buffer, Launch, Schedule
 
 _CHECKS = ("mark_reuse", "realize_hint", "mark_buffer_mutated", "realize_input", "run_node")
 _NO_KERNEL = (ir.MultiOutput, ir.AssertScalar, ir.DynamicScalar, ir.SetSourceTensorKernel)
@@ -60,9 +61,11 @@ class Watcher:
             for node in graph.scheduler.nodes:
                 if launch := self._launch(node):
                     launches[node] = [launch, *_finishing(node)]
+            found.names = self._buffer_names(graph)
             is_scheduled = True
             on_scheduled()
             _note_sources(graph, {node: own[0] for node, own in launches.items()})
+            _note_partial_sums(graph, launches)
 
         try:
             with _wrapped(graph, "_update_scheduler", read):
@@ -124,6 +127,13 @@ class Watcher:
         if text == "will create cycle":  # found after `can_fuse` has said yes
             self._verdicts[self._pair] = text, values
 
+    def _buffer_names(self, graph: Any) -> dict[fx.Node, set[str]]:
+        names = {node: {node.name} for node in graph.module.graph.find_nodes(op="placeholder")}
+        for operation in graph.scheduler.nodes:
+            for buffer in operation.get_outputs():
+                names.setdefault(self._owner(buffer.node), set()).update([buffer.get_name(), *buffer.get_aliases()])
+        return names
+
     def _launch(self, node: Any) -> Launch | None:
         buffers = frozenset(node.used_buffer_names())
         if node.is_extern():
@@ -141,7 +151,7 @@ class Watcher:
             nodes=list(dict.fromkeys(each for part in parts for each in self._computed_by(part))),
             results=[self._owner(part) for part in parts],
             buffers=buffers,
-            writes=frozenset(node.get_buffer_names()),
+            stores=[_buffer(part, self._owner(part)) for part in parts if _is_stored(part.get_name(), node)],
             language="C++" if node.get_device().type == "cpu" else "Triton",
         )
 
@@ -154,6 +164,8 @@ class Watcher:
         has_lowering = not (isinstance(call, ir.FallbackKernel) and node.target in lowering.fallbacks)
         launch = Launch("library", name, nodes=[node], results=[node], buffers=buffers, has_lowering=has_lowering)
         launch.role = "draws the seeds for all the graph's random numbers" * isinstance(call, ir.RandomSeeds)
+        results = pytree.tree_leaves(getattr(call, "outputs", None) or call)
+        launch.stores = [_buffer(each, node) for each in results if _is_tensor(each)]
         if "convolution" in name:
             strides = (each.get_stride() for each in call.inputs[:2])
             launch.is_channels_last = any(len(steps) == 4 and steps[1] == 1 != steps[3] for steps in strides)
@@ -184,12 +196,24 @@ def _call_behind(node: Any) -> Any:
     return node
 
 
+def _buffer(buffer: Any, node: fx.Node) -> Buffer:
+    return Buffer(buffer.get_name(), node, tuple(map(_number, buffer.get_size())), buffer.get_dtype())
+
+
+def _is_tensor(result: Any) -> bool:
+    return isinstance(result, ir.Buffer) and result.has_tensor_output()
+
+
+def _is_stored(name: str, kernel: Any) -> bool:
+    return not kernel.scheduler.can_buffer_be_removed_through_fusion(name, kernel.get_operation_names())
+
+
 def _bytes(node: Any) -> int:
     """Each access moves what its loop covers, and all of a buffer's accesses together no more than the buffer."""
-    own, fused = node.get_buffer_names(), node.get_operation_names()
+    own = node.get_buffer_names()
     reads = {dep for part in node.get_nodes() for dep in part.read_writes.reads if dep.name not in own}
     writes = {dep for part in node.get_nodes() for dep in part.read_writes.writes}
-    writes = {dep for dep in writes if not node.scheduler.can_buffer_be_removed_through_fusion(dep.name, fused)}
+    writes = {dep for dep in writes if _is_stored(dep.name, node)}
     touched: Counter[str] = Counter()
     for dep in (*reads, *writes):
         if isinstance(dep, dependencies.MemoryDep):
@@ -223,6 +247,25 @@ def _finishing(node: Any) -> list[Launch]:
     return [
         Launch("library", "aten.sum.dim_IntList", nodes=[each], role="adds up its partial sums") for each in reductions
     ]
+
+
+def _note_partial_sums(graph: GraphLowering, launches: dict[Any, list[Launch]]) -> None:
+    """The partial sums that `_finishing` adds up lie in a workspace, whose size the code generator chooses."""
+    allocate = graph.wrapper_code.generate_workspace_allocation
+
+    def allocated(workspace: Any) -> None:
+        allocate(workspace)
+        kernel, *finishing = launches.get(graph.scheduler.current_node) or [Launch("")]
+        summed = [launch.nodes[0] for launch in finishing]
+        kernel.stores = [buffer for buffer in kernel.stores if buffer.node not in summed]
+        for at, launch in enumerate(finishing):
+            node, name = launch.nodes[0], f"{workspace.outer_name}[{at}]"
+            width = node.meta["val"].numel()
+            shape = _number(workspace.count) // len(finishing) // width, width
+            kernel.stores.append(Buffer(name, node, shape, workspace.dtype))
+            launch.buffers = frozenset([name])
+
+    graph.wrapper_code.generate_workspace_allocation = allocated  # type: ignore[method-assign, assignment]
 
 
 def _note_sources(graph: GraphLowering, launches: dict[Any, Launch]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from torch import fx
 
+from explorer.explain.cuts import Crossing
 from explorer.graph.ops import is_view, kind_name, specs_of, target_name
 from explorer.partition.grouping import GENERATED, LIBRARY, GroupedGraph
 from explorer.partition.partitioner import counts_as_view
@@ -230,17 +231,21 @@ class _Composer:
 
     def _edge(self, source: Node, target: Node, links: list[Link]) -> Edge:
         nodes = self.partitioning.primitives.nodes
-        values = list(dict.fromkeys(link.value for link in links))
-        dense = [value for value in values[:7] if nodes[value].step or specs_of(nodes[value].op)]
-        specs = [str(nodes[value].spec) for value in dense] + [""] * (len(values) - 7)
-        edge = Edge(source, target, hint=listed(specs))
-        cut: dict[int, tuple[int, str, str]] = {}
+        cut: dict[tuple[int, str], Crossing] = {}  # by the value and its buffer
         for _, reader, value in links:
-            if isinstance(reader, Piece) and (found := self.shown.crossings.get((value, reader.op, reader.partition))):
-                cut.setdefault(value, (found[0].nbytes, found[0].producer, found[0].consumer))
+            if isinstance(reader, Piece):
+                for crossing in self.shown.crossings.get((value, reader.op, reader.partition), ()):
+                    cut.setdefault((value, crossing.buffer), crossing)
+        tensors = [crossing.tensor for crossing in cut.values()]
+        crossed = {value for value, _ in cut}
+        for value in dict.fromkeys(link.value for link in links):
+            if value not in crossed and (nodes[value].step or specs_of(nodes[value].op)):
+                tensors.append(str(nodes[value].spec))
+        edge = Edge(source, target, hint=listed(tensors))
         if cut:
-            nbytes = sum(size for size, _, _ in cut.values())
-            edge.classes, edge.cut = ("cut",), max(cut.values())[1:]
+            nbytes = sum(crossing.nbytes for crossing in cut.values())
+            costliest = max(cut.values(), key=lambda crossing: crossing.nbytes)
+            edge.classes, edge.cut = ("cut",), (costliest.producer, costliest.consumer)
             edge.label, edge.nbytes = format_bytes(nbytes) if nbytes else "", nbytes
             edge.hint += f"\nA cut: {format_bytes(nbytes)} through memory"
         return edge

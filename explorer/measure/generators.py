@@ -6,15 +6,14 @@ import contextlib
 import functools
 import gc
 import io
-import random
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy
 import torch
 
 from explorer.capture.state.holders import reachable
+from explorer.capture.state.random_state import has_random_state, random_state_of, set_random_state
 
 _CANNOT_BE_CHANGED = (tuple, functools.partial, types.BuiltinMethodType, types.MethodType)
 
@@ -23,11 +22,12 @@ class RandomGenerators:
     """The random generators that `objects` hold, and the state that each is in."""
 
     def __init__(self, objects: Iterable[Any]) -> None:
-        self._setters = list(filter(None, map(_state_setter, reachable(objects, _hides_no_generator))))
+        generators = filter(has_random_state, reachable(objects, _hides_no_generator))
+        self._states = [(generator, random_state_of(generator)) for generator in generators]
 
     def rewind(self) -> None:
-        for set_state in self._setters:
-            set_state()
+        for generator, state in self._states:
+            set_random_state(generator, state)
 
 
 class ReadFiles:
@@ -56,21 +56,6 @@ def holds_for_good(objects: Iterable[Any], iterators: Sequence[Any]) -> bool:
         if issubclass(type(each), _CANNOT_BE_CHANGED) and not wanted.isdisjoint(map(id, gc.get_referents(each))):
             return True
     return False
-
-
-def _state_setter(found: Any) -> Callable[[], object] | None:
-    """A function that sets a generator back to where it is now. None for anything else."""
-    kind: Any = type(found)
-    if issubclass(kind, torch.Generator):
-        return functools.partial(found.set_state, found.get_state())
-    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-        return functools.partial(random.Random.setstate, found, random.Random.getstate(found))
-    if issubclass(kind, numpy.random.RandomState):
-        return functools.partial(found.set_state, found.get_state(legacy=False))
-    if issubclass(kind, (numpy.random.Generator, numpy.random.BitGenerator)):
-        bits = getattr(found, "bit_generator", found)
-        return functools.partial(setattr, bits, "state", bits.state)
-    return None
 
 
 def _hides_no_generator(value: Any) -> bool:

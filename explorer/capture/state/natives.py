@@ -7,7 +7,6 @@ import ctypes
 import functools
 import io
 import os
-import random
 import re
 import sys
 import threading
@@ -16,14 +15,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import numpy
 import torch
 
+from explorer.capture.state.random_state import GENERATORS
 from explorer.torch_internals.settings import is_measurement
 
 RANDOM = "draws random numbers of Python or NumPy"
 SEEDS = "reads or sets the state of torch's random numbers"
-GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, numpy.random.BitGenerator)
 _ASKED_AGAIN = (os.getcwd, os.getpid, os.cpu_count, threading.get_ident, sys.getrecursionlimit, sys.getdefaultencoding)
 
 # What these compute depends on their arguments alone, and their objects change only in ways that the walk sees.

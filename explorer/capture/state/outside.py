@@ -25,10 +25,9 @@ from explorer.capture.state.natives import (
     why_unsure,
 )
 from explorer.capture.state.questions import Questions
+from explorer.capture.state.random_state import has_random_state, random_state_of, set_random_state
 from explorer.capture.state.walk import CACHED_FUNCTION, Identity, Walk, cached_results
 from explorer.graph.origin import Origin
-from explorer.torch_internals import without_torch_function
-from explorer.torch_internals.modes import no_modes
 from explorer.torch_internals.settings import getter_of, ways_to_read
 
 Locate = Callable[[], Origin]
@@ -63,8 +62,9 @@ class Outside:
             return
         elif cause := why_unsure(function):
             self.refuse(cause, locate)
-            if isinstance(owner, torch.Generator) or (isinstance(owner, random.Random) and vars(owner)):
-                self._draws.setdefault(id(owner), _Draws(owner)).before()
+            is_ready = isinstance(owner, torch.Generator) or (isinstance(owner, random.Random) and vars(owner))
+            if is_ready and has_random_state(owner):
+                self._draws.setdefault(id(owner), _Draws(owner)).before_draw()
         elif package_of_function(function) == "torch":
             self.questions.add_setting(function, ways_to_read(function))
             if function not in self._settings and (read := getter_of(function)):
@@ -72,7 +72,7 @@ class Outside:
 
     def note_return(self, function: Any) -> None:
         if draws := self._draws.get(id(function.__self__)):
-            draws.after()
+            draws.after_draw()
 
     def note_seed(self, generator: random.Random, seed: object) -> None:
         """A generator that has no attributes yet is being made. With no seed, it takes one from the system."""
@@ -180,32 +180,19 @@ class Outside:
 
 
 class _Draws:
-    """The program's use of a generator. It is not undone if another thread drew too, which would then repeat itself."""
+    """Undoes the program's use of a generator, unless another thread drew too, which would then repeat itself."""
 
     def __init__(self, generator: Any) -> None:
         self._generator = generator
-        self._first = self._latest = self._state()
+        self._first = self._latest = random_state_of(generator)
         self._is_alone = True
 
-    def before(self) -> None:
-        self._is_alone &= self._state() == self._latest
+    def before_draw(self) -> None:
+        self._is_alone &= random_state_of(self._generator) == self._latest
 
-    def after(self) -> None:
-        self._latest = self._state()
+    def after_draw(self) -> None:
+        self._latest = random_state_of(self._generator)
 
     def undo(self) -> None:
-        self.before()
-        if not self._is_alone or self._first is None:
-            return
-        if isinstance(self._generator, random.Random):
-            self._generator.setstate(self._first)
-        else:
-            self._generator.set_state(torch.frombuffer(self._first, dtype=torch.uint8))
-
-    def _state(self) -> Any:
-        if isinstance(self._generator, random.SystemRandom):
-            return None
-        if isinstance(self._generator, random.Random):
-            return self._generator.getstate()
-        with no_modes(), without_torch_function():
-            return bytearray(self._generator.get_state().numpy())
+        if self._is_alone and random_state_of(self._generator) == self._latest:
+            set_random_state(self._generator, self._first)

@@ -15,7 +15,6 @@ import io
 import numbers
 import operator
 import os
-import pickle
 import random
 import sys
 import threading
@@ -42,6 +41,7 @@ from explorer.capture.state.code import (
 from explorer.capture.state.holders import MISSING, Contents, Entries, Fields, Holder, Items, Namespace, Owner
 from explorer.capture.state.module_names import ModuleNames
 from explorer.capture.state.natives import has_plain_bytes, is_lock
+from explorer.capture.state.random_state import random_state_of, set_random_state
 from explorer.torch_internals import CALL_HOOKS, HOOK_SETTINGS, MODULE_TABLES, SAVING_HOOKS, TORCH_OPERATORS
 
 MAX_CONTAINER_ITEMS = 10_000  # anything larger is data: its items are watched, but not what they hold
@@ -337,7 +337,8 @@ class Walk:
         elif kind in weakref.ProxyTypes:
             self._follow_weakly(step, functools.partial(_behind_proxy, value))
         elif kind in (random.Random, numpy.random.RandomState, numpy.random.Generator):
-            self._hold(_random_state(value, step), value)
+            get, put = functools.partial(random_state_of, value), functools.partial(set_random_state, value)
+            self._hold(Contents(value, step.path, step.owner, get, put), value)
         elif kind is CACHED_FUNCTION:
             self.cached_functions.append(value)
             if step.owner is Owner.USER:
@@ -638,11 +639,3 @@ def _parts_of(value: Any) -> list[Any]:
 def _slots_of(kind: type) -> dict[str, Any]:
     declared = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return {name: item for name, item in declared if type(item) is types.MemberDescriptorType}
-
-
-def _random_state(generator: Any, step: _Step) -> Contents:
-    if type(generator) is random.Random:
-        return Contents(generator, step.path, step.owner, generator.getstate, generator.setstate)
-    bits = getattr(generator, "bit_generator", None) or generator._bit_generator
-    get = functools.partial(pickle.dumps, bits)  # the state holds arrays, which do not compare
-    return Contents(generator, step.path, step.owner, get, lambda old: setattr(bits, "state", pickle.loads(old).state))

@@ -26,6 +26,7 @@ from explorer.capture.state.holders import Holder, Owner
 from explorer.capture.state.natives import RANDOM, why_opaque
 from explorer.capture.state.outside import GRAD_MODE_WORDS
 from explorer.capture.state.questions import Questions
+from explorer.capture.state.random_state import NUMPYS_GLOBAL, random_state_of, set_random_state
 from explorer.capture.state.snapshot import PythonState, Untouchable
 from explorer.capture.state.walk import Seen
 from explorer.capture.state.watcher import Interrupts, Watcher
@@ -398,13 +399,13 @@ class _Attempt:
     @contextlib.contextmanager
     def _numpy_state_kept(self) -> Iterator[None]:
         """No event shows a draw of NumPy's. It is the program's if no other thread runs, or if it names the module."""
-        before = numpy.random.get_state()
+        before = random_state_of(NUMPYS_GLOBAL)
         try:
             yield
         finally:
-            if not all(map(numpy.array_equal, numpy.random.get_state(), before)):
+            if random_state_of(NUMPYS_GLOBAL) != before:
                 touched = self.watcher.footprint.touched(self.state).values()
                 lines = [ran for value, ran in touched if value is numpy.random or why_opaque(value) == RANDOM]
                 if lines or threading.active_count() == 1:
-                    numpy.random.set_state(before)
+                    set_random_state(NUMPYS_GLOBAL, before)
                     self.outside.unwatched.setdefault(RANDOM, lines[0].origin if lines and lines[0] else self.start)

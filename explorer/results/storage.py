@@ -13,9 +13,9 @@ from typing import Any, Self
 
 from explorer.errors import ExplorerError
 from explorer.files import PathLike, as_path, write_text
+from explorer.results.migration import with_added_fields
 
 FORMAT = 1
-ADDED_LATER = {"added_later": True}  # the metadata of a field that older files lack: it takes its default
 _MAX_DEPTH = 32
 
 
@@ -73,12 +73,13 @@ def _checked(kind: Any, value: Any, where: str) -> Any:
     if origin is dict and isinstance(value, dict):
         return {key: _checked(parts[1], item, f"{where}.{key}") for key, item in value.items()}
     if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        fields = _annotations(kind)
+        fields, saved = _annotations(kind), with_added_fields(kind.__name__, value)  # type: ignore[union-attr]
         for field in dataclasses.fields(kind):
-            if field.name not in value and field.metadata != ADDED_LATER:
+            if field.name not in saved:
                 raise ValueError(f"{where}.{field.name} is missing")
-        given = {name: _checked(part, value[name], f"{where}.{name}") for name, part in fields.items() if name in value}
-        given |= {"provenance": "recorded"} if "provenance" in given else {}
+        given = {name: _checked(part, saved[name], f"{where}.{name}") for name, part in fields.items() if name in saved}
+        if "provenance" in given:
+            given["provenance"] = "recorded"
         return kind(**given)  # type: ignore[operator]
     if kind in (int, float):
         if type(value) in (int, kind) and 0 <= float(value) < math.inf:

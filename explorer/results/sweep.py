@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from explorer.errors import choice
 from explorer.results import tables
-from explorer.results.storage import ADDED_LATER, Stored
+from explorer.results.storage import Stored
 from explorer.results.timings import Timings
 from explorer.results.values import KINDS, Hardware, Provenance, Regimes, Row
 
@@ -31,7 +31,7 @@ class SweepPoint:
 class Sweep(Stored):
     points: tuple[SweepPoint, ...]  # by increasing size
     skipped: tuple[str, ...] = ()  # why each missing size is missing
-    axis: str = field(default="size", metadata=ADDED_LATER)  # what the size is the size of
+    axis: str = "size"  # what the size is the size of
 
     def __post_init__(self) -> None:
         sizes = [0, *self.sizes]

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from explorer.results.migration import in_todays_words
 from explorer.results.values import Measurement, PartitionTiming, Row
 from explorer.wording import format_bytes, format_seconds
 
@@ -89,7 +90,7 @@ def of_timings(timings: Measurement) -> Table:
     records = [
         {
             "place": "" if place is None else f"{place} (tie)" if shared[place] > 1 else str(place),
-            "setting": row.label,
+            "setting": row.name,
             "wall time": str(row.wall),
             "speed-up": times(timings.speedup(row)),
             "its eager": _own_eager(timings, row, "wall"),
@@ -124,16 +125,16 @@ def warnings_for(rows: Iterable[Row]) -> list[str]:
     notes = []
     for row in rows:
         if row.agreement and row.is_wrong:
-            notes.append(f"WRONG RESULT from {row.label}: {row.agreement.detail}")
+            notes.append(f"WRONG RESULT from {row.name}: {row.agreement.detail}")
         for partition in row.fallbacks[:_FALLBACKS_LISTED]:
             cause = (partition.error or "").strip().partition("\n")[0]
-            notes.append(f"FALLBACK in {row.label}: {partition.name} ran eagerly. {cause:.200}")
+            notes.append(f"FALLBACK in {row.name}: {partition.name} ran eagerly. {cause:.200}")
     return notes
 
 
 def _method(timings: Measurement) -> list[str]:
     rows = timings.rows
-    notes = [f"{row.label} is also the plan of: {'; '.join(row.same_plan)}." for row in rows if row.same_plan]
+    notes = [f"{row.name} is also the plan of: {'; '.join(row.same_plan)}." for row in rows if row.same_plan]
     checked = [row.agreement for row in rows if row.kind == "fused" and row.agreement and not row.is_wrong]
     notes += [agreement.detail for agreement in checked[-1:]]
     notes += dict.fromkeys(_executor_note(timings, row) for row in rows if row.executor_reason)
@@ -150,8 +151,8 @@ def _method(timings: Measurement) -> list[str]:
 
 def _executor_note(timings: Measurement, row: Row) -> str:
     """A reason is about the machine that ran, which for a recording is not the reader's."""
-    reason = row.executor_reason.removesuffix(", and it can run here")  # as older files put it
-    return f"Executor {row.executor}{' (when recorded)' * (timings.provenance == 'recorded')}: {reason}"
+    when = " (when recorded)" if timings.provenance == "recorded" else ""
+    return f"Executor {row.executor}{when}: {in_todays_words(row.executor_reason)}"
 
 
 def of_partitions(timings: Measurement, row: Row) -> Table:
@@ -171,7 +172,7 @@ def of_partitions(timings: Measurement, row: Row) -> Table:
         for partition in sorted(row.partitions, key=lambda partition: -(partition.seconds or 0))
     ]
     notes = warnings_for([row]) if records else ["This plan has no partitions."]
-    return Table([f"{timings.subject}: {row.label}", timings._origin_of([row])], records, notes)
+    return Table([f"{timings.subject}: {row.name}", timings._origin_of([row])], records, notes)
 
 
 def op_list(ops: Sequence[str], shown: int = 3) -> str:

@@ -17,7 +17,7 @@ PLOTS = ("timings", "timeline", "partitions", "ranking")
 
 
 class Timings(Measurement, Stored):
-    """Eager beside each setting that was run. Index it by position or by label."""
+    """Eager beside each setting that was run. Index it by position, label or name."""
 
     def merged(self, other: Timings) -> Timings:
         """The rows of both. Where both have a setting, `other`'s row is kept. Each keeps its speed-up."""

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from explorer.errors import ExplorerError, choice
-from explorer.results.storage import ADDED_LATER
+from explorer.results.migration import counts_eager_partitions
 from explorer.wording import format_seconds, listed
 
 Provenance = Literal["measured", "recorded", "measured and recorded"]
 KINDS = ("eager", "fused", "torch.compile")
+_PLANNERS = {"fused": "our", "torch.compile": "Inductor's"}
 CLOCKS = ("wall", "kernel")
 SMALLEST_DIFFERENCE = 0.02  # two runs of the same code differ by this much, however tight each is
 
@@ -137,7 +138,10 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Row:
-    """One way to run the program. Kernel time, kernel count and timeline exist on a GPU only."""
+    """One way to run the program. Kernel time, kernel count and timeline exist on a GPU only.
+
+    `label` is the executor and its setting, and is what a file holds. Tables and plots show `name`.
+    """
 
     label: str
     kind: Literal["eager", "fused", "torch.compile"]
@@ -154,15 +158,22 @@ class Row:
     timeline: tuple[Kernel, ...] = ()
     partitions: tuple[PartitionTiming, ...] = ()
     same_plan: tuple[str, ...] = ()  # in a ranking, the other settings that give these partitions
-    grouping: str | None = field(default=None, metadata=ADDED_LATER)  # the digest of what ran
-    baseline: Baseline | None = field(default=None, metadata=ADDED_LATER)  # filled in by `Measurement`
-    bridge: str | None = field(default=None, metadata=ADDED_LATER)  # whether nvFuser ran through bridge.cpp
-    ops: tuple[OpTiming, ...] = field(default=(), metadata=ADDED_LATER)
-    peak_bytes: int | None = field(default=None, metadata=ADDED_LATER)  # the most that a step allocates on a GPU
+    grouping: str | None = None  # the digest of what ran
+    baseline: Baseline | None = None  # filled in by `Measurement`
+    bridge: str | None = None  # whether nvFuser ran through bridge.cpp
+    ops: tuple[OpTiming, ...] = ()
+    peak_bytes: int | None = None  # the most that a step allocates on a GPU
 
     def __post_init__(self) -> None:
         if not self.wall.median:
             raise ValueError("a wall time is zero")
+
+    @property
+    def name(self) -> str:
+        """The label, after whose plan it ran. Inductor is both a planner and one of the executors of our plans."""
+        if self.kind == "eager":
+            return self.label
+        return f"{_PLANNERS[self.kind]} plan via {self.label}"
 
     @property
     def error(self) -> float | None:
@@ -178,8 +189,8 @@ class Row:
 
     @property
     def has_prediction(self) -> bool:
-        """A row that fused nothing has none. Older files predicted as if every partition had run fused."""
-        is_stale = self.grouping is None and any(partition.ran_eagerly for partition in self.partitions)
+        """Whether `predicted_bytes` describes what ran. It does not for a row that fused nothing."""
+        is_stale = not counts_eager_partitions(self.grouping) and any(each.ran_eagerly for each in self.partitions)
         fuses = self.executor != "aten" and any(partition.status == "fused" for partition in self.partitions)
         return self.kind == "eager" or (fuses and not is_stale)
 
@@ -227,7 +238,8 @@ class Measurement:
         if not isinstance(key, str):
             return self.rows[key]
         by_label = {row.label.lower(): row for row in self.rows}
-        return by_label[choice("row", key, by_label)]
+        by_name = {row.name.lower(): row for row in self.rows}
+        return by_name.get(key.strip().lower()) or by_label[choice("row", key, by_label)]
 
     @property
     def eager(self) -> Row:
@@ -293,7 +305,7 @@ class Measurement:
         executors = ", ".join(dict.fromkeys(row.executor for row in rows if row.kind == "fused"))
         bridges: dict[str | None, list[str]] = {}
         for row in rows:
-            if row.bridge or row.executor == "nvfuser":  # an older file does not say
+            if row.bridge or row.executor == "nvfuser":
                 bridges.setdefault(row.bridge, []).append(row.label)
         said = [f"{text} ({listed(labels)})" if len(bridges) > 1 else text for text, labels in bridges.items() if text]
         parts = [executors and f"{executors} executor", str(self.hardware), f"{self.provenance} {self.date}".strip()]

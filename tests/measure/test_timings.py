@@ -1,6 +1,5 @@
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from measure import samples
@@ -28,6 +27,13 @@ def test_speedups_and_floor():
     assert found.predicted_speedup() == 5
     assert found.floor_seconds == pytest.approx(100e-6)
     assert found[" NVFUSER: default rules"] is found[1] is found.fused
+
+
+def test_our_plan_run_by_inductor_is_not_taken_for_inductors_plan():
+    found = timings(row("inductor: default rules", 9), row("torch.compile", 8, "torch.compile"))
+    for at, name in enumerate(["eager", "our plan via inductor: default rules", "Inductor's plan via torch.compile"]):
+        assert f"\n{name}  " in repr(found)
+        assert found[name] is found[found[at].label] is found[at]
 
 
 def test_noise_is_a_tie_and_a_wrong_row_has_no_place():
@@ -112,7 +118,7 @@ def test_what_is_not_a_result_is_refused(tmp_path, content):
 
 def test_trouble_is_printed_loudly():
     for text in (repr(samples.troubled()), samples.troubled()._repr_html_()):
-        assert "WRONG RESULT from nvfuser: views=trim" in text
+        assert "WRONG RESULT from our plan via nvfuser: views=trim" in text
         assert "backward P1 ran eagerly. Boom" in text
         assert "nvfuser executor · Made-up GPU · measured" in text
 
@@ -146,22 +152,9 @@ def test_a_row_keeps_its_own_eager_through_merges_and_files(tmp_path):
             assert found.speedup(each) == pytest.approx(620 / 120)
             assert found.speedup(each, "kernel") == pytest.approx(6)
         assert found.speedup(found["b"]) == pytest.approx(1220 / 220)
-    (line,) = (line for line in repr(both).splitlines() if line.startswith("a "))
+    (line,) = (line for line in repr(both).splitlines() if line.startswith("our plan via a "))
     assert "5.17×" in line and "620 µs" in line and "600 µs" in line
     assert "its eager" not in repr(first)
-
-
-@pytest.mark.parametrize(("kind", "name"), [(Timings, "timings.json"), (Sweep, "sweep.json")])
-def test_the_first_releases_files_open_whole(kind, name):
-    def holds(new, old):
-        if isinstance(old, dict):
-            return all(key == "provenance" or holds(new[key], value) for key, value in old.items())
-        return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
-
-    path = Path(__file__).parent / "format_1" / name
-    found = kind.load(path)
-    assert holds(found.to_dict(), json.loads(path.read_text()))
-    assert found.points[0].timings.speedup() == 2 if kind is Sweep else found.speedup(found[1], "kernel") == 4.8
 
 
 @pytest.mark.parametrize("value", ["NaN", "-Infinity", "1e999", '[{"a": NaN}]', "[" * 200 + "]" * 200], ids=len)

@@ -1,11 +1,13 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from matplotlib.text import Text
 from measure import samples
 from measure.samples import row, timings
 
-from explorer import ExplorerError
+from explorer import ExplorerError, Sweep
+from explorer.results.sweep import SweepPoint
 from explorer.results.timings import PLOTS
 from explorer.results.values import Hardware
 
@@ -82,3 +84,22 @@ def test_results_say_whether_the_bridge_was_used():
     for shown in (repr(both), texts(both.plot())):
         assert "bridge used (a) · bridge not used: it is off (b)" in shown
     assert "bridge not used" not in repr(both.partition_table(both["a"]))
+
+
+@pytest.mark.parametrize("kind", ["timings", "ranking", "timeline"])
+@pytest.mark.parametrize("ops", [1, 40])
+def test_names_are_whole_and_do_not_touch(kind, ops):
+    setting = f"nvfuser: ops=nvprims, single_op, views=eager, eager={' + '.join(f'mul_{n}' for n in range(ops))}"
+    found = timings(*(row(setting + end, 100) for end in ("", ", fast_math", ", fast_math, tune")))
+    figure = found.plot(kind)
+    figure.draw_without_rendering()
+    labels = figure.axes[0].get_yticklabels()
+    shown = [" ".join(label.get_text().split()) for label in labels]
+    assert all(any(text.endswith(each.name) for text in shown) for each in found.rows)
+    boxes = [label.get_window_extent() for label in labels]
+    assert all(box.x0 >= 0 for box in boxes) and not any(a.overlaps(b) for a, b in pairwise(boxes))
+
+
+def test_a_sweeps_legend_has_the_whole_name():
+    fused = row("nvfuser: ops=nvprims, single_op, views=eager, fast_math, tune", 9)
+    assert fused.name in " ".join(texts(Sweep((SweepPoint(8, timings(fused)),)).plot()).split())

@@ -20,6 +20,7 @@ WIDTH = 9.5  # inches
 _MARGIN = 0.12
 _LINE = 0.19
 _CHARACTERS = 135  # of small type in one line
+_NAME_WIDTH, _NAME_LINE = 34, 0.15  # characters across a row's name, and inches down one of its lines
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Sheet:
             for note in notes
             for line in textwrap.wrap(note, _CHARACTERS, max_lines=2)
         ]
-        origins = textwrap.wrap(origin, _CHARACTERS, max_lines=3)
+        origins = textwrap.wrap(origin, _CHARACTERS)
         top, bottom = 2 * _MARGIN + _LINE * (1.3 + len(origins)), _MARGIN + _LINE * len(lines)
         total = top + height + bottom
         self.figure = Picture((WIDTH, total), dpi=110, facecolor=theme.paper)
@@ -145,5 +146,12 @@ def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
-def wrapped(label: str, width: int = 30) -> str:
-    return textwrap.fill(label, width, max_lines=2, placeholder="…")
+def wrapped(name: str) -> str:
+    """A row's name in full, since any word may be what tells it from the next. Its setting starts a new line."""
+    width = _NAME_WIDTH if len(name) <= 4 * _NAME_WIDTH else 2 * _NAME_WIDTH
+    return "\n".join(textwrap.fill(part, width) for part in name.replace(": ", ":\n", 1).splitlines())
+
+
+def row_height(names: Iterable[str], least: float) -> float:
+    """The inches that each row takes, so that no two wrapped names touch."""
+    return max(least, *(_NAME_LINE * (name.count("\n") + 1.5) for name in names))

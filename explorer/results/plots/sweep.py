@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, NullLocator
 
-from explorer.results.plots.style import MARKERS, Sheet, shortened, time_ticks
+from explorer.results.plots.style import MARKERS, Sheet, time_ticks, wrapped
 from explorer.results.tables import duration, times
 from explorer.results.values import KINDS, Measurement, Regimes
 
@@ -29,7 +29,7 @@ def plot_sweep(
             continue
         sizes, rows, colour = list(series), list(series.values()), theme.kinds[kind]
         style: dict[str, Any] = {"color": colour, "marker": MARKERS[kind], "markersize": 5}
-        time.plot(sizes, [row.wall.median for row in rows], label=shortened(rows[0].label, 44), **style)
+        time.plot(sizes, [row.wall.median for row in rows], label=wrapped(rows[0].name), **style)
         time.fill_between(
             sizes, [row.wall.low for row in rows], [row.wall.high for row in rows], color=colour, alpha=0.2, linewidth=0
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from matplotlib.figure import Figure
 
 from explorer.results import tables
-from explorer.results.plots.style import Sheet, notice, time_axis, wrapped
+from explorer.results.plots.style import Sheet, notice, row_height, time_axis, wrapped
 from explorer.results.values import Kernel, Measurement
 from explorer.wording import counted
 
@@ -22,7 +22,8 @@ def plot_timeline(timings: Measurement, *, dark: bool = False) -> Figure:
         if timings.hardware.device == "cuda":
             message = "Kernels were not recorded."
         return notice(title, timings.origin, message, dark=dark)
-    sheet = Sheet(title, timings.origin, 0.5 + 0.68 * len(rows), [*tables.warnings_for(rows)[:4], _GAPS], dark=dark)
+    names, notes = [wrapped(row.name) for row in rows], [*tables.warnings_for(rows)[:4], _GAPS]
+    sheet = Sheet(title, timings.origin, 0.5 + row_height(names, 0.68) * len(rows), notes, dark=dark)
     theme, (axes,) = sheet.theme, sheet.panels()
     end = max((kernel.start + kernel.seconds for row in rows for kernel in row.timeline), default=0) or 1e-6
     for at, row in enumerate(rows):
@@ -45,7 +46,7 @@ def plot_timeline(timings: Measurement, *, dark: bool = False) -> Figure:
             summary += f": {', '.join(kernel.name[:40] for kernel in row.timeline)}"
         sheet.label(axes, summary.removesuffix(": "), (0, at - 0.17), (3, 0), va="bottom", color=theme.muted)
     time_axis(axes, end * 1.01)
-    sheet.categories(axes, (wrapped(row.label) for row in rows))
+    sheet.categories(axes, names)
     return sheet.finished()
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from explorer.results import tables
-from explorer.results.plots.style import Sheet, notice, shortened, time_axis, wrapped
+from explorer.results.plots.style import Sheet, notice, row_height, shortened, time_axis, wrapped
 from explorer.results.tables import duration, times
 from explorer.results.values import Measurement, PartitionTiming, Row
 from explorer.wording import counted
@@ -23,24 +23,29 @@ _OTHER_EAGER = 'A row from another run is compared with the eager of that run, w
 
 def plot_timings(timings: Measurement, *, dark: bool = False) -> Figure:
     """Eager beside each setting, by wall time and, on a GPU, by kernel time."""
-    return _bars(timings, timings.subject, timings.rows, [row.label for row in timings.rows], _WHISKERS, dark)
+    return _bars(timings, timings.subject, timings.rows, [row.name for row in timings.rows], _WHISKERS, dark)
 
 
 def plot_ranking(timings: Measurement, *, dark: bool = False) -> Figure:
     """The same, fastest first."""
     ranked = timings.ranking()
     shared = Counter(place for place, _ in ranked)
-    labels = [f"{'=' * (shared[place] > 1)}{place}. {row.label}" if place else row.label for place, row in ranked]
+    names = []
+    for place, row in ranked:
+        tie = "=" if shared[place] > 1 else ""
+        names.append(f"{tie}{place}. {row.name}" if place else row.name)
     method = f"{_WHISKERS} Ranked by wall time; = marks a tie within the noise."
-    return _bars(timings, f"Ranking: {timings.subject}", [row for _, row in ranked], labels, method, dark)
+    return _bars(timings, f"Ranking: {timings.subject}", [row for _, row in ranked], names, method, dark)
 
 
-def _bars(timings: Measurement, title: str, rows: Sequence[Row], labels: list[str], method: str, dark: bool) -> Figure:
+def _bars(timings: Measurement, title: str, rows: Sequence[Row], names: list[str], method: str, dark: bool) -> Figure:
     clocks = ["wall", "kernel"] if any(row.kernel for row in rows) else ["wall"]
     notes = [*tables.warnings_for(rows)[:4], *timings.notes, method]
     has_other_eager = any(map(timings._has_other_eager, rows))
-    notes += [_OTHER_EAGER] * has_other_eager
-    sheet = Sheet(title, timings.origin, 0.75 + 0.48 * len(rows), notes, dark=dark)
+    if has_other_eager:
+        notes.append(_OTHER_EAGER)
+    names = list(map(wrapped, names))
+    sheet = Sheet(title, timings.origin, 0.75 + row_height(names, 0.48) * len(rows), notes, dark=dark)
     theme, panels = sheet.theme, sheet.panels(1, len(clocks), sharey=True)
     for axes, clock in zip(panels, clocks, strict=True):
         timed = [(at, row, time) for at, row in enumerate(rows) if (time := row.time(clock))]
@@ -62,7 +67,7 @@ def _bars(timings: Measurement, title: str, rows: Sequence[Row], labels: list[st
             sheet.legend(axes, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0.1, handlelength=1.4)
         room = (1.42 if len(clocks) > 1 else 1.3) + 0.15 * len(clocks) * has_other_eager  # for the labels
         time_axis(axes, max(floor or 0, *(time.high for _, _, time in timed)) * room)
-        sheet.categories(axes, map(wrapped, labels))
+        sheet.categories(axes, names)
         sheet.caption(axes, _CAPTIONS[clock])
     return sheet.finished()
 
@@ -88,7 +93,7 @@ def _prediction(timings: Measurement, row: Row) -> str:
 def plot_partitions(timings: Measurement, row: Row | None = None, *, dark: bool = False) -> Figure:
     """The partitions of `row`, by default the fused one, each against the same ops in eager."""
     row = row or timings.fused
-    title, origin = f"Partitions: {timings.subject}", f"{row.label} · {timings._origin_of([row])}"
+    title, origin = f"Partitions: {timings.subject}", f"{row.name} · {timings._origin_of([row])}"
     timed = sorted((p for p in row.partitions if p.seconds is not None), key=lambda p: -(p.seconds or 0))
     if not timed:
         return notice(

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from explorer.capture.runtime.overlaps import Merger
-from explorer.capture.runtime.plain import Plain, apply_plain
+from explorer.capture.runtime.plain import PlainOutputs, apply_plain
 from explorer.graph.ops import Graph, specs_of
 from explorer.torch_internals import Boxed, any_autocast, set_grad_enabled
 from explorer.torch_internals.autograd import (
@@ -25,7 +25,7 @@ from explorer.torch_internals.autograd import (
 
 
 class Switch:
-    """AOT Autograd is given one forward and one backward. These pass each call on to the plan that made it."""
+    """Passes each call of AOT Autograd's one forward and one backward on to the plan that made it."""
 
     def __init__(self) -> None:
         self._calling = threading.local()
@@ -43,7 +43,7 @@ class Switch:
         return self._calling.forward(inputs)  # type: ignore[no-any-return]
 
     def note_gradients(self, gradients: Sequence[Any]) -> None:
-        """A hook that runs just before `backward`, and sees which are None before zeros take their places."""
+        """Notes which gradients are None. It is a hook that runs before zeros take their places."""
         self._calling.unused = [at for at, output in self.tangents.items() if gradients[output] is None]
 
     def backward(self, inputs: list[Any]) -> Sequence[Any]:
@@ -78,8 +78,8 @@ class WriteBack:
 
 
 @dataclass(frozen=True)
-class Finish:
-    """What few programs need around their graphs."""
+class Aliasing:
+    """Restores eager's aliasing around a graph: it merges inputs that overlap, and returns inputs and their views."""
 
     merger: Merger | None
     inputs_returned: Mapping[int, int]  # output to merged input. The graph gives only a view that equals it
@@ -98,11 +98,13 @@ class Finish:
 
 @dataclass(frozen=True, eq=False)
 class Runtime:
+    """Runs a trace's graphs by the cheapest way that gives eager's results."""
+
     graphs: Mapping[str, Graph]
     has_effects: bool  # it may write to its inputs
-    plain: Plain | None  # set if it is differentiable, and needs nothing of AOT Autograd's runtime
+    plain: PlainOutputs | None  # set if it is differentiable, and needs nothing of AOT Autograd's runtime
     write_back: WriteBack | None  # set if it writes to inputs, and needs nothing else of that runtime
-    finish: Finish | None
+    aliasing: Aliasing | None
     leaves_grad: bool | None  # the grad mode that the program leaves behind, if it changes it
     unread: tuple[int, ...]  # inputs that need a gradient and play no part. Backward must not enter their history
     untracked_writes: tuple[int, ...] | None  # if it was traced without backward, the inputs that it writes to
@@ -110,14 +112,14 @@ class Runtime:
     _switch: Switch
 
     def run(self, tensors: list[torch.Tensor], runners: Mapping[str, Boxed]) -> Sequence[torch.Tensor]:
-        """With a backward among `runners` the results are differentiable, whatever the caller's grad mode."""
+        """Calls the graphs. With a backward among `runners` the results are differentiable, in any grad mode."""
         for at in self.unread:
             tensors[at] = tensors[at].detach()
         grad_after = torch.is_grad_enabled()
         set_grad_enabled(len(runners) > 1)
         try:
-            if self.finish:
-                outputs: Sequence[torch.Tensor] = self.finish.run(tensors, lambda given: self._run(given, runners))
+            if self.aliasing:
+                outputs: Sequence[torch.Tensor] = self.aliasing.run(tensors, lambda given: self._run(given, runners))
             elif self.plain and not any_autocast():
                 if self.write_back:
                     runners = {**runners, "forward": partial(self.write_back.run, forward=runners["forward"])}

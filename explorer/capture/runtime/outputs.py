@@ -34,7 +34,7 @@ class Result:
         self._is_known = is_known
 
     def pickled(self) -> bytes:
-        """Adds the objects' tensors to `tensors`."""
+        """Pickles the objects without their tensors, which it adds to `tensors`."""
         if not self.objects:
             return b""
         positions = {id(tensor): at for at, tensor in enumerate(self.tensors)}
@@ -57,7 +57,10 @@ class Result:
 
 @dataclass(frozen=True)
 class Outputs:
-    """Numbers stand for a state's objects and holders, so they serve any call that fits the capture."""
+    """Builds a call's result from a graph's outputs, and assigns those that go into the state.
+
+    Numbers stand for a state's objects and holders, so they serve any call that fits the capture.
+    """
 
     blanks: list[Any]
     structure: Any
@@ -69,12 +72,13 @@ class Outputs:
     @classmethod
     def of(cls, result: Result, pickled: bytes, assigned: Sequence[Place], state: PythonState) -> Outputs:
         shared = [(state.numbers[id(v)], None) if id(v) in state.numbers else (None, v) for v in result.shared]
-        holders = {(type(holder), id(holder.target)): at for at, holder in enumerate(state.holders)}
-        places = [(holders[type(holder), id(holder.target)], key) for holder, key in assigned]
+        numbers = state.holder_numbers(holder for holder, _ in assigned)
+        places = [(number, key) for number, (_, key) in zip(numbers, assigned, strict=True)]
         is_one_tensor = result.structure.is_leaf() and result.blanks[0] is _TENSOR
         return cls(result.blanks, result.structure, pickled, shared, places, is_one_tensor)
 
     def is_within(self, state: PythonState) -> bool:
+        """Whether `state` has every object and holder that these refer to."""
         has_objects = all(number is None or number < len(state.objects) for number, _ in self.shared)
         return has_objects and all(at < len(state.holders) for at, _ in self.assigned)
 

@@ -17,6 +17,7 @@ from explorer.torch_internals.autograd import overlapping
 
 
 def overlapping_groups(tensors: Sequence[torch.Tensor], written: Container[int]) -> list[list[int]]:
+    """The positions of tensors that share memory, in groups, where one of the group is written to."""
     by_storage: dict[torch.UntypedStorage, list[int]] = {}
     for at, tensor in enumerate(tensors):
         if tensor.numel():
@@ -61,7 +62,10 @@ def _cut_out(flat: torch.Tensor, shape: torch.Size, stride: tuple[int, ...], off
 
 
 class Merger:
-    """A group's flat input takes the place of its first member, and the other members are left out."""
+    """Turns each group of overlapping inputs into one flat input, and back.
+
+    A group's flat input takes the place of its first member, and the other members are left out.
+    """
 
     def __init__(
         self, tensors: Sequence[torch.Tensor], names: Sequence[str], groups: list[list[int]], backward: bool

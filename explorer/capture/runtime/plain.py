@@ -20,14 +20,19 @@ from explorer.torch_internals.autograd import fastest_apply, output_position
 
 
 @dataclass(frozen=True)
-class Plain:
+class PlainOutputs:
+    """What `PlainFunction` needs to know of a graph's outputs."""
+
     returned: int
     tangents: tuple[tuple[int, TensorSpec], ...]  # the outputs that backward takes a gradient for, and its layout
     constant: tuple[int, ...]  # the other outputs
 
     @classmethod
-    def of(cls, graphs: Mapping[str, Graph], written: int, returned: int) -> Plain | None:
-        """Forward returns the `written` inputs' new values first, and the user's outputs up to `returned`."""
+    def of(cls, graphs: Mapping[str, Graph], written: int, returned: int) -> PlainOutputs | None:
+        """Describes the graphs, or gives None if they need AOT Autograd's runtime.
+
+        Forward returns the `written` inputs' new values first, and the user's outputs up to `returned`.
+        """
         if "backward" not in graphs:
             return None
         forward, backward = graphs["forward"], graphs["backward"]
@@ -50,8 +55,10 @@ def _is_new_tensor(node: object) -> bool:
 
 
 class PlainFunction(torch.autograd.Function):
+    """Runs a forward and a backward graph as one node of autograd's."""
+
     @staticmethod
-    def forward(ctx: Any, setting: tuple[Plain, Mapping[str, Boxed]], *inputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, setting: tuple[PlainOutputs, Mapping[str, Boxed]], *inputs: torch.Tensor) -> Any:
         plain, runners = ctx.setting = setting
         ctx.set_materialize_grads(False)
         outputs = runners["forward"](list(inputs))

@@ -37,12 +37,12 @@ def is_packed_copy(op: fx.Node) -> bool:
 
 
 def packed_copy(target: torch.Tensor, values: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
-    """Runs in place of such an op, whose own kernel clones all of the memory under its target."""
+    """Runs a packed copy. The op's own kernel would clone all of the memory under its target."""
     return torch.empty_like(target).copy_(values, non_blocking)
 
 
 def _with_views(node: fx.Node) -> list[fx.Node]:
-    """Each view comes after what it is a view of."""
+    """A node and all its views, each after what it is a view of."""
     found = [node]
     for value in found:
         found += [user for user in value.users if (is_view(user) or is_getitem(user)) and user.args[0] is value]

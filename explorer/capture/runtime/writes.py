@@ -56,7 +56,7 @@ def in_place(op: fx.Node) -> InPlace | None:
 
 
 def is_part_write(op: fx.Node) -> bool:
-    """In eager such an op is no kernel: the op that gave its values wrote them straight to the view."""
+    """Whether an op puts values into a view of an input. Eager has no kernel for it: it wrote them there."""
     return op.target in _VIEW_WRITTEN and in_place(op) is not None
 
 
@@ -88,7 +88,7 @@ def input_under(node: fx.Node) -> fx.Node | None:
 
 def mark_in_place(given: fx.Node, updated: fx.Node, saved: Sequence[fx.Node]) -> bool:
     """Mark the ops that lead from an input to its `updated` value, if all of them can run on its memory."""
-    search = _Search(given)
+    search = _InPlaceSearch(given)
     if not search.leads(given, updated) or not search.marks:
         return False
     kept = {memory_of(node) for node in saved}
@@ -100,14 +100,14 @@ def mark_in_place(given: fx.Node, updated: fx.Node, saved: Sequence[fx.Node]) ->
 
 
 def copy_marks(marked: Graph, twin: Graph) -> None:
-    """To another split of the same trace, whose nodes have the same names."""
+    """Copies the in-place marks to another split of the same trace, whose nodes have the same names."""
     nodes = {node.name: node for node in twin.nodes}
     for op in marked.ops:
         if (write := in_place(op)) and op.name in nodes:
             nodes[op.name].meta["in_place"] = replace(write, input=nodes[write.input.name])
 
 
-class _Search:
+class _InPlaceSearch:
     """Replays views on meta tensors, to learn where each value would lie in the input's memory."""
 
     def __init__(self, given: fx.Node) -> None:
@@ -129,7 +129,7 @@ class _Search:
         return all(map(self._follow, reversed(path))) and (not path or self._lies_at(path[0], self._place(start)))
 
     def keeps_layouts(self) -> bool:
-        """Other ops were traced on new tensors. They must find the same strides in the input's memory."""
+        """Whether other ops, which were traced on new tensors, find the same strides in the input's memory."""
         addresses_memory = any("as_strided" in str(node.target) for node in self._given.graph.nodes)
         for node in self._path:
             traced, place = node.meta["val"], self._places[node]
@@ -164,7 +164,7 @@ class _Search:
         return InPlace(self._given, write, part.numel() * part.itemsize)
 
     def _is_written_already(self, op: fx.Node, part: torch.Tensor) -> bool:
-        """`x[0, 2:4] = y` replaces a part of `x[0]`, and then puts all of `x[0]` back."""
+        """Whether an op only puts back what is there, as `x[0, 2:4] = y` does with all of `x[0]`."""
         whole, values = op.all_input_nodes[0], op.all_input_nodes[-1]
         start = values
         while _replaces_part(start) or _is_whole_view(start):
@@ -203,13 +203,13 @@ def _is_whole_view(node: fx.Node) -> bool:
 
 
 def _layout(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    """The stride of a dimension of size 1 says nothing."""
+    """A tensor's shape, strides and offset. The stride of a dimension of size 1 says nothing, and is 0 here."""
     stride = tuple(step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tuple(tensor.shape), stride, int(tensor.storage_offset())
 
 
 def _elements_indexed(op: fx.Node) -> int:
-    """A mask may choose every element."""
+    """The most elements that an indexed write can touch. A mask may choose them all."""
     args: Any = fx.node.map_arg(op.args, lambda node: node.meta["val"])
     whole, name = args[0], op.target.overloadpacket.__name__  # type: ignore[union-attr]
     if name == "index_put":

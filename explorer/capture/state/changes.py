@@ -20,7 +20,10 @@ _NEVER_HOLD_RESULTS = (torch.Tensor, type, types.ModuleType, types.FunctionType,
 
 
 class Changes:
-    """`original` gives the real object behind a copy. `footprint` has the lines that ran, if they are known."""
+    """Sorts a call's changes into tensors assigned, plain values assigned, and others.
+
+    `original` gives the real object behind a copy. `footprint` has the lines that ran, if they are known.
+    """
 
     def __init__(
         self,
@@ -37,11 +40,17 @@ class Changes:
 
     @property
     def others(self) -> dict[str, Place]:
-        """By name, what a compiled callable cannot repeat. A flag must not say that a skipped setup is done."""
-        return self._others | (self._skipped if self.values else {})
+        """The changes that a compiled callable cannot repeat, by name.
+
+        A library's skipped setup counts once the call assigns a value, which may be the flag that says it is done.
+        """
+        return self._others | self._skipped if self.values else dict(self._others)
 
     def add(self, holder: Holder, changed: Holder, before: dict[Any, Any], keys: Iterable[Any] | None = None) -> None:
-        """`changed` is `holder` or its twin, and held `before`. Only `keys` count, if they are given."""
+        """Notes what changed in one holder.
+
+        `changed` is `holder` or its twin, and held `before`. Only `keys` count, if they are given.
+        """
         differences = changed.differences(before)
         if not differences:
             return
@@ -59,17 +68,15 @@ class Changes:
                 continue
             stored = tensors_in([value], self._walk, self._original)
             owner, name = self._footprint.writer(holder, key), holder.path if is_resized else holder.name(key)
-            # An RNN refreshes this cache whenever its parameters are swapped, as they are for tracing.
-            if (
-                (owner is Owner.LIBRARY and not _counts(old, value))
-                or RNN_WEIGHT_CACHE in name
-                or _are_equal(old, value)
-            ):
+            if _are_equal(old, value) or (owner is Owner.LIBRARY and not _counts(old, value)):
+                continue
+            if RNN_WEIGHT_CACHE in name:  # an RNN refreshes it whenever its parameters are swapped, as for tracing
                 continue
             start = self._class_value(holder, key) if old is MISSING else old
             is_counter = _counts(start, value) and not self._footprint.only_overwrites(key)
             if not (stored or _matters(owner, holder, old, value)):
-                self._skipped |= {} if isinstance(value, types.ModuleType) else {name: place}
+                if not isinstance(value, types.ModuleType):
+                    self._skipped[name] = place
             elif owner is Owner.USER and _is_constant(value) and not (is_resized or is_counter):
                 self.values[place] = value
             else:
@@ -84,7 +91,7 @@ class Changes:
         return next((vars(each)[key] for each in classes if key in vars(each)), MISSING)
 
     def _add_members(self, holder: Holder, members: set[Any], before: dict[Any, Any]) -> bool:
-        """Code that warns once keeps a set of what it has said."""
+        """Notes constants added to a user's set, as by code that warns once. False for any other change."""
         added = members.difference(before.values())
         if holder.owner is not Owner.USER or len(members) != len(before) + len(added):
             return False
@@ -111,6 +118,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def _counts(old: Any, new: Any) -> bool:
+    """Whether both are numbers, as a counter's two values are."""
     return all(isinstance(value, numbers.Number) and not isinstance(value, bool) for value in (old, new))
 
 
@@ -119,7 +127,7 @@ def _are_equal(old: Any, new: Any) -> bool:
 
 
 def _matters(owner: Owner, holder: Holder, old: Any, new: Any) -> bool:
-    """A library fills in attributes and hooks on first use, and does the same on any later call."""
+    """Whether a later call could tell that a change was skipped. A library sets up the same on each first use."""
     if owner is Owner.USER:
         return not isinstance(new, types.ModuleType)
     if holder.is_sequence:

@@ -35,7 +35,9 @@ _REPORTERS = (
 LOOKS_UP_BY_TEXT = frozenset(("getattr", "vars", "__dict__", "eval", "attrgetter"))
 
 
-class Names(NamedTuple):
+class CodeNames(NamedTuple):
+    """The names that a code object mentions."""
+
     globals: tuple[str, ...]
     imports: tuple[str, ...]
     words: tuple[str, ...]  # what may be the name of an attribute
@@ -46,7 +48,7 @@ class Names(NamedTuple):
         return bool(self.stored_globals) or not {"globals", "eval", "exec"}.isdisjoint(self.globals)
 
 
-class Line(NamedTuple):
+class LineNames(NamedTuple):
     """The names on one line of code."""
 
     words: frozenset[str]
@@ -59,37 +61,40 @@ class Line(NamedTuple):
     looks_up_by_text: bool  # by a name that is not on the line
 
 
-def lines_of(code: CodeType) -> dict[int, Line]:
+def lines_of(code: CodeType) -> dict[int, LineNames]:
+    """The names on each line of a code object, by line number."""
     return _lines_of(code, code.co_linetable)  # code objects that differ only in their lines may be equal
 
 
 @functools.lru_cache(maxsize=8192)
-def _lines_of(code: CodeType, _table: bytes) -> dict[int, Line]:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+def _lines_of(code: CodeType, _table: bytes) -> dict[int, LineNames]:
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     by_line: dict[int, list[tuple[dis.Instruction, dis.Instruction]]] = {}
-    for before, step in itertools.pairwise(steps):
-        if step.positions and step.positions.lineno:
-            by_line.setdefault(step.positions.lineno, []).append((before, step))
+    for before, each in itertools.pairwise(instructions):
+        if each.positions and each.positions.lineno:
+            by_line.setdefault(each.positions.lineno, []).append((before, each))
     return {number: _line(code.co_name, pairs) for number, pairs in by_line.items()}
 
 
-def _line(function: str, pairs: list[tuple[dis.Instruction, dis.Instruction]]) -> Line:
-    steps = [step for _, step in pairs]
+def _line(function: str, pairs: list[tuple[dis.Instruction, dis.Instruction]]) -> LineNames:
+    instructions = [each for _, each in pairs]
 
     def names(*kinds: str) -> frozenset[str]:
-        values = (step.argval for step in steps if step.opname.startswith(kinds))
+        values = (each.argval for each in instructions if each.opname.startswith(kinds))
         return frozenset(item for value in values for item in _flat(value) if isinstance(item, str))
 
     loaded = names("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "IMPORT_FROM")
     stored = names("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_DEREF")
     texts = frozenset(filter(str.isidentifier, names("LOAD_CONST")))
     dotted = (
-        (str(_flat(before.argval)[-1]).rpartition(".")[2], step.argval)
-        for before, step in pairs
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and before.argval
+        (str(_flat(before.argval)[-1]).rpartition(".")[2], each.argval)
+        for before, each in pairs
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and before.argval
     )
-    writes = (step.opname.endswith(("E_SUBSCR", "STORE_SLICE")) or step.argrepr in ("+=", "|=", "-=") for step in steps)
-    return Line(
+    writes = (
+        each.opname.endswith(("E_SUBSCR", "STORE_SLICE")) or each.argrepr in ("+=", "|=", "-=") for each in instructions
+    )
+    return LineNames(
         loaded | stored | texts | {function},
         names("LOAD_GLOBAL", "LOAD_NAME"),
         names("IMPORT_NAME"),
@@ -97,12 +102,13 @@ def _line(function: str, pairs: list[tuple[dis.Instruction, dis.Instruction]]) -
         loaded,
         stored,
         any(writes),
-        not LOOKS_UP_BY_TEXT.isdisjoint(loaded) and (not texts or any(map(_builds_text, steps))),
+        not LOOKS_UP_BY_TEXT.isdisjoint(loaded) and (not texts or any(map(_builds_text, instructions))),
     )
 
 
-def _builds_text(step: dis.Instruction) -> bool:
-    return "FORMAT" in step.opname or step.argval in ("format", "join") or step.argrepr in ("+", "%")
+def _builds_text(instruction: dis.Instruction) -> bool:
+    is_formatting = "FORMAT" in instruction.opname or instruction.argval in ("format", "join")
+    return is_formatting or instruction.argrepr in ("+", "%")
 
 
 def name_parts(code: CodeType) -> tuple[str, ...]:
@@ -116,22 +122,22 @@ def _flat(value: object) -> tuple[object, ...]:
 
 
 @functools.lru_cache(maxsize=8192)
-def names_in(code: CodeType) -> Names:
-    """Those of the functions that it defines are included."""
-    steps = list(dis.get_instructions(code))
+def names_in(code: CodeType) -> CodeNames:
+    """The names in a code object, and in the functions that it defines."""
+    instructions = list(dis.get_instructions(code))
     nested = [names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)]
     constants = (item for value in code.co_consts for item in _flat(value))
-    own = Names(
-        tuple(step.argval for step in steps if step.opname.endswith("_GLOBAL") or step.opname == "LOAD_NAME"),
-        tuple(step.argval for step in steps if step.opname == "IMPORT_NAME"),
+    own = CodeNames(
+        tuple(each.argval for each in instructions if each.opname.endswith("_GLOBAL") or each.opname == "LOAD_NAME"),
+        tuple(each.argval for each in instructions if each.opname == "IMPORT_NAME"),
         (code.co_name, *code.co_names, *(item for item in constants if isinstance(item, str) and item.isidentifier())),
-        tuple(step.argval for step in steps if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")),
+        tuple(each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")),
     )
-    return Names(*(tuple(dict.fromkeys(sum(column, ()))) for column in zip(own, *nested, strict=True)))
+    return CodeNames(*(tuple(dict.fromkeys(sum(column, ()))) for column in zip(own, *nested, strict=True)))
 
 
 def owner_of(module: object, file: str | None = None) -> Owner | None:
-    """Of what the named module defines. None for what is never looked into."""
+    """The owner of what the named module defines, or None for a module that is never looked into."""
     if not isinstance(module, str):
         return Owner.USER
     if not file or file.startswith("<"):  # generated code belongs to the module that it was made for
@@ -144,10 +150,12 @@ def is_ours(module: object) -> bool:
 
 
 def only_reports(module: object) -> bool:
+    """Whether the named module logs, imports or debugs, and so decides no tensor's value."""
     return isinstance(module, str) and module.partition(".")[0] in _REPORTERS
 
 
 def holds_state(module: str) -> bool:
+    """Whether the named part of torch or Python has objects that hold a program's state."""
     return any(module == name or module.startswith(f"{name}.") for name in _STATEFUL)
 
 

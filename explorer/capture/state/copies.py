@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import nn
 
-from explorer.capture.state.code import names_in, owner_of
+from explorer.capture.state.code import names_in
 from explorer.capture.state.holders import Entries, Holder, Items, Owner
 from explorer.capture.state.natives import native_base
 from explorer.capture.state.walk import Seen, Walk
@@ -37,7 +37,10 @@ class Globals(dict[str, Any]):
 
 
 class Copies:
-    """`stand_ins` replace tensors and iterators, by id. `shared_code` is known to run with its real globals."""
+    """Copies all that a walk found and that can be copied.
+
+    `stand_ins` replace tensors and iterators, by id. `shared_code` is known to run with its real globals.
+    """
 
     def __init__(self, walk: Walk, stand_ins: Mapping[int, Any], shared_code: Iterable[Seen], *, copies: bool) -> None:
         self._walk = walk
@@ -60,13 +63,15 @@ class Copies:
         }
 
     def of(self, value: Any) -> Any:
+        """A value's copy or stand-in, or else the value itself."""
         return self.replacements.get(id(value), value)
 
     def original(self, value: Any) -> Any:
+        """What a copy or stand-in was made for, or else the value itself."""
         return self._by_copy.get(id(value), value)
 
     def are_private(self, shared_code: Iterable[Seen]) -> bool:
-        """False if code that has run since can reach the original of a copy."""
+        """Whether the originals are still out of reach of `shared_code`, which may have grown since the copy."""
         return self._shared(self.replacements.keys(), shared_code).isdisjoint(self.replacements)
 
     def _shared(self, replaced: Any, shared_code: Iterable[Seen]) -> set[int]:
@@ -84,7 +89,7 @@ class Copies:
                 # The class of a parametrized layer holds that layer, in a function that seldom runs.
                 pending += itertools.filterfalse(self._holds_layer, parts) if walk.is_dormant(item) else parts
                 if _is_users_function(item):
-                    pending += _named_globals(Seen(item.__code__, item.__globals__))
+                    pending += _named_globals(Seen.of(item))
         return shared
 
     def _holds_layer(self, cell: Any) -> bool:
@@ -109,7 +114,7 @@ class Copies:
         return base in _FILLED_LATER and id(item) in self._walk.whole and not is_unique
 
     def _copy(self, item: Any) -> Any:
-        """What can change is made empty, so that copies can refer to each other."""
+        """Copies one object. What can change is left empty for now, so that copies can refer to each other."""
         if id(item) not in self._originals or id(item) in self.replacements:
             return self.of(item)
         kind: Any = type(item)
@@ -147,15 +152,14 @@ class Copies:
         return copy
 
     def _twin(self, holder: Holder) -> Holder:
+        """The holder that reads and writes the copy of this holder's object."""
         copy = self.replacements[holder.parent]
         is_instance_dict = isinstance(holder, (Entries, Items)) and id(holder.target) != holder.parent
         return holder.on(object.__getattribute__(copy, "__dict__") if is_instance_dict else copy)
 
 
 def _is_users_function(item: Any) -> bool:
-    if type(item) is not types.FunctionType:
-        return False
-    return owner_of(item.__globals__.get("__name__"), item.__code__.co_filename) is Owner.USER
+    return type(item) is types.FunctionType and Seen.of(item).owner is Owner.USER
 
 
 def _named_globals(seen: Seen) -> list[Any]:

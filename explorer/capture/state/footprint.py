@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from explorer.capture.state.code import Line, lines_of, name_parts, owner_of
+from explorer.capture.state.code import LineNames, lines_of, name_parts
 from explorer.capture.state.holders import Holder, Owner
 from explorer.capture.state.walk import Seen, Walk
 from explorer.graph.origin import Origin
@@ -18,7 +18,9 @@ _SETS_BY_TEXT = {"setattr", "delattr", "__setattr__", "__dict__", "vars", "globa
 
 
 class Ran(NamedTuple):
-    line: Line
+    """A line that ran."""
+
+    line: LineNames
     seen: Seen
     owner: Owner | None
     place: tuple[str, int]  # the user's line that led to it
@@ -29,6 +31,8 @@ class Ran(NamedTuple):
 
 
 class Footprint:
+    """Collects the lines that ran, and answers what they can have read or written."""
+
     def __init__(self) -> None:
         self._ran: dict[tuple[int, int], Ran] = {}
 
@@ -37,14 +41,13 @@ class Footprint:
 
     def add(self, seen: Seen, number: int, place: tuple[str, int]) -> None:
         if line := lines_of(seen.code).get(number):
-            owner = owner_of(seen.globals.get("__name__"), seen.code.co_filename)
-            self._ran[id(seen.code), number] = Ran(line, seen, owner, place)
+            self._ran[id(seen.code), number] = Ran(line, seen, seen.owner, place)
 
     def mentioning(self, word: object) -> Iterator[Ran]:
         return (ran for ran in self._ran.values() if word in ran.line.words)
 
     def users_line(self, names: set[str]) -> Ran | None:
-        """The first that reads one of these names."""
+        """The first of the user's lines that reads one of these names."""
         return next((ran for ran in self.users_lines() if ran.line.loaded & names), None)
 
     def users_lines(self) -> list[Ran]:
@@ -56,7 +59,7 @@ class Footprint:
         return bool(lines) and not any(name in line.loaded for line in lines)
 
     def writer(self, holder: Holder, key: object) -> Owner:
-        """Whose change it is. A library may set up the user's module, and the user may assign to a library's."""
+        """Who changed an entry. A library may set up the user's module, and the user may assign to a library's."""
         is_hooks = "_hooks" in holder.path and not holder.is_by_name
         if is_hooks:
             owners = {ran.owner for ran in self._ran.values() if any("_hook" in word for word in ran.line.loaded)}

@@ -24,7 +24,7 @@ class Owner(enum.Enum):
 
 
 class Holder:
-    """`before` is what `target` held when it was first seen."""
+    """Reads and writes the entries of one `target`. `before` is what that held when it was first seen."""
 
     is_sequence = False
     parent = 0  # the id of the object that holds these entries
@@ -37,7 +37,7 @@ class Holder:
         raise NotImplementedError
 
     def write(self, key: Any, value: Any) -> None:
-        """`MISSING` removes the entry."""
+        """Sets an entry, or removes it if `value` is `MISSING`."""
         raise NotImplementedError
 
     @property
@@ -56,6 +56,7 @@ class Holder:
         return {stand_ins.get(id(key), key): stand_ins.get(id(value), value) for key, value in self.before.items()}
 
     def name(self, key: Any) -> str:
+        """An entry as the user would write it, such as `self.cache['k']`."""
         return self.template.format(self.path, key).lstrip(".")
 
     def differences(self, entries: dict[Any, Any]) -> dict[Any, Any]:
@@ -68,12 +69,13 @@ class Holder:
         }
 
     def reset(self, entries: dict[Any, Any]) -> None:
+        """Makes it hold `entries` and nothing else."""
         for key in self.differences(entries):
             self.write(key, entries.get(key, MISSING))
 
 
 class Entries(Holder):
-    """A dict. A subclass's own methods may compute its values, as those of transformers' ACT2FN do."""
+    """A dict. It is read past a subclass's methods, which may compute values, as transformers' ACT2FN does."""
 
     def read(self) -> dict[Any, Any]:
         return dict(self._base.items(self.target))
@@ -113,7 +115,8 @@ class Items(Holder):
     def reset(self, entries: dict[Any, Any]) -> None:
         if self.differences(entries):
             self._base.clear(self.target)
-            (set.update if self._base is set else self._base.extend)(self.target, entries.values())
+            add_all = set.update if self._base is set else self._base.extend
+            add_all(self.target, entries.values())
 
     @property
     def _base(self) -> Any:
@@ -158,8 +161,10 @@ class Namespace(Holder):
         return {key: value for key, value in found.items() if any(key in names for names in self.mentioned)}
 
     def write(self, key: Any, value: Any) -> None:
-        if self._cls is None:
-            self.target.pop(key) if value is MISSING else self.target.update({key: value})
+        if self._cls is None and value is MISSING:
+            del self.target[key]
+        elif self._cls is None:
+            self.target[key] = value
         elif value is MISSING:
             type.__delattr__(self._cls, key)
         else:

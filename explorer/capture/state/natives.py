@@ -139,7 +139,7 @@ def is_lock(value: Any) -> bool:
 
 
 def package_of_function(function: Any) -> str:
-    """A method's is that of the class which defines it."""
+    """The package that a native function belongs to. For a method, that of the class which defines it."""
     owner = getattr(function, "__self__", None)
     if module := getattr(function, "__module__", None):
         return _package(module)
@@ -157,5 +157,5 @@ def _why_native(kind: type) -> str | None:
 
 
 def _package(module: object) -> str:
-    """Cython's own classes have a descriptor in place of a module's name."""
+    """The package in a `__module__`. Cython's own classes have a descriptor there, in place of a name."""
     return module.partition(".")[0].lstrip("_") if isinstance(module, str) else "builtins"

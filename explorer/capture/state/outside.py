@@ -39,7 +39,10 @@ _BACK_DOORS = {"import_module", "__import__", "f_globals", "f_locals", "f_builti
 
 
 class Outside:
-    """`unwatched` has each cause for which the trace may not run, as words that complete "It ...", and its line."""
+    """Collects what a trace read from outside its state.
+
+    `unwatched` has each cause for which the trace may not run, as words that complete "It ...", and its line.
+    """
 
     def __init__(self) -> None:
         self.questions = Questions()
@@ -50,11 +53,12 @@ class Outside:
         self._not_in_inference: dict[str, Origin] = {}
 
     def refuse(self, cause: str, locate: Locate) -> None:
+        """Notes a cause for which the trace may not run."""
         if cause not in self.unwatched:
             self.unwatched[cause] = locate()
 
     def note_call(self, function: Any, locate: Locate) -> None:
-        """The program is about to call this native function."""
+        """Judges a native function that the program is about to call."""
         owner = function.__self__
         if can_be_asked_again(function):
             self.questions.add(function, function)
@@ -75,14 +79,14 @@ class Outside:
             draws.after_draw()
 
     def note_seed(self, generator: random.Random, seed: object) -> None:
-        """A generator that has no attributes yet is being made. With no seed, it takes one from the system."""
+        """Notes a generator that the program makes with a seed of its own. A new one has no attributes yet."""
         if seed is None:
             self._seeded.pop(id(generator), None)
         elif not vars(generator):
             self._seeded[id(generator)] = generator
 
     def note_variable(self, environment: Any, name: Any) -> None:
-        """The program reads one environment variable, or all of them if `name` is None."""
+        """Has each call check one environment variable, or all of them if `name` is None."""
         read = environment.copy if name is None else functools.partial(environment.get, name)
         if name is None or type(name) is (str if environment is os.environ else bytes):
             self.questions.add((id(environment), name), read)
@@ -91,7 +95,7 @@ class Outside:
         self.questions.add(id(logger), lambda: (logger.level, logger.getEffectiveLevel(), logger.manager.disable))
 
     def note_inference_matters(self, cause: str, locate: Locate) -> None:
-        """The program got an answer that holds only outside inference mode."""
+        """Notes that the program got an answer which holds only outside inference mode."""
         if cause not in self._not_in_inference:
             self._not_in_inference[cause] = locate()
 
@@ -128,7 +132,7 @@ class Outside:
                 self.unwatched.setdefault(SEEDS, ran.origin)
 
     def note_modes(self, footprint: Footprint, backward: bool) -> None:
-        """A trace sets autograd's modes itself. If the user's code asks for them, they must be the caller's."""
+        """Has each call check the modes of autograd that the user's code asks for. A trace sets its own."""
         if footprint.users_line(GRAD_MODE_WORDS) and not backward:
             self.questions.add(torch.is_grad_enabled, torch.is_grad_enabled)
         if ran := footprint.users_line({"is_inference_mode_enabled"}):

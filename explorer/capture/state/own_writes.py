@@ -25,6 +25,8 @@ _WRITING_MODULES = ("_heapq", "_bisect")
 
 
 class OwnWrites:
+    """Finds and undoes the changes that the traced thread made to state which was not copied."""
+
     def __init__(self, state: PythonState, footprint: Footprint) -> None:
         self._state, self._footprint = state, footprint
         self._methods: dict[int, set[str]] = {}  # those called to change a container, by its id
@@ -33,7 +35,7 @@ class OwnWrites:
         self.has_appended = False  # then each pass must be watched, to know its items
 
     def note_return(self, function: Any) -> None:
-        """The program has called this native function."""
+        """Notes a native function that has returned, if it writes to a container."""
         container = function.__self__
         if function.__name__ in _WRITING_METHODS and id(container) in self._state.numbers:
             self._methods.setdefault(id(container), set()).add(function.__name__)
@@ -42,7 +44,7 @@ class OwnWrites:
         self._writes_through_functions |= function.__module__ in _WRITING_MODULES
 
     def find(self, holders: Iterable[Holder]) -> dict[Holder, list[Any]]:
-        """The keys that the program changed in each of these."""
+        """The keys that the program changed in each of these holders."""
         changed = {holder: found for holder in holders if (found := holder.differences(holder.before))}
         if not changed or threading.active_count() == 1:
             return {holder: list(differences) for holder, differences in changed.items()}

@@ -14,6 +14,8 @@ Tensors = Sequence[torch.Tensor]
 
 
 class Questions:
+    """Functions that each call runs again, with the answers that they gave the trace."""
+
     def __init__(self) -> None:
         self._asked: dict[Hashable, tuple[Callable[[Tensors], Any], Any]] = {}
         self._settings: dict[Hashable, list[Callable[[], Any]]] = {}
@@ -22,19 +24,19 @@ class Questions:
         self.add_about_tensors(topic, lambda _: ask(), ())
 
     def add_about_tensors(self, topic: Hashable, ask: Callable[[Tensors], Any], tensors: Tensors) -> Any:
-        """`ask` is given a call's tensors. Returns its answer for these."""
+        """Adds a question that is given a call's tensors, and returns its answer for these."""
         if topic not in self._asked:
             self._asked[topic] = ask, ask(tensors)
         return self._asked[topic][1]
 
     def add_attribute(self, owner: object, name: str) -> None:
-        """Only for a plain value. Any other may be a new object each time."""
+        """Adds a question about an attribute, if its value is plain. Any other may be a new object each time."""
         read = functools.partial(getattr, owner, name, None)
         if _is_plain(_answer_of(read)):
             self.add((id(owner), name), lambda: repr(_answer_of(read)))
 
     def add_setting(self, topic: Hashable, ways_to_read: list[Callable[[], Any]]) -> None:
-        """Tracing changes some settings, so they are first read in `read_settings`."""
+        """Adds a setting, which is first read in `read_settings`, since tracing changes some."""
         self._settings[topic] = ways_to_read
 
     def read_settings(self) -> None:

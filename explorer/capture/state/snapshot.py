@@ -30,7 +30,7 @@ class PythonState(Walk):
         everything: bool = False,
         to_watch: bool = False,
     ) -> None:
-        """One that is made `to_watch` may be kept for long."""
+        """Walks the state. One that is made `to_watch` may be kept for long, so it lets weakly held objects die."""
         super().__init__(roots, everything=everything)
         for code in seen:
             self.add_code(code)
@@ -63,7 +63,7 @@ class PythonState(Walk):
 
     @contextlib.contextmanager
     def changes_kept(self) -> Iterator[None]:
-        """What changes inside is not the program's doing, and will not be undone."""
+        """Keeps what changes inside from being undone, since it is not the program's doing."""
         untouched = [holder for holder in self.writable() if not holder.differences(holder.before)]
         yield
         for holder in untouched:
@@ -87,7 +87,9 @@ class Untouchable:
 
 
 def _checker(walk: Walk) -> Callable[[], bool]:
-    """Whether every holder still holds the very objects it held. It runs on each compiled call, so its loops are C's.
+    """Makes the test of whether a walk is still current.
+
+    Every holder must hold the very objects that it held. The test runs on each compiled call, so its loops are C's.
 
     The collector can list what any object holds, apart from a dict's text keys. Under Python 3.13 it also leaves out
     the values of an instance's `__dict__`, which lie in the instance.

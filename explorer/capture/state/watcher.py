@@ -34,6 +34,8 @@ _READS_ALL_VARIABLES = (type(os.environ).__iter__.__code__, type(os.environ).__l
 
 
 class _Role(enum.Enum):
+    """Whose code a frame runs, which decides whether it is watched."""
+
     USER = enum.auto()
     LIBRARY = enum.auto()
     TORCH = enum.auto()
@@ -46,7 +48,9 @@ _PROGRAM = (_Role.USER, _Role.LIBRARY)
 
 
 class Watcher:
-    """Each piece of code joins the state before it runs, so whatever it changes can be put back.
+    """Follows a traced program through Python's trace and profile functions.
+
+    Each piece of code joins the state before it runs, so whatever it changes can be put back.
 
     `on_line` is given the names on each line of the program before that first runs.
     """
@@ -86,7 +90,7 @@ class Watcher:
             self.outside.unwatched.setdefault("starts a debugger or a profiler, which hides what it reads", start)
 
     def is_called_by_program(self, method: str) -> bool:
-        """Inside a torch function mode: whether the program called this method of a tensor, and not torch."""
+        """Whether the program, and not torch, called this method of a tensor. Ask inside a torch function mode."""
         frame: FrameType | None = sys._getframe()
         on_the_way = (method, "handle_torch_function", "__torch_function__")
         while frame and (self._role(frame) is _Role.OURS or frame.f_code.co_name in on_the_way):
@@ -94,7 +98,7 @@ class Watcher:
         return not self._silent and frame is not None and self._role(self._client(frame)) in _PROGRAM
 
     def _on_frame(self, frame: FrameType, _event: str, _argument: Any) -> Any:
-        """Python calls this before the profile function, as each frame starts."""
+        """Adds a frame's code to the state as it starts. Python calls this before the profile function."""
         if self._is_collecting:
             return None
         if self._silent:
@@ -128,29 +132,29 @@ class Watcher:
 
     def _on_line(self, frame: FrameType, event: str, _argument: Any) -> Any:
         if event == "line" and not self.footprint.knows(frame.f_code, frame.f_lineno):
-            self.footprint.add(_seen_in(frame), frame.f_lineno, self._place(frame))
+            self.footprint.add(_seen_in(frame), frame.f_lineno, self._line_to_blame(frame))
             if self._role(frame) in _PROGRAM and (line := lines_of(frame.f_code).get(frame.f_lineno)):
                 self._on_new_line(line.loaded)
         return self._on_line
 
     def _on_collection(self, phase: str, _counts: Any) -> None:
-        """What a finalizer does, such as closing a file, is not the doing of the line that it interrupts."""
+        """Looks away while the collector runs. What a finalizer does is not the interrupted line's doing."""
         self._is_collecting = phase == "start" and threading.get_ident() == self._thread
 
-    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._is_collecting:
             return
         if self._silent:
             if event == "return" and frame is self._silent:
                 self._silent = None
                 self._import.close()
-                if issubclass(type(function), logging.Logger):  # the result of `getLogger`
-                    self.outside.note_logger(function)
+                if issubclass(type(argument), logging.Logger):  # the result of `getLogger`
+                    self.outside.note_logger(argument)
         elif event == "c_call":
-            self._on_native_call(frame, function)
+            self._on_native_call(frame, argument)
         elif event == "c_return":
-            self.own_writes.note_return(function)
-            self.outside.note_return(function)
+            self.own_writes.note_return(argument)
+            self.outside.note_return(argument)
 
     def _on_native_call(self, frame: FrameType, function: Any) -> None:
         role = self._role(self._client(frame))
@@ -161,9 +165,9 @@ class Watcher:
             return
         if function is id and self._role(frame) is _Role.USER:
             self.asks_identity = True
-            self.outside.refuse(ASKS_ID, lambda: Origin.at(*self._place(frame)))
+            self.outside.refuse(ASKS_ID, lambda: Origin.at(*self._line_to_blame(frame)))
         if role is not _Role.TORCH or not _keeps_random_state(frame):
-            self.outside.note_call(function, lambda: Origin.at(*self._place(frame)))
+            self.outside.note_call(function, lambda: Origin.at(*self._line_to_blame(frame)))
 
     def _on_torch_function(self, frame: FrameType) -> None:
         name = frame.f_code.co_name
@@ -173,7 +177,7 @@ class Watcher:
             self.outside.questions.add_setting(read, [read])
 
     def _keep_import(self) -> None:
-        """An import happens once, so what it registers must stay."""
+        """Keeps what the import that is starting registers, since it will not happen again."""
         self._import.close()
         self._import.enter_context(self._state.changes_kept())
 
@@ -190,7 +194,7 @@ class Watcher:
             frame = frame.f_back
         return frame
 
-    def _place(self, frame: FrameType) -> tuple[str, int]:
+    def _line_to_blame(self, frame: FrameType) -> tuple[str, int]:
         """The innermost line of the user's within the traced call, or else of a library's."""
         found = None
         each: FrameType | None = frame
@@ -207,8 +211,10 @@ class Watcher:
 @functools.lru_cache(maxsize=4096)
 def _role_of(module: Any, file: str) -> _Role:
     owner = owner_of(module, file)
-    if owner in (Owner.USER, Owner.LIBRARY):
-        return _Role.USER if owner is Owner.USER else _Role.LIBRARY
+    if owner is Owner.USER:
+        return _Role.USER
+    if owner is Owner.LIBRARY:
+        return _Role.LIBRARY
     if is_ours(module):
         return _Role.OURS
     if only_reports(module):
@@ -222,13 +228,13 @@ def _seen_in(frame: FrameType) -> Seen:
 
 
 def _keeps_random_state(frame: FrameType) -> bool:
-    """As a checkpoint does, and every trace."""
+    """Whether a frame saves or restores torch's generators, as a checkpoint does, and every trace."""
     return frame.f_code.co_name in ("get_rng_state", "set_rng_state")
 
 
 @contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """For torch's own tracing code, which is most of what runs."""
+def watching_paused() -> Iterator[None]:
+    """Stops watching inside, which is for torch's own tracing code: that is most of what runs."""
     profile, trace = sys.getprofile(), sys.gettrace()
     is_watched = isinstance(getattr(profile, "__self__", None), Watcher)
     if is_watched:
@@ -243,9 +249,9 @@ def unwatched() -> Iterator[None]:
 
 
 class Interrupts:
-    """In the middle of torch's code or ours, an interrupt could leave a tracing mode on or the state half restored.
+    """Holds back Ctrl-C until `check` or the end, unless the user's code is running. A second one does not wait.
 
-    So it waits for `check`, or for the end. A second one does not wait.
+    In the middle of torch's code or ours, it could leave a tracing mode on or the state half restored.
     """
 
     def __init__(self) -> None:
@@ -269,11 +275,8 @@ class Interrupts:
             raise KeyboardInterrupt
 
     def _on_signal(self, _number: int, frame: FrameType | None) -> None:
-        if self._is_waiting or (frame and _owner(frame) is Owner.USER and frame.f_code.co_filename[:1] != "<"):
+        is_users = frame and _seen_in(frame).owner is Owner.USER and not frame.f_code.co_filename.startswith("<")
+        if self._is_waiting or is_users:
             self._is_waiting = False
             raise KeyboardInterrupt
         self._is_waiting = True
-
-
-def _owner(frame: FrameType) -> Owner | None:
-    return owner_of(frame.f_globals.get("__name__"), frame.f_code.co_filename)

@@ -30,13 +30,13 @@ def batch_conditions(
 
 
 class _BatchTrace(AotTrace):
-    """Makes no graph."""
+    """Runs the program with a symbol for the batch, to collect the conditions on it. It makes no graph."""
 
     def __init__(self, batched: Container[int], size: int, card: Card | None, *traced: Any) -> None:
         super().__init__(*traced, recompute=False, card=card)  # type: ignore[misc]
         self._batched, self._size = batched, size
 
-    def _watch(self, flat_fn: FlatFn, *given: torch.Tensor) -> list[torch.Tensor]:
+    def _run_pass(self, flat_fn: FlatFn, *given: torch.Tensor) -> list[torch.Tensor]:
         with torch.set_grad_enabled(self._grad_enabled):
             return flat_fn(*given)
 

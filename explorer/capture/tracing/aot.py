@@ -12,11 +12,12 @@ import torch
 from torch import fx, nn
 from torch.fx import traceback as fx_traceback
 
-from explorer.capture.runtime.calling import Finish, Runtime, Switch, WriteBack
+from explorer.capture.runtime.calling import Aliasing, Runtime, Switch, WriteBack
 from explorer.capture.runtime.overlaps import Merger, overlapping_groups
-from explorer.capture.runtime.plain import Plain
+from explorer.capture.runtime.plain import PlainOutputs
 from explorer.capture.runtime.slice_copies import pack_slice_copies
 from explorer.capture.runtime.writes import copy_marks, mark_copied_when_saved, mark_in_place
+from explorer.capture.tracing.joint import is_autograd_no_op, is_gradient_op
 from explorer.capture.tracing.on_card import pretending
 from explorer.capture.tracing.recompute import is_saved_anyway, save_less, untie
 from explorer.graph.cards import Card
@@ -40,12 +41,14 @@ FlatFn = Callable[..., list[torch.Tensor]]
 
 
 class _Overlap(Exception):
+    """The program writes to inputs that share memory, so the trace starts again with those merged."""
+
     def __init__(self, groups: list[list[int]]) -> None:
         self.groups = groups
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _Effects:
     """What a program does to its inputs and to the grad mode, which its graphs do not show."""
 
     need_grad: set[int]  # the inputs that do when it ends
@@ -63,8 +66,8 @@ class _Seen:
         written: set[int],
         merged: dict[int, int],
         leaves_grad: bool | None,
-    ) -> _Seen:
-        """`merged` gives the position of each merged tensor, by its id."""
+    ) -> _Effects:
+        """Reads them from the traced tensors. `merged` gives the position of each merged tensor, by its id."""
         storages = {tensor.untyped_storage(): at for at, tensor in enumerate(inputs)}
         under = {n: storages[t.untyped_storage()] for n, t in enumerate(outputs) if t.untyped_storage() in storages}
         return cls(
@@ -77,18 +80,15 @@ class _Seen:
         )
 
 
-def _is_backwards_own(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") == "is_backward"
-
-
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride()
 
 
 class AotTrace:
-    """`arguments` are the ids of the tensors that were passed. Nodes are stamped with an index into `origins`.
+    """Traces a function of flat tensors. A subclass overrides `_hand_over` to trace it with something else.
 
-    `card` is one to pretend.
+    `arguments` are the ids of the tensors that were passed, and `card` is one to pretend. Nodes are stamped with an
+    index into `origins`.
     """
 
     def __init__(
@@ -112,7 +112,7 @@ class AotTrace:
         self._read_by_gradients: set[str] = set()
 
     def run(self, flat_fn: FlatFn, backward: bool, *, grad_enabled: bool) -> None:
-        """`flat_fn` is called more than once. Each time, it starts in the grad mode `grad_enabled`."""
+        """Traces `flat_fn`, which is called more than once, each time starting in the grad mode `grad_enabled`."""
         self._backward, self._grad_enabled = backward, grad_enabled
         try:
             self._trace(flat_fn)
@@ -121,9 +121,9 @@ class AotTrace:
             self._trace(flat_fn)
 
     def runtime(self, output_count: int) -> Runtime:
-        """`output_count` is how many tensors `flat_fn` returned."""
+        """What calls the traced graphs. `output_count` is how many tensors `flat_fn` returned."""
         graphs = self._graphs()
-        forward, seen = graphs["forward"], self._seen
+        forward, effects = graphs["forward"], self._effects
         returned = len(forward.outputs) if self.returned is None else self.returned
         has_tokens = len(forward.inputs) != len(self._positions)
         has_effects = returned != output_count or has_tokens
@@ -131,9 +131,9 @@ class AotTrace:
         written = written_inputs(forward.module.graph)
         inputs = {input_position(node): node for node in forward.inputs}
         in_place = set()
-        if not (has_tokens or seen.restrides):
+        if not (has_tokens or effects.restrides):
             for at, updated in zip(written, forward.outputs, strict=False):
-                is_tracked = "backward" in graphs and at in seen.need_grad
+                is_tracked = "backward" in graphs and at in effects.need_grad
                 if not is_tracked and mark_in_place(inputs[at], updated, forward.saved):
                     in_place.add(at)
         if forward.eager:
@@ -143,14 +143,14 @@ class AotTrace:
             self._switch.tangents = tangent_places(forward.module.graph, graphs["backward"].module.graph)
             changing = {inputs[at] for at in written} | (self._buffers(forward) - self._saved_by_eager(forward))
             mark_copied_when_saved(forward.module.graph, returned, changing)
-        is_simple = not (has_tokens or seen.restrides or seen.returns_written)
-        if written and is_simple and ("backward" not in graphs or seen.need_grad.isdisjoint(written)):
+        is_simple = not (has_tokens or effects.restrides or effects.returns_written)
+        if written and is_simple and ("backward" not in graphs or effects.need_grad.isdisjoint(written)):
             write_back = WriteBack(forward, written, in_place)
         only_writes = write_back and returned == output_count + len(written)
-        plain = Plain.of(graphs, len(written), returned) if only_writes or not has_effects else None
+        plain = PlainOutputs.of(graphs, len(written), returned) if only_writes or not has_effects else None
 
-        views = seen.views_returned if self._backward and "backward" not in graphs else {}
-        finish = Finish(self._merger, seen.inputs_returned, views) if self._merger or views else None
+        views = effects.views_returned if self._backward and "backward" not in graphs else {}
+        aliasing = Aliasing(self._merger, effects.inputs_returned, views) if self._merger or views else None
         unread = () if has_tokens else self._unread(graphs, written)
         untracked = None if self._backward else tuple(self._positions[at] for at in written)
         return Runtime(
@@ -158,8 +158,8 @@ class AotTrace:
             has_effects,
             plain,
             write_back,
-            finish,
-            seen.leaves_grad,
+            aliasing,
+            effects.leaves_grad,
             unread,
             untracked,
             self._wrapped,
@@ -167,7 +167,10 @@ class AotTrace:
         )
 
     def _unread(self, graphs: dict[str, Graph], written: Container[int]) -> tuple[int, ...]:
-        """Pruning leaves such a tensor: the last call's weight, which a hook replaces before it is used."""
+        """The inputs that need a gradient and play no part.
+
+        Pruning leaves one: the last call's weight, which a hook replaces before it is used.
+        """
         if "backward" not in graphs or self._merger:
             return ()
         inputs = enumerate(zip(graphs["forward"].inputs, graphs["backward"].outputs, strict=False))
@@ -189,7 +192,7 @@ class AotTrace:
             meta_gradients() if any(tensor.is_meta for tensor in self.tensors) else contextlib.nullcontext(),
             pretending(self.card),
         ):
-            self._hand_over(functools.partial(self._watch, flat_fn), tensors)
+            self._hand_over(functools.partial(self._run_pass, flat_fn), tensors)
 
     def _hand_over(self, flat_fn: FlatFn, tensors: Sequence[torch.Tensor]) -> None:
         def keep(name: str, module: fx.GraphModule, run: Boxed) -> Boxed:
@@ -210,14 +213,14 @@ class AotTrace:
             recompute=self.recompute,
         )
 
-    def _watch(self, flat_fn: FlatFn, *given: torch.Tensor) -> list[torch.Tensor]:
-        """The first call sees the inputs as they are. Later ones may be given clones."""
+    def _run_pass(self, flat_fn: FlatFn, *given: torch.Tensor) -> list[torch.Tensor]:
+        """Runs one pass of the program. The first also notes its effects, since later ones may be given clones."""
         traced = self._merger.split(given) if self._merger else given
         before = list(map(_geometry, traced))
         with torch.set_grad_enabled(self._grad_enabled):
             outputs = flat_fn(*traced)
             leaves_grad = None if torch.is_grad_enabled() == self._grad_enabled else not self._grad_enabled
-        if not hasattr(self, "_seen"):
+        if not hasattr(self, "_effects"):
             written = {at for at, tensor in enumerate(given) if is_written(tensor)}
             if not self._merger and (groups := overlapping_groups(self.tensors, written)):
                 raise _Overlap(groups)
@@ -225,11 +228,11 @@ class AotTrace:
             for at in merged.values():
                 if self._merger and _geometry(traced[at]) != before[at]:
                     raise self._merger.refusal(at, "it changes the shape or strides of one in place")
-            self._seen = _Seen.of(given, outputs, written, merged, leaves_grad)
+            self._effects = _Effects.of(given, outputs, written, merged, leaves_grad)
         return outputs
 
     def _buffers(self, forward: Graph) -> set[fx.Node]:
-        """Running statistics are often updated between forward and backward, and through `.data` autograd misses it."""
+        """The inputs that are buffers. One may change before backward, and through `.data` autograd misses that."""
         tensors = {
             node: self.tensors[self._positions[input_position(node) or 0]]
             for node in forward.inputs
@@ -245,12 +248,10 @@ class AotTrace:
         if self.card:
             retarget(joint.graph)
         for node in list(joint.graph.nodes):
-            # Autograd wraps what it saves in no-ops. They are not the user's, and would cut partitions.
-            is_no_op = node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-            if is_no_op and all(user.op != "output" for user in node.users):
+            if is_autograd_no_op(node):  # it would cut partitions
                 node.replace_all_uses_with(node.args[0])
                 joint.graph.erase_node(node)
-            elif is_op(node) and "seq_nr" in node.meta and node.meta.get("partitioner_tag") != "is_backward":
+            elif is_op(node) and "seq_nr" in node.meta and not is_gradient_op(node):
                 self.forward_by_number.setdefault(node.meta["seq_nr"], node.name)
         pack_slice_copies(joint.graph)
         inputs = joint.graph.find_nodes(op="placeholder")
@@ -279,25 +280,23 @@ class AotTrace:
         forward = replace(forward, saved=saved)
         module = backward_module
         # A plain split leaves an unused copy of each of forward's random ops here, attention among them.
-        module.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=_is_backwards_own(node)))
+        module.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=is_gradient_op(node)))
         inputs = module.graph.find_nodes(op="placeholder")
         labels = {node.name: node.name.replace("tangents_", "grad_output") for node in inputs}
         for node, kept in zip(inputs, saved, strict=False):
             labels[node.name] = forward.input_labels.get(kept.name, producer(kept).name)
-        forward_ops = {
-            node.name: self.forward_by_number[node.meta["seq_nr"]]
-            if _is_backwards_own(node)
-            else node.name  # recomputed
-            for node in module.graph.nodes
-            if is_op(node) and node.meta.get("seq_nr") in self.forward_by_number
-        }
+        forward_ops = {}
+        for node in filter(is_op, module.graph.nodes):
+            if node.meta.get("seq_nr") in self.forward_by_number:
+                is_recomputed = not is_gradient_op(node)
+                forward_ops[node.name] = node.name if is_recomputed else self.forward_by_number[node.meta["seq_nr"]]
         backward = Graph(
             "backward", module, labels, forward.state_inputs, self._origins(module.graph), forward_ops, saved
         )
         return {"forward": forward, "backward": backward}
 
     def _inputs(self, graph: fx.Graph) -> tuple[dict[str, str], set[str]]:
-        """What the user calls each, and which are state."""
+        """What the user calls each of a graph's inputs, and which of them are state."""
         labels, state_inputs = {}, set()
         for node in graph.find_nodes(op="placeholder"):
             position = input_position(node)

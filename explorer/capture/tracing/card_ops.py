@@ -29,7 +29,7 @@ def card_ops(card: Card) -> dict[Any, Callable[..., Any]]:
 
 
 def is_math_attention(op: fx.Node) -> bool:
-    """Only attention's fallback has this softmax."""
+    """Whether an op is the softmax that only attention's fallback has."""
     return op.target is private_ops.safe_softmax.default
 
 

@@ -23,7 +23,7 @@ from explorer.torch_internals.scheduler.schedule import Compilation
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """The mappings are keyed by the names in `compilation.traced`."""
+    """What Inductor made of a call. The mappings are keyed by the names in `compilation.traced`."""
 
     compilation: Compilation
     input_labels: Mapping[str, str]
@@ -34,7 +34,7 @@ class Traced:
 def through_inductor(
     call: Call, *, backward: bool, card: Card | None, options: Mapping[str, Any], report: Callable[[str], None]
 ) -> Traced:
-    """`card` is one to pretend."""
+    """Traces a call, and has Inductor schedule it. `card` is one to pretend."""
     try:
         # A torch that has moved one of its private names must break this and nothing else.
         from explorer.torch_internals.scheduler.compile import compile_without_building, load_patterns
@@ -51,6 +51,8 @@ def through_inductor(
 
 
 class _InductorTrace(AotTrace):
+    """Hands the function to Inductor's `compile_fx`."""
+
     def __init__(self, compile_it: Callable[..., Compilation], card: Card | None, *traced: Any) -> None:
         super().__init__(*traced, recompute=False, card=card)  # type: ignore[misc]
         self._compile = compile_it

@@ -27,7 +27,7 @@ class HistoryTrace(AotTrace):
     def __init__(self, *traced: Any) -> None:
         super().__init__(*traced, recompute=False)  # type: ignore[misc]
 
-    def _watch(self, flat_fn: FlatFn, *given: torch.Tensor) -> Tensors:
+    def _run_pass(self, flat_fn: FlatFn, *given: torch.Tensor) -> Tensors:
         return flat_fn(*given)
 
     def _hand_over(self, flat_fn: FlatFn, tensors: Sequence[torch.Tensor]) -> None:
@@ -41,7 +41,7 @@ class HistoryTrace(AotTrace):
 
 @dataclass(frozen=True)
 class History:
-    """Where eager would leave one. All numbers are positions among a call's tensors, or among its outputs."""
+    """Which tensors eager would give a history. Numbers are positions among a call's tensors or outputs."""
 
     sources: tuple[int, ...]  # the inputs that need a gradient
     written: tuple[int, ...] = ()  # the inputs that are given one by a write
@@ -50,7 +50,10 @@ class History:
 
     @classmethod
     def of(cls, tensors: Tensors, written: Sequence[int], trace: Callable[[], Any]) -> History:
-        """`written` are the inputs that the graph writes to, and `trace` gives the `HistoryTrace` of this call."""
+        """Works it out for a call.
+
+        `written` are the inputs that the graph writes to, and `trace` gives the `HistoryTrace` of this call.
+        """
         sources = tuple(at for at, tensor in enumerate(tensors) if tensor.requires_grad)
         if not sources:
             return cls(sources)
@@ -76,7 +79,7 @@ class History:
         return cls(sources, tuple(rewritten), frozenset(outputs), tuple(views))
 
     def attach(self, fn: Callable[..., Any], tensors: Tensors, results: Sequence[torch.Tensor]) -> Tensors:
-        """After the run of `fn` on `tensors`. A view of an input gets eager's own gradient."""
+        """Gives the results of `fn` on `tensors` their history. A view of an input gets eager's own gradient."""
         if not self.sources:
             return list(results)
         name = callable_name(fn)
@@ -97,7 +100,7 @@ class History:
 
 
 def _is_only_a_view(output: torch.Tensor, inputs: Tensors) -> bool:
-    """A custom function can return its operand's memory with a gradient of its own."""
+    """Whether no custom function lies between an output and its input. One may have a gradient of its own."""
     node, known = output.grad_fn, {fake.grad_fn for fake in inputs}
     while node is not None and node not in known:
         if isinstance(node, torch.autograd.function.FunctionCtx):

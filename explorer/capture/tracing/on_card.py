@@ -21,7 +21,7 @@ _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_ten
 
 @contextlib.contextmanager
 def pretending(card: Card | None) -> Iterator[None]:
-    """It changes fake tensors for every thread, so no other trace may run meanwhile."""
+    """Makes fake tensors act as on the card. That affects every thread, so no other trace may run meanwhile."""
     with compile_lock, contextlib.ExitStack() as stack:
         if card:
             stack.enter_context(fakes_on_cuda(card, card_ops(card)))
@@ -30,7 +30,7 @@ def pretending(card: Card | None) -> Iterator[None]:
 
 
 class OnCard(TorchFunctionMode):
-    """The user's code sees CUDA tensors, and whatever device it names is `actual`."""
+    """Shows the user's code CUDA tensors, and puts `actual` in place of any device that it names."""
 
     def __init__(self, actual: str = "meta") -> None:
         super().__init__()
@@ -48,7 +48,8 @@ class OnCard(TorchFunctionMode):
         if name in ("__getitem__", "__setitem__"):
             with never_moved():
                 args = (args[0], _with_tensors(args[1]), *args[2:])
-        if func in _FROM_DATA and not any(map(torch.is_tensor, args[func is torch.Tensor.new_tensor :])):
+        data = args[1:] if func is torch.Tensor.new_tensor else args
+        if func in _FROM_DATA and not any(map(torch.is_tensor, data)):
             kwargs["device"] = "cpu"  # on the meta device it would lose its values
             with never_moved():
                 return func(*args, **kwargs)
@@ -58,7 +59,7 @@ class OnCard(TorchFunctionMode):
 
 
 def _with_tensors(index: Any) -> Any:
-    """Indexing would make its lists of numbers into meta tensors, behind the tracer's back."""
+    """An index with its lists of numbers as tensors. Indexing would make meta tensors behind the tracer's back."""
     if isinstance(index, tuple):
         return tuple(map(_with_tensors, index))
     is_numbers = isinstance(index, (list, range)) and all(isinstance(n, int) for n in pytree.tree_leaves(list(index)))

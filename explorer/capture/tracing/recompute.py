@@ -9,6 +9,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from explorer.capture.runtime.writes import memory_of
+from explorer.capture.tracing.joint import is_gradient_op
 from explorer.graph.ops import is_getitem, is_view, kind_name, producer, specs_of
 from explorer.torch_internals import private_ops
 
@@ -26,6 +28,7 @@ _SMOOTH_GRADIENTS = (aten.silu_backward.default, aten.gelu_backward.default)
 
 
 def save_less(joint: fx.Graph) -> None:
+    """Rewrites and marks a joint graph, so that its split saves fewer bytes for backward."""
     _for_relu(joint)
     _for_extrema(joint)
     _for_logsumexp(joint)
@@ -42,22 +45,28 @@ def save_less(joint: fx.Graph) -> None:
 
 
 def _for_extrema(joint: fx.Graph) -> None:
-    """Backward finds a maximum's place by `==`. Computed again, its operand may round otherwise and match nowhere."""
-    for comparison in filter(_is_backward, joint.find_nodes(op="call_function", target=aten.eq.Tensor)):
+    """Saves the operand of a maximum or minimum.
+
+    Backward finds a maximum's place by `==`. Computed again, its operand may round otherwise and match nowhere.
+    """
+    for comparison in filter(is_gradient_op, joint.find_nodes(op="call_function", target=aten.eq.Tensor)):
         compared = _read_from_forward(comparison)
         for result in compared:
             if torch.Tag.pointwise not in getattr(result.target, "tags", ()):
-                for operand in compared.intersection(map(_storage, result.all_input_nodes)):
+                for operand in compared.intersection(map(_op_behind, result.all_input_nodes)):
                     operand.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
                     _recomputed(comparison)
 
 
 def _for_logsumexp(joint: fx.Graph) -> None:
-    """Backward takes `exp(operand - result)`. Computed again, a large half operand would not be rounded as it was."""
+    """Saves a logsumexp's operand if that is a half.
+
+    Backward takes `exp(operand - result)`. Computed again, a large half operand would not be rounded as it was.
+    """
     for target in (aten.logsumexp.default, aten.logcumsumexp.default):
         for node in joint.find_nodes(op="call_function", target=target):
-            if specs_of(node)[0].dtype.itemsize == 2 and not _is_backward(node):
-                _storage(node.all_input_nodes[0]).meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+            if specs_of(node)[0].dtype.itemsize == 2 and not is_gradient_op(node):
+                _op_behind(node.all_input_nodes[0]).meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def _read_from_forward(node: fx.Node) -> set[fx.Node]:
@@ -65,21 +74,19 @@ def _read_from_forward(node: fx.Node) -> set[fx.Node]:
     while waiting:
         fresh = set(waiting.pop().all_input_nodes) - met
         met |= fresh
-        waiting += filter(_is_backward, fresh)
-    return {_storage(each) for each in met if not _is_backward(each)}
+        waiting += filter(is_gradient_op, fresh)
+    return {_op_behind(each) for each in met if not is_gradient_op(each)}
 
 
-def _storage(node: fx.Node) -> fx.Node:
-    op = producer(node)
-    return _storage(op.all_input_nodes[0]) if is_view(op) else op
-
-
-def _is_backward(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") == "is_backward"
+def _op_behind(node: fx.Node) -> fx.Node:
+    return producer(memory_of(node))
 
 
 def _for_cross_entropy(log_softmax: fx.Node) -> None:
-    """The loss reads one number from each row. Saving them all would be its only large write."""
+    """Recomputes a loss's large log-softmax.
+
+    The loss reads one number from each row. Saving them all would be its only large write.
+    """
     spec, users = specs_of(log_softmax)[0], list(log_softmax.users)
     if spec.shape[-1:] < (MANY_CLASSES,) or any(kind_name(user) not in _LOSS_OPS for user in users):
         return
@@ -105,7 +112,10 @@ def _cast(user: fx.Node, value: Any, dtype: torch.dtype) -> Any:
 
 
 def _for_group_norm(gradient: fx.Node) -> None:
-    """Its backward reads its input anyway, so an activation's operand costs a multiply-add in place of a tensor."""
+    """Recomputes a group norm's result for its activation's gradient.
+
+    Its backward reads its input anyway, so an activation's operand costs a multiply-add in place of a tensor.
+    """
     value: Any = gradient.args[1]
     norm: Any = value.args[0] if is_getitem(value) else value
     if norm.target is not aten.native_group_norm.default or None in norm.args[1:3] or is_saved_anyway(value, gradient):
@@ -133,16 +143,18 @@ def _for_group_norm(gradient: fx.Node) -> None:
 
 
 def _for_convolutions(joint: fx.Graph) -> None:
-    """One that runs in channels_last copies any other operand, in forward and again in backward.
+    """Spells out the copy that a channels_last convolution makes of another operand, in forward and backward.
 
-    Spelled out, that copy is saved in the operand's place, and joins the kernel that makes it.
+    That copy is then saved in the operand's place, and joins the kernel that makes it.
     """
     copies: dict[fx.Node, fx.Node] = {}
     for node in list(joint.nodes):
         if node.target not in _CONVOLUTIONS:
             continue
         *operands, weight = node.all_input_nodes[: _CONVOLUTIONS[node.target] + 1]
-        for operand in operands if _is_channels_last(weight) and _is_on_cuda(weight) else ():
+        if not (_is_channels_last(weight) and _is_on_cuda(weight)):
+            continue
+        for operand in operands:
             maker = producer(operand)
             is_fused = "group_norm" in str(maker.target) or torch.Tag.pointwise in getattr(maker.target, "tags", ())
             if is_fused and not _is_channels_last(operand) and operand.meta["val"].numel() >= MANY_ELEMENTS:
@@ -155,7 +167,7 @@ def _for_convolutions(joint: fx.Graph) -> None:
 
 
 def _without_bias(convolution: fx.Node) -> None:
-    """cuDNN leaves the bias and its gradient to kernels of their own. Spelled out, they join their neighbours."""
+    """Splits off a convolution's bias and its gradient, to join their neighbours. cuDNN gives each a kernel."""
     _, weight, bias, *settings = convolution.args
     result = convolution.meta["val"]
     is_cudnns = _is_on_cuda(convolution) and (settings[-1] == 1 or _is_channels_last(convolution))
@@ -170,9 +182,9 @@ def _without_bias(convolution: fx.Node) -> None:
     convolution.update_arg(2, None)
     convolution.replace_all_uses_with(total, users.__contains__)
     for backward in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
-        for item in [
-            user for user in backward.users if user.args[1] == 2 and user.users and backward.args[2] is weight
-        ]:
+        if backward.args[2] is not weight:
+            continue
+        for item in [user for user in backward.users if user.args[1] == 2 and user.users]:
             with graph.inserting_before(backward):
                 summed = _call(backward, aten.sum.dim_IntList, backward.args[0], [0, *range(2, result.ndim)])
             item.replace_all_uses_with(summed)
@@ -191,14 +203,14 @@ def _is_channels_last(node: fx.Node) -> bool:
 
 
 def _saved_before(op: fx.Node, *values: fx.Node) -> None:
-    """Min-cut would compute in backward whatever forward does not need. So an op of forward's is made to need them."""
+    """Makes an op of forward's need these values. Min-cut would otherwise compute them in backward."""
     op.update_kwarg(_TIE, values)
     for value in values:
         value.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def untie(module: fx.GraphModule) -> None:
-    """After the split."""
+    """Removes the operands that `_saved_before` added, once the graph is split."""
     for node in module.graph.nodes:
         if _TIE in node.kwargs:
             node.kwargs = {name: value for name, value in node.kwargs.items() if name != _TIE}
@@ -211,7 +223,7 @@ def _recomputed(node: fx.Node) -> fx.Node:
 
 
 def _for_relu(joint: fx.Graph) -> None:
-    """Its backward needs only the sign of its result. Spelling that out gives min-cut something smaller to save."""
+    """Has a relu's backward read only the sign of its result, which gives min-cut something smaller to save."""
     for node in joint.find_nodes(op="call_function", target=aten.threshold_backward.default):
         result = node.all_input_nodes[-1]
         if result.target is not aten.relu.default or node.args[1:] != (result, 0):
@@ -227,8 +239,9 @@ def _for_relu(joint: fx.Graph) -> None:
 
 
 def is_saved_anyway(value: fx.Node, apart_from: fx.Node | None = None) -> bool:
+    """Whether backward reads a value or a view of it, in an op other than `apart_from`."""
     return any(
-        _is_backward(user) or (is_view(user) and is_saved_anyway(user, apart_from))
+        is_gradient_op(user) or (is_view(user) and is_saved_anyway(user, apart_from))
         for user in value.users
         if user is not apart_from
     )
@@ -244,7 +257,7 @@ def _call(user: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
 
 
 def _batch_norm_again(user: fx.Node, value: fx.Node) -> fx.Node | None:
-    """Batch norm's backward reads its input anyway, so the sign costs a multiply-add in place of a second tensor."""
+    """Computes a batch norm's result again, or gives None. Its backward reads its input anyway."""
     norm: Any = value.args[0] if is_getitem(value) else None
     if norm is None or norm.target not in _TRAINING_BATCH_NORMS or not norm.args[_TRAINING_BATCH_NORMS[norm.target]]:
         return None

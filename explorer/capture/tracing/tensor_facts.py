@@ -26,7 +26,10 @@ _UNKNOWN = object()
 
 
 class TensorFacts:
-    """`traced` stand in for `tensors`, of which a call has the first `inputs`."""
+    """Answers a program's questions as its real tensors would, and has each call ask again.
+
+    `traced` stand in for `tensors`, of which a call has the first `inputs`.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class TensorFacts:
         self._first_versions = list(map(version_of, traced))
 
     def answer(self, name: str, tensor: Any, ask_traced: Callable[[], Any], locate: Locate) -> Any:
-        """`name` is one of `ASKED`. A stand-in may be a clone, so a given tensor's answer is the real tensor's."""
+        """Answers one of `ASKED`. A stand-in may be a clone, so a given tensor's answer is the real tensor's."""
         if name in _USE_OFFSETS:
             inputs = self._inputs
             self._ask("offsets", lambda tensors: list(map(torch.Tensor.storage_offset, tensors[:inputs])))
@@ -66,7 +69,7 @@ class TensorFacts:
         return _UNKNOWN
 
     def _of_made(self, name: str, tensor: Any, ask_traced: Callable[[], Any], locate: Locate) -> Any:
-        """For a tensor that the program made. Only what it has in common with a given one can change."""
+        """Answers for a tensor that the program made. Only what it shares with a given one can change."""
         if name in HISTORY_QUESTIONS:  # these follow from what the key holds
             return ask_traced()
         if name in ("is_shared", "is_pinned"):

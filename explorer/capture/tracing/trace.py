@@ -48,6 +48,8 @@ _MAX_ATTEMPTS = 8
 
 @dataclass(frozen=True, eq=False)
 class Capture:
+    """A traced call: its graphs, and all that is needed to run them in its place."""
+
     graphs: Mapping[str, Graph]
     outputs: Outputs
     inputs: int  # how many of a call's tensors it takes. The rest were found while tracing, and no op uses them
@@ -70,7 +72,7 @@ class Capture:
         return not self.strays and self.inputs == len(call.tensors) and is_within
 
     def holds_for(self, call: Call) -> bool:
-        """For a call with its key: whether all else that the trace read is as it was."""
+        """Whether all else that the trace read is as it was, for a call that has its key."""
         return not self.is_outdated and self.questions.have_same_answers(call.tensors)
 
     def check_runnable(self) -> None:
@@ -114,6 +116,7 @@ def trace_with(call: Call, make: Callable[..., AotTrace], *, backward: bool, car
 def _settled(
     call: Call, make: Callable[..., AotTrace], backward: bool, card: Card | None, *, for_torch_compile: bool = False
 ) -> _Attempt:
+    """Traces again until an attempt needs no state, tensor or mode that it did not start with."""
     call.check_tensors()
     with compile_lock, Interrupts() as interrupts:
         tracer = Tracer(interrupts, is_on_card=bool(card), keeps_masks=for_torch_compile)
@@ -184,18 +187,12 @@ class _Attempt:
             ):
                 self.aot.run(self.flat_fn, self.backward, grad_enabled=self.backward or self.tracer.needs_grad)
             self._check_private()
-            late = self._changes()  # hooks and custom backwards have run since
-            places = (late.assigned.keys() - self.changes.assigned.keys()) | (
-                late.values.keys() - self.changes.values.keys()
-            )
-            for name, (holder, key) in (
-                {holder.name(key): (holder, key) for holder, key in places} | late.others
-            ).items():
-                self.outside.unwatched.setdefault(f"changes {name or 'a Python object'}", self._line_of(holder, key))
+            self._note_unrepeatable_changes()
         finally:
             self._undo()
 
     def wider_call(self) -> Call:
+        """The call again, with the state that all the code seen so far can reach."""
         call = self.call
         seen = call.seen if len(self.watcher.seen) == len(call.seen) else tuple(self.watcher.seen)
         return Call(call.fn, call.args, call.kwargs, seen)
@@ -217,8 +214,8 @@ class _Attempt:
         is_outdated = has_changed and not self._has_key_of(call)
         state = self.state if has_changed else call.state
         outputs = Outputs.of(self.result, self.pickled, list(self.changes.assigned), state)
-        numbers = {(type(holder), id(holder.target)): at for at, holder in enumerate(state.holders)}
-        values = [(numbers[type(h), id(h.target)], key, value) for (h, key), value in self.changes.values.items()]
+        numbers = state.holder_numbers(holder for holder, _ in self.changes.values)
+        values = [(at, key, value) for at, ((_, key), value) in zip(numbers, self.changes.values.items(), strict=True)]
         inputs = len(self.call.tensors)
         capture = Capture(
             runtime.graphs, outputs, inputs, self.strays, runtime, values, questions, unwatched, is_outdated
@@ -229,6 +226,7 @@ class _Attempt:
         return capture
 
     def flat_fn(self, *traced: torch.Tensor) -> list[torch.Tensor]:
+        """Runs the program once on `traced` and a copy of its state. Gives the tensors that it returns or assigns."""
         self.passes += 1
         copies = self._copy_state(traced)
         args, kwargs = self.call.rebuild(copies.replacements)
@@ -267,7 +265,7 @@ class _Attempt:
         ]
 
     def _copy_state(self, traced: Sequence[torch.Tensor]) -> Copies:
-        """The copy stays after the pass: checkpointing and custom backwards run user code later."""
+        """Makes a pass's copy of the state. It outlives the pass, as checkpoints and custom backwards run later."""
         self._undo()
         stand_ins: dict[int, Any] = {id(iterator): Untouchable(self._takes_item) for iterator in self.state.iterators}
         for real, stand_in in zip(self.tensors, traced, strict=True):
@@ -293,14 +291,14 @@ class _Attempt:
             raise Retrace
 
     def _check_grad_mode(self) -> None:
-        """Without backward a trace has gradients off. It starts again with them on if the program can tell."""
+        """Starts again with gradients on, if the program can tell that a trace without backward has them off."""
         differs = self.caller_has_grad and not (self.backward or self.tracer.needs_grad)
         if differs and self.watcher.footprint.users_line(GRAD_MODE_WORDS):
             self.tracer.needs_grad = True
             raise Retrace
 
     def _check_history(self, outputs: Sequence[torch.Tensor]) -> None:
-        """A gradient that goes to a real tensor, in place of its stand-in, would be missing from the graph."""
+        """Refuses a gradient that goes to a real tensor in place of its stand-in. The graph would lack it."""
         if not (self.watcher.has_python_backward and self._meets_real_tensors):
             return
         pending: list[Any] = [output.grad_fn for output in outputs]
@@ -328,7 +326,7 @@ class _Attempt:
             yield
 
     def _before_line(self, names: frozenset[str]) -> None:
-        """An iterator that is shared has no stand-in to refuse for it."""
+        """Refuses a line that names a shared iterator, which has no stand-in to refuse for it."""
         if self.copies and (shared := [each for each in self.state.iterators if self.copies.of(each) is each]):
             keys = set(map(id, shared))
             if any(name in names and id(part) in keys for links in self.state.links.values() for name, part in links):
@@ -356,17 +354,27 @@ class _Attempt:
                 changes.add(holder, holder, holder.before, own[holder])
         return changes
 
+    def _note_unrepeatable_changes(self) -> None:
+        """Notes each change that a compiled call would not make. Among them is all that backward changed."""
+        now = self._changes()
+        late = now.assigned.keys() - self.changes.assigned.keys()
+        late |= now.values.keys() - self.changes.values.keys()
+        by_name = {holder.name(key): (holder, key) for holder, key in late} | now.others
+        for name, (holder, key) in by_name.items():
+            self.outside.unwatched.setdefault(f"changes {name or 'a Python object'}", self._line_of(holder, key))
+
     def _line_of(self, holder: Holder, key: Any) -> Origin:
         """The line that most likely changed this entry."""
         footprint = self.watcher.footprint
-        assigning = (
-            (ran for ran in footprint.mentioning(key) if key in ran.line.stored) if holder.is_by_name else iter(())
-        )
-        ran = next(assigning, None) or footprint.touched(self.state).get(holder.parent, (None, None))[1]
-        return ran.origin if ran else self.start
+        if holder.is_by_name:
+            for ran in footprint.mentioning(key):
+                if key in ran.line.stored:
+                    return ran.origin
+        _, naming = footprint.touched(self.state).get(holder.parent, (None, None))
+        return naming.origin if naming else self.start
 
     def _has_key_of(self, call: Call) -> bool:
-        """Another thread may have put new tensors in the place of old ones, which makes no other program."""
+        """Whether the trace's state gives the key of `call`. New tensors in old places make no other program."""
         return Call(call.fn, call.args, call.kwargs, call.seen, state=self.state).key == call.key
 
     def _has_changed(self, call: Call) -> bool:
@@ -398,7 +406,10 @@ class _Attempt:
 
     @contextlib.contextmanager
     def _numpy_state_kept(self) -> Iterator[None]:
-        """No event shows a draw of NumPy's. It is the program's if no other thread runs, or if it names the module."""
+        """Undoes and notes the program's draws from NumPy's global generator.
+
+        No event shows one. It is the program's if no other thread runs, or if the program names the module.
+        """
         before = random_state_of(NUMPYS_GLOBAL)
         try:
             yield

@@ -20,7 +20,7 @@ from explorer.capture.dynamo.graph import dynamo_origin
 from explorer.capture.refusals import NotOneGraph, Refusal
 from explorer.capture.state.module_names import ModuleName
 from explorer.capture.state.walk import is_traceable
-from explorer.capture.state.watcher import Interrupts, unwatched
+from explorer.capture.state.watcher import Interrupts, watching_paused
 from explorer.capture.tracing.constants import Constants
 from explorer.capture.tracing.tensor_facts import ASKED, TensorFacts
 from explorer.errors import ExplorerError
@@ -99,13 +99,14 @@ class Tracer(TorchFunctionMode):
         del self._facts, self._name_of
 
     def finish(self) -> None:
-        """Call when the user's code has ended. A pass that only looked for strays or counted ops is no trace."""
+        """Ends a pass. It starts again if the pass only looked for strays or counted ops."""
         counting = self._calls > COUNT_FIRST_ABOVE and not self._size_is_known
         self._size_is_known |= counting
         if counting or self._found_stray:
             raise Retrace
 
     def traced(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The traced tensor for a real one. One that has no stand-in yet is noted as a stray."""
         if is_traced(tensor):
             return tensor
         if id(tensor) in self._stand_ins:
@@ -124,7 +125,7 @@ class Tracer(TorchFunctionMode):
         if name in _METADATA and args:
             return func(self._stand_ins.get(id(args[0]), args[0]), *args[1:], **kwargs)
         self._interrupts.check()
-        with unwatched():
+        with watching_paused():
             return self._call(func, name, args, kwargs)
 
     def _call(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -149,7 +150,8 @@ class Tracer(TorchFunctionMode):
             result = self._trace(func, args, kwargs)
             tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
             self._constants.note(func, (args, kwargs), tensors, result)
-        self._calls += isinstance(result, (torch.Tensor, tuple))
+        if isinstance(result, (torch.Tensor, tuple)):
+            self._calls += 1
         if self._calls > MAX_OPS:
             raise Refusal(ExplorerError(too_many_ops()))
         return result
@@ -168,13 +170,14 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _shortcut(self, func: Callable[..., Any], args: Any, kwargs: Any, leaves: list[Any]) -> Any:
-        """While only counting ops, a repeated call returns its first result: an oversized program is refused fast."""
+        """Gives a repeated call its first result, while ops are only counted. So a huge program is refused fast."""
         key = func, *((leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else repr(leaf) for leaf in leaves)
         if key not in self._shortcuts:
             self._shortcuts[key] = self._trace(func, args, kwargs)
         return self._shortcuts[key]
 
     def _screen(self, func: Callable[..., Any], name: str, args: Any) -> None:
+        """Refuses a call that a graph cannot hold."""
         if name in _READS_VALUES:
             raise self._reads_data(_BRANCHES_ON_DATA if name in _BRANCHES else "reads tensor data into Python")
         if name in _READS_MEMORY:
@@ -194,9 +197,11 @@ class Tracer(TorchFunctionMode):
 
     def _reads_data(self, cause: str) -> Refusal:
         origin = self.origin()
-        inside_torch = is_torchs(origin.file)
-        other_way = "That line is torch's: pass the layer an argument that skips it" if inside_torch else ""
-        other_way = other_way or ("Rewrite it with torch.where" if cause == _BRANCHES_ON_DATA else "")
+        other_way = ""
+        if is_torchs(origin.file):
+            other_way = "That line is torch's: pass the layer an argument that skips it"
+        elif cause == _BRANCHES_ON_DATA:
+            other_way = "Rewrite it with torch.where"
         return Refusal(NotOneGraph(origin, cause, other_way), reads_data=True)
 
     def _without_needless_mask(
@@ -209,7 +214,10 @@ class Tracer(TorchFunctionMode):
         is_causal: bool = False,
         **rest: Any,
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Traced libraries spell out masks that they skip in eager, and any mask rules out flash attention."""
+        """Attention's arguments, without a mask that hides nothing or is only causal.
+
+        Traced libraries spell out masks that they skip in eager, and any mask rules out flash attention.
+        """
         if attn_mask is not None and attn_mask.dtype == torch.bool and torch.compiler.is_compiling():
             lengths = query.shape[-2], key.shape[-2]
             if self._constants.ask(attn_mask, lambda mask: bool(mask.all())):

@@ -9,15 +9,13 @@ from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from explorer.capture.tracing.inductor_trace import Traced
+from explorer.capture.tracing.joint import is_autograd_no_op
 from explorer.graph.ops import Graph, is_getitem, is_op, is_view, producer, specs_of
 from explorer.graph.origin import Origin
 from explorer.torch_internals.scheduler.schedule import OPS, stamps_in
-
-_NO_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)  # autograd wraps what it saves in these
 
 
 class OpGraphs:
@@ -26,7 +24,7 @@ class OpGraphs:
     def __init__(self, traced: Traced, captured: Collection[Graph]) -> None:
         self._traced, self._schedules = traced, traced.compilation.schedules
         nodes = traced.compilation.traced.nodes
-        ops = [node for node in nodes if is_op(node) and not _is_no_op(node)]
+        ops = [node for node in nodes if is_op(node) and not is_autograd_no_op(node)]
         self.names = _captured_names(ops, traced, captured)  # by the traced name, as are the others here
         self._backward = {op.name for op in ops if "backward" in op.meta.get("partitioner_tag", "")}
         self._forward = self.names.keys() - self._backward
@@ -46,7 +44,7 @@ class OpGraphs:
         copies = {name: copy for name, copy in copies.items() if name in traced.input_labels}
 
         def copied(node: fx.Node) -> fx.Node:
-            if _is_no_op(node):
+            if is_autograd_no_op(node):
                 return copied(node.all_input_nodes[0])
             if node.name not in copies:  # an operand that this graph never holds as such
                 is_result = is_getitem(node) and producer(node).name in wanted
@@ -97,10 +95,6 @@ class OpGraphs:
         if name in self._forward:
             return name
         return self._by_number.get(self._numbers[name])  # type: ignore[arg-type]
-
-
-def _is_no_op(node: fx.Node) -> bool:
-    return node.target in _NO_OPS and all(user.op != "output" for user in node.users)
 
 
 def _is_source(node: fx.Node) -> bool:

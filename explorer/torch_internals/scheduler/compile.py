@@ -28,7 +28,7 @@ from explorer.torch_internals.fake_cuda import in_this_thread, retarget
 from explorer.torch_internals.scheduler.absent_card import absent_card
 from explorer.torch_internals.scheduler.schedule import Compilation, Schedule, stamps_in
 from explorer.torch_internals.scheduler.stamps import decompose, rewrites_stamped
-from explorer.torch_internals.scheduler.watcher import Watcher
+from explorer.torch_internals.scheduler.watcher import SchedulerWatcher
 
 _NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False, "compile_threads": 1}
 _AOT = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False, "force_non_lazy_backward_lowering": True}
@@ -43,10 +43,6 @@ def load_patterns() -> None:
     joint_graph.lazy_init()
 
 
-def default_option(name: str) -> Any:
-    return config.get_config_copy()[name]
-
-
 def compile_without_building(
     flat_fn: Callable[..., list[torch.Tensor]],
     tensors: Sequence[torch.Tensor],
@@ -57,7 +53,7 @@ def compile_without_building(
     report: Callable[[str], None],
 ) -> Compilation:
     """`static` are the positions of parameters and buffers. `card` is given only where it is pretended."""
-    found, watcher, outputs = Compilation(), Watcher(), [0]
+    found, watcher, outputs = Compilation(), SchedulerWatcher(), [0]
 
     class Flat(nn.Module):
         def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:

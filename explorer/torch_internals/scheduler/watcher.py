@@ -28,7 +28,7 @@ _WRONG_WAY_ROUND = "node1 must go before node2"
 _LOOPS = ((ir.Scan, "scan"), (ir.Sort, "sort"), (ir.Reduction, "reduction"))
 
 
-class Watcher:
+class SchedulerWatcher:
     """Inductor's own `origins` leak into neighbouring kernels, so each loop body is made to say whose it is."""
 
     def __init__(self) -> None:

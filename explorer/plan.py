@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable
-from functools import cache, partial, reduce
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,7 @@ from explorer.partition.grouping import Grouping
 from explorer.partition.lookup import graph_named
 from explorer.results.sweep import Sweep
 from explorer.results.timings import Timings
+from explorer.view.data.runs import Runs, how_it_ran
 from explorer.view.export.plain import grouping_dict
 
 if TYPE_CHECKING:
@@ -172,11 +173,14 @@ class Plan:
 
         return svg.to_svg(pictures.pictures_of(self._grouping, graph, expand))
 
-    def save_html(self, path: PathLike) -> Path:
-        """Write one page that works offline, with the timings of this program's plans that were benchmarked."""
+    def save_html(self, path: PathLike, *, gpu: PathLike | None = None) -> Path:
+        """Write one page that works offline, with the timings of this program's plans that were benchmarked.
+
+        gpu: the card that its predictions are for, as in `predict`.
+        """
         from explorer.view.export import page
 
-        return write_text(path, page.page(self._captured, self._grouping, self._all_timings()))
+        return write_text(path, page.page(self._captured, self._grouping, self._runs(), gpu))
 
     def __repr__(self) -> str:
         title = f"Plan for {self.program.name} {self._grouping.title}"
@@ -191,20 +195,22 @@ class Plan:
         self.program._timings[self._grouping.rules, self._grouping.digest] = timings
         return timings
 
-    def _all_timings(self) -> Timings | None:
+    def _runs(self) -> Runs:
         """Those of every benchmarked plan of the program, as far as they can share a table with the latest."""
         runs = sorted(self.program._timings.values(), key=lambda run: run is self._timings)
-        comparable = [
+        return Runs.of(
             run for run in runs if (run.fingerprint, run.hardware) == (runs[-1].fingerprint, runs[-1].hardware)
-        ]
-        return reduce(Timings.merged, comparable) if comparable else None
+        )
+
+    def _all_timings(self) -> Timings | None:
+        return self._runs().timings
 
     def _op_names(self) -> dict[str, list[str]]:
         return {name: [op.name for op in p.graph.ops] for name, p in self._grouping.graphs.items()}
 
 
 def _comparable_seconds(before: Timings | None, after: Timings | None) -> tuple[float, float] | None:
-    """With another executor or thread count, the difference would not be the plans'."""
-    if before and after and (before.hardware, before.fused.executor) == (after.hardware, after.fused.executor):
+    """With another executor, lever or thread count, the difference would not be the plans'."""
+    if before and after and (before.hardware, how_it_ran(before.fused)) == (after.hardware, how_it_ran(after.fused)):
         return before.fused.wall.median, after.fused.wall.median
     return None

@@ -7,7 +7,7 @@ from torch import fx
 from explorer.errors import ExplorerError
 from explorer.explain.inductor import apart as their_apart
 from explorer.explain.inductor import reasons as theirs
-from explorer.explain.inductor.remedy import InductorRemedies
+from explorer.explain.inductor.remedy import InductorRemedies, Under
 from explorer.explain.partitioner import apart as our_apart
 from explorer.explain.partitioner import reasons as ours
 from explorer.explain.partitioner import replay as our_replay
@@ -47,8 +47,9 @@ def shares_call(p: GroupedGraph, first: fx.Node, last: fx.Node) -> bool:
     return p.inductor is not None and their_apart.shares_call(p, first, last)
 
 
-def remedies_for(p: GroupedGraph, *, may_compile: bool = True) -> AnyRemedies:
-    return InductorRemedies(p, may_compile) if p.inductor else Remedies(p)
+def remedies_for(p: GroupedGraph, *, may_compile: bool = True, under: Under | None = None) -> AnyRemedies:
+    """The search for a setting that fuses ops. `under` gives the graph under other options of Inductor's."""
+    return InductorRemedies(p, may_compile, under or p.inductor.under) if p.inductor else Remedies(p)
 
 
 def replay(p: GroupedGraph) -> list[ReplayStep]:

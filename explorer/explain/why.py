@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from torch import fx
 
 from explorer.capture.dynamo.breaks import Break
-from explorer.explain.reasons import AnyRemedies, reason_for, remedies_for, shares_call, why_apart
+from explorer.explain.reasons import reason_for, remedies_for, shares_call, why_apart
+from explorer.explain.remedy import confined
 from explorer.explain.sequence import breaks_between, place_of, reason_of, running_order
 from explorer.graph.ops import is_op, label
 from explorer.partition.grouping import GroupedGraph
-from explorer.partition.lookup import Found, find_ops, ops_across_graphs
+from explorer.partition.lookup import Found, find_ops, names_repeat, ops_across_graphs
 from explorer.partition.rules import Rules
 from explorer.wording import counted, partition_names
 
@@ -51,13 +52,26 @@ def why_in_program(
         order = running_order(graphs.values(), breaks)
         return _across(apart, breaks_between(order, *(each.graph.name for each in apart)))
     name, ops = find_ops(graphs, words, graph)
-    answer = why(grouped[name], *ops)
-    is_one_of_many = len({each.forward_name for each in graphs.values()}) > 1  # op names start again in each
-    return replace(answer, text=f"In {name}: {answer.text}") if is_one_of_many else answer
+    if not names_repeat(graphs):
+        return why(grouped[name], *ops)
+    answer = why(grouped[name], *ops, is_one_of_many=True)
+    return replace(answer, text=f"In {name}: {answer.text}")
 
 
-def why(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None, *, remedies: AnyRemedies | None = None) -> Answer:
-    """Questions that are given the same `remedies` share the work of looking for other rules."""
+def why(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None, *, is_one_of_many: bool = False) -> Answer:
+    """The explanation, and for ops that are apart, the result of a search for a setting that fuses them."""
+    answer = explanation(p, a, b)
+    if answer.together:
+        return answer
+    fix = remedies_for(p).find(sorted({a, b or a}))
+    if is_one_of_many:
+        fix = confined(fix, p)
+    text = f"{answer.text} {fix.sentence}".rstrip()
+    return replace(answer, text=text, rules=fix.rules, change=fix.change, options=fix.options)
+
+
+def explanation(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None) -> Answer:
+    """Why ops are together or apart, from the fuser's records alone."""
     asked = [a] if b is None or b is a else [a, b]
     names, ops = tuple(op.name for op in asked), sorted(asked)
     if shared := sorted(set(p.fused_in(ops[0])).intersection(p.fused_in(ops[-1]))):
@@ -66,9 +80,8 @@ def why(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None, *, remedies: AnyR
         return Answer(reason_for(p, ops[0]), p.graph.name, names, True)
 
     causes, path = why_apart(p, *ops) if len(ops) == 2 else ([], [])
-    fix = (remedies or remedies_for(p)).find(ops)
-    text = " ".join(dict.fromkeys([*_apart(p, ops), *causes, fix.sentence])).rstrip()
-    return Answer(text, p.graph.name, names, False, tuple(op.name for op in path if is_op(op)), *fix[1:])
+    text = " ".join(dict.fromkeys([*_apart(p, ops), *causes]))
+    return Answer(text, p.graph.name, names, False, tuple(op.name for op in path if is_op(op)))
 
 
 def _together(p: GroupedGraph, ops: Sequence[fx.Node], shared: list[int]) -> str:

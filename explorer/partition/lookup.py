@@ -11,7 +11,7 @@ from torch import fx
 
 from explorer.errors import ExplorerError, did_you_mean
 from explorer.graph.ops import Graph, is_getitem, label, producer
-from explorer.partition.rules import SELECTORS, Rules, as_selector, names_for
+from explorer.partition.rules import GRAPH_NAMES, SELECTORS, Rules, as_selector, names_for
 from explorer.wording import listed
 
 
@@ -64,13 +64,23 @@ def ops_across_graphs(graphs: Mapping[str, Graph], words: Sequence[object]) -> l
     return [Found(graph, _only(graph, word, matches[graph.name])) for graph, word, matches in sides]
 
 
+def names_repeat(graphs: Collection[str]) -> bool:
+    """Whether an op's name may mean another op in another graph. Names start again in each forward graph."""
+    return len({name.replace("backward", "forward") for name in graphs}) > 1
+
+
 def check_selectors(graphs: Mapping[str, Graph], rules: Rules, accepted: Collection[str] = ()) -> None:
     """A selector that picks nothing is a slip, and would leave the plan as it was without a word."""
     given = [(setting, word) for setting in SELECTORS for word in getattr(rules, setting) if word not in accepted]
     known = _selectors_in(graphs) if given else {}
+    in_one_graph: dict[str, None] = {}
+    if given and names_repeat(graphs):
+        GRAPH_NAMES.update({graph.module.graph: name for name, graph in graphs.items()})
+        in_one_graph = dict.fromkeys(names_for(op)[3] for graph in graphs.values() for op in graph.ops)
     for setting, word in given:
-        if word not in known:
-            raise ExplorerError(f"{setting}=[{word!r}] names no op of this program.{_hint(word, known)}")
+        if word not in known and word not in in_one_graph:
+            hint = _hint(word, in_one_graph if in_one_graph and ":" in word else known)
+            raise ExplorerError(f"{setting}=[{word!r}] names no op of this program.{hint}")
 
 
 def _forward_first(graphs: Mapping[str, Graph]) -> list[str]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import fx
 from torch.fx.passes.operator_support import OperatorSupportBase
@@ -17,6 +19,7 @@ OP_SETS = ("nvfuser", "nvprims")
 VIEW_RULES = ("free", "trim", "compute", "eager")
 SELECTORS = ("eager", "as_view", "as_compute", "alone")
 _TARGET_NAMES: dict[Any, tuple[str, str]] = {}  # printing an operator is slow
+GRAPH_NAMES: WeakKeyDictionary[fx.Graph, str] = WeakKeyDictionary()  # a node does not know its graph's name
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -28,6 +31,7 @@ class Rules:
     views: "free", "trim", "compute" or "eager".
 
     The next four each list ops, by name ("silu_1"), kind ("aten.silu") or overload ("aten.silu.default").
+    Each graph of a recorded step reuses the names, and "forward_1:silu" is the op of one graph.
     eager: ops that must not fuse.
     as_view, as_compute: ops that the view rule treats as views, or as compute, against their nature.
     alone: ops that may form a partition alone even with single_op off, as var_mean and batch norm always may.
@@ -104,11 +108,16 @@ def settings_of(rules: Rules) -> dict[str, Any]:
     return settings
 
 
-def names_for(op: fx.Node) -> tuple[str, str, str]:
-    """The selectors that pick this op."""
+def names_for(op: fx.Node) -> tuple[str, str, str, str]:
+    """The selectors that pick this op: its name, kind and overload, and its name in its graph."""
     if op.target not in _TARGET_NAMES:
         _TARGET_NAMES[op.target] = kind_name(op).lower(), target_name(op).lower()
-    return op.name.lower(), *_TARGET_NAMES[op.target]
+    return op.name.lower(), *_TARGET_NAMES[op.target], in_graph(GRAPH_NAMES.get(op.graph, ""), op.name)
+
+
+def in_graph(graph: str, name: str) -> str:
+    """The selector for the op of this name in one graph alone."""
+    return f"{graph}:{name.lower()}"
 
 
 def selects(selectors: tuple[str, ...], op: fx.Node) -> bool:
@@ -119,7 +128,8 @@ def as_selector(item: object) -> str:
     """A name as it is compared. An operator, or a function such as torch.sin, stands for its kind."""
     if inspect.isroutine(item):
         item = f"aten.{item.__name__}"
-    return str(item).strip().lower().removeprefix("torch.ops.").replace("::", ".")
+    name = str(item).strip().lower().removeprefix("torch.ops.").replace("::", ".")
+    return re.sub(r"\s*:\s*", ":", name)
 
 
 def _selectors(given: Any) -> tuple[str, ...]:

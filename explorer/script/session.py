@@ -69,7 +69,8 @@ class Session:
             plan = step.program.partition()
             found["figures"] = (report.as_data if self.request.wants_json else report.as_text)(plan, self.request.gpu)
             if self.request.wants_page:
-                found["page"] = str(plan.save_html(os.path.join(self._scratch, f"{os.getpid()}.html")))
+                path = os.path.join(self._scratch, f"{os.getpid()}.html")
+                found["page"] = str(plan.save_html(path, gpu=self.request.gpu))
         except ExplorerError as error:
             found["error"] = str(error)
         return found

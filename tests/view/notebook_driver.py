@@ -98,13 +98,25 @@ class Notebook:
         assert "Traceback" not in output.text_content(), output.text_content()
         return output
 
+    def run_again(self, index):
+        self.page.evaluate("(index) => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
+        self.command("notebook:run-cell")
+
+    def cell_count(self):
+        return self.page.locator(".jp-Cell").count()
+
+    def reload(self):
+        self.page.reload()
+        self.wait_for_kernel()
+
     def value(self, expression):
         return json.loads(self.run(f"import json; print(json.dumps({expression}))").inner_text())
 
     def clear(self):
         self.page.evaluate(
             """() => {
-                const notebook = jupyterapp.shell.currentWidget.content.model.sharedModel;
+                const { sharedModel: notebook, deletedCells } = jupyterapp.shell.currentWidget.content.model;
+                deletedCells.push(...notebook.cells.slice(1).map((cell) => cell.id)); // as the menu's command does
                 notebook.deleteCellRange(1, notebook.cells.length);
             }"""
         )

@@ -57,6 +57,17 @@ def branching_inputs():
     return torch.full((4, 8), 0.1), torch.full((8, 8), 0.1, requires_grad=True)
 
 
+def twice(x):
+    """Two graphs whose ops have the same names."""
+    x = (x.sin() * 2).cos()
+    torch._dynamo.graph_break()
+    return (x.sin() * 3).erf().cos()
+
+
+def pair(x, y, weight):
+    return (x @ weight).sin().exp(), y.cos() + 1
+
+
 def in_pieces(count, file="pieces.py"):
     """A function of `count` graphs."""
     scope = {"torch": torch}

@@ -1,5 +1,6 @@
 """The widget in JupyterLab. One server and one kernel serve all of these tests."""
 
+import contextlib
 import inspect
 import re
 from pathlib import Path
@@ -9,16 +10,19 @@ import pytest
 pytest.importorskip("playwright.sync_api", reason="needs Playwright, from the extra [test]")
 
 from playwright.sync_api import expect
-from view import programs
+from view import gate, programs
 from view.notebook_driver import Notebook, lab_server
 from view.screen import Screen
 
 pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("no_script_errors")]
 
-SETUP = f"{inspect.getsource(programs)}\nimport explorer"
+SETUP = f"{inspect.getsource(programs)}\n{inspect.getsource(gate)}\nhold_at_the_gate()\nimport explorer"
 GATED = "explorer.explore(gated, *gated_inputs(), backward=True)"
 HALVES = "explorer.explore(halves, torch.randn(64, 64))"
 STACK = "explorer.explore(Stack(12), torch.randn(2, 3, 8))"
+PAIR = "explorer.capture(pair, *torch.randn(3, 64, 64), gpu='H100')"
+TWICE = "explorer.explore(explorer.record(twice, torch.ones(4)))"
+OPEN_MODELS = "len(__import__('comm').get_comm_manager().comms)"
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +41,21 @@ def notebook(browser, script_errors, tmp_path_factory):
 def show(notebook):
     notebook.clear()
     return lambda call, name="widget": Screen(notebook.run(f"{name} = {call}; {name}"))
+
+
+@contextlib.contextmanager
+def slow_work_held(notebook):
+    """Afterwards it waits until the widget has nothing left to do."""
+    notebook.run("gate.clear()")
+    try:
+        yield
+    finally:
+        notebook.run("gate.set()\nwhile widget._runner._tasks: __import__('time').sleep(0.05)")
+
+
+def run_here_on_aten(screen):
+    screen.root.get_by_label("Executor").select_option("aten")
+    screen.root.get_by_label("in this process").check()
 
 
 def test_a_toggle_changes_the_partitions_and_keeps_viewport_and_selection(notebook, show):
@@ -362,10 +381,188 @@ def test_an_interrupt_stops_a_sweep_and_so_does_running_its_cell_again(notebook,
     expect(screen.root.locator(".fx-message")).to_have_text("Cancelled.")
     screen.press("Sweep sizes")
     expect(screen.root.locator(".fx-progress")).to_be_visible()
-    notebook.run("job = widget._runner._job")
+    notebook.run("job = widget._runner.shown.job")
     notebook.page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex -= 1")
     notebook.command("notebook:run-cell")
     assert notebook.value("type(job._future.exception(30)).__name__") == "Cancelled"
+
+
+def test_the_last_choice_of_fuser_and_options_wins(notebook, show):
+    screen = show(f"explorer.explore({PAIR})")
+    fuser, progress = screen.root.locator(".fx-rule-ops .mod-active"), screen.root.locator(".fx-progress")
+    with slow_work_held(notebook):
+        screen.press("Inductor")
+        expect(progress).to_contain_text("Loading Inductor")
+        screen.press("nvprims")
+        expect(progress).to_be_hidden()
+    expect(fuser).to_have_text("nvprims")
+    expect(screen.summary).to_contain_text('ops="nvprims"')
+
+    boxes = [screen.root.get_by_label(name) for name in ("Aggressive", "Any saving", "Larger kernels", "No padding")]
+    with slow_work_held(notebook):
+        screen.press("Inductor")
+        for box in boxes:
+            box.check()
+        boxes[1].uncheck()
+    expect(screen.summary).to_contain_text("with aggressive_fusion=True, max_fusion_size=1024, shape_padding=False")
+    assert [box.is_checked() for box in boxes] == [True, False, True, True]
+    with slow_work_held(notebook):
+        boxes[1].check()
+        screen.press("Cancel")
+    expect(screen.root.locator(".fx-message")).to_have_text("Cancelled.")
+    expect(boxes[1]).not_to_be_checked()
+
+
+def test_a_reason_comes_at_once_and_the_search_for_a_setting_can_be_stopped(notebook, show):
+    screen = show(f"explorer.explore({PAIR}.inductor())")
+    stopped = screen.panel.get_by_text("The search for a setting was stopped")
+    with slow_work_held(notebook):
+        screen.node("exp").click()
+        screen.node("cos").click(modifiers=["Shift"])
+        expect(screen.panel).to_contain_text("share none")
+        expect(screen.panel).to_contain_text("Trying aggressive_fusion=True")
+        screen.press("Cancel")
+        expect(stopped).to_be_visible()
+        screen.press("Look again")
+        expect(screen.panel.get_by_role("progressbar")).to_be_visible()
+        notebook.command("notebook:interrupt-kernel")
+        expect(stopped).to_be_visible()
+        screen.press("Look again")
+    screen.panel.locator(".fx-apply").click()
+    expect(screen.panel).to_contain_text("fused together")
+    expect(screen.root.locator(".fx-notice")).to_be_hidden()
+
+
+def test_the_notice_of_a_busy_kernel_goes_after_an_interrupt_or_a_lost_question(notebook, show):
+    screen = show(HALVES)
+    notice = screen.root.locator(".fx-notice")
+    notebook.run("ask = widget._state.ask; widget._state.ask = lambda *_, **__: __import__('time').sleep(100)")
+    screen.press("Replay")
+    expect(notice).to_contain_text("busy or gone")
+    notebook.command("notebook:interrupt-kernel")
+    expect(notice).to_be_hidden()
+    notebook.run("widget._state.ask = lambda *_, **__: vars(widget._channel).update(send=lose_one)")
+    notebook.run("lose_one = lambda _reply: vars(widget._channel).pop('send')")
+    screen.root.get_by_label("Next step").click()
+    expect(screen.root.get_by_role("alert")).to_contain_text("did not answer")
+    expect(notice).to_be_hidden()
+    expect(screen.root.locator(".fx-app")).to_have_attribute("aria-busy", "false")
+
+
+def test_quick_what_ifs_add_up(show):
+    screen = show(HALVES)
+    screen.node("silu").click()
+    expect(screen.panel.get_by_label("this op")).to_have_count(3)
+    screen.panel.get_by_label("this op").evaluate_all("boxes => boxes.forEach((box) => box.click())")
+    expect(screen.summary).to_contain_text('eager=["silu"], as_view=["silu"], alone=["silu"]')
+
+
+def test_saving_a_page_waits_its_turn_and_can_be_cancelled(notebook, show):
+    screen = show(HALVES)
+    run_here_on_aten(screen)
+    with slow_work_held(notebook):
+        screen.press("Run")
+        screen.press("HTML")
+        notebook.command("notebook:interrupt-kernel")
+        expect(screen.root.locator(".fx-app")).to_have_attribute("aria-busy", "false")
+    with notebook.page.expect_download() as download:
+        screen.press("HTML")
+    assert download.value.suggested_filename == "halves.html"
+
+
+def test_a_result_that_ends_after_a_change_shows_under_the_settings_that_ran(notebook, show):
+    screen = show(HALVES)
+    executor, results = screen.root.get_by_label("Executor"), screen.root.locator(".fx-results")
+    run_here_on_aten(screen)
+    with slow_work_held(notebook):
+        screen.press("Run")
+        executor.select_option("inductor")
+    expect(screen.summary).to_contain_text("have not been run")
+    executor.select_option("aten")
+    expect(screen.summary).to_contain_text("(aten, CPU")
+
+    notebook.run("import explorer.measure.experiments as e; sizes, e.default_sizes = e.default_sizes, lambda *_: [8]")
+    results.get_by_role("tab", name="Size sweep").click()
+    with slow_work_held(notebook):
+        screen.press("Sweep sizes")
+        screen.press("nvprims")
+    notebook.run("e.default_sizes = sizes")
+    expect(results).to_contain_text("The last size sweep ran with other settings")
+    expect(results.locator("img:visible")).to_have_count(0)
+    screen.press("Go back to them")
+    expect(screen.summary).to_contain_text('ops="nvfuser"')
+    expect(results.locator("img:visible")).to_have_count(1)
+    screen.root.get_by_label("fast_math").check()
+    expect(results.locator("img:visible")).to_have_count(0)
+
+
+def test_an_error_goes_when_a_setting_changes(show):
+    screen = show(HALVES)
+    message = screen.root.locator(".fx-message")
+    run_here_on_aten(screen)
+    screen.root.get_by_label("cuda_graph").check()
+    screen.press("Run")
+    expect(message).to_contain_text("cuda_graph")
+    screen.root.get_by_label("cuda_graph").uncheck()
+    expect(message).to_be_hidden()
+
+
+def test_this_op_search_and_the_replay_know_their_graph(notebook, show):
+    screen = show(TWICE)
+    count = screen.root.locator(".fx-count")
+    screen.press("Replay")
+    screen.root.get_by_label("Next step").click()
+    expect(screen.panel).to_contain_text("Step 1 of")
+    screen.press("Next graph")
+    expect(screen.panel).to_contain_text("Step 0 of")
+    screen.press("Previous graph")
+    screen.search("erf")
+    expect(count).to_have_text("1 of 1, in forward_1")
+    screen.expect_marked("selected", ["erf"])
+    screen.search("sin")
+    expect(count).to_have_text("2 of 2, in forward_1")
+    screen.panel.get_by_label("this op").first.check()
+    expect(screen.summary).to_contain_text("1 op moved")
+    screen.root.get_by_placeholder("Find op").press("Enter")
+    expect(count).to_have_text("1 of 2, in forward")
+    expect(screen.panel.get_by_label("this op").first).not_to_be_checked()
+    screen.surface.press("/")
+    notebook.page.keyboard.type("cos")
+    expect(screen.root.get_by_placeholder("Find op")).to_have_value("cos")
+
+
+def test_running_a_cell_again_closes_the_widget_that_it_replaces(notebook, show):
+    screen = show(HALVES)
+    cell = notebook.cell_count() - 1
+    notebook.run("first = widget")
+    models = notebook.value(OPEN_MODELS)
+    for _ in range(3):
+        notebook.run_again(cell)
+    expect(screen.boxes).to_have_count(1)
+    assert notebook.value(OPEN_MODELS) == models
+
+    notebook.run("first.rules = explorer.Rules(ops='nvprims')")
+    again = Screen(notebook.run("first"))  # a variable kept it
+    notebook.run_again(cell + 4)
+    expect(again.boxes).to_have_count(2)
+    again.press("nvFuser today")
+    expect(again.boxes).to_have_count(1)
+
+    boxed = Screen(notebook.run("__import__('ipywidgets').VBox([widget])"))
+    notebook.run_again(cell)
+    boxed.press("nvprims")
+    expect(boxed.boxes).to_have_count(2)
+
+
+def test_the_saved_picture_follows_the_widget_after_the_page_is_reloaded(notebook, show):
+    screen = show(HALVES)
+    notebook.command("docmanager:save")
+    notebook.reload()
+    screen.press("nvprims")
+    notebook.page.wait_for_function(
+        """() => jupyterapp.shell.currentWidget.content.model.toJSON().cells.at(-1).outputs.some(
+            ({ data }) => atob(String(data["text/html"]).match(/base64,([^"]*)/)?.[1] ?? "").includes("P1"))"""
+    )
 
 
 @pytest.mark.parametrize(
@@ -388,13 +585,14 @@ def test_a_widget_whose_kernel_ended_says_so_and_keeps_its_picture_even_when_reo
         notebook.on_kernel("restartKernel()" if end == "restart" else "shutdown()")
     expect(screen.root.locator(".fx-notice")).to_contain_text("kernel has stopped or restarted")
     expect(screen.root.get_by_label("Views")).to_be_disabled()
+    icons = "all => all.filter((each) => getComputedStyle(each, '::before').display != 'none').length"
+    assert screen.root.locator(".jupyter-widgets-disconnected").evaluate_all(icons) == 0
     expect(screen.boxes).to_have_count(2)
     screen.node("silu").click()
     expect(screen.panel).to_contain_text("This needs the kernel")
 
     notebook.command("docmanager:save")
-    page.reload()
-    notebook.wait_for_kernel()
+    notebook.reload()
     expect(page.get_by_text("model not found")).to_be_attached()
     expect(page.get_by_text("model not found")).to_be_hidden()
     expect(snapshot).to_contain_text("Run the cell to use it")

@@ -131,9 +131,11 @@ def test_a_small_graphs_page_holds_every_answer_as_python_gives_it(tmp_path, eag
         plan = program.partition(Rules(**archive["settings"][setting], eager=eager))
         for ops, positions in answers.items():
             stored, asked = archive["pool"][positions[setting]], plan.why(*ops.split())
-            assert (stored["text"], stored["together"], stored["path"]) == (asked.text, asked.together, [*asked.path])
+            remedy = stored["remedy"]
+            text = f"{stored['text']} {remedy.get('text', '')}".rstrip()
+            assert (text, stored["together"], stored["path"]) == (asked.text, asked.together, [*asked.path])
             can_apply = asked.rules and asked.rules.eager == plan.rules.eager
-            assert (Rules(**stored["rules"]) == asked.rules) if can_apply else "rules" not in stored
+            assert (Rules(**remedy["rules"]) == asked.rules) if can_apply else "rules" not in remedy
 
 
 def test_a_saved_page_has_the_timings_of_every_benchmarked_plan(tmp_path):

@@ -1,18 +1,18 @@
 """Inductor's plan in the pictures, the widget and a saved page."""
 
 import time
+from dataclasses import replace
 
 import pytest
 import torch
-from view.test_widget import control
+from view.programs import pair
+from view.test_widget import control, record
 
 import explorer
+from explorer.results.values import Row, Stat
+from explorer.wording import counted
 
 KERNELS = "5 ops → 2 kernels + 1 library call"
-
-
-def pair(x, y, weight):
-    return (x @ weight).sin().exp(), y.cos() + 1
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_the_pictures_name_the_fuser_and_mark_recomputed_ops():
 
 def settled(widget):
     deadline = time.monotonic() + 120
-    while widget._runner._job and time.monotonic() < deadline:
+    while widget._runner._tasks and time.monotonic() < deadline:
         time.sleep(0.05)
     return widget._channel.overview
 
@@ -45,6 +45,19 @@ def test_the_fuser_control_and_the_toggles(program):
     control(widget, "Fuser").value = "nvprims"
     assert widget.plan.rules == explorer.Rules(ops="nvprims", views="trim")
     widget.close()
+
+
+def test_the_torch_compile_beside_another_plan_is_a_run_of_inductors_plan():
+    program = explorer.capture(pair, *(torch.randn(8, 8) for _ in range(3)))
+    widget = explorer.explore(program)
+    ours = widget.run(executor="aten", in_process=True)
+    peer = Row("torch.compile", "torch.compile", "torch.compile", Stat(1e-3, 1e-3, 1e-3, 9))
+    record(widget, replace(ours, rows=(ours.eager, replace(peer, grouping=program.inductor()._grouping.digest))))
+    record(widget, replace(ours, rows=(*ours.rows, replace(peer, wall=Stat(2e-3, 2e-3, 2e-3, 9)))))
+    control(widget, "Fuser").value = "inductor"
+    assert "→ 2 ms (torch.compile, CPU" in widget._channel.overview["summary"]["time"]
+    control(widget, "cuda_graph").value = True
+    assert "time" not in widget._channel.overview["summary"]
 
 
 def test_the_control_goes_back_where_inductor_has_no_plan():
@@ -79,3 +92,30 @@ def test_a_saved_page_has_both_fusers(program, tmp_path, browser):
     expect(screen.panel).to_contain_text("kernels 1 → 2")
     page.close()
     assert not errors
+
+
+@pytest.mark.browser
+def test_the_strip_and_the_compare_tab_follow_a_change_of_fuser(tmp_path, browser):
+    from playwright.sync_api import expect
+    from view.screen import Screen
+
+    def step(x):
+        x = torch.nn.functional.gelu(x).softmax(-1)
+        torch._dynamo.graph_break()
+        return x.cumsum(0).sin().sum(0).cos()
+
+    program = explorer.record(step, torch.randn(8, 8, requires_grad=True))
+    sizes = [
+        [len(graph["ops"]) for graph in plan.to_dict()["graphs"].values()]
+        for plan in (program.partition(), program.inductor())
+    ]
+    assert sizes[0] != sizes[1]
+    page = browser.new_page()
+    page.goto(program.partition().save_html(tmp_path / "step.html").as_uri())
+    screen = Screen(page.locator("main"))
+    screen.press("Inductor")
+    expect(page.locator(".fx-size")).to_have_text([counted(size, "op") for size in sizes[1]])
+    screen.press("Compare")
+    screen.panel.locator(".fx-entry > b").first.evaluate("heading => heading.append('layers.0.mlp, '.repeat(30))")
+    assert screen.panel.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
+    page.close()

@@ -6,12 +6,13 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from view.programs import branching, branching_inputs, in_pieces, state_of
+from view.programs import branching, branching_inputs, in_pieces, state_of, twice
 
 import explorer
 from explorer import ExplorerError
 from explorer.cost.saved import saved_tensors
 from explorer.explain.outline import program_outline
+from explorer.explain.remedy import Remedy, confined
 from explorer.explain.why import why_in_program
 
 LINE = branching.__code__.co_firstlineno
@@ -58,6 +59,29 @@ def test_why_names_the_breaks_between_two_ops(plan):
 def test_a_slip_in_naming_a_graph_is_explained(plan, word, graph, message):
     with pytest.raises(ExplorerError, match=message):
         why(plan, word, graph=graph)
+
+
+def test_a_rule_can_name_the_op_of_one_graph():
+    program = explorer.record(twice, torch.ones(4))
+
+    def eager_graphs(word):
+        plan = program.partition(explorer.Rules(eager=[word]))
+        return [name for name in ("forward", "forward_1") if not plan.why("sin", graph=name).together]
+
+    assert eager_graphs("sin") == ["forward", "forward_1"]
+    assert (eager_graphs("forward:sin"), eager_graphs(" Forward_1 : SIN")) == (["forward"], ["forward_1"])
+    answer = program.partition(explorer.Rules(eager=["forward_1:sin"])).why("forward_1:sin")
+    assert 'eager=["forward_1:sin"]' in answer.text and answer.rules == explorer.Rules()
+    with pytest.raises(ExplorerError, match="Did you mean 'forward_1:erf'"):
+        eager_graphs("forward:erf")
+
+
+def test_a_remedy_that_keeps_ops_eager_names_their_graph(plan):
+    change = 'set views="trim" and add "mul", "views" to eager'
+    remedy = Remedy(f"To fuse them, {change}.", explorer.Rules(views="trim", eager=["mul", "views"]), change)
+    found = confined(remedy, plan._grouping.graphs["forward_1"])
+    assert found.rules == explorer.Rules(views="trim", eager=["forward_1:mul", "forward_1:views"])
+    assert found.sentence == 'To fuse them, set views="trim" and add "forward_1:mul", "forward_1:views" to eager.'
 
 
 def test_saved_tensors_say_which_graph_keeps_them(plan):

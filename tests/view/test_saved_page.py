@@ -1,6 +1,7 @@
 """The file that save_html writes, in a browser with the network off."""
 
 import io
+import json
 import re
 from collections import OrderedDict
 
@@ -15,6 +16,7 @@ from view.programs import Stack, branching, branching_inputs, halves
 from view.screen import Screen
 
 import explorer
+from explorer.cost.calibration import calibration_for
 from explorer.view.export import archive
 from explorer.wording import format_seconds
 
@@ -256,3 +258,49 @@ def test_the_time_budget_leads_to_the_ops_and_sets_measured_beside_predicted(vis
     budget.get_by_label("Card").select_option("T4")
     expect(budget).to_contain_text("T4 (uncalibrated")
     expect(screen.panel).to_contain_text("torch.float16")
+
+
+def test_the_bars_show_the_headlines_figures_and_the_page_keeps_its_calibration(visit, tmp_path):
+    calibration = json.loads(calibration_for("H100").to_json())
+    calibration["rates"] = {name: [3 * each for each in rates] for name, rates in calibration["rates"].items()}
+    (card := tmp_path / "card.json").write_text(json.dumps(calibration))
+    program = explorer.capture(halves, torch.randn(4096, 1024))
+    screen = Screen(visit(program.partition().save_html(tmp_path / "page.html", gpu=card)))
+    screen.press("Time budget")
+    for ops, button in [("nvprims", "nvprims"), ("nvfuser", "nvFuser today")]:
+        screen.press(button)
+        found = program.partition(explorer.Rules(ops=ops)).predict(card)
+        times = [format_seconds(found.eager), format_seconds(found.fused)]
+        expect(screen.root.locator(".fx-budget-head")).to_contain_text(" → ".join(times))
+        expect(screen.root.locator(".fx-bars > b")).to_have_text(times)
+    assert found.fused > 2 * program.partition().predict().fused
+
+
+def test_a_toggle_keeps_the_card_or_says_that_it_cannot(visit, small_page, stack):
+    for path, words in [(small_page, "predicted for the T4"), (stack[1], "This page has the T4's only for the plan")]:
+        screen = Screen(visit(path))
+        budget = screen.root.locator(".fx-budget")
+        if path == small_page:
+            screen.press("Time budget")
+        budget.get_by_label("Card").select_option("T4")
+        screen.press("nvprims")
+        expect(budget.locator(".fx-budget-body:not([inert])")).to_contain_text(words)
+        screen.press("nvFuser today")
+        expect(budget.locator(".fx-budget-head")).to_contain_text("T4")
+
+
+def test_a_refusal_of_the_replay_shows_all_of_its_ops(visit, tmp_path):
+    def long_way_round(x):
+        near = far = x.sin().cos()
+        for _ in range(25):
+            far = far.digamma()
+        return (near + far).exp()
+
+    plan = explorer.capture(long_way_round, torch.rand(4)).partition()
+    screen = Screen(visit(plan.save_html(tmp_path / "page.html")))
+    screen.press("Replay")
+    step = next(number for number, step in enumerate(plan.replay(), 1) if step.kind == "refuse")
+    screen.root.get_by_role("slider").fill(str(step))
+    expect(screen.panel.locator(".fx-pill")).to_have_text("refuse")
+    marked = screen.surface.locator(".fx-node:is(.fx-selected, .fx-path)").all()
+    assert len(marked) > 25 and all(map(screen.shows, marked))

@@ -19,7 +19,7 @@ import explorer
 from explorer import ExplorerError, ExplorerWarning, Rules
 from explorer.execute.kernel import Executor
 from explorer.measure.wall import NOISY_NOTE
-from explorer.results.values import Kernel
+from explorer.results.values import Kernel, Stat
 from explorer.view.notebook.controls import in_words_of_controls
 
 QUICKLY = {"executor": "aten", "in_process": True}
@@ -50,6 +50,18 @@ def press(widget, description):
     button.observe(lambda change: change.new or finished.set(), "disabled")
     button.click()
     assert finished.wait(300)
+
+
+def record(widget, timings):
+    """As if a run of the plan on screen had given these."""
+    widget._record(widget._state.grouping, timings)
+
+
+def taking(timings, eager, fused, notes=()):
+    """The same run, with these seconds."""
+    walls = (Stat(seconds, seconds, seconds, 9) for seconds in (eager, fused))
+    rows = (replace(row, wall=wall, baseline=None) for row, wall in zip(timings.rows, walls, strict=True))
+    return replace(timings, rows=tuple(rows), notes=notes)
 
 
 @pytest.fixture
@@ -91,7 +103,7 @@ def test_a_toggle_keeps_the_what_ifs_and_supported_by():
     assert widget.rules == replace(rules, views="trim")
     ask(widget, "rules", settings=widget._channel.overview["settings"] | {"eager": []})
     assert widget.rules == replace(rules, views="trim", eager=())
-    ask(widget, "rules", settings=ask(widget, "why", ops=["silu"])["rules"])
+    ask(widget, "rules", settings=ask(widget, "remedy", ops=["silu"])["rules"])
     assert widget.rules.supported_by is None
 
 
@@ -178,7 +190,7 @@ def test_run_adds_each_setting_to_the_timings(widget):
     assert timings is widget.timings
     assert [row.rules and row.rules["ops"] for row in timings.rows] == [None, "nvfuser", "nvprims"]
     overview = widget._channel.overview
-    assert "measured time" in overview["change"] and "aten, CPU" in overview["summary"]["time"]
+    assert "measured speed-up" in overview["change"] and "aten, CPU" in overview["summary"]["time"]
     assert all(row["seconds"] > 0 for row in overview["partitions"])
     assert next(each for each in descendants(widget) if isinstance(each, ipywidgets.Image)).value[:4] == b"\x89PNG"
     assert explorer.explore(widget.plan).timings.fused == timings.fused
@@ -215,13 +227,13 @@ def test_times_of_other_executors_options_and_widgets_are_not_compared(widget):
     other.run(**QUICKLY)
     widget.run(**QUICKLY)
     widget.rules = other.rules
-    assert "measured time" not in overview()["change"] and "time" not in overview()["summary"]
+    assert "measured" not in overview()["change"] and "time" not in overview()["summary"]
     assert explorer.explore(widget.plan.program).timings is None
     widget.run(**QUICKLY, fast_math=True)
-    assert "measured time" not in overview()["change"] and "(aten, fast_math, CPU" in overview()["summary"]["time"]
+    assert "measured" not in overview()["change"] and "(aten, fast_math, CPU" in overview()["summary"]["time"]
     widget.rules = Rules()
     assert "time" not in overview()["summary"]
-    control(widget, "Executor").value = "aten"
+    control(widget, "fast_math").value = False
     assert "(aten, CPU" in overview()["summary"]["time"]
     control(widget, "Executor").value = "inductor"
     assert "time" not in overview()["summary"] and not overview()["measured"]
@@ -331,12 +343,73 @@ def test_a_fallback_is_marked_with_its_error_and_repro(widget):
     assert "import" in ask(widget, "code", id=0)["Repro"]["html"]
 
 
-def test_the_summary_says_when_its_time_is_unreliable(widget):
-    timings = widget.run(**QUICKLY)
-    for notes, warning in [((), ""), ((NOISY_NOTE,), "⚠ unreliable times")]:
-        widget.clear_timings()
-        widget._record(replace(timings, notes=notes))
-        assert widget._channel.overview["summary"]["warning"] == warning
+def test_a_doubt_stays_with_its_own_run_and_goes_with_it(widget):
+    first = taking(widget.run(**QUICKLY), 2e-3, 1e-3)
+    record(widget, replace(first, notes=(NOISY_NOTE,)))
+    assert widget._channel.overview["summary"]["warning"] == "⚠ unreliable times"
+    widget.rules = Rules(ops="nvprims")
+    widget.run(**QUICKLY)
+    record(widget, taking(widget.plan._timings, 2e-3, 1e-3))
+    assert widget._channel.overview["summary"]["warning"] == "" and widget.timings.notes == (NOISY_NOTE,)
+    widget.rules = Rules()
+    record(widget, first)
+    assert widget._channel.overview["summary"]["warning"] == "" and widget.timings.notes == ()
+    assert "UNRELIABLE" not in widget._results._texts["Timings"].value
+
+
+def test_a_doubt_goes_with_the_noisy_row_though_the_rest_of_its_run_stays(widget):
+    clean = taking(widget.run(**QUICKLY), 2e-3, 1e-3)
+    noisy = replace(clean.fused, wall=Stat(1e-3, 1e-4, 9e-3, 9))
+    peer = replace(clean.fused, label="torch.compile", kind="torch.compile", grouping=None, options=None)
+    record(widget, replace(clean, rows=(clean.eager, noisy, peer), notes=(NOISY_NOTE,)))
+    record(widget, clean)
+    assert len(widget.timings.rows) == 3 and widget.timings.notes == ()
+
+
+def test_two_runs_are_compared_by_their_speed_ups(widget):
+    record(widget, taking(widget.run(**QUICKLY), 8e-3, 2e-3))
+    widget.rules = Rules(ops="nvprims")
+    widget.run(**QUICKLY)
+    record(widget, taking(widget.plan._timings, 2e-3, 1e-3))
+    assert widget._channel.overview["change"].endswith("measured speed-up 4.00× → 2.00×")
+
+
+def test_a_call_of_run_shows_its_options_in_the_controls_and_the_next_call_does_not_inherit_them(widget):
+    widget.run(executor=" ATEN", in_process=True, fast_math=True)
+    assert (control(widget, "Executor").value, control(widget, "fast_math").value) == ("aten", True)
+    assert control(explorer.explore(widget.plan), "fast_math").value
+    assert not widget.run(**QUICKLY).fused.options["fast_math"] and not control(widget, "fast_math").value
+
+
+def test_the_budget_has_one_row_for_the_checks_of_values_and_adds_up_to_the_prediction():
+    def loss(table, ids):
+        return torch.nn.functional.cross_entropy(torch.nn.functional.embedding(ids, table).sin(), ids)
+
+    widget = explorer.explore(loss, torch.randn(8, 8), torch.arange(8), gpu="H100")
+    budget, predicted = ask(widget, "budget"), widget.plan.predict()
+    [row] = [row for row in budget["plan"] if row["name"] == "check of values"]
+    assert row["ops"] == ["embedding", "nll_loss_forward"] and row["holds"].startswith("4 kernels")
+    totals = [sum(row["predicted"] for row in budget[side]) for side in ("eager", "plan")]
+    assert totals == pytest.approx([predicted.eager, predicted.fused], rel=1e-12)
+
+
+def test_an_interrupted_question_gets_a_reply(widget, monkeypatch):
+    def interrupted(*_args, **_kwargs):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(widget._state, "ask", interrupted)
+    assert "interrupted" in ask(widget, "why", ops=["silu"])
+
+
+def test_closing_the_widget_closes_every_model_that_it_opened():
+    opened = []
+    ipywidgets.Widget.on_widget_constructed(opened.append)
+    try:
+        widget = explorer.explore(halves, torch.randn(4, 8))
+    finally:
+        ipywidgets.Widget.on_widget_constructed(None)
+    widget.close()
+    assert len(opened) > 100 and [each for each in opened if each.comm] == []
 
 
 def test_kernels_and_cuda_source_are_shown_once_a_run_has_them(widget):
@@ -344,7 +417,7 @@ def test_kernels_and_cuda_source_are_shown_once_a_run_has_them(widget):
     timings = widget.run(**QUICKLY)
     kernels = (Kernel("nvfuser_pointwise_f0_c1_r0_g0", 0, 2e-6),)
     partition = replace(timings.fused.partitions[0], kernels=kernels, cuda_source="__global__ void k(Tensor<int> t);")
-    widget._record(replace(timings, rows=(timings.eager, replace(timings.fused, partitions=(partition,)))))
+    record(widget, replace(timings, rows=(timings.eager, replace(timings.fused, partitions=(partition,)))))
     views = ask(widget, "code", id=0)
     assert "pointwise" in views["Kernels"]["html"]
     assert '<span class="fx-kt">void</span>' in views["CUDA"]["html"] and "<int>" not in views["CUDA"]["html"]

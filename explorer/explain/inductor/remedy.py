@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import fx
 
@@ -10,18 +10,21 @@ from explorer.explain.inductor.apart import library_between
 from explorer.explain.inductor.reasons import launch_at, log_of, places_of
 from explorer.explain.remedy import Remedy
 from explorer.partition.grouping import GroupedGraph
-from explorer.partition.inductor_options import TOGGLES
+from explorer.partition.inductor_options import TOGGLES, Options
 from explorer.wording import listed
 
 MAX_OPS_TRIED = 150  # each try compiles the whole program
 
+Under = Callable[[Options], GroupedGraph]
+
 
 class InductorRemedies:
-    def __init__(self, p: GroupedGraph, may_compile: bool) -> None:
-        self._p, self._may_compile = p, may_compile and len(p.graph.ops) <= MAX_OPS_TRIED
+    def __init__(self, p: GroupedGraph, may_compile: bool, under: Under) -> None:
+        self._p, self._under = p, under
+        self._may_compile = may_compile and len(p.graph.ops) <= MAX_OPS_TRIED
 
     def find(self, ops: Sequence[fx.Node]) -> Remedy:
-        p, options = self._p, dict(log_of(self._p).options)
+        options = dict(log_of(self._p).options)
         changes = [{name: TOGGLES[name].flipped for name in names.split()} for names in self._candidates(ops)]
         changes = [change for change in changes if options | change != options]
         if not changes:
@@ -30,7 +33,7 @@ class InductorRemedies:
             return Remedy("No other setting was tried, since each would compile the whole program again.")
         them = "them" if len(ops) == 2 else "it"
         for change in changes:
-            other = log_of(p).under(tuple(sorted((options | change).items())))
+            other = self._under(tuple(sorted((options | change).items())))
             same = {op.name: op for op in other.graph.ops}
             places = [set(other.fused_in(same[op.name])) if op.name in same else set() for op in ops]
             if places[0] & places[-1]:

@@ -9,12 +9,14 @@ from explorer.cost.traffic import traffic
 from explorer.execute.peer import kernel_code
 from explorer.explain.outline import primitive_names
 from explorer.explain.paths import neighbours
-from explorer.explain.reasons import AnyRemedies, reason_for
-from explorer.explain.why import why
+from explorer.explain.reasons import reason_for
+from explorer.explain.why import explanation
 from explorer.graph.ops import Graph, is_view, kind_name, producer, specs_of, target_name
 from explorer.graph.origin import Origin
+from explorer.partition.lookup import names_repeat
+from explorer.partition.rules import in_graph
 from explorer.results import tables
-from explorer.view.data.overview import Json, cut_entry, editable, modules_of
+from explorer.view.data.overview import Json, cut_entry, modules_of
 from explorer.view.graph.compose import support_name
 from explorer.view.graph.shown import ShownGraph
 from explorer.wording import counted, format_bytes, listed, tallied
@@ -42,6 +44,7 @@ def op_details(shown: ShownGraph, name: str) -> Json:
     takes = [str(spec) for operand in op.all_input_nodes for spec in specs_of(operand)]
     return {
         "target": target_name(op),
+        "selector": in_graph(shown.name, name) if names_repeat(shown.grouping.graphs) else name.lower(),
         "kind": kind_name(op).lower(),
         "support": support,
         "supportName": support_name(support),
@@ -69,14 +72,10 @@ def placement(shown: ShownGraph, name: str) -> Json:
     }
 
 
-def answer(shown: ShownGraph, ops: list[str], remedies: AnyRemedies | None = None) -> Json:
-    found = why(shown.partitioning, *(shown.ops[name] for name in ops), remedies=remedies)
-    reply: Json = {"text": found.text, "together": found.together, "path": list(found.path)}
-    if found.rules:
-        reply |= {"rules": editable(found.rules), "change": found.change}
-    if found.options:
-        reply |= {"options": dict(found.options), "change": found.change}
-    return reply
+def answer(shown: ShownGraph, ops: list[str]) -> Json:
+    """Why some ops are together or apart, without the search for a remedy."""
+    found = explanation(shown.partitioning, *(shown.ops[name] for name in ops))
+    return {"text": found.text, "together": found.together, "path": list(found.path)}
 
 
 def partition_details(shown: ShownGraph, id: int) -> Json:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,20 +13,23 @@ from explorer.cost.groups import KINDS
 from explorer.cost.prediction import KIND_NAMES, predict
 from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
 from explorer.cost.traffic import as_eager
+from explorer.files import PathLike
 from explorer.graph.cards import CARDS
 from explorer.graph.ops import Graph
 from explorer.graph.origin import Origin
 from explorer.partition.grouping import Grouping
 from explorer.partition.rules import Rules
+from explorer.primitives.checks import checks_to_run
 from explorer.primitives.memory import value_bytes
 from explorer.view.data.places import places_of
 from explorer.view.graph.compose import kinds_of
 from explorer.view.graph.outline import main_ops
 from explorer.view.graph.shown import ShownGraph
-from explorer.wording import format_bytes, format_seconds
+from explorer.wording import counted, format_bytes, format_seconds, listed
 
 Json = dict[str, Any]
 CARD_NAMES = [card.name for card in CARDS]
+_CHECK = "check of values"  # the role that pricing.py gives such a group
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class _Line:
         return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def budget(shown: ShownGraph, card: str | None = None) -> Json:
+def budget(shown: ShownGraph, card: PathLike | None = None) -> Json:
     """A group's `place` is a position in `places`: its module, or its line where the program has no modules."""
     grouping = shown.grouping
     pricing = Pricing.of(grouping, card)
@@ -60,8 +63,8 @@ def budget(shown: ShownGraph, card: str | None = None) -> Json:
     measured = _measured(shown)
 
     def rows(lines: Sequence[_Line], times: Mapping[tuple[str, int | str], float]) -> list[Json]:
-        ranked = sorted(lines, key=lambda line: -line.seconds)
-        return [_row(line, grouping, places.index(names[line.origin]), times) for line in ranked if line.seconds]
+        found = [_row(line, grouping, places.index(names[line.origin]), times) for line in lines if line.seconds]
+        return sorted(_checks_joined(found, grouping), key=lambda row: -row["predicted"])
 
     limits = {"gpu": "the GPU", "host": "the host"}
     return {
@@ -86,7 +89,10 @@ def budget(shown: ShownGraph, card: str | None = None) -> Json:
 
 
 def advice(
-    grouping: Grouping, regroup: Callable[[Rules], Grouping], card: str | None = None, known: Sequence[Grouping] = ()
+    grouping: Grouping,
+    regroup: Callable[[Rules], Grouping],
+    card: PathLike | None = None,
+    known: Sequence[Grouping] = (),
 ) -> Json:
     ranked = advice_for(grouping, Pricing.of(grouping, card), regroup, known)
     items = [item.to_dict() | {"gain": f"{format_seconds(item.seconds)} of {item.clock} time"} for item in ranked]
@@ -107,9 +113,32 @@ def _row(line: _Line, grouping: Grouping, place: int, measured: Mapping[tuple[st
         "holds": module if group.partition is None else kinds_of(main_ops(line.priced.ops)),
         "ops": [op for op in group.ops if op in drawn] if group.partition is None else group.ops,
         "source": str(line.origin or ""),
-        "predicted": float(f"{line.seconds:.4g}"),
-        "measured": None if seconds is None else float(f"{seconds * line.graph.calls:.4g}"),
+        "predicted": line.seconds,
+        "measured": None if seconds is None else seconds * line.graph.calls,
     }
+
+
+def _checks_joined(rows: list[Json], grouping: Grouping) -> list[Json]:
+    """The launches that check a graph's values are alike, so they make one row, with the ops that need them."""
+    joined, checks = [], defaultdict(list)
+    for row in rows:
+        if row["name"].startswith(_CHECK):
+            checks[row["graph"]].append(row)
+        else:
+            joined.append(row)
+    for graph, launches in checks.items():
+        p = grouping.graphs[graph]
+        ops = list(dict.fromkeys(check.op.name for check in checks_to_run(p.primitives, set(p.partition_of))))
+        joined.append(
+            launches[0]
+            | {
+                "holds": f"{counted(len(launches), 'kernel')} to refuse bad inputs of {listed(ops)}, as eager does",
+                "ops": ops,
+                "source": str(p.graph.origins.get(ops[0]) or "") if len(ops) == 1 else "",
+                "predicted": sum(row["predicted"] for row in launches),
+            }
+        )
+    return joined
 
 
 def _measured(shown: ShownGraph) -> dict[tuple[str, int | str], float]:

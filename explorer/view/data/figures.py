@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import io
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from explorer.results.sweep import Sweep
 from explorer.results.timings import Timings
-from explorer.results.values import Row
+from explorer.view.graph.shown import ShownGraph
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,11 +29,11 @@ class Result(NamedTuple):
         return (self.measured.partition_table() if self.kind == "partitions" else self.measured)._repr_html_()
 
 
-def results_of(timings: Timings, row: Row | None) -> dict[str, Result]:
-    """`row` is the run of the setting on screen."""
+def results_of(timings: Timings, shown: ShownGraph) -> dict[str, Result]:
+    """The plots of all settings that ran, and that of the partitions on screen."""
     results = {"Timings": Result(timings)}
-    if row and row.kind == "fused":
-        results["Per partition"] = Result(replace(timings, rows=(timings.eager, row)), "partitions")
+    if shown.timings and shown.row and shown.row.kind == "fused":
+        results["Per partition"] = Result(shown.timings, "partitions")
     return results | {"Kernel timeline": Result(timings, "timeline")}
 
 

@@ -12,7 +12,7 @@ from explorer.explain.diff import Diff
 from explorer.graph.ops import producer
 from explorer.partition.inductor_options import as_arguments
 from explorer.partition.rules import SELECTORS, Rules, settings_of
-from explorer.view.data.summary import legend_of, summary_of
+from explorer.view.data.summary import legend_of, measured_change, summary_of
 from explorer.view.graph.compose import compose, kinds_of
 from explorer.view.graph.diagram import Box, Diagram, Node
 from explorer.view.graph.folding import Folding
@@ -36,6 +36,7 @@ def plan_part(shown: ShownGraph, recompute: bool) -> Json:
         "name": grouping.name,
         "graph": shown.name,
         "forward": shown.graph.forward_name,
+        "partitionCounts": {name: len(p.partitions) for name, p in grouping.graphs.items()},
         "settings": editable(grouping.rules),
         "expression": f"explorer.{grouping.rules!r}"
         if grouping.inductor is None
@@ -46,6 +47,7 @@ def plan_part(shown: ShownGraph, recompute: bool) -> Json:
         "digest": grouping.digest,
         "summary": summary_of(shown),
         "hasTimings": shown.timings is not None,
+        "run": row and row.wall.median,  # tells one run from the next, whose rounded times may be the same
         "legend": legend_of(shown),
         "isSmall": shown.outline.is_small,
         "hasState": any(end.is_state for end in shown.outline.flow.ends),
@@ -59,11 +61,10 @@ def plan_part(shown: ShownGraph, recompute: bool) -> Json:
     }
 
 
-def change_part(diff: Diff | None, shown: ShownGraph) -> Json:
-    if diff is None:
-        return {"change": None, "moved": []}
+def change_part(diff: Diff, before: ShownGraph, shown: ShownGraph) -> Json:
     scope = f", {shown.scope}" if shown.scope else ""
-    return {"change": f"Since the last change{scope}: {diff}", "moved": list(diff.moved[shown.name])}
+    words = ", ".join(filter(None, [str(diff), measured_change(before, shown)]))
+    return {"change": f"Since the last change{scope}: {words}", "moved": list(diff.moved[shown.name])}
 
 
 def picture_of(shown: ShownGraph, folding: Folding, shows_state: bool) -> Json:

@@ -1,4 +1,4 @@
-"""The graphs and breaks of a program that is in several pieces, ready for JSON. No rule changes them."""
+"""The graphs and breaks of a program that is in several pieces, ready for JSON."""
 
 from __future__ import annotations
 

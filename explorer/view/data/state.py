@@ -54,9 +54,9 @@ class ViewState:
 
     def set_runs(self, runs: Runs) -> None:
         """Times are drawn into everything, so all is worked out anew."""
-        self.runs, timings, recompute = runs, runs.like_for_like(), self.captured.subject.recompute
+        self.runs, recompute = runs, self.captured.subject.recompute
         kept = lru_cache(KEPT)
-        self._shown = kept(lambda grouping, graph: ShownGraph(grouping, graph, timings))
+        self._shown = kept(lambda grouping, graph: ShownGraph(grouping, graph, runs.timings_of(grouping)))
         self._plan_part = kept(lambda shown: plan_part(shown, recompute) | {"sequence": sequence_of(shown)})
         self._picture = kept(lambda shown, keys, state: picture_of(shown, Folding(shown.outline, keys), state))
         self._change_part = kept(self._change)
@@ -110,12 +110,8 @@ class ViewState:
         return advice(self.grouping, self.captured.grouping, card)
 
     def act(self, action: str, **details: Any) -> None:
-        """What the canvas can change."""
+        """Change which graph is shown, or how."""
         match action:
-            case "rules":
-                settings = dict(details["settings"])
-                kept = self.grouping.rules.supported_by if settings.pop("supported_by", None) else None
-                self.set_rules(Rules(**settings, supported_by=kept))
             case "graph":
                 self.graph = graph_named(self.grouping.graphs, details["name"])
             case "open":
@@ -140,12 +136,10 @@ class ViewState:
 
     def _change(self, previous: Grouping | None, shown: ShownGraph) -> Json:
         if previous is None:
-            return change_part(None, shown)
+            return {"change": None, "moved": []}
         if previous.inductor is not None or shown.grouping.inductor is not None:
             return change_across(previous, shown)
-        before, after = self._shown(previous, shown.name).row, shown.row
-        seconds = (before.wall.median, after.wall.median) if before and after and before is not after else None
-        return change_part(diff_of(previous, shown.grouping, seconds), shown)
+        return change_part(diff_of(previous, shown.grouping), self._shown(previous, shown.name), shown)
 
     def _folding_for(self, shown: ShownGraph) -> Folding:
         known = self._foldings.get(shown.name)

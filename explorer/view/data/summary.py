@@ -5,7 +5,7 @@ from __future__ import annotations
 from explorer.cost.traffic import traffic
 from explorer.explain.outline import launch_counts
 from explorer.results import tables
-from explorer.view.data.runs import LEVERS
+from explorer.view.data.runs import how_it_ran
 from explorer.view.graph.compose import INDUCTOR_NAMES, SUPPORT_NAMES
 from explorer.view.graph.shown import ShownGraph
 from explorer.view.graph.svg import GLYPHS
@@ -28,8 +28,7 @@ def summary_of(shown: ShownGraph) -> dict[str, str]:
         timings = shown.timings
         before, after = tables.duration(timings._baseline_of(row).wall.median), tables.duration(row.wall.median)
         what = f"wall time, {shown.scope}," if shown.scope else "wall time"
-        how = ", ".join([row.executor, *(name for name in LEVERS if row.options and row.options[name])])
-        summary["time"] = f"{timings.provenance} {what} {before} → {after} ({how}, {timings.hardware})"
+        summary["time"] = f"{timings.provenance} {what} {before} → {after} ({how_it_ran(row)}, {timings.hardware})"
         troubles = {
             "wrong result": row.is_wrong,
             f"{counted(len(row.fallbacks), 'partition')} fell back to eager": row.fallbacks,
@@ -37,6 +36,18 @@ def summary_of(shown: ShownGraph) -> dict[str, str]:
         }
         summary["warning"] = "; ".join(f"⚠ {text}" for text, holds in troubles.items() if holds)
     return summary
+
+
+def measured_change(before: ShownGraph, after: ShownGraph) -> str:
+    """How two plans' runs compare, if both ran alike. Machines drift, so times compare only within one run."""
+    old, new = before.row, after.row
+    if not (old and new and before.timings and after.timings):
+        return ""
+    if old.grouping == new.grouping or how_it_ran(old) != how_it_ran(new):
+        return ""
+    if old.baseline == new.baseline:
+        return f"measured time {tables.duration(old.wall.median)} → {tables.duration(new.wall.median)}"
+    return f"measured speed-up {tables.times(before.timings.speedup(old))} → {tables.times(after.timings.speedup(new))}"
 
 
 def legend_of(shown: ShownGraph) -> list[tuple[str, str, str]]:

@@ -5,25 +5,30 @@ from __future__ import annotations
 import base64
 import itertools
 import json
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
+from explorer.cost.pricing import Pricing
 from explorer.cost.traffic import diff_of
 from explorer.explain.paths import consumers
 from explorer.explain.reasons import Remedies, remedies_for
+from explorer.files import PathLike
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
 from explorer.partition.rules import Rules
+from explorer.progress import Progress
 from explorer.results.timings import Timings
-from explorer.results.values import Row
 from explorer.view.data import answers
 from explorer.view.data.budget import advice, budget
 from explorer.view.data.code import code_views
 from explorer.view.data.figures import PIXELS_PER_INCH, Result, png_of, results_of
 from explorer.view.data.inductor import FUSER_CHOICE, change_across, toggles
 from explorer.view.data.overview import Json, change_part, editable, picture_of, plan_part
+from explorer.view.data.remedies import found_by
 from explorer.view.data.replay import step_change
 from explorer.view.data.rule_help import RULE_CHOICES
+from explorer.view.data.runs import Runs
 from explorer.view.data.sequence import sequence_of
 from explorer.view.graph.compose import shows_state_at_first
 from explorer.view.graph.folding import LEVELS, Folding
@@ -35,13 +40,41 @@ MAX_PAIRS = 2000
 MAX_OPS_WITH_REPLAY = 2000
 MAX_PARTITIONS_WITH_CODE = 200
 MAX_OPS_WITH_CODE = 150  # above this, only the plan that was saved has its partitions' code
+MAX_OPS_WITH_CARDS = 40  # above this, only the plan that was saved is priced for other cards
+_STAGES = ("partitions", "answers", "pictures", "predictions")
 
 
-def archive_of(captured: Captured, grouping: Grouping, timings: Timings | None) -> Json:
+@dataclass(frozen=True)
+class _Source:
+    """What all archives of a page are made from. `report` is told what is being worked out, and may raise to stop."""
+
+    captured: Captured
+    runs: Runs
+    gpu: PathLike | None
+    report: Callable[[str], None]
+
+    def shown(self, grouping: Grouping, graph: str) -> ShownGraph:
+        """A page has no controls for options, so it also shows a plan that ran with others, and names them."""
+        shown = ShownGraph(grouping, graph, self.runs.timings_of(grouping))
+        return (
+            shown if shown.row else ShownGraph(grouping, graph, replace(self.runs, options=None).timings_of(grouping))
+        )
+
+
+def archive_of(
+    captured: Captured, grouping: Grouping, runs: Runs, gpu: PathLike | None, progress: Progress | None
+) -> Json:
     """With an archive of the same form in `others` for the other fuser, and for each plan that Inductor has made."""
-    archives = {grouping: _archive(captured, grouping, timings, is_saved=True)}
+
+    def report(stage: str) -> None:
+        if progress:
+            progress(_STAGES.index(stage), len(_STAGES), f"Saving the page: {stage}")
+
+    source = _Source(captured, runs, gpu, report)
+    Pricing.of(grouping, gpu)  # a slip in the card should not wait for the rest
+    archives = {grouping: _archive(source, grouping, is_saved=True)}
     others = [*captured.inductor.known.values(), *([] if grouping.inductor is None else [captured.grouping(Rules())])]
-    archives |= {other: _archive(captured, other, timings, is_saved=False) for other in others if other is not grouping}
+    archives |= {other: _archive(source, other, is_saved=False) for other in others if other is not grouping}
     for before, after in itertools.permutations(archives, 2):
         for name, graph in archives[after]["graphs"].items():
             graph["changesFrom"][archives[before]["key"]] = len(archives[after]["pool"])
@@ -49,15 +82,17 @@ def archive_of(captured: Captured, grouping: Grouping, timings: Timings | None) 
     return archives.pop(grouping) | {"others": list(archives.values())}
 
 
-def _archive(captured: Captured, grouping: Grouping, timings: Timings | None, *, is_saved: bool) -> Json:
+def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
     """What depends on the rules is a list with an entry for each of `settings`. Inductor's plan has one."""
+    captured, timings = source.captured, source.runs.timings
+    source.report("partitions")
     choices = itertools.product(*(choices for _, choices in RULE_CHOICES.values()))
     settings = [dict(zip(RULE_CHOICES, values, strict=True)) for values in choices]
     settings = settings if grouping.inductor is None else [{}]
     rules = [replace(grouping.rules, **setting) for setting in settings]
     groupings = [grouping if each == grouping.rules else captured.grouping(each) for each in rules]
     start, pool = groupings.index(grouping), _Pool()
-    shown = {name: [ShownGraph(each, name, timings) for each in groupings] for name in grouping.graphs}
+    shown = {name: [source.shown(each, name) for each in groupings] for name in grouping.graphs}
     drawn: dict[str, str | None] = {}
     # The changes of setting that a person can make: those of one rule, and those that `_answers` adds for Apply.
     moves = {
@@ -70,16 +105,16 @@ def _archive(captured: Captured, grouping: Grouping, timings: Timings | None, *,
             "index": answers.index(versions[start]),
             "ops": {op: answers.op_details(versions[start], op) for op in versions[start].ops},
             "placements": {op: [pool.add(answers.placement(each, op)) for each in versions] for op in versions[0].ops},
-            "answers": _answers(versions, _questions(versions, start), moves, pool, is_saved),
+            "answers": _answers(source, versions, _questions(versions, start), moves, pool, is_saved),
             "changesFrom": {},  # by the key of the archive before
-            "plans": [_plan(each, pool, drawn, each is versions[start], captured) for each in versions],
+            "plans": [_plan(each, pool, drawn, each is versions[start], source) for each in versions],
         }
         for name, versions in shown.items()
     }
     for old, new in sorted(moves):
         diff = diff_of(groupings[old], groupings[new])
         for name, graph in graphs.items():
-            graph["plans"][new]["changes"][old] = pool.add(change_part(diff, shown[name][new]))
+            graph["plans"][new]["changes"][old] = pool.add(change_part(diff, shown[name][old], shown[name][new]))
     first = next(iter(shown.values()))
     return {
         "controls": [
@@ -94,8 +129,8 @@ def _archive(captured: Captured, grouping: Grouping, timings: Timings | None, *,
         "start": start,
         "sequence": sequence_of(first[start]),
         "graphs": graphs,
-        "results": _results(timings, [each.row for each in first], pool) if timings else [],
-        "budgets": [_budgets(each, groupings, captured, pool, each is first[start]) for each in first],
+        "results": _results(timings, first, pool) if timings else [],
+        "budgets": [_budgets(each, groupings, source, pool, each is first[start]) for each in first],
         "pool": pool.values,
     }
 
@@ -114,7 +149,8 @@ class _Pool:
         return position
 
 
-def _plan(shown: ShownGraph, pool: _Pool, drawn: dict[str, str | None], is_saved: bool, captured: Captured) -> Json:
+def _plan(shown: ShownGraph, pool: _Pool, drawn: dict[str, str | None], is_saved: bool, source: _Source) -> Json:
+    source.report("pictures")
     foldings = {(folding := Folding.at_level(shown.outline, level)).keys: folding for level in range(LEVELS)}
     ids = range(len(shown.partitioning.partitions))
     has_code = is_saved or shown.row is not None or len(shown.ops) <= MAX_OPS_WITH_CODE
@@ -122,7 +158,7 @@ def _plan(shown: ShownGraph, pool: _Pool, drawn: dict[str, str | None], is_saved
     has_replay = len(shown.ops) <= MAX_OPS_WITH_REPLAY and not shown.partitioning.inductor
     steps = range(len(shown.steps) + 1) if has_replay else ()
     return {
-        "overview": plan_part(shown, captured.subject.recompute),
+        "overview": plan_part(shown, source.captured.subject.recompute),
         "changes": {},  # by the setting before
         "pictures": [pool.add(picture_of(shown, f, shows_state_at_first(shown))) for f in foldings.values()],
         "partitions": [pool.add(answers.partition_details(shown, id_)) for id_ in ids],
@@ -131,13 +167,19 @@ def _plan(shown: ShownGraph, pool: _Pool, drawn: dict[str, str | None], is_saved
     }
 
 
-def _budgets(shown: ShownGraph, known: list[Grouping], captured: Captured, pool: _Pool, is_saved: bool) -> Json:
-    """By card, the program's own first: the plan's budget, eager's groups and the advice."""
+def _budgets(shown: ShownGraph, known: list[Grouping], source: _Source, pool: _Pool, is_saved: bool) -> Json:
+    """By card, the page's own first: the plan's budget, eager's groups and the advice."""
     stored: Json = {}
-    for card in (None, *(OTHER_CARDS if is_saved else ())):
+    is_small = sum(len(p.graph.ops) for p in shown.grouping.graphs.values()) <= MAX_OPS_WITH_CARDS
+    for card in (source.gpu, *(OTHER_CARDS if is_saved or is_small else ())):
         if card not in stored:
+            source.report("predictions")
             found = budget(shown, card)
-            parts = found | {"eager": None}, found["eager"], advice(shown.grouping, captured.grouping, card, known)
+            parts = (
+                found | {"eager": None},
+                found["eager"],
+                advice(shown.grouping, source.captured.grouping, card, known),
+            )
             stored[found["card"]] = list(map(pool.add, parts))
     return stored
 
@@ -159,6 +201,7 @@ def _questions(versions: list[ShownGraph], start: int) -> list[tuple[str, ...]]:
 
 
 def _answers(
+    source: _Source,
     versions: list[ShownGraph],
     questions: list[tuple[str, ...]],
     moves: set[tuple[int, int]],
@@ -175,18 +218,20 @@ def _answers(
     ]
 
     def answer(ops: tuple[str, ...], setting: int) -> int:
-        found = answers.answer(versions[setting], list(ops), searches[setting])
-        if found.get("rules") in stored:
-            moves.add((setting, stored.index(found["rules"])))
+        source.report("answers")
+        found = answers.answer(versions[setting], list(ops))
+        remedy = {} if found["together"] else found_by(searches[setting], versions[setting], ops)
+        if remedy.get("rules") in stored:
+            moves.add((setting, stored.index(remedy["rules"])))
         else:
-            found.pop("rules", None)  # the page has no such plan to apply
-        return pool.add(found)
+            remedy.pop("rules", None)  # the page has no such plan to apply
+        return pool.add(found | {"remedy": remedy})
 
     return {" ".join(ops): [answer(ops, setting) for setting in range(len(versions))] for ops in questions}
 
 
-def _results(timings: Timings, rows: list[Row | None], pool: _Pool) -> list[dict[str, int]]:
-    """For each setting, given its row. A plot that several settings share is drawn once."""
+def _results(timings: Timings, shown: list[ShownGraph], pool: _Pool) -> list[dict[str, int]]:
+    """For each setting. A plot that several settings share is drawn once."""
     drawn: list[tuple[Result, int]] = []
 
     def position(result: Result) -> int:
@@ -199,4 +244,4 @@ def _results(timings: Timings, rows: list[Row | None], pool: _Pool) -> list[dict
         drawn.append((result, pool.add(entry)))
         return drawn[-1][1]
 
-    return [{name: position(result) for name, result in results_of(timings, row).items()} for row in rows]
+    return [{name: position(result) for name, result in results_of(timings, each).items()} for each in shown]

@@ -9,18 +9,23 @@ import json
 from html import escape
 from string import Template
 
+from explorer.files import PathLike
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
-from explorer.results.timings import Timings
+from explorer.progress import Progress
 from explorer.view import assets
+from explorer.view.data.runs import Runs
 from explorer.view.export.archive import archive_of
 from explorer.view.graph.diagram import printable
 
 FORMAT = 1
 
 
-def page(captured: Captured, grouping: Grouping, timings: Timings | None) -> str:
-    data = json.dumps(archive_of(captured, grouping, timings), separators=(",", ":")).encode()
+def page(
+    captured: Captured, grouping: Grouping, runs: Runs, gpu: PathLike | None = None, progress: Progress | None = None
+) -> str:
+    """The page, whose predictions open on `gpu`."""
+    data = json.dumps(archive_of(captured, grouping, runs, gpu, progress), separators=(",", ":")).encode()
     script = assets.script("page.js")
     return Template(assets.read("page.html")).substitute(
         title=escape(printable(grouping.name)),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import anywidget
 import ipywidgets as widgets
@@ -13,6 +13,32 @@ import traitlets
 from explorer.view import assets
 from explorer.view.data.overview import Json
 from explorer.view.notebook.controls import message_of
+
+
+class Reply(NamedTuple):
+    """The way back to one question of the canvas."""
+
+    channel: Channel
+    id: str
+
+    def answer(self, answer: Any) -> None:
+        self._send(answer=answer)
+
+    def error(self, text: str) -> None:
+        self._send(error=text)
+
+    def progress(self, done: int, total: int, text: str) -> None:
+        """Tell the canvas that the answer is on its way."""
+        self._send(progress={"share": done / max(total, 1), "text": text})
+
+    def _send(self, **content: Any) -> None:
+        self.channel.send({"id": self.id, "serial": self.channel.overview["serial"], **content})
+
+
+class Later(NamedTuple):
+    """In place of an answer that takes long. `start` is given the reply to send it to."""
+
+    start: Callable[[Reply], None]
 
 
 class Channel(widgets.Widget):
@@ -30,11 +56,17 @@ class Channel(widgets.Widget):
         self.overview = overview | {"serial": self.overview["serial"] + 1}
 
     def _reply(self, _widget: object, message: Json, _buffers: object) -> None:
+        reply = Reply(self, message["id"])
         try:
-            reply = {"answer": self._respond(message["question"], **message["details"])}
+            answer = self._respond(message["question"], **message["details"])
+            if isinstance(answer, Later):
+                answer.start(reply)
+            else:
+                reply.answer(answer)
+        except KeyboardInterrupt:
+            reply.error("The kernel was interrupted before it could answer.")
         except Exception as error:
-            reply = {"error": message_of(error)}
-        self.send({"id": message["id"], "serial": self.overview["serial"], **reply})
+            reply.error(message_of(error))
 
 
 class Canvas(anywidget.AnyWidget):

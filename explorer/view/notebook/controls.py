@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
 from explorer.errors import Advised, ExplorerError
-from explorer.execute.kernel import EXECUTORS
+from explorer.execute.kernel import EXECUTORS, Executor
 from explorer.partition.inductor_options import TOGGLES, Options
 from explorer.partition.rules import Rules
 from explorer.view.data.inductor import FUSER_CHOICE
@@ -21,7 +22,7 @@ W = TypeVar("W", bound=widgets.DOMWidget)
 _TOOLTIP = "tooltip" if hasattr(widgets.Checkbox, "tooltip") else "description_tooltip"  # Colab has ipywidgets 7
 
 INDUCTOR = "inductor"
-_FOR_INDUCTOR = ("cuda_graph", "in_process")
+FOR_INDUCTOR = ("cuda_graph", "in_process")
 RUN_FLAGS = {
     "fast_math": ("fast_math", "Allow approximate division and transcendentals. The error is shown beside the speed"),
     "tune": ("tune", "Time several schedules and eager for each partition, and keep the fastest correct one"),
@@ -53,15 +54,39 @@ def in_words_of_controls(text: str) -> str:
     return re.sub(r'executor="(\w+)"', r"Executor: \1", text)
 
 
-class RuleControls:
+class _Controls:
+    """Tells a change that the user made from one that `show` made. `show` is called with the lock held."""
+
+    def __init__(self, lock: AbstractContextManager[Any]) -> None:
+        self._lock, self._is_syncing = lock, False
+
+    def _set(self, control: widgets.Widget, **traits: Any) -> None:
+        self._is_syncing = True
+        try:
+            for name, value in traits.items():
+                setattr(control, name, value)
+        finally:
+            self._is_syncing = False
+
+    def _on_user_change(self, control: widgets.Widget, callback: Callable[[Any], None]) -> None:
+        def changed(change: Any) -> None:
+            with self._lock:
+                if not self._is_syncing:
+                    callback(change.new)
+
+        control.observe(changed, "value")
+
+
+class RuleControls(_Controls):
     def __init__(
         self,
+        lock: AbstractContextManager[Any],
         graphs: Sequence[str],
         on_rule: Callable[[str, Any], None],
         on_graph: Callable[[str], None],
         on_inductor: Callable[[dict[str, Any]], None],
     ) -> None:
-        self._is_syncing = False
+        super().__init__(lock)
         self._inputs = {
             "ops": widgets.ToggleButtons(description="Fuser", options=[*_options("ops"), (FUSER_CHOICE[0], INDUCTOR)]),
             "views": widgets.Dropdown(description="Views", options=_options("views")),
@@ -97,46 +122,63 @@ class RuleControls:
         self.columns.append(styled(widgets.VBox([self._graph], layout={"display": display}), "graphs"))
 
     def show(self, rules: Rules, inductor: Options | None, graph: str) -> None:
-        self._is_syncing = True
-        try:
-            self._graph.value = graph if self._graph.options else None
-            for name, control in self._inputs.items():
-                is_theirs = name == "ops" and inductor is not None
-                control.value = INDUCTOR if is_theirs else getattr(rules, name)
-                self._help[name].value = (FUSER_CHOICE if is_theirs else RULE_CHOICES[name][1][control.value])[1]
-            self._inductor = self._inductor if inductor is None else dict(inductor)
-            for name, control in self._toggles.items():
-                control.value = self._inductor.get(name) == TOGGLES[name].flipped
-            *ours, theirs = self.columns[1:-1]
-            for column in ours:
-                column.layout.display = None if inductor is None else "none"
-            theirs.layout.display = "none" if inductor is None else None
-        finally:
-            self._is_syncing = False
-
-    def _on_user_change(self, control: widgets.Widget, callback: Callable[[Any], None]) -> None:
-        control.observe(lambda change: None if self._is_syncing else callback(change.new), "value")
+        self._set(self._graph, value=graph if self._graph.options else None)
+        for name, control in self._inputs.items():
+            is_theirs = name == "ops" and inductor is not None
+            self._set(control, value=INDUCTOR if is_theirs else getattr(rules, name))
+            self._help[name].value = (FUSER_CHOICE if is_theirs else RULE_CHOICES[name][1][control.value])[1]
+        self._inductor = self._inductor if inductor is None else dict(inductor)
+        for name, control in self._toggles.items():
+            self._set(control, value=self._inductor.get(name) == TOGGLES[name].flipped)
+        *ours, theirs = self.columns[1:-1]
+        for column in ours:
+            column.layout.display = None if inductor is None else "none"
+        theirs.layout.display = "none" if inductor is None else None
 
 
-class RunOptions:
-    def __init__(self, on_change: Callable[[], None]) -> None:
+class RunOptions(_Controls):
+    """`chosen` is what the user last left the controls at. A call such as `run(tune=True)` only borrows them."""
+
+    def __init__(self, lock: AbstractContextManager[Any], on_change: Callable[[], None]) -> None:
+        super().__init__(lock)
         tooltip = "What runs each partition. auto takes the first of nvfuser, inductor and aten that can run here"
         self._inputs = {"executor": widgets.Dropdown(description="Executor", options=EXECUTORS, **{_TOOLTIP: tooltip})}
         for name, (description, tooltip) in RUN_FLAGS.items():
             self._inputs[name] = widgets.Checkbox(description=description, indent=False, **{_TOOLTIP: tooltip})
         self.controls = list(self._inputs.values())
-        for name in ("executor", *LEVERS):
-            self._inputs[name].observe(lambda _change: on_change(), "value")
+        self._own_executors: dict[str, Executor] = {}
+        self.chosen = self.values()
+
+        def changed(_value: Any) -> None:
+            self.chosen = self.values()
+            on_change()
+
+        for control in self.controls:
+            self._on_user_change(control, changed)
 
     def values(self) -> dict[str, Any]:
-        return {name: control.value for name, control in self._inputs.items()}
+        """The keywords of a job."""
+        values = {name: control.value for name, control in self._inputs.items()}
+        return values | {"executor": self._own_executors.get(values["executor"], values["executor"])}
 
-    def for_inductor(self) -> dict[str, Any]:
-        return {name: self._inputs[name].value for name in _FOR_INDUCTOR}
+    def key(self) -> dict[str, Any]:
+        """The options that a measured time depends on."""
+        return {name: self._inputs[name].value for name in ("executor", *LEVERS)}
+
+    def borrow(self, options: Mapping[str, Any]) -> None:
+        """Show the executor and levers of a run that the controls did not ask for."""
+        for name in self.key().keys() & options.keys():
+            control, value = self._inputs[name], options[name]
+            if isinstance(value, Executor):
+                self._own_executors[value.name] = value
+                value = value.name
+            if name == "executor" and value not in control.options:
+                self._set(control, options=(*control.options, value))
+            self._set(control, value=value)
 
     def show(self, is_inductor: bool) -> None:
         for name, control in self._inputs.items():
-            control.layout.display = "none" if is_inductor and name not in _FOR_INDUCTOR else None
+            control.layout.display = "none" if is_inductor and name not in FOR_INDUCTOR else None
 
 
 def _options(rule: str) -> list[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Work and interrupts between cells. Outside a Jupyter kernel there is no such time, and these do nothing."""
+"""The cell that is running, and work and interrupts between cells. Outside a Jupyter kernel these do nothing."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ def main_loop() -> asyncio.AbstractEventLoop | None:
     """Cells run on this loop, so nothing else on it overlaps one."""
     kernel: Any = getattr(get_ipython(), "kernel", None)
     return getattr(getattr(kernel, "io_loop", None), "asyncio_loop", None)
+
+
+def current_request() -> dict[str, Any]:
+    """What the notebook sent with the cell that is running: its "cellId", and the "deletedCells" since the last."""
+    kernel: Any = getattr(get_ipython(), "kernel", None)
+    return kernel.get_parent().get("metadata", {}) if main_loop() else {}  # type: ignore[no-any-return]
 
 
 def when_idle(step: Callable[[], bool]) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from html import escape
+from typing import NamedTuple
 
 import ipywidgets as widgets
 
@@ -19,6 +21,13 @@ PLACEHOLDERS = {
 }
 
 
+class Elsewhere(NamedTuple):
+    """A result of other settings than those on screen: which they are, and how to go back to them."""
+
+    settings: str
+    go_back: Callable[[], None]
+
+
 class Results:
     def __init__(self, extras: Mapping[str, Sequence[widgets.Widget]]) -> None:
         self._results: dict[str, Result] = {}
@@ -27,16 +36,25 @@ class Results:
         self._lock = threading.RLock()  # results arrive on the job's thread
         self._images = {name: widgets.Image(format="png", layout={"display": "none"}) for name in PLACEHOLDERS}
         self._texts = {name: styled(widgets.HTML(text), "result-text") for name, text in PLACEHOLDERS.items()}
+        self._elsewhere: Mapping[str, Elsewhere] = {}
+        self._ways_back = {name: self._way_back(name) for name in ("Size sweep", "Ranking")}
         pages = [widgets.VBox([*extras.get(name, ()), self._images[name], self._texts[name]]) for name in PLACEHOLDERS]
+        for name, box in self._ways_back.items():
+            pages[list(PLACEHOLDERS).index(name)].children += (box,)
         self.tabs = styled(widgets.Tab(pages), "results")
         for position, name in enumerate(PLACEHOLDERS):
             self.tabs.set_title(position, name)  # ipywidgets 7 has no titles=
         self.tabs.observe(lambda _change: self._draw(), "selected_index")
 
-    def show(self, results: dict[str, Result]) -> None:
+    def show(self, results: dict[str, Result], elsewhere: Mapping[str, Elsewhere]) -> None:
         """A tab that is left out goes back to its placeholder."""
         with self._lock:
-            self._results = results
+            self._results, self._elsewhere = results, elsewhere
+            for name, box in self._ways_back.items():
+                box.layout.display = None if name in elsewhere else "none"
+                if name in elsewhere:
+                    settings = escape(elsewhere[name].settings)
+                    box.children[0].value = f"The last {name.lower()} ran with other settings: <b>{settings}</b>."
             for name in [name for name, (drawn, _) in self._drawn.items() if drawn != results.get(name)]:
                 del self._drawn[name]
                 self._images[name].layout.display, self._texts[name].value = "none", PLACEHOLDERS[name]
@@ -50,6 +68,15 @@ class Results:
     def set_dark(self, dark: bool) -> None:
         self._dark = dark
         self._draw()
+
+    def _way_back(self, name: str) -> widgets.HBox:
+        def go_back(_button: widgets.Button) -> None:
+            if elsewhere := self._elsewhere.get(name):
+                elsewhere.go_back()
+
+        button = widgets.Button(description="Go back to them")
+        button.on_click(go_back)
+        return widgets.HBox([widgets.HTML(), button], layout={"display": "none"})
 
     @property
     def _open(self) -> str:

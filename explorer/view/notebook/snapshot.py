@@ -1,14 +1,14 @@
 """The picture that a reopened notebook shows, where JupyterLab would only say "model not found".
 
-It is an output of its own above the widget's. It stays empty unless the canvas asks for it, which it does only where
-controls.css can hide it behind the live widget.
+It is an output of its own above the widget's. It stays empty unless the canvas fills it, which it does only where
+controls.css can hide it behind the live widget. Python cannot fill it: a browser forgets display ids when it reloads.
 """
 
 from __future__ import annotations
 
 import base64
 
-from IPython.display import DisplayHandle, display
+from IPython.display import publish_display_data
 
 from explorer.view.notebook.kernel import main_loop
 
@@ -19,14 +19,11 @@ _HTML = """<div class="fx-snapshot">
 </div>"""
 
 
-class Snapshots:
-    def __init__(self) -> None:
-        self._outputs: list[DisplayHandle] = []
+def reserve_snapshot(channel_id: str) -> None:
+    """Add the empty output, with the mark by which snapshot.js finds it."""
+    if main_loop():
+        publish_display_data({}, {"explorer_snapshot": channel_id})
 
-    def reserve(self) -> None:
-        if main_loop():
-            self._outputs.append(display(display_id=True))
 
-    def update(self, svg: str) -> None:
-        for output in self._outputs:
-            output.update({"text/html": _HTML.format(base64.b64encode(svg.encode()).decode())}, raw=True)
+def snapshot_of(svg: str) -> str:
+    return _HTML.format(base64.b64encode(svg.encode()).decode())

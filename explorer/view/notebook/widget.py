@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,35 +12,44 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from explorer.execute.kernel import OPTION_NAMES
+from explorer.execute.kernel import Options as CompileOptions
 from explorer.files import PathLike, write_text
-from explorer.measure.jobs import Job, benchmark_job, rank_job, sweep_job
+from explorer.measure.jobs import benchmark_job, rank_job, sweep_job
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
-from explorer.partition.inductor_options import checked_options
+from explorer.partition.inductor_options import Options, checked_options
 from explorer.partition.rules import Rules, as_rules
+from explorer.progress import Progress
 from explorer.results.sweep import Sweep
 from explorer.results.timings import Timings
 from explorer.view.data.figures import Result, results_of
-from explorer.view.data.runs import Runs
+from explorer.view.data.remedies import NeedsCompiling, remedy
+from explorer.view.data.runs import Runs, how_it_ran, options_of, row_of
 from explorer.view.data.state import QUESTIONS, ViewState
+from explorer.view.data.what_if import edited, rules_from
 from explorer.view.export.dot import to_dot
 from explorer.view.export.page import page
 from explorer.view.export.plain import grouping_dict
 from explorer.view.export.svg import to_svg
-from explorer.view.notebook.canvas import Canvas, Channel
-from explorer.view.notebook.controls import RuleControls, RunOptions, message_of, styled
+from explorer.view.notebook.background import Background
+from explorer.view.notebook.canvas import Canvas, Channel, Later, Reply
+from explorer.view.notebook.controls import FOR_INDUCTOR, RuleControls, RunOptions, message_of, styled
 from explorer.view.notebook.kernel import when_idle
-from explorer.view.notebook.results import Results
-from explorer.view.notebook.runner import IN_BACKGROUND, Runner
-from explorer.view.notebook.scheduling import Scheduling
-from explorer.view.notebook.snapshot import Snapshots
+from explorer.view.notebook.lifetime import CellBox
+from explorer.view.notebook.results import Elsewhere, Results
+from explorer.view.notebook.runner import IN_BACKGROUND, Runner, Task
+from explorer.view.notebook.snapshot import reserve_snapshot, snapshot_of
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _RESTARTED = "The program, hardware or thread count has changed, so this run starts a new set of timings."
 
 
-class Explorer(widgets.VBox):
-    """Made by `explorer.explore`."""
+class Explorer(CellBox):
+    """Made by `explorer.explore`.
+
+    The controls show the last choice of plan, and the canvas the last that is ready. `_choose` takes every choice.
+    """
 
     _ipython_display_ = None  # ipywidgets 7 has one, which IPython would call in place of _repr_mimebundle_
 
@@ -54,37 +63,40 @@ class Explorer(widgets.VBox):
     ) -> None:
         self._state = ViewState(captured, grouping)
         self._plan_of, self._remember = plan_of, remember
-        self._running = grouping  # that of the latest job
         self._lock = threading.RLock()  # the browser, a cell and a finished job each have their own thread
         self._ahead: Iterator[object] | None = None
-        self._snapshots = Snapshots()
+        self._awaited: Options | None = None  # the plan of Inductor's that was chosen last, until it is ready
+        self._loading: Task | None = None  # makes that plan
+        self._search: Task | None = None  # for a setting that fuses the selected ops
         self._channel = Channel(self._state.overview(), self._respond)
         self._canvas = Canvas(channel=self._channel)
         # A program in several pieces has its graphs on the canvas, among its breaks.
         graphs = [] if self._channel.overview["sequence"] else list(grouping.graphs)
         self._rule_controls = RuleControls(
-            graphs, self._on_rule, lambda name: self._respond("graph", name, name=name), self._on_inductor
+            self._lock, graphs, self._on_rule, lambda name: self._respond("graph", name, name=name), self._on_inductor
         )
-        self._options = RunOptions(lambda: self._set_runs(replace(self._state.runs, options=self._options.values())))
-        self._runner = runner = Runner()
-        run = runner.button("Run", self._benchmark, self._record, button_style="primary", icon="play")
+        self._options = RunOptions(self._lock, self._on_options)
+        self._state.set_runs(Runs(self._options.key()))
+        self._runner = runner = Runner(self._lock)
+        run = runner.button("Run", lambda: self._benchmark(self._options.values()), button_style="primary", icon="play")
         self._clear = widgets.Button(description="Clear timings", layout={"display": "none"})
         self._clear.on_click(lambda _button: self.clear_timings())
         self._results = Results(
             {
                 "Timings": [self._clear],
-                "Size sweep": runner.button_with_status("Sweep sizes", self._sweep, self._record_sweep),
-                "Ranking": runner.button_with_status("Rank all plans", self._rank, self._record),
+                "Size sweep": runner.button_with_status("Sweep sizes", self._sweep),
+                "Ranking": runner.button_with_status("Rank all plans", self._rank),
             }
         )
         self._channel.observe(lambda change: self._results.set_dark(change.new), "dark")
-        self._show_controls()
         rules_bar = styled(widgets.HBox(self._rule_controls.columns), "rules")
         run_bar = styled(widgets.HBox([*self._options.controls, run]), "run")
         super().__init__([rules_bar, run_bar, runner.status, self._canvas, self._results.tabs])
         self.add_class("fx-widget")
+        self._show_controls()
         if timings:
-            self._record(timings)
+            self._borrow_options(options_of(timings.fused))
+            self._record(grouping, timings)
 
     @property
     def plan(self) -> Any:
@@ -103,30 +115,33 @@ class Explorer(widgets.VBox):
 
     @rules.setter
     def rules(self, rules: Rules) -> None:
-        with self._lock:
-            self._state.set_rules(as_rules(rules))
-            self._repaint()
+        self._choose(as_rules(rules))
 
     def run(self, **options: Any) -> Timings:
-        """Press Run and wait. Takes the options of `Plan.benchmark`; the others are as the controls have them."""
-        self._runner.run(lambda progress: self._benchmark(**{"progress": progress, **options}), self._record)
+        """Press Run and wait. Takes the options of `Plan.benchmark`; the others are as the user left the controls."""
+
+        def task() -> Task:
+            asked = self._options.chosen | options
+            self._borrow_options(vars(CompileOptions.of(**{name: asked[name] for name in asked.keys() & OPTION_NAMES})))
+            return self._benchmark(self._options.chosen, options)
+
+        self._runner.run(task)
         assert self.timings is not None
         return self.timings
 
     def clear_timings(self) -> None:
         """Forget every run, ranking and sweep of this widget."""
-        self._set_runs(Runs())
+        with self._lock:
+            self._runner.say("")
+            self._set_runs(Runs(self._options.key()))
 
     def save_html(self, path: PathLike) -> Path:
         """Write one offline page, with the timings of every setting that was run here."""
-        return write_text(path, self._download("html"))
+        return write_text(path, page(self._state.captured, self._state.grouping, self._state.runs))
 
     def close(self) -> None:
-        if hasattr(self, "_runner"):  # ipywidgets also closes a widget that failed to open
-            self._ahead = None
-            self._runner.cancel()
-            self._channel.close()
-        _close_children(self)  # their callbacks would keep the user's model in memory
+        if getattr(self, "comm", None):
+            self._stop_working()
         super().close()
 
     def __repr__(self) -> str:
@@ -134,59 +149,143 @@ class Explorer(widgets.VBox):
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """With a picture, for viewers that have no kernel. Colab draws the canvas only with anywidget's metadata."""
+        model_id = self.model_id  # first, since it may open the canvas again
         data, metadata = self._canvas._repr_mimebundle_(**kwargs)  # type: ignore[misc]
-        self._snapshots.reserve()
+        reserve_snapshot(self._channel.model_id)
         with self._lock:
             return {
-                _WIDGET_VIEW: data[_WIDGET_VIEW] | {"model_id": self.model_id},
+                _WIDGET_VIEW: data[_WIDGET_VIEW] | {"model_id": model_id},
                 "text/plain": repr(self),
                 "image/svg+xml": to_svg([self._state.diagram()]),
             }, metadata
 
-    def _benchmark(self, **options: Any) -> Job[Timings]:
-        self._running = self._state.grouping
-        chosen = self._options.values() if self._running.inductor is None else self._options.for_inductor()
-        return benchmark_job(self._state.captured, self._running, **chosen | options)
+    def _choose(self, choice: Rules | Options) -> None:
+        """Show the plan of some rules, or of Inductor's options, in place of any that is still being made."""
+        captured = self._state.captured
+        ready: Grouping | None
+        with self._lock:
+            if isinstance(choice, Rules):
+                ready = captured.grouping(captured.check(choice))
+            else:
+                ready = captured.inductor.known.get(choice)
+            earlier, self._loading, self._awaited = self._loading, None, None
+            self._runner.withdraw(earlier)
+            self._runner.withdraw(self._search)
+            if ready is not self._state.grouping:
+                self._runner.note_change()
+            if ready:
+                self._show_grouping(ready)
+            else:
+                self._load(choice)  # type: ignore[arg-type]
 
-    def _sweep(self, **options: Any) -> Job[Sweep]:
-        self._running = self._state.grouping
-        return sweep_job(self._state.captured, self._running, **self._options.values() | options)
+    def _load(self, options: Options) -> None:
+        def work(progress: Progress) -> Grouping:
+            progress(0, 1, "Loading Inductor")
+            return self._state.captured.inductor.grouping(options, progress)
 
-    def _rank(self, **options: Any) -> Job[Timings]:
-        return rank_job(self._state.captured, **self._options.values() | options)
+        def end(grouping: Grouping) -> None:
+            if self._loading is task:
+                self._loading = self._awaited = None
+                self._show_grouping(grouping)
 
-    def _record(self, timings: Timings) -> None:
+        task = Task(partial(Background, work), end, lambda _error: end(self._state.grouping))
+        self._loading, self._awaited = task, options
+        self._show_controls()
+        self._runner.submit(task)
+
+    def _on_rule(self, name: str, value: Any) -> None:
+        try:
+            self._choose(replace(self.rules, **{name: value}))
+        except Exception as error:
+            self._runner.say(message_of(error))
+        finally:  # also after an interrupt
+            self._show_controls()
+
+    def _on_inductor(self, options: dict[str, Any]) -> None:
+        self._choose(checked_options(options))
+
+    def _on_options(self) -> None:
+        self._runner.note_change()
+        if self._options.key() != self._state.runs.options:
+            self._set_runs(replace(self._state.runs, options=self._options.key()))
+
+    def _borrow_options(self, options: Mapping[str, Any]) -> None:
+        self._options.borrow(options)
+        self._on_options()
+
+    def _benchmark(self, controls: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Task:
+        captured, grouping = self._state.captured, self._state.grouping
+        options = {name: controls[name] for name in (controls if grouping.inductor is None else FOR_INDUCTOR)}
+        options |= overrides or {}
+        return Task(
+            lambda progress: benchmark_job(captured, grouping, **{"progress": progress, **options}),
+            partial(self._record, grouping),
+        )
+
+    def _sweep(self) -> Task:
+        grouping = self._state.grouping
+
+        def record(sweep: Sweep) -> None:
+            self._set_runs(self._state.runs.plus_sweep(grouping.rules, sweep))
+
+        return Task(partial(sweep_job, self._state.captured, grouping, **self._options.values()), record)
+
+    def _rank(self) -> Task:
+        return Task(partial(rank_job, self._state.captured, **self._options.values()), partial(self._record, None))
+
+    def _record(self, grouping: Grouping | None, timings: Timings) -> None:
+        """Keep a benchmark of `grouping`, or a ranking."""
         self._set_runs(self._state.runs.plus(timings))
-        if timings.is_ranking:
+        if grouping is None:
             self._results.open("Ranking")
         else:
-            self._remember(self._running, timings)
+            self._remember(grouping, timings)
             self._results.open("Timings", "Per partition", "Kernel timeline")
         if self._state.runs.restarted and not self._runner.message.value:
             self._runner.say(_RESTARTED, is_error=False)
 
-    def _record_sweep(self, sweep: Sweep) -> None:
-        runs = self._state.runs
-        self._set_runs(replace(runs, sweeps={**runs.sweeps, self._running.rules: sweep}))
-
     def _set_runs(self, runs: Runs) -> None:
-        with self._lock:
-            self._state.set_runs(runs)
-            self._repaint()
+        self._state.set_runs(runs)
+        self._repaint()
+
+    def _show_grouping(self, grouping: Grouping) -> None:
+        self._state.set_grouping(grouping)
+        self._repaint()
 
     def _repaint(self) -> None:
         self._channel.show(self._state.overview())
         self._show_controls()
-        runs = self._state.runs
-        others = {
-            "Ranking": runs.ranking,
-            "Size sweep": self._state.grouping.inductor is None and runs.sweeps.get(self.rules),
-        }
-        results = {name: Result(measured) for name, measured in others.items() if measured}
-        self._clear.layout.display = None if runs.timings or runs.sweeps else "none"
-        self._results.show(results | (results_of(runs.timings, self._state.shown().row) if runs.timings else {}))
+        self._show_results()
         if self._ahead:
             self._work_ahead()
+
+    def _show_controls(self) -> None:
+        inductor = self._state.grouping.inductor if self._awaited is None else self._awaited
+        self._rule_controls.show(self.rules, inductor, self._state.graph)
+        self._options.show(inductor is not None)
+        (self.remove_class if self._awaited is None else self.add_class)("fx-loading")
+
+    def _show_results(self) -> None:
+        runs, elsewhere = self._state.runs, {}
+        results = results_of(runs.timings, self._state.shown()) if runs.timings else {}
+        if sweep := runs.sweep_of(self.plan.rules):
+            results["Size sweep"] = Result(sweep)
+        elif runs.sweeps:
+            rules, row = runs.sweeps[-1][0], row_of(runs.sweeps[-1][1])
+            elsewhere["Size sweep"] = Elsewhere(row.label, partial(self._go_back, options_of(row), rules))
+        if ranking := runs.ranking():
+            results["Ranking"] = Result(ranking)
+        elif runs.rankings:
+            row = runs.rankings[-1].fused
+            elsewhere["Ranking"] = Elsewhere(how_it_ran(row), partial(self._go_back, options_of(row), self.rules))
+        self._clear.layout.display = None if runs.timings or runs.sweeps else "none"
+        self._results.show(results, elsewhere)
+
+    def _go_back(self, options: Mapping[str, Any], rules: Rules) -> None:
+        with self._lock:
+            self._borrow_options(options)
+            self._options.chosen = self._options.values()
+            self._choose(rules)
 
     def _work_ahead(self) -> None:
         """So that a toggle only sends what is ready. It waits while any widget is timing."""
@@ -200,21 +299,34 @@ class Explorer(widgets.VBox):
 
         when_idle(step)
 
+    def _stop_working(self) -> None:
+        self._ahead = None
+        if self._runner in IN_BACKGROUND:  # a cell that waits for `run` still wants it
+            self._runner.cancel_all()
+
     def _respond(self, question: str, graph: str, **details: Any) -> Any:
         with self._lock:
             match question:
                 case "ping":
                     pass
                 case "shown":
+                    self.has_view = True
                     self._work_ahead()
                 case "removed":  # its cell was run again or cleared, so no one could see a job or cancel it
-                    self._ahead = None
-                    if self._runner in IN_BACKGROUND:
-                        self._runner.cancel()
+                    self.has_view = False
+                    self._stop_working()
                 case "snapshot":
-                    self._snapshots.update(to_svg([self._state.diagram()]))
+                    return snapshot_of(to_svg([self._state.diagram()]))
+                case "rules":
+                    self._choose(rules_from(details["settings"], self.rules))
+                case "what_if":
+                    self._choose(edited(self.rules, **details))
                 case "inductor":
                     self._on_inductor(**details)
+                case "remedy":
+                    return self._remedy(graph, **details)
+                case "stop_search":
+                    self._runner.withdraw(self._search)
                 case "download":
                     return self._download(**details)
                 case "advice":
@@ -226,41 +338,33 @@ class Explorer(widgets.VBox):
                     self._repaint()
         return None
 
-    def _download(self, format: str) -> str:
+    def _remedy(self, graph: str, ops: list[str]) -> Any:
+        """The setting that fuses `ops`. A search that has to compile goes on in the background."""
+        find = partial(remedy, self._state.captured, self._state.shown(graph), ops)
+
+        def search(reply: Reply) -> None:
+            def fail(error: str | None) -> None:
+                reply.answer(None) if error is None else reply.error(error)
+
+            self._search = Task(partial(Background, find), reply.answer, fail, reply.progress)
+            self._runner.submit(self._search)
+
+        try:
+            return find(None)
+        except NeedsCompiling:
+            return Later(search)
+
+    def _download(self, format: str, card: str | None = None) -> Any:
         state, grouping = self._state, self._state.grouping
+        make_page = partial(page, state.captured, grouping, state.runs, card)
+
+        def save(reply: Reply) -> None:
+            reply.progress(0, 1, "Saving the page")
+            self._runner.submit(Task(partial(Background, make_page), reply.answer, lambda _error: reply.answer(None)))
+
         if format == "html":
-            return page(state.captured, grouping, self.timings)
+            return Later(save)
         if format == "json":
             return json.dumps(grouping_dict(grouping), indent=1)
         diagrams = list(map(state.diagram, grouping.graphs))
         return to_svg(diagrams) if format == "svg" else to_dot(diagrams).source
-
-    def _on_rule(self, name: str, value: Any) -> None:
-        try:
-            self.rules = replace(self.rules, **{name: value})
-        except Exception as error:
-            self._runner.say(message_of(error))
-            self._show_controls()
-
-    def _on_inductor(self, options: dict[str, Any]) -> None:
-        captured, checked = self._state.captured, checked_options(options)
-        if known := captured.inductor.known.get(checked):
-            self._show_grouping(known)
-        else:
-            self._runner.start(partial(Scheduling, captured, checked), self._show_grouping, self._show_controls)
-
-    def _show_grouping(self, grouping: Grouping) -> None:
-        with self._lock:
-            self._state.set_grouping(grouping)
-            self._repaint()
-
-    def _show_controls(self) -> None:
-        inductor = self._state.grouping.inductor
-        self._rule_controls.show(self.rules, inductor, self._state.graph)
-        self._options.show(inductor is not None)
-
-
-def _close_children(widget: widgets.Widget) -> None:
-    for child in getattr(widget, "children", ()):
-        _close_children(child)
-        child.close()

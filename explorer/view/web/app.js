@@ -9,6 +9,7 @@ import { compareTab } from "./compare.js";
 import { detailsOf } from "./details.js";
 import { button, fill, h, refill } from "./dom.js";
 import { GraphView } from "./graph.js";
+import { Remedy } from "./remedy.js";
 import { Replay } from "./replay.js";
 import { Search } from "./search.js";
 import { Sequence } from "./sequence.js";
@@ -19,7 +20,7 @@ const MIN_HEIGHT = 400;
 const MIN_SEQUENCE_HEIGHT = 520; // the first graph says little about the size of the others
 const MAX_HEIGHT = 680;
 const ROOM_ROUND_STAGE = 240; // the notebook's bars, the summary and the legend
-const ABOUT_THE_PLAN = ["placement", "why", "partition", "code", "budget", "advice"];
+const ABOUT_THE_PLAN = ["op", "placement", "why", "remedy", "partition", "code", "budget", "advice", "replay"];
 
 export class App {
   constructor(backend) {
@@ -27,6 +28,7 @@ export class App {
     this.graph = new GraphView(this);
     this.search = new Search(this);
     this.replay = new Replay(this);
+    this.remedy = new Remedy(this);
     this.code = new CodeDrawer(this);
     this.toolbar = new Toolbar(this);
     this.sequence = new Sequence(this);
@@ -49,6 +51,10 @@ export class App {
     );
     this.resizes = new ResizeObserver(() => this.resized());
     this.resizes.observe(this.graph.element);
+  }
+
+  get planKey() {
+    return planOf(this.overview);
   }
 
   resized() {
@@ -79,21 +85,24 @@ export class App {
     const moved = this.graph.holding(overview.moved);
     this.graph.mark("moved", moved);
     this.graph.tag("moved", moved.map((item) => [item, item.kind === "op" ? "moved" : "changed"]));
+    // Inductor's options can change which ops a graph has.
+    const isGone = (op) => !this.graph.holding([op]).length;
+    if (isNewGraph || (isNewPlan && overview.inductor && this.selection?.ops.slice(0, 2).some(isGone))) this.selection = null;
     if (isNewGraph) {
-      this.selection = null;
       this.code.hide();
-      this.search.reset();
+      this.search.leaveGraph();
     }
     // A small graph stays whole as it grows, unless the user has chosen a part of it.
     if (isNewGraph || (isNewPlan && overview.isSmall && !this.graph.viewport.isMoved)) this.graph.viewport.open();
     if (isNewPlan) {
-      this.problem.hidden = true;
       this.path = [];
+      this.replay.rewind();
     }
     this.markSelection();
     if (was) this.keepSelectionInView();
     if (was?.kind === "op" && isNewPlan && this.selection.type !== "ops") this.reveal(this.selection.ops.slice(0, 2));
-    const hasNewAnswers = isNewPlan || before.summary.time !== overview.summary.time;
+    const hasNewAnswers = isNewPlan || before.run !== overview.run;
+    if (hasNewAnswers) this.problem.hidden = true;
     this.budget.update(overview, hasNewAnswers);
     if (hasNewAnswers) this.code.update();
     if (hasNewAnswers || this.tab === "Replay") this.showTab();
@@ -125,11 +134,11 @@ export class App {
   }
 
   // An answer about a plan that has left the screen never arrives, since the new plan has asked again.
-  async ask(question, details = {}) {
+  async ask(question, details = {}, onProgress = undefined) {
     const plan = planOf(this.overview);
     this.element.setAttribute("aria-busy", ++this.pending > 0);
     const [{ value, reason }] = await Promise.allSettled([
-      (async () => this.backend.ask(question, { graph: this.overview.graph, ...details }))(),
+      (async () => this.backend.ask(question, { graph: this.overview.graph, ...details }, onProgress))(),
     ]);
     this.element.setAttribute("aria-busy", --this.pending > 0);
     if (ABOUT_THE_PLAN.includes(question) && plan !== planOf(this.overview)) return new Promise(() => {});
@@ -145,9 +154,18 @@ export class App {
     return this.ask(action, details).catch(() => {});
   }
 
-  async index() {
-    const { graph, inductor, expression } = this.overview;
-    return (this.indexes[inductor ? `${graph} ${expression}` : graph] ??= await this.ask("index"));
+  // Inductor has its own graphs, so an index is kept only if the plan that it was asked of is still on screen.
+  async index(graph = this.overview.graph) {
+    const keyOf = ({ inductor, expression }) => (inductor ? `${graph} ${expression}` : graph);
+    const key = keyOf(this.overview);
+    const index = this.indexes[key] ?? (await this.ask("index", { graph }));
+    return key === keyOf(this.overview) ? (this.indexes[key] = index) : this.index(graph);
+  }
+
+  // A choice that has to wait for the kernel calls this first. What it gives says whether a later one has been made.
+  newChoice() {
+    const choice = (this.choice = {});
+    return () => choice !== this.choice;
   }
 
   async reveal(ops, insidePartitions = true) {
@@ -163,7 +181,9 @@ export class App {
     const [op] = graph.within(item).flatMap((each) => each.ops);
     if (isSecond && first && first !== op) return this.select({ type: "pair", ops: [first, op] });
     if (item.kind === "op") return this.select({ type: "op", ops: [op] });
+    const isOvertaken = this.newChoice();
     if (!item.isBox) await graph.anchored(item.key, () => this.act("open", { key: item.key }));
+    if (isOvertaken()) return;
     if (item.kind === "partition") return this.select(this.partitionSelection(item.partition));
     if (item.kind === "eager") return this.select({ type: "op", ops: [op] });
     const opened = graph.item(item.key) ?? item;
@@ -186,22 +206,30 @@ export class App {
     return producer === consumer ? { type: "op", ops: [producer] } : { type: "pair", ops: [producer, consumer] };
   }
 
-  jumpToPartition(id, keepTab) {
-    return this.jump(this.partitionSelection(id), undefined, keepTab);
+  async jumpToPartition(id, graph = this.overview.graph, keepTab = false) {
+    const isOvertaken = this.newChoice();
+    if (graph !== this.overview.graph) await this.act("graph", { name: graph });
+    if (!isOvertaken()) await this.jump(this.partitionSelection(id), undefined, keepTab);
   }
 
   // Selects something that may be hidden, out of view or in another graph.
   async jump(selection, graph = this.overview.graph, keepTab = false) {
+    const isOvertaken = this.newChoice();
     if (graph !== this.overview.graph) await this.act("graph", { name: graph });
+    if (isOvertaken() || graph !== this.overview.graph) return;
     const isFew = selection.ops.length <= 12;
     await this.reveal(isFew ? selection.ops : selection.ops.slice(0, 1), selection.type !== "partition");
+    if (isOvertaken() || graph !== this.overview.graph) return;
     await this.select(selection, keepTab);
-    const [first] = this.selected();
-    this.graph.moveCursor(first, false);
-    this.graph.bringIntoView([...this.selected(), ...this.graph.holding(this.path)], true);
+    if (selection !== this.selection) return;
+    const selected = this.selected();
+    this.graph.moveCursor(selected[0], false);
+    this.graph.bringIntoView([...selected, ...this.graph.holding(this.path)], true, selection.type === "pair" ? selected.length : 1);
   }
 
   async select(selection, keepTab = false) {
+    this.newChoice();
+    this.problem.hidden = true;
     this.selection = selection;
     this.path = [];
     if (selection && !keepTab) this.tab = "Details";
@@ -211,7 +239,7 @@ export class App {
     if (selection?.type !== "pair" || selection !== this.selection) return;
     const before = this.overview;
     await this.reveal([...selection.ops, ...this.path]);
-    if (before !== this.overview) this.graph.bringIntoView(this.selected());
+    if (before !== this.overview && selection === this.selection) this.graph.bringIntoView(this.selected(), false, 2);
   }
 
   selected() {
@@ -250,6 +278,7 @@ export class App {
     refill(this.tabs, Object.keys(contents).map(tab));
     this.element.classList.toggle("fx-replaying", name === "Replay");
     const turn = (this.turn = {});
+    this.remedy.keepOnly(this.selection?.ops);
     if (name !== "Details") {
       const content = contents[name]();
       if (this.panel.firstChild !== content) refill(this.panel, content);
@@ -262,8 +291,9 @@ export class App {
     if (turn !== this.turn) return;
     this.path = details.path ?? []; // drawn whichever tab is open
     this.markSelection();
-    if (name === "Cuts") this.panel.querySelector(".fx-entry[aria-current]")?.after(details.outcome ?? "");
+    if (name === "Cuts" && details.remedy) this.panel.querySelector(".fx-entry[aria-current]")?.after(details.remedy());
     if (name !== "Details") return;
+    details.remedy?.();
     refill(this.panel, details);
     if (isSwitch || selection !== this.shownSelection) this.panel.scrollTop = 0;
     this.shownSelection = selection;

@@ -93,6 +93,7 @@ export class Budget {
         h("span.budget-by", {}, by("kind", "By kind"), by("place", `By ${data.placeTitle}`)),
         data.facts.map(([name, text]) => h("span", {}, h("span.muted", {}, `${name} `), text)),
       ),
+      data.cardNote && h("p.warning", {}, data.cardNote),
       h(".bars", {}, Object.keys(SIDES).map((side) => this.bar(side))),
       h(".keys", {}, this.names.map((name, part) => this.key(name, part))),
       this.table(),
@@ -114,7 +115,7 @@ export class Budget {
       const seconds = sum(rows.filter((row) => row[this.by] === part));
       if (!seconds) return null;
       const label = `${SIDES[side]}, ${name}: ${duration(seconds)}`;
-      const segment = button(`.segment.colour-${part}`, h("span", {}, `${name} ${duration(seconds)}`), () => this.pick(side, part), {
+      const segment = button(`.segment.colour-${part}`, h("span", {}, h("span", {}, name), duration(seconds)), () => this.pick(side, part), {
         title: label, "aria-label": label, "aria-pressed": String(side === this.side && part === this.part),
       });
       segment.style.width = `${(100 * seconds) / longest}%`;
@@ -155,11 +156,11 @@ export class Budget {
     ];
   }
 
-  async jump({ graph, ops, partition }) {
+  async jump({ graph, ops, partition, name }) {
     const { app } = this;
     if (!ops.length) return;
-    if (graph !== app.overview.graph) await app.act("graph", { name: graph });
-    await app.jump(partition === null ? { type: "op", ops: ops.slice(0, 1) } : app.partitionSelection(partition));
+    const selection = { type: ops.length > 1 ? "ops" : "op", ops, title: name };
+    await (partition === null ? app.jump(selection, graph) : app.jumpToPartition(partition, graph));
     app.stage.scrollIntoView({ block: "nearest" });
   }
 

@@ -13,7 +13,7 @@ export function summaryOf({ name, summary, expression, change, hasTimings, induc
     ),
     change ? h(".change", {}, change) : h(".muted", {}, `Change ${inductor ? "a setting" : "a rule"} to see which ops move.`),
     hasTimings && h(".summary-line", {},
-      summary.time ? h("span.time", {}, summary.time) : h("span.muted", {}, inductor ? "This plan has not been run." : "These rules have not been run with this executor and these options."),
+      summary.time ? h("span.time", {}, summary.time) : h("span.muted", {}, inductor ? "This plan has not been run with these options." : "These rules have not been run with this executor and these options."),
       summary.warning && h("span.warning", {}, summary.warning),
     ),
   ];
@@ -27,7 +27,8 @@ export function legendOf({ legend }) {
 export function downloads(app) {
   const link = (format) =>
     button(".link", format.toUpperCase(), async () => {
-      saveAs(`${app.overview.name.replace(/\W+/g, "") || "plan"}.${format}`, await app.ask("download", { format }));
+      const text = await app.ask("download", { format, card: app.budget.card }).catch(() => null);
+      if (text) saveAs(`${app.overview.name.replace(/\W+/g, "") || "plan"}.${format}`, text);
     });
   return h("span.downloads", {}, "Save as", ["html", "svg", "dot", "json"].map(link));
 }

@@ -1,7 +1,7 @@
 // The Details tab: what is known about the selection.
 
 import { button, fill, h, plural } from "./dom.js";
-import { matches } from "./search.js";
+import { opsMatching } from "./search.js";
 import { whatIfFor } from "./whatif.js";
 
 const MAX_CHIPS = 60;
@@ -28,7 +28,7 @@ export function partitionChip(app, id) {
 }
 
 export function sentences(text) {
-  return text.split(/(?<=\. )/).map((sentence) => h("p.reason", {}, sentence));
+  return `${text} `.split(/(?<=\. )/).map((sentence) => h("p.reason", {}, sentence));
 }
 
 function facts(rows) {
@@ -59,24 +59,20 @@ export function cutButton(app, cut) {
   });
 }
 
-function remedy(app, answer) {
-  if (!answer.rules && !answer.options) return null;
-  const apply = () => (answer.rules ? app.act("rules", { settings: answer.rules }) : app.act("inductor", { options: answer.options }));
-  return button(".button.primary.apply", `Apply: ${answer.change}`, apply);
+// The search starts only when its place is shown, which is when `remedy` is called.
+function withRemedy(app, ops, place, details) {
+  return Object.assign(details, { remedy: () => fill(place, app.remedy.of(ops)) });
 }
 
 async function opDetails(app, { ops: [name] }) {
   const [op, answer] = await Promise.all([app.ask("op", { name }), app.ask("placement", { name })]);
-  // Looking for rules that would fuse it takes a while in a large graph, so the panel does not wait.
-  const reason = h("div", {}, sentences(answer.text));
-  if (answer.partitions.every((id) => id === null)) {
-    app.ask("why", { ops: [name] }).then((full) => fill(reason, sentences(full.text), remedy(app, full)));
-  }
+  const remedy = h("div");
   const where = answer.partitions.map((id) => (id === null ? !app.overview.inductor && h("span.pill", {}, "eager") : partitionChip(app, id)));
   const shares = answer.shares.map(([id, names]) => h("div", {}, `${id === null ? (app.overview.inductor ? "library" : "eager") : `P${id}`}: ${names}`));
-  return [
+  const details = [
     h(".heading", {}, h("h3", {}, name), h(`span.pill.${op.support}`, {}, op.supportName), where),
-    reason,
+    sentences(answer.text),
+    remedy,
     facts([
       ["Op", h("code", {}, op.target)],
       ["Takes", op.takes.map((spec) => h("div", {}, h("code", {}, spec)))],
@@ -89,8 +85,9 @@ async function opDetails(app, { ops: [name] }) {
     op.source && source(app, op.source),
     h("h4", {}, "Why not fused with…"),
     otherOp(app, name, op.neighbours),
-    app.backend.isLive && !app.overview.inductor && whatIfFor(app, name, op),
+    app.backend.isLive && !app.overview.inductor && whatIfFor(app, op),
   ];
+  return answer.partitions.every((id) => id === null) ? withRemedy(app, [name], remedy, details) : details;
 }
 
 function otherOp(app, name, neighbours) {
@@ -99,9 +96,12 @@ function otherOp(app, name, neighbours) {
   input.addEventListener("input", () => input.setCustomValidity(""));
   input.addEventListener("keydown", async (event) => {
     if (event.key !== "Enter") return;
-    const [other] = matches(await app.index(), input.value).filter((found) => found !== name);
-    input.setCustomValidity(other ? "" : "No other op matches.");
-    if (input.reportValidity()) ask(other);
+    const { graph } = app.overview;
+    const others = (await opsMatching(app, input.value)).filter((found) => found.graph !== graph || found.op !== name);
+    const other = others.find((found) => found.graph === graph);
+    const elsewhere = others[0] && `${others[0].op} is in ${others[0].graph}, and ops of different graphs never fuse.`;
+    input.setCustomValidity(other ? "" : (elsewhere ?? "No other op matches."));
+    if (input.reportValidity()) ask(other.op);
   });
   return h(".chips", {}, neighbours.map((other) => button(".chip", other, () => ask(other))), input);
 }
@@ -124,15 +124,16 @@ function source(app, { place, title, lines }) {
 async function pairDetails(app, { ops }) {
   const answer = await app.ask("why", { ops });
   const verdict = h(answer.together ? "span.pill.fused" : "span.pill.apart", {}, answer.together ? "fused" : "apart");
-  const element = [
+  const remedy = h("div");
+  const details = [
     h(".heading", {}, opChip(app, ops[0]), "and", opChip(app, ops[1]), !answer.call && verdict),
     sentences(answer.text),
     answer.call && h("pre.expression", {}, answer.call),
-    remedy(app, answer),
+    remedy,
     answer.path.length > 0 && [h("h4", {}, "The path between them"), opChips(app, answer.path)],
   ];
-  const outcome = remedy(app, answer) ?? h("p.muted", {}, sentences(answer.text).at(-1).textContent);
-  return Object.assign(element, { path: answer.path, outcome });
+  details.path = answer.path;
+  return answer.together ? details : withRemedy(app, ops, remedy, details);
 }
 
 async function partitionDetails(app, selection) {

@@ -92,8 +92,8 @@ export class GraphView {
     return area.left < x && x < area.right && area.top < y && y < area.bottom;
   }
 
-  bringIntoView(items, centred) {
-    this.viewport.bringIntoView(items.map((item) => item.element), centred);
+  bringIntoView(items, centred, needed) {
+    this.viewport.bringIntoView(items.map((item) => item.element), centred, needed);
   }
 
   // Runs a change of picture so that the item stays under the pointer.
@@ -131,7 +131,7 @@ export class GraphView {
       w: () => cursor && app.activate(cursor, true),
       Backspace: () => cursor && app.close(cursor.isBox ? cursor : this.item(cursor.parent)),
       Escape: () => app.select(null),
-      "/": () => app.search.input.focus(),
+      "/": () => app.search.focus(),
       "+": () => viewport.zoom(1.25),
       "=": () => viewport.zoom(1.25),
       "-": () => viewport.zoom(0.8),

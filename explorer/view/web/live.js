@@ -1,71 +1,51 @@
 // The anywidget entry: overviews come as a synced trait of the channel, and questions go to it as messages.
 
 import { App } from "./app.js";
+import { Questions } from "./questions.js";
+import { setSnapshot, snapshotOutputs } from "./snapshot.js";
 
 const GONE = "This widget's kernel has stopped or restarted, so only the picture is left. Run the cell again to use it.";
 const OFFLINE = "The connection to the kernel is lost. The picture may not match the controls until it is back.";
 const WAITING = "Waiting for the kernel, which is busy or gone. The picture may not match the controls until it answers.";
 const ENDED = ["restarting", "autorestarting", "starting", "terminating", "dead"];
-const PATIENCE = 3000; // milliseconds
-const SETTLED = 1000;
+const SETTLED = 1000; // milliseconds
 
 async function render({ model, el }) {
   const channel = await model.widget_manager.get_model(model.get("channel").replace("IPY_MODEL_", ""));
   const { kernel } = model.widget_manager; // only JupyterLab and Notebook have one
-  const waiting = new Map();
-  const view = Math.random().toString(36).slice(2); // every view of a widget hears every reply
+  const questions = new Questions(channel, () => app.overview.serial, () => onKernel());
   const timers = {};
-  let sent = 0;
   const later = (name, delay, action) => {
     clearTimeout(timers[name]);
     timers[name] = setTimeout(action, delay);
   };
-  const ask = (question, details) =>
-    new Promise((resolve, reject) => {
-      if (!channel.comm_live) throw new Error("This needs the kernel. Run the cell again.");
-      const id = `${view}:${sent++}`;
-      if (!waiting.size) later("patience", PATIENCE, () => onHealth(waiting.size > 0));
-      waiting.set(id, { resolve, reject });
-      channel.send({ id, question, details });
-    });
-  const tell = (news) => ask(news, { graph: app.overview.graph }).catch(() => {});
-  const app = new App({ isLive: true, ask });
+  const tell = (news) => questions.ask(news, { graph: app.overview.graph }).catch(() => {});
+  const app = new App({ isLive: true, ask: (...question) => questions.ask(...question) });
 
-  const onHealth = (isLate = false) => {
+  const onKernel = () => {
     if (kernel?.isDisposed || ENDED.includes(kernel?.status)) channel.comm_live &&= false;
-    if (channel.comm_live) return app.warn(kernel && kernel.connectionStatus !== "connected" ? OFFLINE : isLate && WAITING);
+    if (channel.comm_live) return app.warn(kernel && kernel.connectionStatus !== "connected" ? OFFLINE : questions.isLate && WAITING);
     app.warn(GONE, true);
-    for (const { reject } of waiting.values()) reject(new Error(GONE));
-    waiting.clear();
+    questions.dropAll(GONE);
     for (const control of el.closest(".fx-widget")?.querySelectorAll("button, input, select") ?? []) {
       if (!el.contains(control)) control.disabled = true;
     }
   };
-  const onKernel = () => onHealth(app.notice.textContent === WAITING && waiting.size > 0);
   // A control changes in the browser whether or not a kernel hears of it.
   const onControl = ({ target }) => {
     if (target.closest?.(".fx-rules, .fx-run")?.parentElement.contains(el)) later("ping", SETTLED, () => tell("ping"));
   };
 
-  // A reply can overtake the overview that was sent before it.
-  const settle = () => {
-    for (const [id, { reply, resolve, reject }] of waiting) {
-      if (!reply || reply.serial > app.overview.serial) continue;
-      waiting.delete(id);
-      if (reply.error) reject(new Error(reply.error));
-      else resolve(reply.answer);
-    }
-    onKernel();
-  };
-  const onReply = (reply) => {
-    if (waiting.has(reply.id)) waiting.get(reply.id).reply = reply;
-    settle();
+  const updateSnapshot = async () => {
+    const html = snapshotOutputs(channel).length > 0 && (await tell("snapshot"));
+    if (html) setSnapshot(channel, html);
   };
   const onOverview = () => {
     app.show(JSON.parse(channel.get("overview")));
     clearTimeout(timers.ping);
-    later("snapshot", SETTLED, () => kernel && tell("snapshot"));
-    settle();
+    later("snapshot", SETTLED, updateSnapshot);
+    questions.settle();
+    onKernel();
   };
   const onTheme = () => {
     const dark = document.body.dataset.jpThemeLight === "false" || document.documentElement.matches("[theme=dark]");
@@ -76,7 +56,7 @@ async function render({ model, el }) {
   };
   const themes = new MutationObserver(onTheme);
   themes.observe(document.body, { attributeFilter: ["data-jp-theme-light"] });
-  const events = { "msg:custom": onReply, "change:overview": onOverview, comm_live_update: onKernel };
+  const events = { "msg:custom": (reply) => questions.hear(reply), "change:overview": onOverview, comm_live_update: onKernel };
   const signals = kernel ? [kernel.statusChanged, kernel.connectionStatusChanged, kernel.disposed] : [];
   channel.on(events);
   for (const signal of signals) signal.connect(onKernel);
@@ -89,7 +69,7 @@ async function render({ model, el }) {
   tell("shown");
   return () => {
     if (--channel.viewCount === 0) tell("removed");
-    Object.values(timers).forEach(clearTimeout);
+    [...Object.values(timers), questions.timer].forEach(clearTimeout);
     themes.disconnect();
     app.resizes.disconnect();
     channel.off(events);

@@ -90,8 +90,8 @@ export class Offline {
     this.level({ level: this.pictures.findIndex((picture, depth) => depth >= this.depth && shows(picture)) });
   }
 
-  index() {
-    return this.stored.index;
+  index({ graph }) {
+    return this.archive.graphs[graph].index;
   }
 
   op({ name }) {
@@ -106,16 +106,21 @@ export class Offline {
     return this.archive.pool[this.plan.partitions[id]];
   }
 
-  // Other cards are stored only for the rules that the page was saved with.
-  budget({ card }) {
+  // A large program has other cards only for the plan that the page was saved with.
+  predictions(wanted) {
     const stored = this.archive.budgets[this.setting];
-    const [plan, eager] = (stored[card] ?? Object.values(stored)[0]).map((position) => this.archive.pool[position]);
-    return { ...plan, eager, cards: Object.keys(stored) };
+    const card = wanted in stored ? wanted : Object.keys(stored)[0];
+    const [plan, eager, advice] = stored[card].map((position) => this.archive.pool[position]);
+    const cardNote = wanted && wanted !== card && `These figures are for the ${card}. This page has the ${wanted}'s only for the plan that it was saved with.`;
+    return { budget: { ...plan, eager, cards: Object.keys(stored), cardNote }, advice: { ...advice, cardNote } };
+  }
+
+  budget({ card }) {
+    return this.predictions(card).budget;
   }
 
   advice({ card }) {
-    const stored = this.archive.budgets[this.setting];
-    return this.archive.pool[(stored[card] ?? Object.values(stored)[0])[2]];
+    return this.predictions(card).advice;
   }
 
   code({ id }) {
@@ -136,6 +141,10 @@ export class Offline {
     if (positions) return this.archive.pool[positions[this.setting]];
     const own = ops.map((name) => this.placement({ name }).text).join(" ");
     return { text: `${own} This page holds no answer for the two together. In Python:`, call: this.call("why", ...ops), path: [] };
+  }
+
+  remedy({ ops }) {
+    return this.why({ ops }).remedy ?? {};
   }
 
   call(method, ...values) {

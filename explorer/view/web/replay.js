@@ -22,8 +22,14 @@ export class Replay {
   }
 
   tab() {
-    this.show(false);
+    this.show(!this.element.isConnected);
     return this.element;
+  }
+
+  // Each graph and plan has its own steps.
+  rewind() {
+    this.slider.value = 0;
+    this.isBusy = false; // the question that was out gets no answer now
   }
 
   // One question is out at a time, so dragging the slider never builds a queue.
@@ -34,10 +40,12 @@ export class Replay {
     try {
       while (this.wanted) {
         const { follow } = this.wanted;
+        const plan = this.app.planKey;
         this.wanted = null;
-        const step = await this.app.ask("replay", { count: this.slider.valueAsNumber });
+        const step = await this.app.ask("replay", { count: this.slider.valueAsNumber }).catch(() => null);
+        if (!step) continue;
         if (follow && step.ops?.length) await this.app.reveal([...step.ops, ...step.path]);
-        if (this.app.tab !== "Replay") continue;
+        if (this.app.tab !== "Replay" || plan !== this.app.planKey) continue;
         this.controls.hidden = Boolean(step.call);
         if (step.call) fill(this.text, sentences(step.text), h("pre.expression", {}, step.call));
         else this.draw(step, follow);
@@ -70,7 +78,8 @@ export class Replay {
     graph.tag("group", graph.items.map((item) => [item, text(item).filter(Boolean).join(", ")]).filter(([, words]) => words));
     graph.mark("selected", graph.holding(step.ops));
     graph.markPath(step.path);
-    if (follow) graph.bringIntoView(graph.holding([...step.ops, ...step.path]));
+    const marked = graph.holding([...step.ops, ...step.path]);
+    if (follow) graph.bringIntoView(marked, false, step.kind === "done" ? 1 : marked.length);
   }
 
   clear() {

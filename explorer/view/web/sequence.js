@@ -13,8 +13,9 @@ export class Sequence {
 
   update({ sequence, graph }) {
     this.element.hidden = this.ending.hidden = !sequence;
-    if (!sequence || graph === this.graph) return;
-    Object.assign(this, { items: sequence, graph, chosen: null });
+    const key = JSON.stringify([graph, sequence]);
+    if (!sequence || key === this.key) return;
+    Object.assign(this, { items: sequence, graph, key, chosen: null });
     this.at = sequence.findIndex((item) => item.graphs?.some(({ name }) => name === graph));
     refill(this.track, sequence.map((item, at) => (item.graphs ? this.pair(item) : this.marker(item, at))));
     refill(this.steps, this.step("‹", "Previous graph", -1), this.step("›", "Next graph", 1));

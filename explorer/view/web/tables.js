@@ -31,7 +31,7 @@ export function partitionsTab(app) {
   const rowOf = (row) => {
     const cells = columns.map(([, name, text]) => h("td", {}, name === "id" ? h("button", {}, text(row)) : text(row)));
     const isSelected = row.id === selected;
-    return h("tr", { onclick: () => app.jumpToPartition(row.id, true), "aria-current": isSelected && "true" }, cells);
+    return h("tr", { onclick: () => app.jumpToPartition(row.id, undefined, true), "aria-current": isSelected && "true" }, cells);
   };
   // Laying out every row takes longer than all the rest of a toggle, so those out of sight come after the paint.
   const first = app.isScrolled ? MAX_ROWS : FIRST_ROWS;

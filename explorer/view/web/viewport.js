@@ -61,13 +61,15 @@ export class Viewport {
     this.apply();
   }
 
-  // Moves as little as it can, unless asked to centre. Where all do not fit at a readable size, the first is shown.
-  bringIntoView(elements, centred = false) {
+  // Moves as little as it can, unless asked to centre. Where all do not fit at a readable size, the first `needed`
+  // are shown, however small that makes them.
+  bringIntoView(elements, centred = false, needed = 1) {
     if (!elements.length) return;
     const frame = this.surface.getBoundingClientRect();
     const room = (box) => Math.min((frame.width - 2 * MARGIN) / box.width, (frame.height - 2 * MARGIN) / box.height);
-    if (room(bounds(elements)) * this.scale < LEGIBLE) elements = elements.slice(0, 1);
-    const scale = Math.max(LEGIBLE, Math.min(Math.max(this.scale, READABLE), room(bounds(elements)) * this.scale));
+    if (room(bounds(elements)) * this.scale < LEGIBLE) elements = elements.slice(0, needed);
+    const fitting = Math.min(Math.max(this.scale, READABLE), room(bounds(elements)) * this.scale);
+    const scale = elements.length > 1 ? fitting : Math.max(LEGIBLE, fitting);
     if (scale !== this.scale) this.zoom(scale / this.scale);
     const [box, whole] = [bounds(elements), bounds([this.content])];
     const along = (from, to) => {

@@ -8,23 +8,18 @@ const LISTS = {
   as_compute: ["Count as compute", "These views count like any other op."],
   alone: ["May fuse alone", "These ops form a partition even with single-op fusion off."],
 };
-const OPPOSITE = { as_view: "as_compute", as_compute: "as_view" };
 
-function edit(app, list, selectors, isListed) {
-  const settings = { ...app.overview.settings };
-  const without = (name) => settings[name].filter((selector) => !selectors.includes(selector));
-  settings[list] = [...without(list), ...(isListed ? selectors : [])];
-  if (isListed && OPPOSITE[list]) settings[OPPOSITE[list]] = without(OPPOSITE[list]);
-  return app.act("rules", { settings });
+function edit(app, setting, selectors, isListed) {
+  return app.act("what_if", { setting, [isListed ? "add" : "remove"]: selectors });
 }
 
-export function whatIfFor(app, name, op) {
+export function whatIfFor(app, op) {
   if (op.support === "none") return null;
   const choice = (list, selector, text) =>
     checkbox(text, (on) => edit(app, list, [selector], on), app.overview.settings[list].includes(selector));
   const rows = ["eager", op.isView ? "as_compute" : "as_view", "alone"].map((list) => [
     h("span", {}, LISTS[list][0]),
-    choice(list, name, "this op"),
+    choice(list, op.selector, "this op"),
     choice(list, op.kind, `every ${op.kind.replace("aten.", "")}`),
   ]);
   return [h("h4", {}, "What if"), h(".choices", {}, rows)];

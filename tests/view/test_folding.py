@@ -1,5 +1,5 @@
 import random
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from view.programs import Stack, gated, gated_inputs, state_of
 
 import explorer
 from explorer import Rules
+from explorer.gallery.models import MODELS
 from explorer.view.graph.compose import MAX_ENDS, compose
 from explorer.view.graph.connectors import MAX_EDGES, shorten_edges
 from explorer.view.graph.diagram import Box, Diagram, Edge, Node
@@ -110,6 +111,18 @@ def test_a_kernel_is_drawn_in_the_layer_where_it_runs_whatever_it_recomputes():
     assert all(any(piece.op.name == "cos" for piece in kernel.pieces) for kernel in kernels)
     assert [shown.outline.above(kernel)[0].label for kernel in kernels] == [f"layers.{at}" for at in range(6)]
     for level in range(LEVELS):
+        assert not any(edge.points_up for edge in compose(shown, Folding.at_level(shown.outline, level), False).edges)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_no_arrow_runs_up_in_a_transformer_under_inductor(name):
+    pytest.importorskip("transformers")
+    with torch.device("meta"):
+        model, inputs = MODELS[name]("meta", small=True)
+    grouping = explorer.capture(model, kwargs=inputs, backward=True, gpu="H100").inductor()._grouping
+    for graph, level in product(grouping.graphs, range(2)):
+        shown = ShownGraph(grouping, graph)
         assert not any(edge.points_up for edge in compose(shown, Folding.at_level(shown.outline, level), False).edges)
 
 

@@ -53,6 +53,7 @@ class Outline:
         }
         self._shapes = self._module_shapes()
         self._windows = _windows(flow)
+        self._lift_shared_views()
         units = [(self._home(unit), unit) for unit in self._units()]
         self.root = Group("root", "root", "", _in_ranges("root", self._children((), units)))
         self.groups = {group.key: group for group in _walk(self.root)}
@@ -71,6 +72,20 @@ class Outline:
 
     def pieces_named(self, op: str) -> list[Piece]:
         return self._pieces.get(op, [])
+
+    def _lift_shared_views(self) -> None:
+        """Moves a forward view that backward takes again out to the module that holds all of its readers.
+
+        Every layer may read the first one's view of a mask, and in backward the first layer runs last.
+        """
+        forward_ops = self.flow.partitioning.graph.forward_ops
+        for source, target, _ in reversed(self.flow.links):
+            if isinstance(source, Piece) and isinstance(target, Piece) and is_view(source.op):
+                name = source.op.name
+                if forward_ops.get(name) == name and name in self._modules:
+                    reader = self._modules.get(target.op.name, ())
+                    while reader[: len(self._modules[name])] != self._modules[name]:
+                        self._modules[name] = self._modules[name][:-1]
 
     def _units(self) -> list[Group | Piece]:
         """Partitions, and eager ops with their views, in graph order."""

@@ -2,6 +2,7 @@
 
 import types
 import warnings
+from pathlib import Path
 
 import torch
 from comparing import tensors_in
@@ -9,12 +10,17 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import explorer
+from explorer.graph.spec import dtype_name
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64)
 # Their values are arbitrary, or their samples are written for one kernel and not for a graph.
 _NOT_COMPARABLE = ("empty", "new_empty", "resize", "jiterator", "as_strided", "_refs", "item", "to_sparse")
 OPS = {op.full_name: op for op in op_db if not op.name.startswith(_NOT_COMPARABLE)}
 RULES = explorer.Rules(single_op=True, views="compute")
+SAMPLES = 4  # for each op and dtype, spread over all that torch has
+EXTENTS = ("none", "part", "whole")  # how much of a sample fuses
+# For each op and dtype, the most that fuses of any sample on a CPU. write_coverage.py writes it.
+FUSING = Path(__file__).with_name("reference") / "opinfo_fusing.json"
 
 
 def samples(name, dtype, device, most):
@@ -55,21 +61,41 @@ def _without_seeding(function):
     return types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
 
 
-def check(name, sample, executor, device):
-    """Raises if the sample differs. Returns the aten ops that were fused, which is none if it has nothing to test."""
+def partitioned(name, sample, device):
+    """How much of the sample fuses, with its plan and eager's results if any does."""
     fn, tensors = as_program(name, sample)
     with warnings.catch_warnings(action="ignore"):
         try:
             plan = explorer.capture(fn, *tensors).partition(RULES)
             expected = fn(*(tensor.clone() for tensor in tensors))
         except (explorer.ExplorerError, RuntimeError):
-            return set()  # refused with a message, or not valid in eager
-    ops = plan._grouping.graphs["forward"].graph.ops
-    fused = {entry["target"] for entry in plan.to_dict()["graphs"]["forward"]["ops"] if entry["partitions"]}
+            return "none", None, None  # refused with a message, or not valid in eager
     if plan._grouping.graphs["forward"].graph.device.type != device:
-        return set()  # some factories' samples name no device
+        return "none", None, None  # some factories' samples name no device
+    ops = plan.to_dict()["graphs"]["forward"]["ops"]
+    fused = {op["target"] for op in ops if op["partitions"]}
     if not fused or (fused == {"aten.clone.default"} and name != "clone"):
-        return set()
+        return "none", None, None
+    return "whole" if all(op["partitions"] for op in ops) else "part", plan, expected
+
+
+def fusing(name, device, extent_of):
+    """By dtype, the most that `extent_of` gives for any of the op's samples. A dtype with none is left out."""
+    most = {}
+    for dtype in DTYPES:
+        extents = {extent_of(sample) for sample in samples(name, dtype, device, SAMPLES)} - {"none"}
+        if extents:
+            most[dtype_name(dtype)] = max(extents, key=EXTENTS.index)
+    return most
+
+
+def check(name, sample, executor, device):
+    """Raises if the sample differs from eager. Returns how much of it fused."""
+    extent, plan, expected = partitioned(name, sample, device)
+    if extent == "none":
+        return extent
+    fn, tensors = as_program(name, sample)
+    ops = plan._grouping.graphs["forward"].graph.ops
     got = plan.compile(executor, strict=True)(*tensors)
     is_random = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in ops)
     assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in expected]
@@ -80,7 +106,7 @@ def check(name, sample, executor, device):
             wide = [t.double() if t.is_floating_point() else t.clone() for t in tensors]
             if not _as_accurate(ours, theirs, fn(*wide, wide=True)[position]):
                 raise
-    return fused
+    return extent
 
 
 def _as_accurate(ours, theirs, exact):

@@ -1,7 +1,11 @@
-"""Writes docs/coverage.md. Run it as `python tests/write_coverage.py`; it takes a few minutes."""
+"""Writes docs/coverage.md, and the list of OpInfo ops that must go on fusing.
+
+Run `python tests/write_coverage.py` with the oldest torch that is supported. It takes several minutes.
+"""
 
 import collections
 import contextlib
+import json
 import warnings
 from pathlib import Path
 
@@ -78,5 +82,16 @@ with the dtypes of the samples that were lowered.
     return text + f"\n### Eager\n\n`plan.why(op)` gives the reason, and what would fuse instead.\n\n{listed(eager)}\n"
 
 
+def write_fusing():
+    from opinfo_sweep import FUSING, OPS, fusing, partitioned
+
+    def most(name):
+        return fusing(name, "cpu", lambda sample: partitioned(name, sample, "cpu")[0])
+
+    lines = [f"{json.dumps(name)}: {json.dumps(found)}" for name in sorted(OPS) if (found := most(name))]
+    FUSING.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+
 if __name__ == "__main__":
     PAGE.write_text(primitives_section() + ops_section(), encoding="utf-8")
+    write_fusing()

@@ -1,17 +1,20 @@
-"""torch's own samples, for every op that has one that fuses."""
+"""torch's own samples: each that fuses must match eager, and an op that is known to fuse must go on fusing."""
+
+import json
 
 import pytest
-from opinfo_sweep import DTYPES, OPS, check, samples
+from opinfo_sweep import EXTENTS, FUSING, OPS, check, fusing
 
 from explorer.execute.building.executors import nvfuser_problem
 from explorer.execute.kernel import Executor, Kernel
 from explorer.execute.nvfuser.compiled_fusion import definition
 from explorer.execute.nvfuser.rewrites.arrangements import arrangements
 from explorer.execute.recipes.algebra import simplified
+from explorer.graph.spec import dtype_name
 from explorer.primitives.table import run_in_torch
 
 pytestmark = pytest.mark.slow
-SAMPLES = 4  # for each op and dtype, spread over all that torch has
+KNOWN = json.loads(FUSING.read_text())
 
 
 def build(recipe, inputs, options):
@@ -31,6 +34,13 @@ def build(recipe, inputs, options):
 )
 @pytest.mark.parametrize("name", OPS)
 def test_samples_match_eager(name, executor, device):
-    fused = [check(name, s, executor, device) for dtype in DTYPES for s in samples(name, dtype, device, SAMPLES)]
-    if not any(fused):
-        pytest.skip("no sample fuses")
+    found, known = fusing(name, device, lambda sample: check(name, sample, executor, device)), KNOWN.get(name, {})
+    if device == "cpu":
+        for dtype, extent in known.items():
+            now = found.get(dtype, "none")
+            assert EXTENTS.index(now) >= EXTENTS.index(extent), f"{dtype} samples fused: {extent} before, {now} now"
+    elif known.keys() & set(map(dtype_name, OPS[name].supported_dtypes(device))):
+        # A GPU gets other samples, and torch picks other aten ops for some, so only this much carries over.
+        assert found, "it fuses on a CPU, and no sample does here"
+    if not found:
+        pytest.skip("no sample fuses, and none is known to")

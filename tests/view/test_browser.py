@@ -425,6 +425,7 @@ def test_a_reason_comes_at_once_and_the_search_for_a_setting_can_be_stopped(note
         expect(stopped).to_be_visible()
         screen.press("Look again")
         expect(screen.panel.get_by_role("progressbar")).to_be_visible()
+        assert notebook.value("widget._search in widget._runner._tasks")
         notebook.command("notebook:interrupt-kernel")
         expect(stopped).to_be_visible()
         screen.press("Look again")
@@ -462,7 +463,9 @@ def test_saving_a_page_waits_its_turn_and_can_be_cancelled(notebook, show):
     run_here_on_aten(screen)
     with slow_work_held(notebook):
         screen.press("Run")
+        expect(screen.root.locator(".fx-progress")).to_be_visible()
         screen.press("HTML")
+        assert notebook.value("len(widget._runner._tasks)") == 2
         notebook.command("notebook:interrupt-kernel")
         expect(screen.root.locator(".fx-app")).to_have_attribute("aria-busy", "false")
     with notebook.page.expect_download() as download:

@@ -13,6 +13,7 @@ from view.programs import Stack, gated, gated_inputs, halves, state_of
 
 import explorer
 from explorer import ExplorerError, Rules
+from explorer.cost.calibration import calibration_for
 from explorer.view.graph.layout import run_graphviz
 
 QUICK_HAZARDS = {"awkward_labels", "many_inputs", "no_ops"}  # test_folding.py draws long_chain
@@ -136,6 +137,20 @@ def test_a_small_graphs_page_holds_every_answer_as_python_gives_it(tmp_path, eag
             assert (text, stored["together"], stored["path"]) == (asked.text, asked.together, [*asked.path])
             can_apply = asked.rules and asked.rules.eager == plan.rules.eager
             assert (Rules(**remedy["rules"]) == asked.rules) if can_apply else "rules" not in remedy
+
+
+@pytest.mark.slow
+def test_the_commands_page_predicts_with_the_calibration_that_the_terminal_used(tmp_path):
+    calibration = json.loads(calibration_for("H100").to_json())
+    calibration["rates"] = {name: [3 * each for each in rates] for name, rates in calibration["rates"].items()}
+    (tmp_path / "card.json").write_text(json.dumps(calibration))
+    (tmp_path / "run.py").write_text("import torch\ntorch.nn.Linear(512, 512)(torch.ones(512, 512))")
+    command = [sys.executable, "-m", "explorer", "--gpu", "card.json", "-o", "out.html", "run.py"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    times = re.search(r"kernel time +(\S+ \S+) +(\S+ \S+)", printed).groups()
+    archive = archive_in(tmp_path / "out.html")
+    budget = archive["pool"][next(iter(archive["budgets"][archive["start"]].values()))[0]]
+    assert budget["headline"].endswith(" → ".join(times))
 
 
 def test_a_saved_page_has_the_timings_of_every_benchmarked_plan(tmp_path):

@@ -317,7 +317,7 @@ def test_the_buttons_use_the_options_on_the_screen(widget):
     assert "P0" in partition_tab(widget) and "P1" not in partition_tab(widget)
     widget.rules = Rules(ops="nvprims")
     overview = widget._channel.overview
-    after = re.search(r"measured time .* → (.*)", overview["change"])[1]
+    after = re.search(r"measured time .* → (\S+ \S+)", overview["change"])[1]
     assert f"→ {after} (aten" in overview["summary"]["time"] and "P1" in partition_tab(widget)
 
 
@@ -351,6 +351,7 @@ def test_a_doubt_stays_with_its_own_run_and_goes_with_it(widget):
     widget.run(**QUICKLY)
     record(widget, taking(widget.plan._timings, 2e-3, 1e-3))
     assert widget._channel.overview["summary"]["warning"] == "" and widget.timings.notes == (NOISY_NOTE,)
+    assert widget._channel.overview["change"].endswith("(unreliable)")
     widget.rules = Rules()
     record(widget, first)
     assert widget._channel.overview["summary"]["warning"] == "" and widget.timings.notes == ()
@@ -393,12 +394,17 @@ def test_the_budget_has_one_row_for_the_checks_of_values_and_adds_up_to_the_pred
     assert totals == pytest.approx([predicted.eager, predicted.fused], rel=1e-12)
 
 
-def test_an_interrupted_question_gets_a_reply(widget, monkeypatch):
+def test_an_interrupted_question_gets_a_reply_and_an_interrupted_toggle_goes_back(widget, monkeypatch):
     def interrupted(*_args, **_kwargs):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(widget._state, "ask", interrupted)
     assert "interrupted" in ask(widget, "why", ops=["silu"])
+    monkeypatch.setattr("explorer.view.data.state.plan_part", interrupted)
+    control(widget, "Fuser").value = "nvprims"
+    assert (
+        control(widget, "Fuser").value == widget.rules.ops == widget._channel.overview["settings"]["ops"] == "nvfuser"
+    )
 
 
 def test_closing_the_widget_closes_every_model_that_it_opened():

@@ -97,11 +97,13 @@ class ViewState:
     def set_grouping(self, grouping: Grouping) -> None:
         if grouping is self.grouping:
             return
+        graph = self.graph if self.graph in grouping.graphs else next(iter(grouping.graphs))
+        self._plan_part(self._shown(grouping, graph))  # the slow part comes first, so that an interrupt changes nothing
         if (grouping.inductor is None) != (self.grouping.inductor is None):
             self._foldings.clear()
         self._previous, self.grouping = self.grouping, grouping
         self.rules = grouping.rules if grouping.inductor is None else self.rules
-        self.graph = self.graph if self.graph in grouping.graphs else next(iter(grouping.graphs))
+        self.graph = graph
 
     def ask(self, question: str, graph: str, **details: Any) -> Json:
         return QUESTIONS[question](self.shown(graph), **details)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from explorer.cost.traffic import traffic
 from explorer.explain.outline import launch_counts
 from explorer.results import tables
+from explorer.results.timings import Timings
 from explorer.view.data.runs import how_it_ran
 from explorer.view.graph.compose import INDUCTOR_NAMES, SUPPORT_NAMES
 from explorer.view.graph.shown import ShownGraph
@@ -32,7 +33,7 @@ def summary_of(shown: ShownGraph) -> dict[str, str]:
         troubles = {
             "wrong result": row.is_wrong,
             f"{counted(len(row.fallbacks), 'partition')} fell back to eager": row.fallbacks,
-            "unreliable times": any(note.startswith("UNRELIABLE") for note in timings.notes),
+            "unreliable times": _is_unreliable(timings),
         }
         summary["warning"] = "; ".join(f"⚠ {text}" for text, holds in troubles.items() if holds)
     return summary
@@ -45,9 +46,15 @@ def measured_change(before: ShownGraph, after: ShownGraph) -> str:
         return ""
     if old.grouping == new.grouping or how_it_ran(old) != how_it_ran(new):
         return ""
+    doubt = " (unreliable)" if _is_unreliable(before.timings) or _is_unreliable(after.timings) else ""
     if old.baseline == new.baseline:
-        return f"measured time {tables.duration(old.wall.median)} → {tables.duration(new.wall.median)}"
-    return f"measured speed-up {tables.times(before.timings.speedup(old))} → {tables.times(after.timings.speedup(new))}"
+        return f"measured time {tables.duration(old.wall.median)} → {tables.duration(new.wall.median)}{doubt}"
+    speedups = tables.times(before.timings.speedup(old)), tables.times(after.timings.speedup(new))
+    return f"measured speed-up {speedups[0]} → {speedups[1]}{doubt}"
+
+
+def _is_unreliable(timings: Timings) -> bool:
+    return any(note.startswith("UNRELIABLE") for note in timings.notes)
 
 
 def legend_of(shown: ShownGraph) -> list[tuple[str, str, str]]:

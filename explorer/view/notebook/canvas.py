@@ -13,6 +13,7 @@ import traitlets
 from explorer.view import assets
 from explorer.view.data.overview import Json
 from explorer.view.notebook.controls import message_of
+from explorer.view.notebook.runner import cancel_background_work
 
 
 class Reply(NamedTuple):
@@ -64,6 +65,7 @@ class Channel(widgets.Widget):
             else:
                 reply.answer(answer)
         except KeyboardInterrupt:
+            cancel_background_work()
             reply.error("The kernel was interrupted before it could answer.")
         except Exception as error:
             reply.error(message_of(error))

@@ -105,7 +105,7 @@ class Runner:
             self._tasks.append(task)
             self._report(task, *task.step)
             self._show_tasks()
-            on_idle_interrupt(_cancel_all)
+            on_idle_interrupt(cancel_background_work)
             if len(self._tasks) == 1:
                 self._start(task)
 
@@ -235,6 +235,7 @@ class Runner:
             place.children, self._place.children, self._place = self._place.children, (), place
 
 
-def _cancel_all() -> None:
+def cancel_background_work() -> None:
+    """Cancel the tasks of every widget, as an interrupt asks."""
     for runner in list(IN_BACKGROUND):
         runner.cancel_all()

@@ -68,6 +68,8 @@ class Explorer(CellBox):
         self._awaited: Options | None = None  # the plan of Inductor's that was chosen last, until it is ready
         self._loading: Task | None = None  # makes that plan
         self._search: Task | None = None  # for a setting that fuses the selected ops
+        self._options = RunOptions(self._lock, self._on_options)
+        self._state.set_runs(Runs(self._options.key()))
         self._channel = Channel(self._state.overview(), self._respond)
         self._canvas = Canvas(channel=self._channel)
         # A program in several pieces has its graphs on the canvas, among its breaks.
@@ -75,8 +77,6 @@ class Explorer(CellBox):
         self._rule_controls = RuleControls(
             self._lock, graphs, self._on_rule, lambda name: self._respond("graph", name, name=name), self._on_inductor
         )
-        self._options = RunOptions(self._lock, self._on_options)
-        self._state.set_runs(Runs(self._options.key()))
         self._runner = runner = Runner(self._lock)
         run = runner.button("Run", lambda: self._benchmark(self._options.values()), button_style="primary", icon="play")
         self._clear = widgets.Button(description="Clear timings", layout={"display": "none"})
@@ -161,22 +161,24 @@ class Explorer(CellBox):
 
     def _choose(self, choice: Rules | Options) -> None:
         """Show the plan of some rules, or of Inductor's options, in place of any that is still being made."""
-        captured = self._state.captured
-        ready: Grouping | None
+        state = self._state
         with self._lock:
+            before, awaited = state.grouping, None
             if isinstance(choice, Rules):
-                ready = captured.grouping(captured.check(choice))
+                state.set_rules(choice)
+            elif choice in state.captured.inductor.known:
+                state.set_grouping(state.captured.inductor.known[choice])
             else:
-                ready = captured.inductor.known.get(choice)
-            earlier, self._loading, self._awaited = self._loading, None, None
+                awaited = choice
+            earlier, self._loading, self._awaited = self._loading, None, awaited
             self._runner.withdraw(earlier)
             self._runner.withdraw(self._search)
-            if ready is not self._state.grouping:
+            if awaited is not None or state.grouping is not before:
                 self._runner.note_change()
-            if ready:
-                self._show_grouping(ready)
+            if awaited is None:
+                self._repaint()
             else:
-                self._load(choice)  # type: ignore[arg-type]
+                self._load(awaited)
 
     def _load(self, options: Options) -> None:
         def work(progress: Progress) -> Grouping:
@@ -186,19 +188,20 @@ class Explorer(CellBox):
         def end(grouping: Grouping) -> None:
             if self._loading is task:
                 self._loading = self._awaited = None
-                self._show_grouping(grouping)
+                self._state.set_grouping(grouping)
+                self._repaint()
 
-        task = Task(partial(Background, work), end, lambda _error: end(self._state.grouping))
-        self._loading, self._awaited = task, options
+        self._loading = task = Task(partial(Background, work), end, lambda _error: end(self._state.grouping))
         self._show_controls()
         self._runner.submit(task)
 
     def _on_rule(self, name: str, value: Any) -> None:
         try:
             self._choose(replace(self.rules, **{name: value}))
+        except KeyboardInterrupt:
+            self._repaint()  # so that the controls and the picture agree again
         except Exception as error:
             self._runner.say(message_of(error))
-        finally:  # also after an interrupt
             self._show_controls()
 
     def _on_inductor(self, options: dict[str, Any]) -> None:
@@ -248,10 +251,6 @@ class Explorer(CellBox):
         self._state.set_runs(runs)
         self._repaint()
 
-    def _show_grouping(self, grouping: Grouping) -> None:
-        self._state.set_grouping(grouping)
-        self._repaint()
-
     def _repaint(self) -> None:
         self._channel.show(self._state.overview())
         self._show_controls()
@@ -272,7 +271,7 @@ class Explorer(CellBox):
             results["Size sweep"] = Result(sweep)
         elif runs.sweeps:
             rules, row = runs.sweeps[-1][0], row_of(runs.sweeps[-1][1])
-            elsewhere["Size sweep"] = Elsewhere(row.label, partial(self._go_back, options_of(row), rules))
+            elsewhere["Size sweep"] = Elsewhere(row.name, partial(self._go_back, options_of(row), rules))
         if ranking := runs.ranking():
             results["Ranking"] = Result(ranking)
         elif runs.rankings:

@@ -141,3 +141,9 @@ def test_other_broadcasts_stay_in_the_kernel_that_reduces(fn, shape):
 @pytest.mark.parametrize("fn", LACKING_THE_BATCH)
 def test_nothing_is_stored_past_an_output(fn):
     assert_neighbours_are_spared(fn, batch_and_table("cuda"))
+
+
+@pytest.mark.parametrize("fn", [torch.log_softmax, torch.softmax, torch.logsumexp, torch.sum])
+def test_a_sum_of_a_tensor_with_no_dimensions_squeezes_nothing(fn):
+    plan = explorer.capture(lambda x: fn(x.sin(), 0), torch.tensor(1.0)).partition()
+    assert "squeeze" not in plan.inspect(0).definition

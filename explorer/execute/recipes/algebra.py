@@ -109,7 +109,9 @@ def _sum_of_one(builder: Builder, step: Step) -> Ref | None:
     x, dims = step.args
     if builder.spec(x).numel != step.spec.numel or builder.spec(x).dtype != step.spec.dtype:
         return None
-    return _plus_zero(builder, builder.emit("squeeze", x, dims, like=step.spec) if dims else x)
+    if builder.spec(x).shape != step.spec.shape:  # torch lets a tensor with no dimensions be summed over dimension 0
+        x = builder.emit("squeeze", x, dims, like=step.spec)
+    return _plus_zero(builder, x)
 
 
 def with_sums_from_zero(recipe: Recipe) -> Recipe:

@@ -19,8 +19,9 @@ from prediction_cases import SHARES, Case
 import explorer
 from explorer.calibrate import samples
 from explorer.execute.building.compiled_partition import CompiledPartition
+from explorer.execute.compiled_step import CompiledStep
 from explorer.execute.kernel import Options
-from explorer.execute.stepwise import compiled
+from explorer.execute.versions import Observers
 from explorer.measure import kernels
 from explorer.measure.op_timer import OpTimer
 from explorer.suite.turns import Turns
@@ -49,12 +50,12 @@ class Run:
             program = explorer.record(case.fn, *case.inputs)
         else:
             program = explorer.capture(case.fn, *case.inputs, backward=case.backward)
-        plan, captured = program.partition(explorer.Rules(**case.rules)), program._captured
+        plan = program.partition(explorer.Rules(**case.rules))
         options = Options.of(executor="auto" if device == "cuda" else "aten", **case.options)
-        self.fused = compiled(captured.subject, captured.lowered, plan._grouping, options)
+        self.fused = CompiledStep(plan._grouping, options)
         self.watched = self.sides["fused"] = self.fused
         if not case.options:
-            self.watched = compiled(captured.subject, captured.lowered, plan._grouping, options, wrap=self._wrap)
+            self.watched = CompiledStep(plan._grouping, options, Observers(self._wrap))
         for fn in [self.fused] * (5 if case.options else 2) + [self.watched]:
             self.step(fn)
         self.found["partitions"] = [

@@ -19,6 +19,7 @@ from explorer.partition.rules import RULE_NAMES, Rules, as_rules
 from explorer.plan import Plan
 from explorer.primitives.lowered import Subject, lower_subject
 from explorer.program import Program
+from explorer.step.step import Step
 from explorer.torch_internals.dynamo import register_backend
 
 _SETTINGS = (*RULE_NAMES, "rules", "recompute", *(name for name in OPTION_NAMES if name != "executor"))
@@ -69,7 +70,7 @@ class _Compiled:
                 "after `import explorer`."
             )
         breaks = [replace(graph.ending, after="forward", ends=("forward",))] if graph.ending else []
-        self._plan = _plans[next(_runs)] = Program(Captured(subject, lowered, breaks))._plan(rules)
+        self._plan = _plans[next(_runs)] = Program(Captured(Step.of(subject, lowered, breaks)))._plan(rules)
         return self._plan.compile(self._executor, **options)
 
 

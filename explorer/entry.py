@@ -42,7 +42,7 @@ def explore(
 
     program = given.program if isinstance(given, Plan) else given
     subject = program._captured.subject
-    has_backward = subject.backward or any(graph.is_backward for graph in program._captured.lowered.graphs.values())
+    has_backward = subject.backward or program._captured.step.has_backward
     is_other_card = gpu is not None and card_named(gpu) != subject.card
     if (
         args

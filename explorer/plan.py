@@ -17,9 +17,9 @@ from explorer.cost.saved import Saved, all_saved
 from explorer.cost.traffic import Traffic, diff_of, total
 from explorer.errors import ExplorerError
 from explorer.execute.code import PartitionCode, code_of, partition_number
+from explorer.execute.compiled_step import CompiledStep
 from explorer.execute.kernel import Executor, Options
 from explorer.execute.peer import KernelCode, kernel_code, torch_compiled
-from explorer.execute.stepwise import Compiled, check_not_pretended, compiled
 from explorer.explain.cuts import Cut, cuts
 from explorer.explain.diff import Diff
 from explorer.explain.outline import program_outline
@@ -60,7 +60,7 @@ class Plan:
         *,
         strict: bool = False,
         **unknown: Any,
-    ) -> Compiled | Callable[..., Any]:
+    ) -> CompiledStep | Callable[..., Any]:
         """A callable that stands in for the original. Each partition compiles when it is first reached.
 
         executor: "nvfuser", "inductor", "aten", or "auto" for the first of those that can run here.
@@ -75,9 +75,9 @@ class Plan:
             executor=executor, fast_math=fast_math, tune=tune, cuda_graph=cuda_graph, strict=strict, **unknown
         )
         if self._grouping.inductor is not None:
-            check_not_pretended(self._captured.lowered)
+            self._grouping.step.check_not_pretended()
             return torch_compiled(self._captured.subject.fn, self._grouping.inductor, options)
-        return compiled(self._captured.subject, self._captured.lowered, self._grouping, options)
+        return CompiledStep(self._grouping, options)
 
     def inspect(self, partition: int | str, *, graph: str = "forward") -> PartitionCode | KernelCode:
         """A partition's ops, primitives, nvFuser definition and repro, or Inductor's kernel. It needs no GPU."""

@@ -19,10 +19,10 @@ from explorer.partition.captured import GROUPINGS_KEPT, Captured
 from explorer.partition.inductor_options import checked_options
 from explorer.partition.rules import RULE_NAMES, Rules, as_rules
 from explorer.plan import Plan
-from explorer.primitives.lowered import Subject, lower_subject
-from explorer.primitives.recorded import Recorded
+from explorer.primitives.lowered import Subject
 from explorer.progress import Progress
 from explorer.results.timings import Timings
+from explorer.step.step import Step
 from explorer.wording import counted
 
 _SETTINGS = ("kwargs", "backward", "recompute", "rules", "gpu")
@@ -61,7 +61,7 @@ class Program:
         return self._plan_of(self._captured.grouping(rules))
 
     def __repr__(self) -> str:
-        sizes = [f"{counted(len(graph.ops), 'op')} {name}" for name, graph in self._captured.lowered.graphs.items()]
+        sizes = [f"{counted(len(graph.ops), 'op')} {name}" for name, graph in self._captured.step.graphs.items()]
         sizes += [counted(len(self.breaks), "graph break")] * bool(self.breaks)
         return f"<Program {self.name}: {', '.join(sizes)}>"
 
@@ -111,20 +111,19 @@ def capture(
     fn = checked_callable(fn_or_module, args, inputs)
     card = None if gpu is None else card_named(gpu)
     subject = Subject(fn, args, dict(inputs), flag("backward", backward), flag("recompute", recompute), card)
-    lowered = lower_subject(subject)
-    if lowered.device.type == "meta" and any(map(is_math_attention, lowered.graphs["forward"].ops)):
+    step = Step.capture(subject)
+    if step.device.type == "meta" and any(map(is_math_attention, step.graphs["forward"].ops)):
         warn(
             "On the meta device, attention is traced as separate matrix products and a softmax, which is not what a "
             'GPU would run. Name a card, as in gpu="H100", to get its one fused op.'
         )
-    return Program(Captured(subject, lowered))
+    return Program(Captured(step))
 
 
 def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
-    """Call `fn(*args, **kwargs)` once, for real, and keep each graph that Dynamo finds and the breaks between them.
+    """Call `fn(*args, **kwargs)` once, for real, and keep every op that it runs: in Dynamo's graphs, or between.
 
     It takes what `capture` cannot: a branch on data, a growing cache, an optimizer, a call of `backward()`.
     """
     subject = Subject(checked_callable(fn, args, kwargs), args, kwargs)
-    recorded = Recorded(subject)
-    return Program(Captured(subject, recorded, recorded.breaks))
+    return Program(Captured(Step.record(subject)))

@@ -28,8 +28,9 @@ from explorer.measure.hardware import hardware_of
 from explorer.measure.op_timer import OpTimer
 from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import Rules
-from explorer.primitives.lowered import Subject, lower_subject
+from explorer.primitives.lowered import Subject
 from explorer.program import capture
+from explorer.step.step import Step
 from explorer.torch_internals import pytree
 
 THREADS = 8  # a first call mostly waits for cuDNN to compile, and cuDNN's plans belong to the thread that made them
@@ -137,7 +138,7 @@ def fused_samples(draw: Callable[[int], Draw], count: int, seconds: float) -> It
     partitions: list[CompiledPartition] = []
     for number in itertools.takewhile(lambda _: time.monotonic() < deadline, range(count)):
         fn, inputs = programs.memory_bound(draw(number), number, fused=True)
-        for p in partition_all(lower_subject(Subject(fn, inputs, {}, backward=True)), Rules()).graphs.values():
+        for p in partition_all(Step.capture(Subject(fn, inputs, {}, backward=True)), Rules()).graphs.values():
             partitions += [CompiledPartition(p, id_, setting) for id_ in range(len(p.partitions))]
     build_ahead(partitions, setting, None)
 

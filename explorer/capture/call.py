@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from explorer.capture.dynamo.graph import DynamoGraph
+from explorer.capture.stand_in import original_of
 from explorer.capture.state.snapshot import PythonState
 from explorer.capture.state.walk import Seen, is_plain_value, is_traceable, value_key
 from explorer.errors import ExplorerError
@@ -207,7 +208,7 @@ def checked_callable(fn: Any, args: tuple[Any, ...], kwargs: Any) -> Callable[..
             f"The first argument must be a function or an nn.Module, not {type(fn).__name__}. "
             "Pass the function itself, then its inputs: explore(fn, x), not explore(fn(x))."
         )
-    fn = getattr(fn, "_explorer_original", fn)  # a plan's compiled callable
+    fn = original_of(fn)
     if not isinstance(kwargs, Mapping):
         raise ExplorerError(f"kwargs must be a dict of keyword arguments, not {type(kwargs).__name__}.")
     fn = uncompiled(fn)
@@ -224,7 +225,7 @@ def checked_callable(fn: Any, args: tuple[Any, ...], kwargs: Any) -> Callable[..
 
 def keyword_names(fn: Callable[..., Any]) -> tuple[set[str], bool]:
     """The keywords that `fn` names, and whether it may take any other."""
-    signature = _signature(uncompiled(getattr(fn, "_explorer_original", fn))) if callable(fn) else None
+    signature = _signature(uncompiled(original_of(fn))) if callable(fn) else None
     if signature is None:
         return set(), True
     is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 
 from torch import fx
 
@@ -11,8 +11,9 @@ from explorer.cost.groups import Group
 from explorer.graph.ops import Graph, is_getitem, is_op, producer
 from explorer.partition.grouping import GroupedGraph
 from explorer.primitives.memory import regions_of, value_bytes
+from explorer.step.step import Step
 
-Run = tuple[GroupedGraph, Sequence[tuple[Group, int]]]  # each group, with the scratch memory that it takes
+Launches = tuple[GroupedGraph, Sequence[tuple[Group, int]]]  # each group, with the scratch memory that it takes
 
 
 class _Lives:
@@ -37,51 +38,54 @@ class _Lives:
         return max(itertools.accumulate(changes))
 
 
-def peak_bytes(runs: Sequence[Run], captured: Mapping[str, Graph], writes_in_place: bool) -> int:
-    """`runs` are in the step's order. `captured` says which inputs outlive the call, and which are written."""
+def peak_bytes(step: Step, launches: Mapping[str, Launches], writes_in_place: bool) -> int:
+    """The most that is held at once. A run's own tensors come from its `launches`, and the rest from the step."""
     lives = _Lives()
-    saved: dict[tuple[str, int], list[Hashable]] = {}
+    saved: dict[int, list[Hashable]] = {}  # by the place of the forward run
     gradients: list[Hashable] = []
-    for p, groups in runs:
-        graph = p.graph
-        forward = captured[graph.forward_name]
-        for call in range(graph.calls):
-            kept = saved.pop((graph.forward_name, call), []) if graph.is_backward else []
-            outputs = _run(lives, p, groups, call, kept, forward, writes_in_place)
-            if graph.is_backward:
-                owners = (node.name not in forward.passing_inputs for node in forward.inputs)
-                gradients += itertools.compress(outputs, owners)
-                for key in gradients:
-                    lives.use(key)
-                continue
+    for place, run in enumerate(step.runs):
+        p, groups = launches[run.graph]
+        graph, forward = p.graph, step.graphs[p.graph.forward_name]
+        lives.now += 1
+        lives.use(("held", place), run.held_bytes)
+        if graph.is_compiled or run.is_assumed:
+            kept = [] if run.forward is None else saved[run.forward]
+            free = set(_updates(graph, forward, writes_in_place))
+            outputs = _run(lives, p, groups, place, kept, free, is_given_gradients=run.is_assumed and graph.is_backward)
             returned = len(outputs) - len(graph.saved)
-            saved[graph.name, call] = outputs[returned:]
-            if forward.held_bytes is None:  # the caller of a captured program holds its results
-                gradients += outputs[:returned]
-    held = (_input_bytes(g) if g.held_bytes is None else g.held_bytes for g in captured.values() if not g.is_backward)
-    return sum(held) + lives.peak()
+            if not graph.is_backward:  # a result is among what the step holds, even if it is saved too
+                saved[place] = [
+                    None if key in outputs[forward.written : returned] else key for key in outputs[returned:]
+                ]
+            elif run.is_assumed:
+                gradients += itertools.compress(outputs, (x.name not in forward.passing_inputs for x in forward.inputs))
+        else:
+            lives.use(("scratch", lives.now), max((scratch for _, scratch in groups), default=0))
+        for key in (("held", place), *gradients):
+            lives.use(key)
+    return lives.peak()
 
 
 def _run(
     lives: _Lives,
     p: GroupedGraph,
     groups: Sequence[tuple[Group, int]],
-    call: int,
+    place: int,
     kept: Sequence[Hashable],
-    forward: Graph,
-    writes_in_place: bool,
+    free: Container[fx.Node],
+    *,
+    is_given_gradients: bool,
 ) -> list[Hashable]:
-    """Returns the allocation behind each output."""
+    """Go through one run's kernels, and return the allocation behind each output. `free` ops allocate nothing."""
     graph, nodes, regions = p.graph, p.primitives.nodes, regions_of(p.primitives)
     keys: dict[int, Hashable] = {p.primitives.value[node]: key for node, key in zip(graph.inputs, kept, strict=False)}
-    free = set(_updates(graph, forward, writes_in_place))
 
     def use(number: int) -> Hashable:
         base = regions[number].base
         op = nodes[base].op
         is_tuple = is_op(op) and not nodes[base].step and any(map(is_getitem, op.users))  # its items are counted
-        is_held = op.op != "call_function" and not (graph.is_backward or op.name in forward.passing_inputs)
-        key = keys.get(base, (graph.name, call, base))
+        is_held = op.op != "call_function" and (base in keys or not is_given_gradients)
+        key = keys.get(base, (place, base))
         lives.use(key, 0 if is_tuple or is_held or producer(op) in free else regions[base].nbytes)
         return key
 
@@ -116,7 +120,3 @@ def _updates(graph: Graph, forward: Graph, in_place: bool) -> Iterable[fx.Node]:
             chain.append(producer(chain[-1].all_input_nodes[0]))
         if value_bytes(chain[-1]) == value_bytes(updated):
             yield from chain
-
-
-def _input_bytes(graph: Graph) -> int:
-    return sum(map(value_bytes, graph.inputs))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,14 +11,14 @@ from explorer.cost.groups import KINDS
 from explorer.cost.library_work import scratch_bytes
 from explorer.cost.peak import peak_bytes
 from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
-from explorer.cost.step import step_order
 from explorer.cost.timeline import events_of, step_seconds
 from explorer.cost.traffic import as_eager
 from explorer.graph.ops import kind_name
 from explorer.partition.grouping import Grouping
-from explorer.wording import format_bytes, format_seconds
+from explorer.wording import counted, format_bytes, format_seconds
 
 HOST_BOUND = 1.1  # a step this much longer than its kernels has the GPU waiting
+_SHARE_NOTED = 0.05
 KIND_NAMES = dict(zip(KINDS, ("matmul", "convolution", "attention", "fused", "other eager"), strict=True))
 _DIFFERS_ON_A_GPU = re.compile("attention|safe_softmax|bernoulli|dropout|_norm")
 _NO_CARD = (
@@ -83,11 +83,13 @@ def label_of(gpu: str, calibrated: bool) -> str:
 
 
 def predict(grouping: Grouping, pricing: Pricing) -> Prediction:
-    calibration, sides = pricing.calibration, dict[str, Any]()
+    calibration, sides, notes = pricing.calibration, dict[str, Any](), []
     for prefix, eager in (("", False), ("eager_", True)):
         events = events_of(grouping, pricing, eager)
         launched = [event.cause for event in events if isinstance(event.cause, Priced)]
         kinds = {kind: sum((each.seconds for each in launched if each.group.kind == kind), 0.0) for kind in KINDS}
+        if not eager:
+            notes += _uncompiled_note(grouping, launched)
         seconds, wall = sum(kinds.values()), step_seconds(events)
         sides["eager" if eager else "fused"] = seconds
         sides |= {
@@ -97,19 +99,29 @@ def predict(grouping: Grouping, pricing: Pricing) -> Prediction:
             f"{prefix}limit": "host" if wall > HOST_BOUND * seconds else "gpu",
             f"{prefix}peak_bytes": _peak(grouping, pricing, eager),
         }
-    notes = _notes(grouping)
+    notes += _notes(grouping)
     if (card := calibration.card).memory < sides["peak_bytes"]:
         notes.append(f"It would not fit in the {card}'s {format_bytes(card.memory)}.")
     return Prediction(card.name, calibration.is_measured, **sides, notes=tuple(notes))
 
 
 def _peak(grouping: Grouping, pricing: Pricing, eager: bool) -> int:
-    graphs = [grouping.graphs[item] for item in step_order(grouping) if isinstance(item, str)]
-    runs = [(as_eager(p), priced_eager(p, pricing)) if eager else (p, priced(p, pricing)) for p in graphs]
-    kernels = [(p, [(each.group, scratch_bytes(each.subject)) for each in launches]) for p, launches in runs]
-    return peak_bytes(
-        kernels, {name: (p.unfused or p).graph for name, p in grouping.graphs.items()}, writes_in_place=eager
-    )
+    launches = {}
+    for name, p in grouping.graphs.items():
+        own, groups = (as_eager(p), priced_eager(p, pricing)) if eager else (p, priced(p, pricing))
+        launches[name] = own, [(each.group, scratch_bytes(each.subject)) for each in groups]
+    return peak_bytes(grouping.step, launches, writes_in_place=eager)
+
+
+def _uncompiled_note(grouping: Grouping, launched: Sequence[Priced]) -> list[str]:
+    """Says how much of the plan's kernel time no fuser can change, if that is worth knowing."""
+    outside = [each for each in launched if not grouping.graphs[each.group.graph].graph.is_compiled]
+    share = sum(each.seconds for each in outside) / (sum(each.seconds for each in launched) or 1)
+    if share < _SHARE_NOTED:
+        return []
+    return [
+        f"Not compiled: {counted(len(outside), 'op')} outside Dynamo's graphs, with {share:.0%} of the kernel time."
+    ]
 
 
 def _notes(grouping: Grouping) -> list[str]:

@@ -104,7 +104,7 @@ def _priced(p: GroupedGraph, group: Group, pricing: Pricing, launch: Launch | No
         subject = Body.of(p.primitives, group.numbers, group.bytes, math.prod(launch.sizes) if launch else math.inf)
     else:
         subject = OpCall.of(ops[0], group.bytes)
-    if ops and p.graph.device.type == "cuda" and _is_on_host(ops):
+    if ops and (p.graph.has_gpu or p.graph.device.type == "cuda") and _is_on_host(ops):
         return Priced(group, ops, subject, 0.0, 0)
     is_wide = p.partitions and not launch and isinstance(subject, OpCall) and ops and is_wide_copy(ops[0])
     works, calibration = pricing.work(_as_dense(subject) if is_wide else subject), pricing.calibration

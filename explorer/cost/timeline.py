@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,6 @@ from explorer.capture.dynamo.breaks import Break
 from explorer.cost.calibration import Host
 from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
-from explorer.cost.step import step_order
 from explorer.cost.traffic import as_eager
 from explorer.graph.ops import is_view
 from explorer.partition.grouping import GroupedGraph, Grouping
@@ -29,20 +29,18 @@ class Event(NamedTuple):
 def events_of(grouping: Grouping, pricing: Pricing, eager: bool = False) -> list[Event]:
     host = pricing.calibration.host
     entering = 0.0 if eager else host.graph
-    blocks: list[tuple[str | None, list[Event], int]] = [(None, [Event(entering)], 1)]
-    for item in step_order(grouping):
-        if isinstance(item, Break):
-            if item.after != blocks[-1][0]:  # or else it is reached each time that its graph runs
-                blocks.append((None, [], 1))
-            read = Event(host.op, WAIT_SECONDS, True, item)
-            blocks[-1][1].extend([read] * item.reads_data + [Event(entering * max(len(item.ends), 1), cause=item)])
-        else:
-            p = grouping.graphs[item]
-            launches = priced_eager(p, pricing) if eager else priced(p, pricing)
-            is_tracked = eager and p.graph.forward_name.replace("forward", "backward") in grouping.graphs
-            own = _graph_events(as_eager(p) if eager else p, launches, host, host.autograd * is_tracked)
-            blocks.append((item, list(own), p.graph.calls))
-    return [event for _, events, calls in blocks for event in events * calls]
+    following: dict[str | None, list[Event]] = defaultdict(list)  # a break is reached each time that its graph runs
+    for found in grouping.breaks:
+        if found.reads_data:
+            following[found.after].append(Event(host.op, WAIT_SECONDS, True, found))
+        following[found.after].append(Event(entering * max(len(found.ends), 1), cause=found))
+    by_graph = {}
+    for name, p in grouping.graphs.items():
+        launches = priced_eager(p, pricing) if eager else priced(p, pricing)
+        has_backward = p.graph.is_compiled and p.graph.forward_name.replace("forward", "backward") in grouping.graphs
+        autograd = host.autograd if eager and has_backward else 0.0
+        by_graph[name] = [*_graph_events(as_eager(p) if eager else p, launches, host, autograd), *following[name]]
+    return [Event(entering), *following[None], *(event for run in grouping.runs for event in by_graph[run.graph])]
 
 
 def step_seconds(events: Sequence[Event]) -> float:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from torch import fx
 
-from explorer.capture.runtime.writes import in_place, is_part_write
+from explorer.capture.runtime.writes import in_place, is_part_write, overwritten
 from explorer.explain.diff import Diff, moved_ops
 from explorer.graph.ops import Graph, is_view, specs_of
 from explorer.graph.recipe import LOOKUPS
@@ -64,7 +64,7 @@ def as_eager(p: GroupedGraph) -> GroupedGraph:
     """The ops that eager runs in this graph's place, with no partitions. It recomputes nothing, and repeats ops."""
     p = p.unfused or p
     if p.graph not in _AS_EAGER:
-        graph = replace(p.graph.eager or p.graph, calls=p.graph.calls, eager=None)
+        graph = replace(p.graph.eager or p.graph, calls=p.graph.calls, has_gpu=p.graph.has_gpu, eager=None)
         known = {op.name: verdict for op, verdict in p.verdicts.items()}
         verdicts = {op: known.get(op.name, Verdict(NONE, "")) for op in graph.ops}
         _AS_EAGER[p.graph] = GroupedGraph(PrimitiveGraph(graph, {}), verdicts, Rules(), ())
@@ -189,7 +189,7 @@ def _eager(p: GroupedGraph) -> _Eager:
 
 def _reads(p: GroupedGraph, op: fx.Node, aten: PrimitiveGraph, regions: list[Region]) -> list[Region]:
     """What eager reads of each operand: nothing if it gives only a shape, and only the chosen rows in a lookup."""
-    operands = [regions[aten.value[node]] for node in op.all_input_nodes]
+    operands = [regions[aten.value[node]] for node in op.all_input_nodes if node not in overwritten(op)]
     kind, recipe = names_for(op)[1], p.verdicts[op].recipe
     if write := in_place(op):  # it reads what it replaces only to add to it
         adds = kind.endswith(("_add", "_reduce")) or "reduce" in op.kwargs or op.args[3:] == (True,)

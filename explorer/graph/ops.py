@@ -28,7 +28,7 @@ def digest(lines: Iterable[str]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """One functional aten graph. The mappings are keyed by node name."""
+    """One aten graph, which is functional if it is compiled. The mappings are keyed by node name."""
 
     name: str
     module: fx.GraphModule
@@ -37,12 +37,12 @@ class Graph:
     origins: Mapping[str, Origin]
     forward_ops: Mapping[str, str] = field(default_factory=dict)  # the forward op that a backward op came from
     saved: tuple[fx.Node, ...] = ()  # what forward keeps for backward
-    calls: int = 1  # how often a recorded program ran it
+    calls: int = 1  # how often its step runs it
     eager: Graph | None = None  # the same half of the step as eager runs it, if this one may recompute or skip ops
     written: int = 0  # how many of its first outputs are the new values of inputs
-    held_bytes: int | None = None  # if recorded: its inputs that outlive the call, less those of earlier graphs
-    passing_inputs: frozenset[str] = frozenset()  # if recorded: those that the call itself made
-    follows_backward: bool = False  # if recorded: a backward pass ran since the graph before it
+    passing_inputs: frozenset[str] = frozenset()  # those that an earlier part of the step made
+    is_compiled: bool = True  # if not, its ops ran outside Dynamo's graphs, and they may write in place
+    has_gpu: bool = False  # another graph of its step uses one, even if this one does not
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
         """Copies of the fake tensors' weak references would be freed twice, which ends the process."""
@@ -89,8 +89,12 @@ class Graph:
     @cached_property
     def device(self) -> torch.device:
         """The accelerator that the graph uses, or else the CPU."""
-        devices = (spec.device for node in self.nodes for spec in specs_of(node))
-        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        return device_of(spec.device for node in self.nodes for spec in specs_of(node))
+
+
+def device_of(devices: Iterable[torch.device]) -> torch.device:
+    """The first accelerator, or else the CPU."""
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def is_getitem(node: fx.Node) -> bool:

@@ -19,8 +19,7 @@ from explorer.measure.resize import leading_dimension
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
 from explorer.partition.partitioner import partition_all
-from explorer.primitives.lowered import Lowered, Subject
-from explorer.primitives.recorded import Recorded
+from explorer.primitives.lowered import LoweredCapture, Subject
 
 _SEARCHED = 4096  # how far from a wanted batch size to look for one that meets the condition
 
@@ -31,11 +30,11 @@ class _NotSymbolic(Exception):
 
 def at_other_batches(captured: Captured, grouping: Grouping) -> Batches | str:
     """Or a sentence that says why there are none."""
-    subject, lowered = captured.subject, captured.lowered
-    if isinstance(lowered, Recorded) or isinstance(subject.fn, DynamoGraph):
+    subject, lowered = captured.subject, captured.step.whole
+    if lowered is None or isinstance(subject.fn, DynamoGraph):
         return "Dynamo fixed its sizes. For other batch sizes, export it from explorer.capture."
     try:
-        current_capture(subject, CaptureFacts.of(lowered), lowered)
+        current_capture(subject, CaptureFacts.of(captured.step), lowered)
         resized = leading_dimension(subject, lowered.autocast)
         single = resized(1)
         before, after = (Call(each.fn, each.args, each.kwargs).tensors for each in (subject, single))
@@ -59,7 +58,7 @@ def at_other_batches(captured: Captured, grouping: Grouping) -> Batches | str:
     return Batches(own, groupings, condition)
 
 
-def _condition(subject: Subject, resized: Subject, size: int, lowered: Lowered) -> str:
+def _condition(subject: Subject, resized: Subject, size: int, lowered: LoweredCapture) -> str:
     """Python that holds of each `batch` above 1 at which the program takes the steps that it takes at `size`."""
     with autocasting(lowered.autocast), warnings.catch_warnings(action="ignore"):
         before, call = (Call(each.fn, each.args, each.kwargs) for each in (subject, resized))

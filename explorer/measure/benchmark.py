@@ -15,9 +15,10 @@ import torch
 from explorer.capture.call import callable_name
 from explorer.cost.traffic import Traffic, total
 from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.execute.compiled_step import CompiledStep
 from explorer.execute.kernel import Options
 from explorer.execute.peer import torch_compiled
-from explorer.execute.stepwise import Compiled, compiled
+from explorer.execute.versions import Observers
 from explorer.graph.spec import TensorSpec
 from explorer.measure import kernels
 from explorer.measure.agreement import EagerResults
@@ -25,19 +26,19 @@ from explorer.measure.files_held import files_held
 from explorer.measure.hardware import busy_cpu_notes, hardware_of
 from explorer.measure.partition_timer import PartitionTimer
 from explorer.measure.recapture import CaptureFacts, current_capture
-from explorer.measure.sandbox import Sandbox, Step, sandbox_for
+from explorer.measure.sandbox import Repeatable, Sandbox, sandbox_for
 from explorer.measure.wall import noise_notes, repeats_for, wall_times
 from explorer.measure.worker import during, is_worker
 from explorer.partition import inductor_options
 from explorer.partition.grouping import Grouping
 from explorer.partition.inductor_options import as_arguments
 from explorer.partition.rules import Rules, settings_of
-from explorer.primitives.lowered import Lowered, Subject
-from explorer.primitives.recorded import Recorded
+from explorer.primitives.lowered import LoweredCapture, Subject
 from explorer.progress import Progress
 from explorer.results.timings import Timings
 from explorer.results.values import Agreement, PartitionTiming, Row, Stat
 from explorer.scratch.interception import held_in_thread
+from explorer.step.step import Step
 from explorer.torch_internals import pytree
 from explorer.torch_internals.dynamo import with_own_cache
 from explorer.torch_internals.inductor import without_cuda_graphs
@@ -64,7 +65,7 @@ class _Runner:
     fn: Callable[..., Any]
     described: dict[str, Any]  # the fields of its Row that are known before it is timed
     first_call_seconds: float | None = None
-    plan: tuple[Grouping, PartitionTimer, Compiled, Compiled] | None = None  # the watched callable, then the timed one
+    plan: tuple[Grouping, PartitionTimer, CompiledStep, CompiledStep] | None = None  # watched, and timed
     cuda_graph: bool = False  # it holds a whole step's memory, so it is recorded only when it is checked
 
 
@@ -88,7 +89,7 @@ class _LatestStep:
 
 @contextlib.contextmanager
 def benchmark_for(
-    subject: Subject, facts: CaptureFacts, known: Lowered | None, progress: Progress
+    subject: Subject, facts: CaptureFacts, known: LoweredCapture | None, progress: Progress
 ) -> Iterator[Benchmark]:
     """Any failure inside becomes an ExplorerError that says what was running."""
     with files_held(), _benchmark_for(subject, facts, known, _LatestStep(progress)) as benchmark:
@@ -97,7 +98,7 @@ def benchmark_for(
 
 @contextlib.contextmanager
 def _benchmark_for(
-    subject: Subject, facts: CaptureFacts, known: Lowered | None, report: _LatestStep
+    subject: Subject, facts: CaptureFacts, known: LoweredCapture | None, report: _LatestStep
 ) -> Iterator[Benchmark]:
     try:
         if facts.is_recorded:
@@ -114,11 +115,12 @@ def _benchmark_for(
         with sandbox_for(subject, facts, known) as sandbox:
             lowered = current_capture(sandbox.fresh_subject(), facts, known)
             if lowered is known or not (lowered.capture.strays or known is None):
-                yield Benchmark(sandbox, lowered, report)
+                yield Benchmark(sandbox, Step.of(sandbox.subject, lowered), report)
                 return
         # The capture found more tensors, which need their gradients and their backups too.
         with sandbox_for(subject, facts, lowered) as sandbox:
-            yield Benchmark(sandbox, current_capture(sandbox.fresh_subject(), facts, lowered), report)
+            lowered = current_capture(sandbox.fresh_subject(), facts, lowered)
+            yield Benchmark(sandbox, Step.of(sandbox.subject, lowered), report)
     except ExplorerError:
         raise
     except Exception as error:
@@ -127,12 +129,12 @@ def _benchmark_for(
         raise ExplorerError(f"{what} {during(report.step[-1])}: {error}") from error
 
 
-def _recorded_again(sandbox: Sandbox) -> Recorded:
-    """The sandbox has its own copy of the state, which the user's recording may not fit."""
-    found: list[Recorded] = []
+def _recorded_again(sandbox: Sandbox) -> Step:
+    """Record in the sandbox, whose own copy of the state the user's recording may not fit."""
+    found: list[Step] = []
 
     def record(*args: Any, **kwargs: Any) -> None:
-        found.append(Recorded(replace(sandbox.subject, args=args, kwargs=kwargs), sandbox.facts.names))
+        found.append(Step.record(replace(sandbox.subject, args=args, kwargs=kwargs), sandbox.facts.names))
 
     sandbox.forward(record)()
     sandbox.reset()
@@ -142,10 +144,10 @@ def _recorded_again(sandbox: Sandbox) -> Recorded:
 class Benchmark:
     """Add the runners, which compiles them. Then call `check` or `measure`."""
 
-    def __init__(self, sandbox: Sandbox, lowered: Lowered | Recorded, progress: _LatestStep) -> None:
-        self.sandbox, self.lowered, self.progress = sandbox, lowered, progress
+    def __init__(self, sandbox: Sandbox, step: Step, progress: _LatestStep) -> None:
+        self.sandbox, self.step, self.progress = sandbox, step, progress
         sandbox.after_reset = progress.repeat
-        self._notes = [] if lowered.fingerprint == sandbox.facts.fingerprint else [_OTHER_GRAPHS]
+        self._notes = [] if step.fingerprint == sandbox.facts.fingerprint else [_OTHER_GRAPHS]
         self._traffic: Traffic | None = None
         self._eager: EagerResults | None = None
         self._runners = [_Runner(sandbox.subject.fn, {"label": "eager", "kind": "eager", "executor": "eager"})]
@@ -157,18 +159,17 @@ class Benchmark:
 
     def add_plan(self, grouping: Grouping, options: Options, same_plan: Sequence[Rules] = ()) -> None:
         rules = grouping.rules
-        sandbox, timer = self.sandbox, PartitionTimer(self.sandbox)
+        timer = PartitionTimer(self.sandbox)
         self.progress(0, 1, "Generating code for the partitions")
         start = time.perf_counter()
         watched_options = replace(options, cuda_graph=False)  # a replay runs no Python
-        watching = {"wrap": timer.wrap, "wrap_op": timer.wrap_op, "progress": self.progress}
-        watched = compiled(sandbox.subject, self.lowered, grouping, watched_options, **watching)
+        watched = CompiledStep(grouping, watched_options, Observers(timer.wrap, timer.wrap_op, self.progress))
         with timer.announcing(watched.partitions, self.progress):
             self._call_once(watched)
         seconds = time.perf_counter() - start
         # What is timed is what `Plan.compile` gives, unwatched. Its kernels are compiled by now.
         self.progress(0, 1, "Running the compiled program")
-        fused = compiled(sandbox.subject, self.lowered, grouping, options)
+        fused = CompiledStep(grouping, options)
         with warnings.catch_warnings(action="ignore", category=ExplorerWarning):
             self._call_once(fused)
         self._traffic = total(grouping)  # eager's and the floor are the same for every grouping
@@ -195,7 +196,7 @@ class Benchmark:
             options or Options(),
             all(each.described["kind"] != "torch.compile" for each in self._runners),
         )
-        if is_worker() and is_first and isinstance(self.lowered, Lowered):  # a recording lives in Dynamo's caches
+        if is_worker() and is_first and self.step.whole:  # a recording lives in Dynamo's caches
             torch.compiler.reset()
         else:
             fn = with_own_cache(fn)
@@ -275,8 +276,8 @@ class Benchmark:
             hardware,
             program=callable_name(sandbox.subject.fn),
             inputs=_inputs_of(sandbox.subject),
-            backward=any(graph.is_backward for graph in self.lowered.graphs.values()),
-            fingerprint=self.lowered.fingerprint,
+            backward=self.step.has_backward,
+            fingerprint=self.step.fingerprint,
             date=datetime.date.today().isoformat(),
             notes=(*self._notes, *([] if on_gpu else busy_cpu_notes()), *noise_notes([row.wall for row in rows])),
             floor_bytes=self._traffic.floor if self._traffic else None,
@@ -290,7 +291,7 @@ class Benchmark:
         self.sandbox.synchronize()
         self.sandbox.reset()
 
-    def _peak_bytes(self, step: Step) -> int:
+    def _peak_bytes(self, step: Repeatable) -> int:
         self.sandbox.reset()
         device = self.sandbox.facts.device
         torch.cuda.reset_peak_memory_stats(device)
@@ -298,7 +299,7 @@ class Benchmark:
         step()
         return torch.cuda.max_memory_allocated(device) - before
 
-    def _with_kernels(self, rows: list[Row], steps: list[Step]) -> list[Row]:
+    def _with_kernels(self, rows: list[Row], steps: list[Repeatable]) -> list[Row]:
         def work(recorder: kernels.Recorder) -> None:
             for _ in range(repeats_for(max(row.wall.median for row in rows))):
                 for index, step in enumerate(steps):

@@ -16,14 +16,13 @@ from explorer.measure.worker import Cancelled
 from explorer.partition.grouping import Content, Grouping
 from explorer.partition.partitioner import carried_to, partition_all
 from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
-from explorer.primitives.lowered import Lowered
-from explorer.primitives.recorded import Recorded
 from explorer.results.sweep import Sweep, SweepPoint
 from explorer.results.timings import Timings
+from explorer.step.step import Step
 
 
 def time_plan(rules: Rules, content: Content, benchmark: Benchmark, options: Options, torch_compile: bool) -> Timings:
-    benchmark.add_plan(carried_to(benchmark.lowered, rules, content), options)
+    benchmark.add_plan(carried_to(benchmark.step, rules, content), options)
     if torch_compile:
         benchmark.add_torch_compile()
     return benchmark.measure()
@@ -38,7 +37,7 @@ def time_peer(plan: PeerPlan, benchmark: Benchmark, options: Options, torch_comp
 
 def rank_plans(benchmark: Benchmark, options: Options, torch_compile: bool) -> Timings:
     benchmark.progress(0, 1, "Finding the distinct plans")
-    for grouping, *others in distinct_plans(benchmark.lowered):
+    for grouping, *others in distinct_plans(benchmark.step):
         benchmark.add_plan(grouping, options, [other.rules for other in others])
     if torch_compile:
         benchmark.add_torch_compile()
@@ -66,9 +65,9 @@ def sweep_sizes(
         try:
             progress(0, 1, "Capturing the program")
             sized = resized(size)
-            lowered = capture_again(sized, autocast)
-            with benchmark_for(sized, CaptureFacts.of(lowered), lowered, progress) as at_this_size:
-                at_this_size.add_plan(partition_all(at_this_size.lowered, rules), options)
+            step = capture_again(sized, autocast)
+            with benchmark_for(sized, CaptureFacts.of(step), step.whole, progress) as at_this_size:
+                at_this_size.add_plan(partition_all(at_this_size.step, rules), options)
                 if torch_compile:
                     at_this_size.add_torch_compile()
                 points.append(SweepPoint(size, at_this_size.measure(partition_time=False)))
@@ -85,13 +84,13 @@ def sweep_sizes(
     return Sweep(tuple(points), tuple(skipped), axis)
 
 
-def distinct_plans(lowered: Lowered | Recorded) -> list[list[Grouping]]:
+def distinct_plans(step: Step) -> list[list[Grouping]]:
     """Every setting of the three rules, grouped by the partitions it gives. The plainest setting leads its group."""
     settings = [Rules(*setting) for setting in itertools.product(OP_SETS, (False, True), VIEW_RULES)]
     default = Rules()
     settings.sort(key=lambda rules: (rules.ops != default.ops) + rules.single_op + (rules.views != default.views))
     by_digest: dict[str, list[Grouping]] = {}
     for rules in settings:
-        grouping = partition_all(lowered, rules)
+        grouping = partition_all(step, rules)
         by_digest.setdefault(grouping.digest, []).append(grouping)
     return list(by_digest.values())

@@ -35,7 +35,7 @@ from explorer.measure.status import StatusLine
 from explorer.measure.worker import Cancelled, Notice, Worker
 from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
-from explorer.primitives.lowered import Lowered
+from explorer.primitives.lowered import LoweredCapture
 from explorer.progress import Progress
 from explorer.results import tables
 from explorer.results.sweep import Sweep
@@ -51,8 +51,8 @@ _DIFFERS_IN_WORKER = (
 
 _worker = Worker()
 _turn = threading.Lock()  # two jobs at once would disturb each other's times
-_tokens: weakref.WeakKeyDictionary[Lowered, str] = weakref.WeakKeyDictionary()
-_last_capture: dict[str, Lowered] = {}  # in the worker, by token
+_tokens: weakref.WeakKeyDictionary[LoweredCapture, str] = weakref.WeakKeyDictionary()
+_last_capture: dict[str, LoweredCapture] = {}  # in the worker, by token
 
 
 class Job(Generic[Result]):
@@ -70,7 +70,7 @@ class Job(Generic[Result]):
         **options: Any,
     ) -> None:
         how = {"options": Options.of(**options), "torch_compile": flag("torch_compile", torch_compile)}
-        check_runnable(captured.lowered)
+        check_runnable(captured.step)
         if progress is not None and not callable(progress):
             raise ExplorerError(f"progress must be a function of (done, total, text), not {progress!r}.")
         self._captured, self._progress = captured, progress
@@ -170,9 +170,8 @@ class Job(Generic[Result]):
             self._progress(done, total, text)
 
     def _measure(self) -> Any:
-        subject, lowered = self._captured.subject, self._captured.lowered
-        facts = CaptureFacts.of(lowered)
-        known = lowered if isinstance(lowered, Lowered) else None
+        step = self._captured.step
+        subject, facts, known = step.subject, CaptureFacts.of(step), step.whole
         if self._in_process:
             with self._as_recorded(), benchmark_for(subject, facts, known, self._report) as benchmark:
                 return self._experiment(benchmark)
@@ -188,8 +187,8 @@ class Job(Generic[Result]):
             raise Advised(_DIFFERS_IN_WORKER, *pickling.WAY_OUT) from None
 
     def _as_recorded(self) -> contextlib.AbstractContextManager[None]:
-        lowered = self._captured.lowered
-        return contextlib.nullcontext() if isinstance(lowered, Lowered) else lowered.rewind.applied()
+        recording = self._captured.step.recording
+        return recording.rewind.applied() if recording else contextlib.nullcontext()
 
     def _send(self, facts: CaptureFacts, token: str | None, *, with_source: bool) -> Any:
         folder = _workers_folder().name
@@ -224,8 +223,8 @@ def _in_worker(path: Path, settings: Settings, facts: CaptureFacts, token: str |
             is_same = known.capture.needs_only(call)
             known = replace(known, key=call.key, overlaps=call.overlaps(), seen=()) if is_same else None
         with benchmark_for(subject, facts, known, progress) as benchmark:
-            if token and isinstance(benchmark.lowered, Lowered):
-                _last_capture[token] = benchmark.lowered
+            if token and benchmark.step.whole:
+                _last_capture[token] = benchmark.step.whole
             return experiment(benchmark)
 
 
@@ -268,7 +267,7 @@ def sweep_job(
         )
     if inputs is not None and not callable(inputs):
         raise ExplorerError("inputs must be a function from a size to the inputs. For sizes alone: sweep(sizes=[...]).")
-    if not isinstance(captured.lowered, Lowered):
+    if captured.step.recording:
         raise ExplorerError("A recorded program has no size sweep. Record it at each size, and benchmark each plan.")
     return Job(
         captured, partial(sweep_sizes, grouping.rules, inputs, () if sizes is None else checked_sizes(sizes)), **options

@@ -16,7 +16,7 @@ from torch import fx
 from explorer.execute.building.compiled_partition import CompiledPartition
 from explorer.graph.ops import is_op, is_view
 from explorer.measure import kernels
-from explorer.measure.sandbox import Sandbox, Step
+from explorer.measure.sandbox import Repeatable, Sandbox
 from explorer.progress import Progress
 from explorer.results.tables import op_list
 from explorer.results.values import Kernel, OpTiming, PartitionTiming, ratio
@@ -28,7 +28,7 @@ Timing = Callable[[Hashable], contextlib.AbstractContextManager[None]]
 
 
 class PartitionTimer:
-    """Its `wrap` and `wrap_op` go to a `Fused`, which is then called through the other methods."""
+    """Its `wrap` and `wrap_op` go to a `CompiledStep`, which is then called through the other methods."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
@@ -71,7 +71,7 @@ class PartitionTimer:
 
         return self._observing(announce)
 
-    def time_by_clock(self, step: Step, repeats: int) -> None:
+    def time_by_clock(self, step: Repeatable, repeats: int) -> None:
         @contextlib.contextmanager
         def timed(key: Hashable) -> Iterator[None]:
             start = time.perf_counter()
@@ -80,7 +80,7 @@ class PartitionTimer:
 
         self._time(step, repeats, timed, lambda: None)
 
-    def time_by_kernels(self, step: Step, repeats: int) -> None:
+    def time_by_kernels(self, step: Repeatable, repeats: int) -> None:
         def work(recorder: kernels.Recorder) -> None:
             @contextlib.contextmanager
             def marked(key: Hashable) -> Iterator[None]:
@@ -132,7 +132,7 @@ class PartitionTimer:
             cuda_source=partition.cuda_source(),
         )
 
-    def _time(self, step: Step, repeats: int, timing: Timing, prepare: Callable[[], None]) -> None:
+    def _time(self, step: Repeatable, repeats: int, timing: Timing, prepare: Callable[[], None]) -> None:
         def timed(partition: CompiledPartition, run: Run, tensors: Tensors) -> Tensors:
             with timing((partition.graph, partition.id, in_eager)):
                 return (partition.eager if in_eager else run)(*tensors)

@@ -11,10 +11,9 @@ import torch
 from explorer.capture.call import Autocast, Call, autocasting
 from explorer.capture.state.walk import Seen
 from explorer.errors import ExplorerError, ExplorerWarning
-from explorer.execute.stepwise import check_not_pretended
-from explorer.graph.ops import specs_of
-from explorer.primitives.lowered import Lowered, Subject, lower_subject
-from explorer.primitives.recorded import Recorded
+from explorer.graph.ops import dtypes_of
+from explorer.primitives.lowered import LoweredCapture, Subject
+from explorer.step.step import Step
 
 
 class Changed(ExplorerError):
@@ -39,20 +38,16 @@ class CaptureFacts:
         return self.names is not None
 
     @classmethod
-    def of(cls, lowered: Lowered | Recorded) -> CaptureFacts:
-        nodes = [node for graph in lowered.graphs.values() for node in graph.nodes]
-        dtypes = frozenset(spec.dtype for node in nodes for spec in specs_of(node))
-        backward = any(graph.is_backward for graph in lowered.graphs.values())
-        facts = cls(lowered.fingerprint, lowered.device, backward, True, lowered.autocast, dtypes)
-        if isinstance(lowered, Lowered):
-            return replace(facts, has_effects=lowered.capture.has_effects)
-        backward &= not lowered.calls_backward
-        return replace(facts, backward=backward, grad_enabled=lowered.grad_enabled, names=dict(lowered.names))
+    def of(cls, step: Step) -> CaptureFacts:
+        recording, dtypes = step.recording, frozenset(dtypes_of(step.graphs.values()))
+        has_effects = step.whole is None or step.whole.capture.has_effects
+        facts = cls(step.fingerprint, step.device, step.leaves_backward, has_effects, step.autocast, dtypes)
+        return replace(facts, grad_enabled=recording.grad_enabled, names=dict(recording.names)) if recording else facts
 
 
-def check_runnable(lowered: Lowered | Recorded) -> None:
-    check_not_pretended(lowered)
-    kind = lowered.device.type
+def check_runnable(step: Step) -> None:
+    step.check_not_pretended()
+    kind = step.device.type
     if kind == "meta":
         raise ExplorerError("Meta tensors hold no data, so there is nothing to run. Capture with real tensors to time.")
     if kind not in ("cpu", "cuda"):
@@ -64,22 +59,22 @@ def call_of(subject: Subject, autocast: Autocast, seen: tuple[Seen, ...] = ()) -
         return Call(subject.fn, subject.args, subject.kwargs, seen)
 
 
-def capture_again(subject: Subject, autocast: Autocast) -> Lowered:
-    """The user saw this capture's warnings the first time."""
+def capture_again(subject: Subject, autocast: Autocast) -> Step:
+    """Capture quietly, since the user saw the warnings the first time."""
     with autocasting(autocast), warnings.catch_warnings(action="ignore", category=ExplorerWarning):
-        return lower_subject(subject)
+        return Step.capture(subject)
 
 
-def fits(known: Lowered, subject: Subject, facts: CaptureFacts) -> bool:
+def fits(known: LoweredCapture, subject: Subject, facts: CaptureFacts) -> bool:
     return call_of(subject, facts.autocast, known.seen).key == known.key
 
 
-def current_capture(subject: Subject, facts: CaptureFacts, known: Lowered | None) -> Lowered:
+def current_capture(subject: Subject, facts: CaptureFacts, known: LoweredCapture | None) -> LoweredCapture:
     """A capture that fits `subject` as it is now, and has the ops that the plan shows."""
     if known and fits(known, subject, facts):
         return known
-    lowered = capture_again(subject, facts.autocast)
-    if lowered.fingerprint != facts.fingerprint:
+    lowered = capture_again(subject, facts.autocast).whole
+    if not lowered or lowered.fingerprint != facts.fingerprint:
         raise Changed(
             "The program no longer gives the ops that were captured, so its timings would not be this plan's. "
             "Its code, mode (train or eval), attributes or inputs have changed since. Capture it again."

@@ -87,10 +87,10 @@ def default_sizes(resized: Resized, autocast: Autocast) -> tuple[int, ...]:
 
 
 def _bytes_made(subject: Subject, autocast: Autocast) -> tuple[str, int]:
-    lowered = capture_again(subject, autocast)
-    check_runnable(lowered)
-    nodes = [node for graph in lowered.capture.graphs.values() for node in graph.nodes if not is_view(node)]
-    return lowered.device.type, max(1, sum(spec.nbytes for node in nodes for spec in specs_of(node)))
+    step = capture_again(subject, autocast)
+    check_runnable(step)
+    nodes = [node for graph in step.graphs.values() for node in graph.nodes if not is_view(node)]
+    return step.device.type, max(1, sum(spec.nbytes for node in nodes for spec in specs_of(node)))
 
 
 def _candidates(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

@@ -17,16 +17,16 @@ from explorer.capture.state.snapshot import PythonState, Untouchable
 from explorer.errors import ExplorerError
 from explorer.measure.generators import RandomGenerators, ReadFiles, holds_for_good
 from explorer.measure.recapture import CaptureFacts
-from explorer.primitives.lowered import Lowered, Subject
+from explorer.primitives.lowered import LoweredCapture, Subject
 from explorer.torch_internals import pytree, version_of, versions_kept
 from explorer.torch_internals.modes import autocast_frozen
 
-Step = Callable[[], Any]
+Repeatable = Callable[[], Any]
 Results = dict[tuple[str, str], torch.Tensor]  # by group ("outputs", "gradients" or "updates") and name
 
 
 @contextlib.contextmanager
-def sandbox_for(subject: Subject, facts: CaptureFacts, known: Lowered | None = None) -> Iterator[Sandbox]:
+def sandbox_for(subject: Subject, facts: CaptureFacts, known: LoweredCapture | None = None) -> Iterator[Sandbox]:
     """On exit, tensors, attributes and random state are as they were. A `known` capture points to more of them."""
     call, state, named = _holdings(subject, facts, known)
     tensors = list(named.values())
@@ -55,7 +55,7 @@ def sandbox_for(subject: Subject, facts: CaptureFacts, known: Lowered | None = N
 
 
 def _holdings(
-    subject: Subject, facts: CaptureFacts, known: Lowered | None
+    subject: Subject, facts: CaptureFacts, known: LoweredCapture | None
 ) -> tuple[Call, PythonState, dict[str, torch.Tensor]]:
     """The call, the state that it may change, and its tensors by name."""
     call = Call(subject.fn, subject.args, subject.kwargs, known.seen if known else ())
@@ -78,7 +78,7 @@ class Sandbox:
         self,
         subject: Subject,
         facts: CaptureFacts,
-        known: Lowered | None,
+        known: LoweredCapture | None,
         backups: Mapping[torch.UntypedStorage, torch.UntypedStorage],
         cards: Sequence[int],
     ) -> None:
@@ -131,7 +131,7 @@ class Sandbox:
         args, kwargs = self._call.rebuild(copies | self._untouchables)
         return replace(self.subject, args=args, kwargs=kwargs)
 
-    def forward(self, fn: Callable[..., Any]) -> Step:
+    def forward(self, fn: Callable[..., Any]) -> Repeatable:
         args, kwargs, autocast = self.subject.args, self.subject.kwargs, self.facts.autocast
         counts = [] if fn is self.subject.fn else self._counts
 
@@ -147,7 +147,7 @@ class Sandbox:
 
         return prepared if autocast or counts or self._copies_arguments else plain
 
-    def step(self, fn: Callable[..., Any]) -> Step:
+    def step(self, fn: Callable[..., Any]) -> Repeatable:
         """What is timed: `fn` in place of the user's function. It returns the result and the gradients."""
         positions, seeds = list(self._seeds), list(self._seeds.values())
         inputs = [tensor for tensor in self._named.values() if tensor.requires_grad]

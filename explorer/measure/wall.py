@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from explorer.measure.sandbox import Sandbox, Step
+from explorer.measure.sandbox import Repeatable, Sandbox
 from explorer.results.values import Stat
 
 SAMPLE_SECONDS = 0.003  # long enough to hide the clock and the final synchronisation
@@ -18,10 +18,10 @@ _NOISY = 0.5  # of the median, between the quartiles
 NOISY_NOTE = f"UNRELIABLE: wall time varied by more than ±{_NOISY / 2:.0%}. Something else may be using this machine."
 
 
-def wall_times(sandbox: Sandbox, steps: Sequence[Step]) -> list[Stat]:
+def wall_times(sandbox: Sandbox, steps: Sequence[Repeatable]) -> list[Stat]:
     """The runners take turns, so that a change of load or clock speed falls on all of them."""
 
-    def sample(step: Step, calls: int) -> float:
+    def sample(step: Repeatable, calls: int) -> float:
         sandbox.reset()
         sandbox.synchronize()
         start = time.perf_counter()

@@ -12,11 +12,13 @@ from torch import fx
 from explorer.capture.dynamo.breaks import Break
 from explorer.graph.cards import Card
 from explorer.graph.ops import Graph, digest
+from explorer.graph.runs import Run
 from explorer.partition.decisions import InductorLog, Log
 from explorer.partition.inductor_options import Options, as_arguments
 from explorer.partition.rules import Rules
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.support import Verdict
+from explorer.step.step import Step
 
 GENERATED, LIBRARY, NO_KERNEL = "generated", "library", "free"  # the `support` of an op under Inductor
 Partitions = tuple[tuple[int, ...], ...]  # node numbers
@@ -110,20 +112,37 @@ class GroupedGraph:
 class Grouping:
     """All of a program's graphs, grouped."""
 
-    name: str
-    fingerprint: str  # of the graphs
+    step: Step
     rules: Rules
     graphs: Mapping[str, GroupedGraph]
-    breaks: tuple[Break, ...] = ()
-    card: Card | None = None  # the one that was named, or else the one that the program is on
     inductor: Options | None = None  # where Inductor made it, the settings that differ. `rules` then mean nothing
+
+    @property
+    def name(self) -> str:
+        return self.step.name
+
+    @property
+    def fingerprint(self) -> str:
+        return self.step.fingerprint
+
+    @property
+    def breaks(self) -> tuple[Break, ...]:
+        return self.step.breaks
+
+    @property
+    def card(self) -> Card | None:
+        return self.step.card
+
+    @property
+    def runs(self) -> tuple[Run, ...]:
+        return self.step.runs
 
     @property
     def title(self) -> str:
         """Who made it, and how."""
         if self.inductor is None:
             return f"under {self.rules!r}"
-        device = next(iter(self.graphs.values())).graph.device.type
+        device = self.step.device.type
         target = f"the {self.card}" if self.card else "the CPU" if device == "cpu" else device
         options = f", with {as_arguments(self.inductor)}" if self.inductor else ""
         return f"by Inductor {torch.__version__} for {target}{options}"
@@ -141,4 +160,5 @@ class Grouping:
         return {
             p.graph.fingerprint: (frozenset(op.name for op in p.primitives.results), p.partitions, len(p.graph.inputs))
             for p in self.graphs.values()
+            if p.graph.is_compiled
         }

@@ -15,10 +15,9 @@ from explorer.partition.merging import Groups, Reached
 from explorer.partition.rules import Rules, selects
 from explorer.primitives.foreach import is_foreach
 from explorer.primitives.graph import Node, PrimitiveGraph
-from explorer.primitives.lowered import Lowered
-from explorer.primitives.recorded import Recorded
-from explorer.primitives.support import NONE, Verdict
+from explorer.primitives.support import NONE, UNCOMPILED, Verdict
 from explorer.primitives.table import PRIMITIVES
+from explorer.step.step import Step
 
 MIN_SCORE = 2
 MAX_PRIMITIVES = 512  # nvFuser's compile time grows faster than a fusion does
@@ -73,25 +72,26 @@ def partition(
     return GroupedGraph(primitives, verdicts, rules, tuple(sorted(partitions)), log)
 
 
-def partition_all(lowered: Lowered | Recorded, rules: Rules, earlier: Sequence[GroupedGraph] = ()) -> Grouping:
-    graphs = {name: partition(graph, lowered.verdicts[name], rules, earlier) for name, graph in lowered.graphs.items()}
-    return Grouping("", lowered.fingerprint, rules, graphs)
+def partition_all(step: Step, rules: Rules, earlier: Sequence[GroupedGraph] = ()) -> Grouping:
+    graphs = {name: partition(graph, step.verdicts[name], rules, earlier) for name, graph in step.graphs.items()}
+    return Grouping(step, rules, graphs)
 
 
-def carried_to(lowered: Lowered | Recorded, rules: Rules, content: Content) -> Grouping:
-    """A grouping's partitions on another capture, to be run. Only a graph that it has never seen is partitioned."""
-    graphs = {}
-    for name, graph in lowered.graphs.items():
-        verdicts = lowered.verdicts[name]
-        if graph.fingerprint in content:
-            ops, partitions, inputs = content[graph.fingerprint]
-            shift = len(graph.inputs) - inputs  # a fingerprint leaves out the inputs that no op uses
-            partitions = tuple(tuple(number + shift for number in members) for members in partitions)
-            primitives = PrimitiveGraph(graph, {op: verdict for op, verdict in verdicts.items() if op.name in ops})
-            graphs[name] = GroupedGraph(primitives, verdicts, rules, partitions)
-        else:
-            graphs[name] = partition(graph, verdicts, rules)
-    return Grouping("", lowered.fingerprint, rules, graphs)
+def carried_to(step: Step, rules: Rules, content: Content) -> Grouping:
+    """A grouping's partitions on another step, to be run."""
+    graphs = {name: carried(graph, step.verdicts[name], rules, content) for name, graph in step.graphs.items()}
+    return Grouping(step, rules, graphs)
+
+
+def carried(graph: Graph, verdicts: Mapping[fx.Node, Verdict], rules: Rules, content: Content) -> GroupedGraph:
+    """The partitions that `content` has for a graph. Only a graph that it has never seen is partitioned."""
+    if not graph.is_compiled or graph.fingerprint not in content:
+        return partition(graph, verdicts, rules)
+    ops, partitions, inputs = content[graph.fingerprint]
+    shift = len(graph.inputs) - inputs  # a fingerprint leaves out the inputs that no op uses
+    partitions = tuple(tuple(number + shift for number in members) for members in partitions)
+    primitives = PrimitiveGraph(graph, {op: verdict for op, verdict in verdicts.items() if op.name in ops})
+    return GroupedGraph(primitives, verdicts, rules, partitions)
 
 
 def argument_count(primitives: PrimitiveGraph, members: Iterable[int]) -> int:
@@ -107,7 +107,7 @@ def counts_as_view(op: fx.Node, rules: Rules) -> bool:
 
 
 def _bar(op: fx.Node, verdict: Verdict, rules: Rules) -> str | None:
-    if verdict.support == NONE:
+    if verdict.support in (NONE, UNCOMPILED):
         return "support"
     if not verdict.lowered_under(rules.ops):
         return "ops"

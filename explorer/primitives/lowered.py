@@ -33,7 +33,9 @@ class Subject:
 
 
 @dataclass(frozen=True, eq=False)
-class Lowered:
+class LoweredCapture:
+    """One traced function, forward and backward, with a verdict for each op and the key of the calls it fits."""
+
     capture: Capture
     verdicts: Mapping[str, Mapping[fx.Node, Verdict]]  # by graph name
     key: Hashable  # a call with this key and these overlaps can use the capture
@@ -65,7 +67,7 @@ class Lowered:
             return False
         return self.capture.holds_for(call)
 
-    def named(self, forward: str) -> Lowered:
+    def named(self, forward: str) -> LoweredCapture:
         """With graphs such as `forward_1` and `backward_1`."""
         names = {"forward": forward, "backward": forward.replace("forward", "backward")}
         graphs = {names[old]: graph.named(names[old]) for old, graph in self.graphs.items()}
@@ -73,14 +75,14 @@ class Lowered:
         return replace(self, capture=replace(self.capture, graphs=graphs), verdicts=verdicts)
 
 
-def lower(call: Call, *, backward: bool, recompute: bool, card: Card | None = None) -> Lowered:
+def lower(call: Call, *, backward: bool, recompute: bool, card: Card | None = None) -> LoweredCapture:
     pretended = None if any(tensor.is_cuda for tensor in call.tensors) else card
     capture, call = trace(call, backward=backward, recompute=recompute, card=pretended)
     with pretending(pretended), torch.autocast("cuda", enabled=False) if pretended else contextlib.nullcontext():
         verdicts = {name: verdicts_of(graph) for name, graph in capture.graphs.items()}
-    return Lowered(capture, verdicts, call.key, call.overlaps(), autocast_state(), call.seen, pretended)
+    return LoweredCapture(capture, verdicts, call.key, call.overlaps(), autocast_state(), call.seen, pretended)
 
 
-def lower_subject(subject: Subject) -> Lowered:
+def lower_subject(subject: Subject) -> LoweredCapture:
     call = Call(subject.fn, subject.args, subject.kwargs)
     return lower(call, backward=subject.backward, recompute=subject.recompute, card=subject.card)

@@ -26,6 +26,7 @@ from explorer.primitives.table import COMPARISONS, NVFUSER, NVPRIMS, PRIMITIVES,
 from explorer.torch_internals import FakeTensorMode, pytree
 
 NONE = "none"
+UNCOMPILED = "uncompiled"  # the `support` of an op that no fuser is given
 
 
 def _kinds(names: str) -> frozenset[str]:

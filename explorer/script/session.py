@@ -18,7 +18,7 @@ from explorer.graph.cards import Card
 from explorer.script import report
 from explorer.script.exchange import SCRATCH_VARIABLE, Finding, Request, Stop
 from explorer.script.joining import stop_with
-from explorer.script.watch import Step, Watch
+from explorer.script.watch import FoundStep, Watch
 
 _ON_THE_CPU = "The script ran with no GPU, so whatever it does only on CUDA, such as CUDA autocast, was not seen."
 
@@ -51,7 +51,7 @@ class Session:
         atexit.unregister(self.finish)
         self._watch.__exit__()
 
-    def _stop(self, step: Step | ExplorerError) -> NoReturn:
+    def _stop(self, step: FoundStep | ExplorerError) -> NoReturn:
         try:
             with ThreadPoolExecutor() as pool:  # a new thread is outside the script's autocast and grad modes
                 found = pool.submit(self._found, step).result()
@@ -59,7 +59,7 @@ class Session:
             found = {"error": traceback.format_exc()}
         stop_with(Stop(**found), self._scratch)
 
-    def _found(self, step: Step | ExplorerError) -> dict[str, Any]:
+    def _found(self, step: FoundStep | ExplorerError) -> dict[str, Any]:
         if isinstance(step, ExplorerError):
             return {"error": str(step)}
         found: dict[str, Any] = {"recorded": step.what, "notes": list(step.notes)}

@@ -32,10 +32,10 @@ from explorer.graph.cards import Card
 from explorer.graph.origin import Origin
 from explorer.partition.captured import Captured
 from explorer.primitives.lowered import Subject
-from explorer.primitives.recorded import Recorded
 from explorer.program import Program
 from explorer.script.loop import Loop, Stack
 from explorer.script.model_call import ModelCall, is_torchs_own, traceable_forward
+from explorer.step.step import Step
 
 WARM_UP = 2  # steps. The first makes the optimizer's state, and the second shows how many passes a step takes
 LAST_CHANCE = 5  # steps, after which the loop is not coming round again
@@ -48,7 +48,7 @@ _TRAINS = re.compile(r"\.backward\(|\boptim\b|Trainer\b|\.fit\(")
 
 
 @dataclass(frozen=True)
-class Step:
+class FoundStep:
     program: Program
     what: str  # a phrase
     notes: tuple[str, ...] = ()
@@ -57,7 +57,7 @@ class Step:
 class Watch:
     """While it is entered, it may call `stop` from inside the script, with a step or with why there is none."""
 
-    def __init__(self, card: Callable[[], Card | None], stop: Callable[[Step | ExplorerError], NoReturn]) -> None:
+    def __init__(self, card: Callable[[], Card | None], stop: Callable[[FoundStep | ExplorerError], NoReturn]) -> None:
         self._card, self._stop = card, stop
         self._hooks = contextlib.ExitStack()
         self._owner = os.getpid(), threading.main_thread().ident
@@ -89,7 +89,7 @@ class Watch:
     def saw_a_model(self) -> bool:
         return self._is_script() and bool(self._call or self._notes)
 
-    def model_step(self) -> Step | ExplorerError:
+    def model_step(self) -> FoundStep | ExplorerError:
         """Calls the model again, as the script last did."""
         self._hooks.close()
         if not self._call:
@@ -105,7 +105,7 @@ class Watch:
                 program = self._recorded(self._call.step(trains, optimizer), {})
         except Exception as error:
             return ExplorerError(f"The script's model could not be recorded. {_described(error)}")
-        return Step(program, f"one call of {type(self._call.model).__name__}{parts}", (*self._notes, note))
+        return FoundStep(program, f"one call of {type(self._call.model).__name__}{parts}", (*self._notes, note))
 
     def _wrap(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -220,15 +220,15 @@ class Watch:
             self.__enter__()
         else:
             kind = "inference" if self._kind == "inference" else "training"
-            self._stop(Step(program, f"one pass of the {kind} loop at {loop}", tuple(notes)))
+            self._stop(FoundStep(program, f"one pass of the {kind} loop at {loop}", tuple(notes)))
 
     def _recorded(self, fn: Callable[..., Any], kwargs: dict[str, Any]) -> Program:
         subject = Subject(fn, (), kwargs, card=self._card())
         with contextlib.ExitStack() as undo:
             for module, caller in self._torch_modules.items():
                 undo.enter_context(mock.patch.object(module, "forward", traceable_forward(module, caller)))
-            recorded = Recorded(subject)
-        return Program(Captured(subject, recorded, recorded.breaks))
+            step = Step.record(subject)
+        return Program(Captured(step))
 
 
 def _stack() -> Stack:

@@ -23,9 +23,10 @@ from explorer.measure.benchmark import Benchmark, benchmark_for
 from explorer.measure.recapture import CaptureFacts
 from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import Rules
-from explorer.primitives.lowered import Lowered, Subject, lower_subject
+from explorer.primitives.lowered import Subject
 from explorer.progress import Progress
 from explorer.results.timings import Timings
+from explorer.step.step import Step
 from explorer.suite.report import MODEL_PARTS, Entry
 from explorer.suite.turns import Turns
 
@@ -83,9 +84,9 @@ class Case:
                 progress(0, 1, "Making the inputs")
                 subject = self._subject(setup.device)
                 start = time.perf_counter()
-                lowered = lower_subject(subject)
+                step = Step.capture(subject)
                 capture_seconds = time.perf_counter() - start
-                benchmark = stack.enter_context(benchmark_for(subject, CaptureFacts.of(lowered), lowered, progress))
+                benchmark = stack.enter_context(benchmark_for(subject, CaptureFacts.of(step), step.whole, progress))
                 benchmark.warm_up()
                 failures = {part: failure for part in self.parts if (failure := self._add(benchmark, part, setup))}
                 if setup.torch_compile and self.parts[0] not in _AGAINST_EAGER:
@@ -94,13 +95,13 @@ class Case:
                         benchmark.add_torch_compile(options=Options(cuda_graph=is_graphed))
                 if benchmark.sandbox.is_random:
                     with _without_dropout(subject, progress) as steady:
-                        steady.add_plan(partition_all(steady.lowered, Rules()), Options.of(executor=setup.executor))
+                        steady.add_plan(partition_all(steady.step, Rules()), Options.of(executor=setup.executor))
             progress(0, 1, "Waiting for the GPU")
             with _tidily(setup.turns.alone()):
                 deterministic = None
                 if benchmark.sandbox.is_random:
                     with _without_dropout(subject, progress, steady) as again:
-                        again.add_plan(partition_all(again.lowered, Rules()), Options.of(executor=setup.executor))
+                        again.add_plan(partition_all(again.step, Rules()), Options.of(executor=setup.executor))
                         (deterministic,) = again.check()
                 profiled = self.parts[0] in _BY_KERNEL_TIME or (self.is_model and setup.details)
                 measure = partial(benchmark.measure, kernel_time=profiled, partition_time=profiled)
@@ -141,11 +142,11 @@ class Case:
     def _add(self, benchmark: Benchmark, part: str, setup: Setup) -> str | None:
         """Why the part cannot run, if it cannot."""
         _release_memory()
-        every_op = [op.name for graph in benchmark.lowered.graphs.values() for op in graph.ops]
+        every_op = [op.name for graph in benchmark.step.graphs.values() for op in graph.ops]
         rules = Rules(eager=every_op) if part == "unfused" else Rules()
         try:
             benchmark.add_plan(
-                partition_all(benchmark.lowered, rules),
+                partition_all(benchmark.step, rules),
                 Options.of(**{"executor": setup.executor, **_OPTIONS.get(part, {})}),
             )
         except (ExplorerError, RuntimeError) as error:
@@ -195,9 +196,8 @@ def _without_dropout(subject: Subject, progress: Progress, earlier: Benchmark | 
     assert isinstance(model, nn.Module)
     model.eval()
     try:
-        lowered = earlier.lowered if earlier else lower_subject(subject)
-        assert isinstance(lowered, Lowered)
-        with benchmark_for(subject, CaptureFacts.of(lowered), lowered, progress) as benchmark:
+        step = earlier.step if earlier else Step.capture(subject)
+        with benchmark_for(subject, CaptureFacts.of(step), step.whole, progress) as benchmark:
             yield benchmark
     finally:
         model.train()

@@ -214,7 +214,7 @@ def test_a_change_gives_the_new_answer_and_no_change_no_capture(name, monkeypatc
     old = fused(X)
     assert_same(old, fn(X))
     assert_same(fused(X), old)
-    assert fused._captures == 1
+    assert fused._whole._captures == 1
     change(held, monkeypatch)
     assert not torch.allclose(old, fn(X))
     assert_same(fused(X), fn(X))
@@ -386,7 +386,7 @@ def test_logging_and_unused_state_cost_no_capture(capsys):
         for _ in range(3):
             model.jobs.put(model.generator.random())
             assert_same(fused(X), model(X))
-    assert fused._captures == 1
+    assert fused._whole._captures == 1
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model, torch.fx.symbolic_trace])
@@ -496,7 +496,7 @@ def test_inputs_that_differ_in_what_was_read_get_their_own_answers(name):
     fused = compiled(fn, kwargs=first)
     for inputs in (first, second, first):
         assert_same(fused(**inputs), fn(**inputs))
-    assert fused._captures == 2
+    assert fused._whole._captures == 2
 
 
 @pytest.mark.parametrize("backward", [False, True])

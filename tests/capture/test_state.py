@@ -200,7 +200,7 @@ def test_a_parameter_changed_in_place_is_followed(change):
     change(model)
     wanted = [parameter for parameter in model.parameters() if parameter.requires_grad]
     assert_same(*((result := run(x), torch.autograd.grad(result.sum(), wanted)) for run in (fused, fn)))
-    assert fused._captures == 2
+    assert fused._whole._captures == 2
 
 
 class Stateful(nn.Module):

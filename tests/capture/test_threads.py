@@ -133,7 +133,7 @@ def test_a_tensor_that_another_thread_replaces_costs_no_new_capture():
     with meanwhile(lambda: model(X)):
         fused = compiled(model, X, backward=True)
     assert_same(fused(X), model(X))
-    assert fused._captures == 1
+    assert fused._whole._captures == 1
 
 
 @pytest.mark.parametrize("make", [own_layer, UsesGlobals])

@@ -116,10 +116,10 @@ def test_on_nvfuser(has_bridge, monkeypatch):
     x = torch.randn(5 + has_bridge, 8, device="cuda", requires_grad=True)
     fused = compiled(layers, x, executor="nvfuser", backward=True, strict=True)
     fused(x)
-    assert bool(fused._current.setting.built_ahead) == has_bridge  # the backward graph's
+    assert bool(fused._whole._current.setting.built_ahead) == has_bridge  # the backward graph's
     assert (fused.bridge == "bridge used") == has_bridge
     check_step(layers, fused, x)
-    assert not fused._current.setting.built_ahead
+    assert not fused._whole._current.setting.built_ahead
 
 
 @pytest.mark.gpu
@@ -152,7 +152,7 @@ def test_our_own_schedules_are_built_ahead(fast_math):
     x = torch.randn(1536, 1536, device="cuda", requires_grad=True)
     fused = compiled(fn, x, executor="nvfuser", backward=True, fast_math=fast_math, strict=True)
     fused(x)
-    assert len(fused._current.setting.built_ahead) == sum(site.graph == "backward" for site in fused.partitions)
+    assert len(fused._whole._current.setting.built_ahead) == sum(site.graph == "backward" for site in fused.partitions)
     check_step(fn, fused, x)
     assert not any("CacheOp::Streaming" in site.cuda_source() for site in fused.partitions[:2])
 

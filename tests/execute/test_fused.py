@@ -92,7 +92,7 @@ def test_inputs_that_come_to_overlap_are_captured_again():
 
 
 def test_endless_capturing_warns(monkeypatch):
-    monkeypatch.setattr("explorer.execute.fused.MAX_CAPTURES", 3)
+    monkeypatch.setattr("explorer.execute.versions.MAX_CAPTURES", 3)
     x = torch.randn(4)
     fused = compiled(scaled, x, 0.0)
     with pytest.warns(explorer.ExplorerWarning, match="captured 3 times"):

@@ -75,7 +75,9 @@ class DynamoGraph:
         origin, cause = next(filter(None, origins), Origin.at("<unknown>", 0)), str(error).partition("\n")[0]
         if isinstance(error, NotOneGraph):
             origin, cause = error.origin, f"It {error.cause}."
-        return Break(str(origin), f"The graph around this line runs eagerly, and is not shown. {cause}", None, origin)
+        return Break(
+            str(origin), f"The graph around this line could not be captured, so it runs eagerly. {cause}", None, origin
+        )
 
     def in_eager(self, error: ExplorerError, *, strict: bool) -> DynamoGraph:
         """Itself, as the way to run a graph that could not be captured."""

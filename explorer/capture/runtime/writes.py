@@ -7,6 +7,7 @@ in-place nodes would not tell the partitioner what must come first.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from explorer.graph.ops import Graph, is_getitem, is_op, is_view, producer, specs_of
+from explorer.graph.ops import Graph, is_getitem, is_op, is_view, kind_name, producer, specs_of
 
 aten = torch.ops.aten
 
@@ -39,6 +40,7 @@ _INDEXED = {
     }.items()
     for overload in overloads
 }
+_OVERWRITES = re.compile(r"aten\.(_foreach_)?(copy|fill|zero|normal|uniform|bernoulli|random|exponential)_")
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,21 @@ def in_place(op: fx.Node) -> InPlace | None:
 def is_part_write(op: fx.Node) -> bool:
     """Whether an op puts values into a view of an input. Eager has no kernel for it: it wrote them there."""
     return op.target in _VIEW_WRITTEN and in_place(op) is not None
+
+
+def overwritten(op: fx.Node) -> Sequence[fx.Node]:
+    """The operands that an op of eager's writes without reading them."""
+    return op.meta.get("overwritten", ())  # type: ignore[no-any-return]
+
+
+def mark_written_by_eager(op: fx.Node, targets: Sequence[fx.Node]) -> None:
+    """Note how much of its `targets` an in-place op really touches."""
+    functional = next((plain for plain, in_place_op in _INDEXED.items() if in_place_op is op.target), None)
+    if functional and specs_of(op):
+        run, op.target = op.target, functional
+        op.meta["in_place"] = InPlace(targets[0], run, _elements_indexed(op) * specs_of(op)[0].dtype.itemsize)  # type: ignore[arg-type]
+    elif "out" in op.kwargs or _OVERWRITES.fullmatch(kind_name(op)):
+        op.meta["overwritten"] = targets
 
 
 def copied_when_saved(graph: fx.Graph) -> frozenset[int]:

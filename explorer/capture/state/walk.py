@@ -29,6 +29,7 @@ import numpy
 import torch
 from torch import nn
 
+from explorer.capture.stand_in import StandsIn
 from explorer.capture.state.code import (
     LOOKS_UP_BY_TEXT,
     holds_state,
@@ -371,8 +372,8 @@ class Walk:
                 self._follow_parts(reached, [value.__wrapped__, *map(results.get, sorted(results))])
         elif _is_foreign_iterator(kind):
             self.iterators.append(value)
-        elif is_ours(kind.__module__) and hasattr(value, "_explorer_original"):  # under a tracer, that is what runs
-            self._follow_parts(reached, [value._explorer_original])
+        elif issubclass(kind, StandsIn):  # under a tracer, that is what runs
+            self._follow_parts(reached, [value.original])
 
     def _open_when_named(self, reached: _Reached) -> None:
         """Opens an object once code names it. A queue or an event that is never used may change all the time."""

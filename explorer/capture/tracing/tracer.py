@@ -4,29 +4,24 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Mapping
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
 from explorer.capture.call import untraceable
-from explorer.capture.dynamo.enclosing import Enclosing, enclosing_now
-from explorer.capture.dynamo.graph import dynamo_origin
 from explorer.capture.refusals import NotOneGraph, Refusal
 from explorer.capture.state.module_names import ModuleName
 from explorer.capture.state.walk import is_traceable
 from explorer.capture.state.watcher import Interrupts, watching_paused
 from explorer.capture.tracing.constants import Constants
+from explorer.capture.tracing.frames import origin_on_stack
 from explorer.capture.tracing.tensor_facts import ASKED, TensorFacts
 from explorer.errors import ExplorerError
 from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals import (
-    MODULE_CALL_CODE,
     DataDependentOutputException,
     DynamicOutputShapeException,
     is_traced,
@@ -36,8 +31,6 @@ from explorer.torch_internals import (
 MAX_OPS = 100_000
 COUNT_FIRST_ABOVE = 5_000
 
-_TORCH_LAYERS = str(Path(torch.nn.modules.__file__).parent)
-_CAPTURE = str(Path(__file__).parents[1])
 _READS_VALUES = {"__bool__", "__int__", "__float__", "__complex__", "__index__", "item", "tolist", "is_nonzero"}
 _BRANCHES = {"__bool__", "is_nonzero"}
 _BRANCHES_ON_DATA = "branches on tensor data"
@@ -227,34 +220,5 @@ class Tracer(TorchFunctionMode):
         return (query, key, value, attn_mask, dropout_p, is_causal), rest
 
     def origin(self) -> Origin:
-        """The innermost line outside torch, or else the line in torch's own layer, and the innermost module."""
-        user = layer = other = replayed = None
-        module: ModuleName | None = None
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_code.co_filename.startswith(_CAPTURE):
-            frame = frame.f_back
-        while frame and not frame.f_code.co_filename.startswith(_CAPTURE):
-            file = frame.f_code.co_filename
-            if frame.f_code is MODULE_CALL_CODE:
-                if module is None or module.is_helper:  # a helper's ops are its caller's
-                    module = self._name_of(frame.f_locals["self"]) or module
-            elif frame.f_code is fx.Interpreter.run.__code__:
-                replayed = frame.f_locals["self"].module
-            elif not is_torchs(file):
-                user = user or (file, frame.f_lineno)
-            elif file.startswith(_TORCH_LAYERS):
-                layer = layer or (file, frame.f_lineno)
-            elif file != fx.interpreter.__file__:  # it replays a graph whose line Dynamo did not keep
-                other = other or (file, frame.f_lineno)
-            frame = frame.f_back
-        enclosing = _enclosing_of(replayed) if isinstance(replayed, fx.GraphModule) else None
-        if from_dynamo := dynamo_origin(fx_traceback.get_current_meta(), enclosing):
-            return from_dynamo
-        return Origin.at(*(user or layer or other or ("<unknown>", 0)), module.path if module else "")
-
-
-def _enclosing_of(graph: fx.GraphModule) -> Enclosing:
-    """Where a graph ran when it was first traced. Inductor traces it again after the call has ended."""
-    if "enclosing" not in graph.meta:
-        graph.meta["enclosing"] = enclosing_now()
-    return graph.meta["enclosing"]  # type: ignore[no-any-return]
+        """Where the op that is being traced was called."""
+        return origin_on_stack(sys._getframe(), self._name_of) or Origin.at("<unknown>", 0)

@@ -18,7 +18,7 @@ from explorer.partition.grouping import Grouping
 from explorer.partition.inductor.grouped import LIBRARY
 from explorer.partition.rules import Rules
 from explorer.primitives.memory import value_bytes
-from explorer.primitives.support import NONE
+from explorer.primitives.support import NONE, UNCOMPILED
 
 CUTS_TRIED = 6
 WHAT_IFS_TRIED = 8  # taking each back costs a partitioning for each cut
@@ -54,7 +54,7 @@ def settings(plan: PricedPlan, regroup: Callable[[Rules], Grouping], known: Sequ
 def equivalents(plan: PricedPlan) -> Iterator[Advice]:
     by_line: dict[str, list[Saving]] = defaultdict(list)
     for each, call in plan.calls("eager"):
-        if call.name == "mul" and call.results[0].dtype.is_complex:
+        if plan.graph_of(each).is_compiled and call.name == "mul" and call.results[0].dtype.is_complex:
             graph, op = plan.graph_of(each), each.ops[-1]
             stack = plan.streaming(INTERLEAVING * value_bytes(op)) if plan.grouping.inductor is None else 0.0
             by_line[plan.source(graph, [op])].append(Saving(each, _gain_if_fused(plan, graph, each) - stack))
@@ -63,7 +63,7 @@ def equivalents(plan: PricedPlan) -> Iterator[Advice]:
 
 
 def is_fusible(plan: PricedPlan, graph: Graph, op: fx.Node) -> bool:
-    return is_op(op) and plan.grouping.graphs[graph.name].verdicts[op].support not in (NONE, LIBRARY)
+    return is_op(op) and plan.grouping.graphs[graph.name].verdicts[op].support not in (NONE, LIBRARY, UNCOMPILED)
 
 
 def _gain_if_fused(plan: PricedPlan, graph: Graph, own: Priced) -> float:

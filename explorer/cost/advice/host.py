@@ -52,7 +52,7 @@ def waits_and_breaks(plan: PricedPlan) -> Iterator[Advice]:
 def launches(plan: PricedPlan) -> Iterator[Advice]:
     events, graphs = events_of(plan.grouping, plan.pricing), plan.grouping.graphs
     wall, host = step_seconds(events), plan.pricing.calibration.host
-    replayed = [Event(host.graph * sum(p.graph.calls for p in graphs.values()))]
+    replayed = [Event(host.graph * sum(p.graph.calls for p in graphs.values() if p.graph.is_compiled))]
     for event in events:
         is_kernel = isinstance(event.cause, Priced)
         replayed.append(event._replace(host=0.0, gpu=event.gpu + REPLAY_GAP) if is_kernel else event)
@@ -63,7 +63,7 @@ def launches(plan: PricedPlan) -> Iterator[Advice]:
             f"The host cannot launch these {count:,} kernels as fast as the GPU runs them. Replay them as a CUDA "
             'graph, with `plan.compile(cuda_graph=True)` or `torch.compile(mode="reduce-overhead")`.'
         )
-        first = plan.forward_graphs[0]
+        first = next(iter(graphs.values())).graph
         yield Advice(
             "launches", text, plan.source(first, first.ops), wall - step_seconds(replayed), "", "wall", first.name
         )

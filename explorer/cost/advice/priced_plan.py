@@ -41,7 +41,7 @@ class PricedPlan:
 
     @property
     def forward_graphs(self) -> list[Graph]:
-        return [p.graph for p in self.grouping.graphs.values() if not p.graph.is_backward]
+        return [p.graph for p in self.grouping.graphs.values() if p.graph.is_compiled and not p.graph.is_backward]
 
     def graph_of(self, each: Priced) -> Graph:
         return self.grouping.graphs[each.group.graph].graph

@@ -31,7 +31,7 @@ def grouped_graphs(
     for side, schedule in compilation.schedules.items():
         captured = unfused.get(side, unfused["forward"])
         name = unfused["forward"].graph.name.replace("forward", side)
-        graph = replace(found.graphs[side], name=name, calls=captured.graph.calls)
+        graph = replace(found.graphs[side], name=name, calls=captured.graph.calls, has_gpu=captured.graph.has_gpu)
         parts = Parts(graph, schedule, found.owners[side])
         launches, partitions = _launches(parts, schedule)
         log = InductorLog(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import threading
 import warnings
-from collections.abc import Callable
 
 from explorer.capture.call import Call, autocasting
 from explorer.capture.recording.spent_call import SpentCall
@@ -14,57 +13,64 @@ from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.inductor.grouped import grouped_graphs
 from explorer.partition.inductor_options import Options
-from explorer.partition.partitioner import collector_paused
+from explorer.partition.partitioner import collector_paused, partition
 from explorer.partition.rules import Rules
 from explorer.primitives.graph import PrimitiveGraph
-from explorer.primitives.lowered import Lowered, Subject, lower_subject
-from explorer.primitives.recorded import Recorded
+from explorer.primitives.lowered import lower_subject
 from explorer.progress import Progress
+from explorer.step.step import Step
 
-_STEPS, _BACKWARD_STEPS = 6, 3  # how often one compilation reports
+_REPORTS, _BACKWARD_REPORTS = 6, 3  # how often one compilation reports
 
 
 class InductorPlans:
-    def __init__(self, subject: Subject, lowered: Lowered | Recorded, titled: Callable[[Grouping], Grouping]) -> None:
-        self._subject, self._lowered, self._titled = subject, lowered, titled
+    def __init__(self, step: Step) -> None:
+        self._step = step
         self.known: dict[Options, Grouping] = {}
         self._lock = threading.Lock()
 
     def grouping(self, options: Options, progress: Progress | None = None) -> Grouping:
         with self._lock:
             if options not in self.known:
-                self.known[options] = self._titled(self._scheduled(options, progress))
+                self.known[options] = self._scheduled(options, progress)
             return self.known[options]
 
     @collector_paused()
     def _scheduled(self, options: Options, progress: Progress | None) -> Grouping:
-        lowered, steps, graphs = self._lowered, itertools.count(), dict[str, GroupedGraph]()
-        if lowered.device.type == "meta":
+        step, reports, graphs = self._step, itertools.count(), dict[str, GroupedGraph]()
+        if step.device.type == "meta":
             raise ExplorerError('Inductor compiles for a device, and meta is none. Capture with a card: gpu="H100".')
-        total = sum(_BACKWARD_STEPS if graph.is_backward else _STEPS for graph in lowered.graphs.values())
+        compiled = [graph for graph in step.graphs.values() if graph.is_compiled]
+        total = sum(_BACKWARD_REPORTS if graph.is_backward else _REPORTS for graph in compiled)
 
         def report(text: str) -> None:
             if progress:
-                progress(min(next(steps), total), total, f"Inductor: {text[0].lower()}{text[1:]}")
+                progress(min(next(reports), total), total, f"Inductor: {text[0].lower()}{text[1:]}")
 
         for name, spent in self._calls().items():
             with autocasting(spent.autocast):
                 traced = through_inductor(
                     spent.again(),
                     backward=spent.backward,
-                    card=self._subject.card,
+                    card=step.subject.card,
                     options=dict(options),
                     report=report,
                 )
             sides = {side: name.replace("forward", side) for side in ("forward", "backward")}
-            unfused = {side: self._unfused(each) for side, each in sides.items() if each in lowered.graphs}
+            unfused = {side: self._unfused(each) for side, each in sides.items() if each in step.graphs}
             graphs |= grouped_graphs(traced, unfused, options, lambda name, other: self.grouping(other).graphs[name])
-        return Grouping("", lowered.fingerprint, Rules(), graphs, inductor=options)
+        in_order = {
+            name: graphs[name] if graph.is_compiled else partition(graph, step.verdicts[name], Rules())
+            for name, graph in step.graphs.items()
+            if name in graphs or not graph.is_compiled
+        }
+        return Grouping(step, Rules(), in_order, inductor=options)
 
     def _calls(self) -> dict[str, SpentCall]:
-        lowered, subject = self._lowered, self._subject
-        if isinstance(lowered, Recorded):
-            return {name: spent for name, spent in lowered.calls_of.items() if name in lowered.graphs}
+        step, lowered, subject = self._step, self._step.whole, self._step.subject
+        if step.recording:
+            return {name: spent for name, spent in step.recording.calls_of.items() if name in step.graphs}
+        assert lowered
         with autocasting(lowered.autocast), warnings.catch_warnings(action="ignore", category=ExplorerWarning):
             call = Call(subject.fn, subject.args, subject.kwargs, lowered.seen)
             if call.key != lowered.key and lower_subject(subject).fingerprint != lowered.fingerprint:
@@ -75,4 +81,4 @@ class InductorPlans:
         return {"forward": SpentCall(subject.fn, subject.args, subject.kwargs, subject.backward, lowered.autocast)}
 
     def _unfused(self, name: str) -> GroupedGraph:
-        return GroupedGraph(PrimitiveGraph(self._lowered.graphs[name], {}), self._lowered.verdicts[name], Rules(), ())
+        return GroupedGraph(PrimitiveGraph(self._step.graphs[name], {}), self._step.verdicts[name], Rules(), ())

@@ -1,0 +1,178 @@
+"""Hears every op of one real call, and sorts it into a run of one of Dynamo's graphs or a stretch between them."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from explorer.capture.recording.allocations import Allocations, dense_tensors, is_dense
+from explorer.capture.recording.tape import Tape
+from explorer.capture.state.snapshot import PythonState
+from explorer.capture.tracing.frames import origin_on_stack
+from explorer.capture.tracing.tracer import MAX_OPS
+from explorer.graph.origin import Origin
+from explorer.torch_internals.dispatch import (
+    OpListener,
+    backward_pass_number,
+    next_node_number,
+    node_number,
+    nodes_since,
+    running_node,
+    unheard,
+)
+from explorer.torch_internals.dynamo import never_compile
+
+_IN_PYTHON = "it is not compiled, since Dynamo leaves the code around it to Python"
+_IN_AUTOGRAD = "it is not compiled, since autograd runs it outside Dynamo's graphs"
+_UNCAPTURED = "it is not compiled, since the graph that Dynamo made around it could not be captured"
+_SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
+
+
+@dataclass(eq=False)
+class GraphRun:
+    """One run of a graph of Dynamo's. `forward` is set if this is the backward of that run."""
+
+    name: str
+    start: int
+    forward: GraphRun | None = None
+    backwards: dict[int, GraphRun] = field(default_factory=dict)  # by the number of the backward pass
+    edges_left_by: set[tuple[int, Any, int]] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class Stretch:
+    """Ops that ran outside the graphs, from tick `start` to `end`. Equal stretches share one tape."""
+
+    tape: Tape
+    start: int
+    end: int
+
+
+class Listener(OpListener):
+    """While it is entered, `timeline` grows. The names of modules and tensors come from `state`."""
+
+    def __init__(self, state: PythonState) -> None:
+        super().__init__()
+        self.allocations = Allocations()
+        self.timeline: list[GraphRun | Stretch] = []
+        self.op_count = 0  # in the distinct tapes
+        self.heard_backward = False
+        self._module_names = state.module_names
+        self._tensor_names = dict(zip(map(id, state.tensors), state.tensor_names, strict=True))
+        self._tapes: dict[str, Tape] = {}
+        self._stretch: Stretch | None = None
+        self._cause = _IN_PYTHON
+        self._origins: dict[int, Origin] = {}  # by the number of the autograd node that an op made
+        self._latest_origin: Origin | None = None
+        self._leaving: list[torch.UntypedStorage] = []  # gradients that a graph's node has just handed to others
+        self._hooks: list[Any] = []
+        self._lock = threading.RLock()  # autograd has a thread for each device
+
+    def close(self) -> None:
+        """Call it when the call has ended, however it ended."""
+        self._end_stretch()
+        self._leaving.clear()
+        for hook in self._hooks:
+            hook.remove()
+
+    def run_compiled(self, name: str, graph: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        """Run one of Dynamo's graphs in eager. Its ops, and those of its backward, are its capture's to describe."""
+        tensors = dense_tensors(inputs)
+        self._end_stretch(passed_on=tensors)
+        for tensor in tensors:
+            self.allocations.shared(tensor)
+        run, first_node = GraphRun(name, self.allocations.tick()), next_node_number()
+        self.timeline.append(run)
+        with unheard():
+            outputs = graph(*inputs)
+        self.allocations.tick()
+        for tensor in dense_tensors(outputs):
+            self.allocations.shared(tensor, is_new=True)
+        nodes = set(nodes_since(first_node, [*dense_tensors(outputs), *tensors]))
+        for node in nodes:
+            node.metadata[self] = run
+            edges = [(at, *edge) for at, edge in enumerate(node.next_functions) if edge[0] and edge[0] not in nodes]
+            if edges:
+                numbered = [(at, id(earlier), slot) for at, earlier, slot in edges]
+                self._hooks.append(node.register_hook(partial(self._on_leaving, run, numbered)))
+        return outputs
+
+    @contextlib.contextmanager
+    def in_uncaptured_graph(self) -> Iterator[None]:
+        self._cause = _UNCAPTURED
+        try:
+            yield
+        finally:
+            self._cause = _IN_PYTHON
+
+    def heard(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        with self._lock:
+            now, node = self.allocations.tick(), running_node()
+            self.heard_backward |= node is not None
+            run = node.metadata.get(self) if node else None
+            if run and not self._is_sum_across_graphs(op, args):
+                backward = self._backward_of(run)
+                self.allocations.note_inside(backward, dense_tensors((args, kwargs)), dense_tensors(result))
+                return
+            stretch = self._stretch = self._stretch or Stretch(Tape(self.allocations, self._tensor_names), now, now)
+            if self.op_count + len(stretch.tape.ops) <= MAX_OPS:  # past that it is refused, but only once it has ended
+                stretch.tape.add(op, args, kwargs, result, self._origin(node), _IN_AUTOGRAD if node else self._cause)
+            stretch.end = now
+
+    def _backward_of(self, run: GraphRun) -> GraphRun:
+        """A compiled backward is one call, so the ops that autograd runs in the middle of it are put after it."""
+        number = backward_pass_number()
+        if number not in run.backwards:
+            self._end_stretch()
+            run.backwards[number] = GraphRun(run.name.replace("forward", "backward"), self.allocations.now - 1, run)
+            self.timeline.append(run.backwards[number])
+        return run.backwards[number]
+
+    def _on_leaving(self, run: GraphRun, edges: list[tuple[int, int, int]], gradients: Any, _given: Any) -> None:
+        """A graph sums its own gradients for an input. Autograd adds the first of them to those of other graphs."""
+        with self._lock:
+            self._leaving.clear()
+            self._backward_of(run)
+            for at, earlier, slot in edges:
+                edge = backward_pass_number(), earlier, slot
+                if is_dense(gradients[at]) and edge not in run.edges_left_by:
+                    run.edges_left_by.add(edge)
+                    self._leaving.append(gradients[at].untyped_storage())
+
+    def _is_sum_across_graphs(self, op: Any, args: Any) -> bool:
+        if op in _SUMS and is_dense(args[1]) and args[1].untyped_storage() in self._leaving:
+            self._leaving.remove(args[1].untyped_storage())
+            return True
+        return False
+
+    def _origin(self, node: Any) -> Origin:
+        """A gradient's line is that of the op that it differentiates. A recomputation has its own."""
+        if node is not None and not torch.is_grad_enabled() and node_number(node) in self._origins:
+            return self._origins[node_number(node)]
+        origin = origin_on_stack(sys._getframe(), self._module_names.of)
+        if origin is None:  # autograd's thread for a GPU has no Python frames, so it takes the line of backward()
+            return self._latest_origin or Origin.at("<unknown>", 0)
+        if torch.is_grad_enabled():
+            self._origins.setdefault(next_node_number() - 1, origin)
+        if node is None:
+            self._latest_origin = origin
+        return origin
+
+    def _end_stretch(self, passed_on: Sequence[torch.Tensor] = ()) -> None:
+        stretch, self._stretch = self._stretch, None
+        if stretch and stretch.tape.does_work:
+            own, stretch.tape = stretch.tape, self._tapes.setdefault(stretch.tape.key(), stretch.tape)
+            if own is stretch.tape:
+                own.note_passed_on(passed_on)
+                self.op_count += len(own.ops)
+            self.timeline.append(stretch)
+
+
+never_compile(Listener._on_leaving)  # noqa: SLF001

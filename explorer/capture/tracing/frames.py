@@ -1,0 +1,60 @@
+"""Finds the line and the module that an op was called from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+
+import torch
+from torch import fx
+from torch.fx import traceback as fx_traceback
+
+from explorer.capture.dynamo.enclosing import Enclosing, enclosing_now
+from explorer.capture.dynamo.graph import dynamo_origin
+from explorer.capture.state.module_names import ModuleName
+from explorer.graph.origin import Origin, is_torchs
+from explorer.torch_internals import MODULE_CALL_CODE
+from explorer.torch_internals.dynamo import is_scaffolding
+
+_TORCH_LAYERS = str(Path(torch.nn.modules.__file__).parent)
+_CAPTURE, _INTERNALS = str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "torch_internals")
+
+
+def origin_on_stack(frame: FrameType | None, name_of: Callable[[object], ModuleName | None]) -> Origin | None:
+    """The innermost line outside torch, or else the line in torch's own layer, and the innermost module.
+
+    The search starts past our own frames, and ends at those that called the program.
+    """
+    user = layer = other = replayed = None
+    module: ModuleName | None = None
+    while frame and frame.f_code.co_filename.startswith((_CAPTURE, _INTERNALS)):
+        frame = frame.f_back
+    while frame and not frame.f_code.co_filename.startswith(_CAPTURE):
+        file = frame.f_code.co_filename
+        if frame.f_code is MODULE_CALL_CODE:
+            if module is None or module.is_helper:  # a helper's ops are its caller's
+                module = name_of(frame.f_locals["self"]) or module
+        elif frame.f_code is fx.Interpreter.run.__code__:
+            replayed = frame.f_locals["self"].module
+        elif is_scaffolding(file) or file.startswith(_INTERNALS):
+            pass
+        elif not is_torchs(file):
+            user = user or (file, frame.f_lineno)
+        elif file.startswith(_TORCH_LAYERS):
+            layer = layer or (file, frame.f_lineno)
+        elif file != fx.interpreter.__file__:  # it replays a graph whose line Dynamo did not keep
+            other = other or (file, frame.f_lineno)
+        frame = frame.f_back
+    enclosing = _enclosing_of(replayed) if isinstance(replayed, fx.GraphModule) else None
+    if from_dynamo := dynamo_origin(fx_traceback.get_current_meta(), enclosing):
+        return from_dynamo
+    place = user or layer or other
+    return Origin.at(*place, module.path if module else "") if place else None
+
+
+def _enclosing_of(graph: fx.GraphModule) -> Enclosing:
+    """Where a graph ran when it was first traced. Inductor traces it again after the call has ended."""
+    if "enclosing" not in graph.meta:
+        graph.meta["enclosing"] = enclosing_now()
+    return graph.meta["enclosing"]  # type: ignore[no-any-return]

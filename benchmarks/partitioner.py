@@ -19,9 +19,9 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
 import explorer
+from explorer.fusers.nvfuser.partitioner import partition
 from explorer.graph.ops import producer
 from explorer.partition.grouping import GroupedGraph
-from explorer.partition.partitioner import partition
 
 MIN_SPEED_UP = 50
 MAX_GROWTH = 20
@@ -44,7 +44,7 @@ def transformer(layers: int) -> GroupedGraph:
         return x
 
     shapes = (16, 64), (16, 16), (64, 192), (64, 64), (64, 256), (256, 64)
-    return explorer.capture(stack, *map(torch.empty, shapes)).partition()._grouping.graphs["forward"]
+    return explorer.capture(stack, *map(torch.empty, shapes)).partition().grouping.graphs["forward"]
 
 
 def cpu_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -56,7 +56,7 @@ def cpu_seconds(work: Callable[[], object], repeats: int) -> float:
 
 
 def ours(p: GroupedGraph) -> float:
-    seconds = cpu_seconds(lambda: partition(p.graph, p.verdicts, p.rules), repeats=10)
+    seconds = cpu_seconds(lambda: partition(p.graph, p.verdicts, p.fuser), repeats=10)
     print(f"ours, {len(p.graph.ops):,} ops ({len(p.primitives.nodes):,} nodes once lowered): {seconds:.3f} s")
     return seconds
 

@@ -81,7 +81,7 @@ def measured(run: samples.Sample, side: str, clock: str) -> float:
 
 def held(run: samples.Sample, plan: Any) -> int:
     """With what the first step allocated for good: the output's gradient, or the optimizer's state."""
-    graphs = [p.graph for p in plan._grouping.graphs.values()]
+    graphs = [p.graph for p in plan.grouping.graphs.values()]
     if graphs[0].held_bytes is not None:
         return sum(graph.held_bytes or 0 for graph in graphs)
     seeds = (node for graph in graphs for node in graph.inputs if node.name.startswith("tangents"))
@@ -97,7 +97,7 @@ def main(path: Path) -> None:
     ratios, advice = defaultdict(list), {}
     for name, run in runs.items():
         plan = plan_of(name, gpu)
-        ops = {op.name for p in plan._grouping.graphs.values() for op in p.graph.ops}
+        ops = {op.name for p in plan.grouping.graphs.values() for op in p.graph.ops}
         timed = plan if "fused" in run else plan.program.partition(explorer.Rules(eager=ops))
         found, advice[name] = plan.predict(gpu), timed.advice(gpu)
         own = {}

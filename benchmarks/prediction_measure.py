@@ -52,10 +52,10 @@ class Run:
             program = explorer.capture(case.fn, *case.inputs, backward=case.backward)
         plan = program.partition(explorer.Rules(**case.rules))
         options = Options.of(executor="auto" if device == "cuda" else "aten", **case.options)
-        self.fused = CompiledStep(plan._grouping, options)
+        self.fused = CompiledStep(plan.grouping, options)
         self.watched = self.sides["fused"] = self.fused
         if not case.options:
-            self.watched = CompiledStep(plan._grouping, options, Observers(self._wrap))
+            self.watched = CompiledStep(plan.grouping, options, Observers(self._wrap))
         for fn in [self.fused] * (5 if case.options else 2) + [self.watched]:
             self.step(fn)
         self.found["partitions"] = [

@@ -14,7 +14,7 @@ from torch import fx
 from explorer.capture.dynamo.graph import DynamoGraph
 from explorer.errors import ExplorerError, flag, unknown_setting
 from explorer.execute.kernel import OPTION_NAMES, Options
-from explorer.partition.captured import Captured
+from explorer.fusers.offered import under_rules
 from explorer.partition.rules import RULE_NAMES, Rules, as_rules
 from explorer.plan import Plan
 from explorer.primitives.lowered import Subject, lower_subject
@@ -70,7 +70,9 @@ class _Compiled:
                 "after `import explorer`."
             )
         breaks = [replace(graph.ending, after="forward", ends=("forward",))] if graph.ending else []
-        self._plan = _plans[next(_runs)] = Program(Captured(Step.of(subject, lowered, breaks)))._plan(rules)
+        program = Program(Step.of(subject, lowered, breaks))
+        # The rules' selectors are not checked, since they are meant for all of the function's graphs.
+        self._plan = _plans[next(_runs)] = program.plan_of(program.explored.grouping(under_rules(rules)))
         return self._plan.compile(self._executor, **options)
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def explore(
-    fn_or_module: Callable[..., Any] | Program | Plan,
+    fn_or_module: Callable[..., Any] | Program | Plan[Program],
     /,
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
@@ -41,8 +41,8 @@ def explore(
         return _widget(program.partition(rules))
 
     program = given.program if isinstance(given, Plan) else given
-    subject = program._captured.subject
-    has_backward = subject.backward or program._captured.step.has_backward
+    subject = program.explored.step.subject
+    has_backward = subject.backward or program.explored.step.has_backward
     is_other_card = gpu is not None and card_named(gpu) != subject.card
     if (
         args
@@ -57,14 +57,11 @@ def explore(
             "To change them, pass the function itself: explore(fn, *inputs, backward=True)."
         )
     if isinstance(given, Plan) and rules is None:
-        return _widget(given, given._timings)
+        return _widget(given, given.timings)
     return _widget(program.partition(rules))
 
 
-def _widget(plan: Plan, timings: Timings | None = None) -> Explorer:
+def _widget(plan: Plan[Program], timings: Timings | None = None) -> Explorer:
     from explorer.view.notebook.widget import Explorer
 
-    plan_of = plan.program._plan_of
-    return Explorer(
-        plan._captured, plan._grouping, plan_of, lambda grouping, run: plan_of(grouping)._remember(run), timings
-    )
+    return Explorer(plan.program.explored, plan.grouping, plan.program.plan_of, timings)

@@ -12,11 +12,12 @@ from explorer.capture.call import callable_name, checked_callable, keyword_names
 from explorer.capture.tracing.card_ops import is_math_attention
 from explorer.errors import ExplorerError, did_you_mean, flag, warn
 from explorer.execute.kernel import OPTION_NAMES
+from explorer.explored import GROUPINGS_KEPT, Explored
+from explorer.fusers.offered import INDUCTOR, under_rules
 from explorer.graph.cards import card_named
 from explorer.measure.jobs import rank_job
 from explorer.measure.status import StatusLine
-from explorer.partition.captured import GROUPINGS_KEPT, Captured
-from explorer.partition.inductor_options import checked_options
+from explorer.partition.grouping import Grouping
 from explorer.partition.rules import RULE_NAMES, Rules, as_rules
 from explorer.plan import Plan
 from explorer.primitives.lowered import Subject
@@ -31,17 +32,16 @@ _SETTINGS = ("kwargs", "backward", "recompute", "rules", "gpu")
 class Program:
     """Made by `explorer.capture` or `explorer.record`."""
 
-    def __init__(self, captured: Captured) -> None:
-        self.name, self.breaks = captured.name, list(captured.breaks)
-        self._captured = captured
-        self._timings: dict[tuple[Rules, str], Timings] = {}  # the latest of each plan, by its rules and digest
-        self._plan_of = functools.lru_cache(GROUPINGS_KEPT)(functools.partial(Plan, self))
+    def __init__(self, step: Step) -> None:
+        self.name, self.breaks = step.name, list(step.breaks)
+        self.explored = Explored(step)
+        self._plans = functools.lru_cache(GROUPINGS_KEPT)(functools.partial(Plan, self, self.explored))
 
-    def partition(self, rules: Rules | None = None) -> Plan:
+    def partition(self, rules: Rules | None = None) -> Plan[Program]:
         """The partitions that `rules` give. Nothing is captured or compiled."""
-        return self._plan(self._captured.check(as_rules(rules)))
+        return self.plan_of(self.explored.grouping(under_rules(self.explored.checked(as_rules(rules)))))
 
-    def inductor(self, *, progress: Progress | None = None, **options: Any) -> Plan:
+    def inductor(self, *, progress: Progress | None = None, **options: Any) -> Plan[Program]:
         """What torch.compile makes of the program, from Inductor's own scheduler. Nothing is built or run.
 
         options: those of Inductor's settings that change fusion, such as aggressive_fusion=True.
@@ -50,19 +50,20 @@ class Program:
         if progress is not None and not callable(progress):
             raise ExplorerError(f"progress must be a function of (done, total, text), not {progress!r}.")
         with contextlib.closing(StatusLine()) as status:
-            return self._plan_of(self._captured.inductor.grouping(checked_options(options), progress or status))
+            return self.plan_of(self.explored.grouping(INDUCTOR.with_options(options), progress or status))
 
     def rank(self, **options: Any) -> Timings:
         """Time every distinct plan that `ops`, `single_op` and `views` can give. The options are `Plan.benchmark`'s."""
-        return rank_job(self._captured, **options).run()
+        return rank_job(self.explored.step, under_rules(Rules()), **options).run()
 
-    def _plan(self, rules: Rules) -> Plan:
-        """With no check on selectors, for rules that were meant for several graphs."""
-        return self._plan_of(self._captured.grouping(rules))
+    def plan_of(self, grouping: Grouping) -> Plan[Program]:
+        """The plan of one of `explored`'s groupings."""
+        return self._plans(grouping)
 
     def __repr__(self) -> str:
-        sizes = [f"{counted(len(graph.ops), 'op')} {name}" for name, graph in self._captured.step.graphs.items()]
-        sizes += [counted(len(self.breaks), "graph break")] * bool(self.breaks)
+        sizes = [f"{counted(len(graph.ops), 'op')} {name}" for name, graph in self.explored.step.graphs.items()]
+        if self.breaks:
+            sizes.append(counted(len(self.breaks), "graph break"))
         return f"<Program {self.name}: {', '.join(sizes)}>"
 
 
@@ -117,7 +118,7 @@ def capture(
             "On the meta device, attention is traced as separate matrix products and a softmax, which is not what a "
             'GPU would run. Name a card, as in gpu="H100", to get its one fused op.'
         )
-    return Program(Captured(step))
+    return Program(step)
 
 
 def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
@@ -126,4 +127,4 @@ def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
     It takes what `capture` cannot: a branch on data, a growing cache, an optimizer, a call of `backward()`.
     """
     subject = Subject(checked_callable(fn, args, kwargs), args, kwargs)
-    return Program(Captured(Step.record(subject)))
+    return Program(Step.record(subject))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 _MAX_LISTED = 6
 
@@ -51,3 +51,8 @@ def _scaled(value: float, units: tuple[str, ...]) -> str:
             return f"{value:.3g} {unit}"
         value /= 1000
     return f"{value:.3g} {units[-1]}" if abs(value) < 999.5 else f"{value:,.0f} {units[-1]}"
+
+
+def as_arguments(options: Mapping[str, object]) -> str:
+    """`aggressive_fusion=True, max_fusion_size=128`"""
+    return ", ".join(f"{name}={value}" for name, value in options.items())

@@ -70,7 +70,7 @@ def partitioned(name, sample, device):
             expected = fn(*(tensor.clone() for tensor in tensors))
         except (explorer.ExplorerError, RuntimeError):
             return "none", None, None  # refused with a message, or not valid in eager
-    if plan._grouping.graphs["forward"].graph.device.type != device:
+    if plan.grouping.graphs["forward"].graph.device.type != device:
         return "none", None, None  # some factories' samples name no device
     ops = plan.to_dict()["graphs"]["forward"]["ops"]
     fused = {op["target"] for op in ops if op["partitions"]}
@@ -95,7 +95,7 @@ def check(name, sample, executor, device):
     if extent == "none":
         return extent
     fn, tensors = as_program(name, sample)
-    ops = plan._grouping.graphs["forward"].graph.ops
+    ops = plan.grouping.graphs["forward"].graph.ops
     got = plan.compile(executor, strict=True)(*tensors)
     is_random = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in ops)
     assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in expected]

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 
 import pytest
@@ -69,9 +68,7 @@ def test_diff():
     diff = before.diff(after)
     assert diff.moved == {"forward": ("cos", "mul_1", "cat", "exp", "add")}
     assert (diff.partitions, diff.bytes, diff.seconds) == ((3, 1), (1536, 512), None)
-    assert str(dataclasses.replace(diff, seconds=(2e-3, 5e-5))) == (
-        "5 ops moved, partitions 3 → 1, predicted traffic 1.54 kB → 512 B (−1.02 kB), measured time 2 ms → 50 µs"
-    )
+    assert str(diff) == ("5 ops moved, partitions 3 → 1, predicted traffic 1.54 kB → 512 B (−1.02 kB)")
     assert str(after.diff(case("cat_between_groups").partition())) == "no op moved"
 
 
@@ -80,10 +77,20 @@ def test_a_partition_that_is_only_renumbered_has_not_moved():
     assert program.partition().diff(program.partition(Rules(eager="sin"))).moved == {"forward": ("sin", "cos")}
 
 
-@pytest.mark.parametrize(("other", "words"), [(Rules, "takes a plan"), (lambda: case("gelu").partition(), "different")])
-def test_diff_needs_a_plan_of_the_same_ops(other, words):
-    with pytest.raises(ExplorerError, match=words):
-        case("relu").partition().diff(other())
+def test_diff_and_compare_agree_on_plans_of_different_programs():
+    before, after = case("relu").partition(), case("gelu").partition()
+    diff, comparison = before.diff(after), explorer.compare(before, after)
+    assert diff.moved == comparison.moved == {"forward": ("gelu",)}
+    assert (diff.bytes, diff.kernels, diff.differences) == (
+        comparison.bytes,
+        comparison.kernels,
+        comparison.differences,
+    )
+
+
+def test_diff_needs_a_plan():
+    with pytest.raises(ExplorerError, match="takes a plan"):
+        case("relu").partition().diff(Rules())
 
 
 def test_repr():

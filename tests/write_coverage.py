@@ -54,7 +54,7 @@ def verdicts():
             for sample in samples(name, dtype, "cpu", 3):
                 fn, tensors = as_program(name, sample)
                 with contextlib.suppress(explorer.ExplorerError), warnings.catch_warnings(action="ignore"):
-                    for op, verdict in explorer.capture(fn, *tensors)._captured.step.verdicts["forward"].items():
+                    for op, verdict in explorer.capture(fn, *tensors).explored.step.verdicts["forward"].items():
                         kind = str(getattr(op.target, "overloadpacket", ""))
                         if kind.startswith("aten."):
                             seen[kind][dtype_name(dtype)].add(verdict.support)

@@ -13,12 +13,10 @@ from explorer.calibrate.samples import Sample
 from explorer.cost.fused_work import Body, Part
 from explorer.cost.op_call import OpCall, meta_tensor
 from explorer.cost.traffic import eager_bytes
+from explorer.fusers.uncompiled import uncompiled
 from explorer.graph.ops import Graph
 from explorer.graph.recipe import LOOKUPS, Step
 from explorer.graph.spec import TensorSpec
-from explorer.partition.grouping import GroupedGraph
-from explorer.partition.rules import Rules
-from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.support import verdicts_of
 from explorer.torch_internals import pytree
 
@@ -30,7 +28,7 @@ def op_calls(samples: Sequence[Sample]) -> list[OpCall]:
     examples = dict(zip(kinds, samples, strict=True))  # a verdict is slow, and only says which operands are read
     known = dict(zip(examples, verdicts_of(_graph_of(list(examples.values()))).values(), strict=True))
     verdicts = {op: known[kind] for op, kind in zip(graph.ops, kinds, strict=True)}
-    nbytes = eager_bytes(GroupedGraph(PrimitiveGraph(graph, {}), verdicts, Rules(), ()))
+    nbytes = eager_bytes(uncompiled(graph, verdicts))
     return [OpCall.of(op, nbytes.get(op, 0)) for op in graph.ops]
 
 

@@ -22,11 +22,11 @@ from explorer.execute.building.compiled_partition import CompiledPartition, Sett
 from explorer.execute.building.executors import choose
 from explorer.execute.building.precompile import build_ahead
 from explorer.execute.kernel import Options
+from explorer.fusers.offered import under_rules
 from explorer.graph.spec import TensorSpec
 from explorer.measure import kernels
 from explorer.measure.hardware import hardware_of
 from explorer.measure.op_timer import OpTimer
-from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import Rules
 from explorer.primitives.lowered import Subject
 from explorer.program import capture
@@ -138,7 +138,7 @@ def fused_samples(draw: Callable[[int], Draw], count: int, seconds: float) -> It
     partitions: list[CompiledPartition] = []
     for number in itertools.takewhile(lambda _: time.monotonic() < deadline, range(count)):
         fn, inputs = programs.memory_bound(draw(number), number, fused=True)
-        for p in partition_all(Step.capture(Subject(fn, inputs, {}, backward=True)), Rules()).graphs.values():
+        for p in under_rules(Rules()).group(Step.capture(Subject(fn, inputs, {}, backward=True))).graphs.values():
             partitions += [CompiledPartition(p, id_, setting) for id_ in range(len(p.partitions))]
     build_ahead(partitions, setting, None)
 

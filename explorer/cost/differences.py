@@ -12,7 +12,6 @@ from torch import fx
 from explorer.cost.groups import Group, all_groups
 from explorer.explain.matching import PlacedOp, matched, own_ops
 from explorer.explain.paths import consumers, producers, reached
-from explorer.explain.reasons import reason_for, why_apart
 from explorer.graph.ops import is_view
 from explorer.partition.grouping import Grouping
 from explorer.wording import format_bytes, listed
@@ -62,10 +61,13 @@ def group_text(group: Group) -> str:
 
 
 def change_in(kernels: tuple[int, int], nbytes: tuple[int, int]) -> str:
+    return f"kernels {kernels[0]:,} → {kernels[1]:,}, {traffic_change(nbytes)}"
+
+
+def traffic_change(nbytes: tuple[int, int]) -> str:
     before, after = nbytes
     step = f" ({'+' if after > before else '−'}{format_bytes(abs(after - before))})" if before != after else ""
-    traffic = f"predicted traffic {format_bytes(before)} → {format_bytes(after)}{step}"
-    return f"kernels {kernels[0]:,} → {kernels[1]:,}, {traffic}"
+    return f"predicted traffic {format_bytes(before)} → {format_bytes(after)}{step}"
 
 
 def differences(a: Grouping, b: Grouping) -> list[Difference]:
@@ -175,8 +177,8 @@ class _Sides:
 
     def _cut(self, side: int, first: PlacedOp, second: PlacedOp) -> str:
         p = self._groupings[side].graphs[first.graph.name]
-        own = [reason_for(p, each.op) for each in (first, second) if not p.fused_in(each.op)]
-        reasons = own or why_apart(p, first.op, second.op)[0]
+        own = [p.fuser.reason_for(p, each.op) for each in (first, second) if not p.fused_in(each.op)]
+        reasons = own or p.fuser.why_apart(p, first.op, second.op)[0]
         return f"Only {SIDES[side]} cuts {first.op.name} → {second.op.name}. {' '.join(reasons)}".rstrip()
 
     def _group(self, member: Member) -> Group:

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from graphlib import TopologicalSorter
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import fx
-
-from explorer.cost.traffic import traffic, unfused_bytes
 from explorer.errors import choice
-from explorer.graph.ops import Graph, is_view, kind_name
-from explorer.partition.grouping import GroupedGraph, Grouping, Launch
+from explorer.graph.ops import Graph
+from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.partition.launch import Launch
 from explorer.partition.lookup import graph_named
-from explorer.primitives.memory import regions_of
-from explorer.torch_internals import pytree
 from explorer.wording import counted, format_bytes, listed
 
 KINDS = ("matmul", "convolution", "attention", "fused", "eager")
@@ -76,11 +69,6 @@ class Groups(list[Group]):
         return f"{where}{group.name}: {', '.join(group.ops)} ({lines})"
 
 
-def kind_of(op: fx.Node) -> str:
-    """The kind of an op that runs by itself."""
-    return kind_named(kind_name(op))
-
-
 def kind_named(name: str) -> str:
     if name in _MATMULS:
         return "matmul"
@@ -89,60 +77,23 @@ def kind_named(name: str) -> str:
     return "attention" if "attention" in name or "scaled_dot_product" in name else "eager"
 
 
-def gives_tensor(op: fx.Node) -> bool:
-    return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(op.meta.get("val")))
-
-
 def all_groups(grouping: Grouping) -> Groups:
-    groups = Groups(group for p in grouping.graphs.values() for group in groups_of(p))
+    groups = Groups(group_of(p, launch) for p in grouping.graphs.values() for launch in launches_in(p))
     groups.graphs = {name: p.graph for name, p in grouping.graphs.items()}
     return groups
 
 
-_GROUPS: WeakKeyDictionary[GroupedGraph, list[Group]] = WeakKeyDictionary()
+_LAUNCHES: WeakKeyDictionary[GroupedGraph, Sequence[Launch]] = WeakKeyDictionary()
 
 
-def groups_of(p: GroupedGraph) -> list[Group]:
-    if p not in _GROUPS:
-        _GROUPS[p] = list(_groups(p)) if p.launches is None else [_launched(p, launch) for launch in p.launches]
-    return _GROUPS[p]
+def launches_in(p: GroupedGraph) -> Sequence[Launch]:
+    if p not in _LAUNCHES:
+        _LAUNCHES[p] = p.fuser.launches(p)
+    return _LAUNCHES[p]
 
 
-def _launched(p: GroupedGraph, launch: Launch) -> Group:
+def group_of(p: GroupedGraph, launch: Launch) -> Group:
     kind = kind_named(".".join(launch.name.split(".")[:2])) if launch.partition is None else "fused"
     ops = tuple(op.name for op in p.ops_in(launch.numbers))
-    return Group(p.graph.name, kind, ops, launch.bytes, launch.partition, launch.numbers)
-
-
-def _groups(p: GroupedGraph) -> Iterator[Group]:
-    unfused, name = dict(unfused_bytes(p)), p.graph.name
-    for number, id_ in _running_order(p):
-        op = p.primitives.nodes[number].op
-        if id_ is not None:
-            if nbytes := traffic(p).partitions[id_][1]:
-                ops = tuple(each.name for each in p.partition_ops[id_])
-                yield Group(name, "fused", ops, nbytes, id_, p.partitions[id_])
-        elif not is_view(op) and (nbytes := unfused.pop(op, 0)) and gives_tensor(op):
-            numbers = tuple(each for each in p.primitives.members[op] if each not in p.partition_of)
-            yield Group(name, kind_of(op), (op.name,), nbytes, None, numbers)
-
-
-def _running_order(p: GroupedGraph) -> Iterator[tuple[int, int | None]]:
-    """Each partition, and each node that runs outside them, as early as its operands allow."""
-    regions = regions_of(p.primitives)
-    # A partition's view of a tensor from outside does not wait for the kernel.
-    inside = {n: id_ for n, id_ in sorted(p.partition_of.items()) if p.partition_of.get(regions[n].base) == id_}
-    firsts = {id_: number for number, id_ in reversed(inside.items())}
-    unit = [firsts[inside[n]] if n in inside else n for n in range(len(p.primitives.nodes))]
-    order: TopologicalSorter[int] = TopologicalSorter()
-    for own, node in zip(unit, p.primitives.nodes, strict=True):
-        order.add(own, *(unit[source] for source in node.inputs if unit[source] != own))
-    order.prepare()
-    ready: list[int] = []
-    while order.is_active():
-        for number in order.get_ready():
-            heapq.heappush(ready, number)
-        number = heapq.heappop(ready)
-        if number in inside or number not in p.partition_of:
-            yield number, inside.get(number)
-        order.done(number)
+    role = "" if ops else launch.role
+    return Group(p.graph.name, kind, ops, launch.bytes, launch.partition, launch.numbers, role)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,16 +13,16 @@ from explorer.capture.runtime.writes import in_place
 from explorer.cost.calibration import DEFAULT_CARD, Calibration, calibration_for
 from explorer.cost.eager_work import eager_work
 from explorer.cost.fused_work import Body, fused_work
-from explorer.cost.groups import Group, gives_tensor, groups_of, kind_named, kind_of
+from explorer.cost.groups import Group, group_of, kind_named, launches_in
+from explorer.cost.launches import gives_tensor
 from explorer.cost.library_work import attention_work, convolution_work, matmul_work
 from explorer.cost.op_call import OpCall
 from explorer.cost.traffic import as_eager, eager_bytes
 from explorer.cost.work import Work, channels_last
 from explorer.graph.cards import Card
-from explorer.graph.copies import is_wide_copy
-from explorer.graph.ops import producer, specs_of
-from explorer.partition.grouping import GroupedGraph, Grouping, Launch
-from explorer.primitives.checks import Between, Index, checks_to_run
+from explorer.graph.ops import kind_name, producer, specs_of
+from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.partition.launch import Launch
 from explorer.primitives.memory import value_bytes
 
 
@@ -78,8 +76,8 @@ _PRICED: WeakKeyDictionary[GroupedGraph, tuple[Pricing, list[Priced]]] = WeakKey
 
 def priced(p: GroupedGraph, pricing: Pricing) -> list[Priced]:
     if p not in _PRICED or _PRICED[p][0] != pricing:
-        pairs = zip_longest((*groups_of(p), *_write_back(p), *_assertions(p)), p.launches or ())
-        _PRICED[p] = pricing, [_priced(p, group, pricing, launch) for group, launch in pairs]
+        launches = *launches_in(p), *_write_back(p), *p.fuser.side_launches(p)
+        _PRICED[p] = pricing, [_priced(p, launch, pricing) for launch in launches]
     return _PRICED[p][1]
 
 
@@ -89,25 +87,22 @@ def priced_eager(p: GroupedGraph, pricing: Pricing) -> list[Priced]:
     if eager not in _PRICED or _PRICED[eager][0] != pricing:
         members = eager.primitives.members
         ops = [(op, nbytes) for op, nbytes in eager_bytes(eager).items() if nbytes and gives_tensor(op)]
-        groups = (Group(p.graph.name, kind_of(op), (op.name,), nbytes, None, tuple(members[op])) for op, nbytes in ops)
-        _PRICED[eager] = pricing, [_priced(eager, group, pricing) for group in groups]
+        launches = (Launch(tuple(members[op]), None, nbytes, kind_name(op), op) for op, nbytes in ops)
+        _PRICED[eager] = pricing, [_priced(eager, launch, pricing) for launch in launches]
     return _PRICED[eager][1]
 
 
-def _priced(p: GroupedGraph, group: Group, pricing: Pricing, launch: Launch | None = None) -> Priced:
-    ops = p.ops_in(group.numbers)
+def _priced(p: GroupedGraph, launch: Launch, pricing: Pricing) -> Priced:
+    group, ops = group_of(p, launch), p.ops_in(launch.numbers)
     subject: OpCall | Body
-    if launch and launch.call:
-        subject = OpCall.of(launch.call, group.bytes)
+    if launch.call:
+        subject = OpCall.of(launch.call, launch.bytes)
         subject = subject.changed(channels_last) if launch.is_channels_last else subject
-    elif launch or group.kind == "fused" or not ops:
-        subject = Body.of(p.primitives, group.numbers, group.bytes, math.prod(launch.sizes) if launch else math.inf)
     else:
-        subject = OpCall.of(ops[0], group.bytes)
+        subject = Body.of(p.primitives, launch.numbers, launch.bytes, launch.loop_size)
     if ops and (p.graph.has_gpu or p.graph.device.type == "cuda") and _is_on_host(ops):
         return Priced(group, ops, subject, 0.0, 0)
-    is_wide = p.partitions and not launch and isinstance(subject, OpCall) and ops and is_wide_copy(ops[0])
-    works, calibration = pricing.work(_as_dense(subject) if is_wide else subject), pricing.calibration
+    works, calibration = pricing.work(_as_dense(subject) if launch.is_dense_copy else subject), pricing.calibration
     kernels = sum(round(calibration.rates_for(work).kernels) for work in works)
     return Priced(group, ops, subject, sum(map(calibration.seconds, works)), max(kernels, 1))
 
@@ -121,26 +116,7 @@ def _is_on_host(ops: list[fx.Node]) -> bool:
     return all(spec.device.type == "cpu" for node in nodes for spec in specs_of(node))
 
 
-def _assertions(p: GroupedGraph) -> list[Group]:
-    """A group for each launch with which a GPU checks the values that a partition is given, such as indices."""
-    moved: list[int] = []
-    for check in checks_to_run(p.primitives, set(p.partition_of)) if p.launches is None else ():
-        spec = p.primitives.nodes[check.value].spec
-        if spec.device.type != p.graph.device.type:
-            continue
-        if isinstance(check.allowed, Between):  # its extremes, two comparisons, their conjunction and the assertion
-            moved += [spec.nbytes, 1, 1, 1, 1]
-        elif isinstance(check.allowed, Index):
-            count = spec.nbytes // spec.dtype.itemsize
-            if spec.dtype != torch.int64:
-                moved.append(spec.nbytes + 8 * count)
-            if check.allowed.ignored is not None:
-                moved += [9 * count, 17 * count]
-            moved.append(9 * count)
-    return [Group(p.graph.name, "eager", (), nbytes, role="check of values") for nbytes in moved]
-
-
-def _write_back(p: GroupedGraph) -> list[Group]:
+def _write_back(p: GroupedGraph) -> list[Launch]:
     """Eager writes to an input where it lies. A plan makes the new values, and then copies them there."""
     copied = [value for value in p.graph.outputs[: p.graph.written] if not in_place(producer(value))]
-    return [Group(p.graph.name, "eager", (), 2 * sum(map(value_bytes, copied)), role="write-back")] if copied else []
+    return [Launch((), None, 2 * sum(map(value_bytes, copied)), role="write-back")] if copied else []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,11 +11,10 @@ from weakref import WeakKeyDictionary
 from torch import fx
 
 from explorer.capture.runtime.writes import in_place, is_part_write, overwritten
-from explorer.explain.diff import Diff, moved_ops
 from explorer.graph.ops import Graph, is_view, specs_of
 from explorer.graph.recipe import LOOKUPS
-from explorer.partition.grouping import GroupedGraph, Grouping, Launch
-from explorer.partition.rules import Rules, names_for
+from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.partition.rules import names_for
 from explorer.primitives.checks import checked_values
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.memory import Region, regions_of, value_bytes, writes_in_place
@@ -56,7 +55,10 @@ _TRAFFIC: WeakKeyDictionary[GroupedGraph, Traffic] = WeakKeyDictionary()
 
 def traffic(p: GroupedGraph) -> Traffic:
     if p not in _TRAFFIC:
-        _TRAFFIC[p] = _predicted(p) if p.launches is None else _launched(p, p.launches)
+        fused, partitions = p.fuser.moved_bytes(p)
+        _TRAFFIC[p] = Traffic(
+            sum(eager_bytes(p).values()), fused, _eager(p.unfused or p).floor, dict(partitions.items())
+        )
     return _TRAFFIC[p]
 
 
@@ -67,7 +69,7 @@ def as_eager(p: GroupedGraph) -> GroupedGraph:
         graph = replace(p.graph.eager or p.graph, calls=p.graph.calls, has_gpu=p.graph.has_gpu, eager=None)
         known = {op.name: verdict for op, verdict in p.verdicts.items()}
         verdicts = {op: known.get(op.name, Verdict(NONE, "")) for op in graph.ops}
-        _AS_EAGER[p.graph] = GroupedGraph(PrimitiveGraph(graph, {}), verdicts, Rules(), ())
+        _AS_EAGER[p.graph] = GroupedGraph.without_partitions(graph, verdicts, p.fuser)
     return _AS_EAGER[p.graph]
 
 
@@ -91,7 +93,8 @@ def unfused_bytes(p: GroupedGraph) -> dict[fx.Node, int]:
     return found | {op: 2 * write.nbytes for op, write in writes_in_place(p.primitives).items() if is_part_write(op)}
 
 
-def _predicted(p: GroupedGraph) -> Traffic:
+def partitioned_bytes(p: GroupedGraph) -> tuple[int, dict[int, tuple[int, int]]]:
+    """`Fuser.moved_bytes`, where each partition is one kernel and every other op runs as it does in eager."""
     eager, regions = _eager(p), regions_of(p.primitives)
     fused = [_kernel_bytes(p.primitives, regions, members) for members in p.partitions]
     replaced = [0] * len(fused)
@@ -101,22 +104,7 @@ def _predicted(p: GroupedGraph) -> Traffic:
         for id_, count in places.items():  # a split op is shared out by its primitives
             if id_ is not None:
                 replaced[id_] += nbytes * count // places.total()
-    by_partition: dict[int | tuple[str, int], tuple[int, int]] = dict(enumerate(zip(replaced, fused, strict=True)))
-    return Traffic(sum(eager_bytes(p).values()), sum(unfused_bytes(p).values()) + sum(fused), eager.floor, by_partition)
-
-
-def _launched(p: GroupedGraph, launches: Sequence[Launch]) -> Traffic:
-    """The fuser has counted its own bytes. An op that is in several launches shares out its bytes in eager."""
-    eager = _eager(p.unfused or p)
-    op_bytes = {op.name: nbytes for op, nbytes in eager_bytes(p).items()}
-    ops = [[op.name for op in p.ops_in(launch.numbers)] for launch in launches]
-    shares = Counter(name for names in ops for name in names)
-    partitions: dict[int | tuple[str, int], tuple[int, int]] = {
-        launch.partition: (sum(op_bytes.get(name, 0) // shares[name] for name in names), launch.bytes)
-        for launch, names in zip(launches, ops, strict=True)
-        if launch.partition is not None
-    }
-    return Traffic(sum(op_bytes.values()), sum(launch.bytes for launch in launches), eager.floor, partitions)
+    return sum(unfused_bytes(p).values()) + sum(fused), dict(enumerate(zip(replaced, fused, strict=True)))
 
 
 def total(grouping: Grouping) -> Traffic:
@@ -128,13 +116,6 @@ def total(grouping: Grouping) -> Traffic:
         sum(part.floor * calls for part, calls in parts.values()),
         {(name, id_): pair for name, (part, _) in parts.items() for id_, pair in enumerate(part.partitions.values())},
     )
-
-
-def diff_of(before: Grouping, after: Grouping, seconds: tuple[float, float] | None = None) -> Diff:
-    """What moved between two groupings of the same graphs, and what that costs."""
-    old, new = total(before), total(after)
-    moved = {name: moved_ops(p, after.graphs[name]) for name, p in before.graphs.items()}
-    return Diff(moved, (len(old.partitions), len(new.partitions)), (old.fused, new.fused), seconds)
 
 
 def _touched(regions: list[Region], touched: Iterable[Region]) -> int:

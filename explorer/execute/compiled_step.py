@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from explorer.capture.call import Call, callable_name
-from explorer.capture.dynamo.breaks import Break
 from explorer.capture.dynamo.graph import DynamoGraph
 from explorer.capture.stand_in import StandsIn
 from explorer.errors import ExplorerError, warn
@@ -25,7 +24,7 @@ class CompiledStep(StandsIn):
     """Call it like the original. Another branch, shape or state gives new graphs, under the same rules.
 
     A captured step is one trace, which takes the whole call. For a recorded one, Dynamo runs the Python and hands each
-    graph to `run_graph`.
+    graph to `_run_graph`.
     """
 
     def __init__(self, grouping: Grouping, options: Options, observers: Observers | None = None) -> None:
@@ -68,20 +67,17 @@ class CompiledStep(StandsIn):
             return whole.run(args, kwargs)
         assert self._step.recording
         self._latest = {}
-        return self._step.recording.splitter.call(self, args, kwargs)
+        return self._step.recording.splitter.call(args, kwargs, self._run_graph)
 
     def __repr__(self) -> str:
         partitions = "".join(f"\n  {partition!r}" for partition in self.partitions)
         how = "; ".join(filter(None, (self.executor_reason, self.bridge)))
         return f"{callable_name(self.original)} on {self.executor} ({how}){partitions}"
 
-    def run_graph(self, graph: DynamoGraph, inputs: tuple[Any, ...]) -> Any:
+    def _run_graph(self, graph: DynamoGraph, inputs: tuple[Any, ...]) -> Any:
         if graph not in self._by_graph:
             self._by_graph[graph] = self._compiled(graph, inputs)
         return self._by_graph[graph](*inputs)
-
-    def note_break(self, found: Break) -> None:
-        """The program's breaks are those of the recorded call."""
 
     def _compiled(self, graph: DynamoGraph, inputs: tuple[Any, ...]) -> Callable[..., Any]:
         recording = self._step.recording

@@ -22,8 +22,7 @@ from explorer.execute.launching.codegen import WrapOp, graph_function
 from explorer.execute.launching.cuda_graph import Replayer
 from explorer.execute.launching.host_constants import check_recordable, host_constants
 from explorer.graph.ops import Graph, dtypes_of
-from explorer.partition.grouping import GroupedGraph, Grouping
-from explorer.partition.partitioner import carried
+from explorer.partition.grouping import GroupedGraph, Grouping, carried
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.lowered import LoweredCapture, Subject, lower
 from explorer.primitives.support import Verdict
@@ -181,7 +180,7 @@ class Versions:
         own = self._grouping.graphs.get(graph.name)
         if own and own.graph.module is graph.module:
             return own
-        return carried(graph, verdicts, self._grouping.rules, self._grouping.content)
+        return carried(graph, verdicts, self._grouping.fuser, self._grouping.content)
 
     def _settle(self, version: _Version) -> None:
         statuses = {partition.status for partition in version.partitions}

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from explorer.explain.reasons import edge_reason, reason_for
 from explorer.graph.ops import producer, specs_of
 from explorer.partition.grouping import GroupedGraph
-from explorer.partition.inductor.parts import Parts
-from explorer.partition.merging import Edge
+from explorer.primitives.graph import Edge
 from explorer.primitives.memory import regions_of
 from explorer.wording import format_bytes
 
@@ -52,12 +50,11 @@ class Crossing(NamedTuple):
 
 def cuts(p: GroupedGraph) -> list[Cut]:
     """Every edge that enters or leaves a partition, but for the graph's inputs and outputs, costliest first."""
-    nodes = p.primitives.nodes
     found: dict[tuple[int, str, str], Cut] = {}
     for _, source, user, giver, taker, buffer, tensor, nbytes in crossings(p):
         if (source, buffer, taker) in found:
             continue
-        reason = reason_for(p, nodes[user].op) if giver == taker and not p.inductor else edge_reason(p, source, user)
+        reason = p.fuser.cut_reason(p, source, user)
         if _is_input(p, source):
             reason = f"{reason} The cut costs nothing, since the tensor is a view of an input."
         found[source, buffer, taker] = Cut(p.graph.name, giver, taker, tensor, nbytes, reason)
@@ -68,7 +65,7 @@ def crossings(p: GroupedGraph) -> Iterator[Crossing]:
     nodes = p.primitives.nodes
     for number, node in enumerate(nodes):
         for given in node.inputs:
-            if p.partition_of.get(given) == p.partition_of.get(number) or p.is_removed(node.op):
+            if p.partition_of.get(given) == p.partition_of.get(number) or node.op in p.removed:
                 continue
             for source, user in _ends(p, given, number):
                 if (op := producer(nodes[source].op)).op == "call_function":
@@ -78,7 +75,7 @@ def crossings(p: GroupedGraph) -> Iterator[Crossing]:
 
 def _carried(p: GroupedGraph, source: int, user: int) -> list[tuple[str, str, int]]:
     """The name, description and bytes of each buffer that takes a node's value to its user."""
-    if isinstance(p.primitives, Parts) and (buffers := p.primitives.buffers_between(source, user)):
+    if buffers := p.fuser.buffers_between(p, source, user):
         return [(name, str(spec), spec.nbytes) for name, spec in buffers.items()]
     node = p.primitives.nodes[source]
     tensor = str(node.spec) if node.step or specs_of(node.op) else "no dense tensor"

@@ -1,36 +1,31 @@
-"""What a search for a setting that fuses some ops has found."""
+"""Finds a setting that fuses some ops, in words that hold for the whole step."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
-from explorer.partition.grouping import GroupedGraph
-from explorer.partition.rules import Rules, in_graph
+from torch import fx
 
-
-class Remedy(NamedTuple):
-    """All but `sentence` are None if none was found. `sentence` claims no more than was tried or proved.
-
-    Our partitioner's remedy has `rules`, and Inductor's has `options`.
-    """
-
-    sentence: str
-    rules: Rules | None = None
-    change: str | None = None
-    options: Mapping[str, bool | int] | None = None
+from explorer.partition.fuser import Remedies, Remedy
+from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.partition.lookup import names_repeat
+from explorer.partition.rules import in_graph
 
 
-def confined(remedy: Remedy, p: GroupedGraph) -> Remedy:
-    """`remedy`, where the ops that it keeps eager are named with their graph, since other graphs reuse the names."""
-    if remedy.rules is None or remedy.change is None:
+def remedy_for(grouping: Grouping, p: GroupedGraph, ops: Iterable[fx.Node], remedies: Remedies) -> Remedy:
+    """Search with `remedies`. Where other graphs reuse the ops' names, those that it keeps eager are named in full."""
+    remedy = remedies.find(sorted(set(ops)))
+    if not (remedy.fuser and remedy.change and names_repeat(grouping.graphs)):
         return remedy
-    added = set(remedy.rules.eager) - set(p.rules.eager)
+    old, new = p.fuser.rules, remedy.fuser.rules
+    if not (old and new):
+        return remedy
+    added = set(new.eager) - set(old.eager)
     settings, word, listing = remedy.change.rpartition('add "')
     listing = word + listing
     for name in added:
         listing = listing.replace(f'"{name}"', f'"{in_graph(p.graph.name, name)}"')
-    eager = tuple(in_graph(p.graph.name, name) if name in added else name for name in remedy.rules.eager)
-    change = settings + listing
-    return Remedy(remedy.sentence.replace(remedy.change, change), replace(remedy.rules, eager=eager), change)
+    eager = tuple(in_graph(p.graph.name, name) if name in added else name for name in new.eager)
+    change, fuser = settings + listing, remedy.fuser.with_rules(replace(new, eager=eager))
+    return Remedy(remedy.sentence.replace(remedy.change, change), fuser, change)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch import fx
 
 from explorer.capture.dynamo.breaks import Break
-from explorer.explain.reasons import reason_for, remedies_for, shares_call, why_apart
-from explorer.explain.remedy import confined
+from explorer.explain.remedy import remedy_for
 from explorer.explain.sequence import breaks_between, place_of, reason_of, running_order
 from explorer.graph.ops import is_op, label
-from explorer.partition.grouping import GroupedGraph
+from explorer.partition.grouping import Fuser, GroupedGraph, Grouping, Search
 from explorer.partition.lookup import Found, find_ops, names_repeat, ops_across_graphs
 from explorer.partition.rules import Rules
 from explorer.wording import counted, partition_names
@@ -43,31 +42,21 @@ class Answer:
         return self.text
 
 
-def why_in_program(
-    grouped: Mapping[str, GroupedGraph], breaks: Sequence[Break], words: Sequence[object], graph: str | None
-) -> Answer:
-    """`words` are one or two ops as the user gave them."""
-    graphs = {name: p.graph for name, p in grouped.items()}
+def why(grouping: Grouping, words: Sequence[object], graph: str | None, regroup: Callable[[Fuser], Grouping]) -> Answer:
+    """Explain one or two ops as the user named them. If they are apart, search for a setting that fuses them."""
+    graphs = {name: p.graph for name, p in grouping.graphs.items()}
     if graph is None and (apart := ops_across_graphs(graphs, words)):
-        order = running_order(graphs.values(), breaks)
+        order = running_order(graphs.values(), grouping.breaks)
         return _across(apart, breaks_between(order, *(each.graph.name for each in apart)))
     name, ops = find_ops(graphs, words, graph)
-    if not names_repeat(graphs):
-        return why(grouped[name], *ops)
-    answer = why(grouped[name], *ops, is_one_of_many=True)
-    return replace(answer, text=f"In {name}: {answer.text}")
-
-
-def why(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None, *, is_one_of_many: bool = False) -> Answer:
-    """The explanation, and for ops that are apart, the result of a search for a setting that fuses them."""
-    answer = explanation(p, a, b)
-    if answer.together:
-        return answer
-    fix = remedies_for(p).find(sorted({a, b or a}))
-    if is_one_of_many:
-        fix = confined(fix, p)
-    text = f"{answer.text} {fix.sentence}".rstrip()
-    return replace(answer, text=text, rules=fix.rules, change=fix.change, options=fix.options)
+    p = grouping.graphs[name]
+    answer = explanation(p, *ops)
+    if not answer.together:
+        fix = remedy_for(grouping, p, ops, p.fuser.remedies(p, Search(lambda fuser: regroup(fuser).graphs[name])))
+        answer = replace(answer, text=f"{answer.text} {fix.sentence}".rstrip(), change=fix.change)
+        if fix.fuser:
+            answer = replace(answer, rules=fix.fuser.rules, options=fix.fuser.options or None)
+    return replace(answer, text=f"In {name}: {answer.text}") if names_repeat(graphs) else answer
 
 
 def explanation(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None) -> Answer:
@@ -76,23 +65,23 @@ def explanation(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None) -> Answer
     names, ops = tuple(op.name for op in asked), sorted(asked)
     if shared := sorted(set(p.fused_in(ops[0])).intersection(p.fused_in(ops[-1]))):
         return Answer(_together(p, ops, shared), p.graph.name, names, True)
-    if shares_call(p, ops[0], ops[-1]):
-        return Answer(reason_for(p, ops[0]), p.graph.name, names, True)
+    if p.fuser.shares_call(p, ops[0], ops[-1]):
+        return Answer(p.fuser.reason_for(p, ops[0]), p.graph.name, names, True)
 
-    causes, path = why_apart(p, *ops) if len(ops) == 2 else ([], [])
+    causes, path = p.fuser.why_apart(p, *ops) if len(ops) == 2 else ([], [])
     text = " ".join(dict.fromkeys([*_apart(p, ops), *causes]))
     return Answer(text, p.graph.name, names, False, tuple(op.name for op in path if is_op(op)))
 
 
 def _together(p: GroupedGraph, ops: Sequence[fx.Node], shared: list[int]) -> str:
     if len(ops) == 1:
-        return reason_for(p, ops[0])
+        return p.fuser.reason_for(p, ops[0])
     sentence = f"{label(p.graph, ops[0])} and {label(p.graph, ops[1])} are fused together in {partition_names(shared)}."
-    return " ".join([sentence, *(reason_for(p, op) for op in ops if len(p.partitions_with(op)) > 1)])
+    return " ".join([sentence, *(p.fuser.reason_for(p, op) for op in ops if len(p.partitions_with(op)) > 1)])
 
 
 def _apart(p: GroupedGraph, ops: Sequence[fx.Node]) -> list[str]:
-    reasons = [reason_for(p, op) for op in ops if not p.fused_in(op)]
+    reasons = [p.fuser.reason_for(p, op) for op in ops if not p.fused_in(op)]
     if len(ops) == 1:
         return reasons
     both = f"{label(p.graph, ops[0])} and {label(p.graph, ops[1])} are not fused"
@@ -109,6 +98,7 @@ def _across(ops: Sequence[Found], between: Sequence[Break]) -> Answer:
     elif between:
         sentences.append(f"{counted(len(between), 'graph break')} lie between them.")
         sentences += [f"At {cause}" for cause in causes[:_BREAKS_NAMED]]
-        sentences += ["program.breaks has the rest."] * (len(causes) > _BREAKS_NAMED)
+        if len(causes) > _BREAKS_NAMED:
+            sentences.append("program.breaks has the rest.")
     sentences.append("No change of rules fuses them: the program has to change, so that one graph holds both.")
     return Answer(" ".join(sentences), ops[0].graph.name, tuple(op.name for _, op in ops), False)

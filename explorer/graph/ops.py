@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
@@ -16,6 +17,8 @@ from explorer.errors import ExplorerError
 from explorer.graph.origin import Origin
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import private_ops
+
+_GRAPH_NAMES: WeakKeyDictionary[fx.Graph, str] = WeakKeyDictionary()
 
 
 def dtypes_of(graphs: Iterable[Graph]) -> set[torch.dtype]:
@@ -43,6 +46,9 @@ class Graph:
     passing_inputs: frozenset[str] = frozenset()  # those that an earlier part of the step made
     is_compiled: bool = True  # if not, its ops ran outside Dynamo's graphs, and they may write in place
     has_gpu: bool = False  # another graph of its step uses one, even if this one does not
+
+    def __post_init__(self) -> None:
+        _GRAPH_NAMES[self.module.graph] = self.name
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
         """Copies of the fake tensors' weak references would be freed twice, which ends the process."""
@@ -95,6 +101,11 @@ class Graph:
 def device_of(devices: Iterable[torch.device]) -> torch.device:
     """The first accelerator, or else the CPU."""
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def graph_name(node: fx.Node) -> str:
+    """The name of the `Graph` that a node is in."""
+    return _GRAPH_NAMES.get(node.graph, "")
 
 
 def is_getitem(node: fx.Node) -> bool:

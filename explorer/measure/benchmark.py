@@ -6,7 +6,7 @@ import contextlib
 import datetime
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -27,21 +27,20 @@ from explorer.measure.hardware import busy_cpu_notes, hardware_of
 from explorer.measure.partition_timer import PartitionTimer
 from explorer.measure.recapture import CaptureFacts, current_capture
 from explorer.measure.sandbox import Repeatable, Sandbox, sandbox_for
-from explorer.measure.wall import noise_notes, repeats_for, wall_times
+from explorer.measure.wall import repeats_for, wall_times
 from explorer.measure.worker import during, is_worker
-from explorer.partition import inductor_options
 from explorer.partition.grouping import Grouping
-from explorer.partition.inductor_options import as_arguments
 from explorer.partition.rules import Rules, settings_of
 from explorer.primitives.lowered import LoweredCapture, Subject
 from explorer.progress import Progress
 from explorer.results.timings import Timings
-from explorer.results.values import Agreement, PartitionTiming, Row, Stat
+from explorer.results.values import Agreement, PartitionTiming, Row, Stat, noise_notes
 from explorer.scratch.interception import held_in_thread
 from explorer.step.step import Step
 from explorer.torch_internals import pytree
 from explorer.torch_internals.dynamo import with_own_cache
 from explorer.torch_internals.inductor import without_cuda_graphs
+from explorer.wording import as_arguments
 
 REPEAT_SECONDS = 0.5
 _INPUTS_NAMED = 3
@@ -55,7 +54,7 @@ _OTHER_GRAPHS = (
 class PeerPlan(NamedTuple):
     """What a run needs of a plan that Inductor made."""
 
-    settings: inductor_options.Options
+    settings: Mapping[str, bool | int]
     digest: str
     traffic: Traffic
 
@@ -157,8 +156,9 @@ class Benchmark:
         self.progress(0, 1, "Running in eager")
         self._call_once(self.sandbox.subject.fn)
 
-    def add_plan(self, grouping: Grouping, options: Options, same_plan: Sequence[Rules] = ()) -> None:
-        rules = grouping.rules
+    def add_plan(self, grouping: Grouping, options: Options, same_plan: Sequence[Grouping] = ()) -> None:
+        """Add a runner for our partitions. `same_plan` has the groupings of other rules that give them too."""
+        rules, *same_rules = (each.fuser.rules or Rules() for each in (grouping, *same_plan))
         timer = PartitionTimer(self.sandbox)
         self.progress(0, 1, "Generating code for the partitions")
         start = time.perf_counter()
@@ -183,7 +183,7 @@ class Benchmark:
             "grouping": grouping.digest,
             "options": {**vars(options), "executor": getattr(options.executor, "name", options.executor)},
             "bridge": fused.bridge,
-            "same_plan": tuple(map(rules_label, same_plan)),
+            "same_plan": tuple(map(rules_label, same_rules)),
         }
         self._runners[0].described["predicted_bytes"] = self._traffic.eager
         self._runners.append(_Runner(fused, described, seconds, (grouping, timer, watched, fused), options.cuda_graph))
@@ -201,7 +201,7 @@ class Benchmark:
         else:
             fn = with_own_cache(fn)
         start = time.perf_counter()
-        peer = torch_compiled(fn, plan.settings if plan else (), options)
+        peer = torch_compiled(fn, plan.settings if plan else {}, options)
         try:
             with without_cuda_graphs(self.sandbox.facts.device) if options.cuda_graph else contextlib.nullcontext():
                 self._call_once(peer)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from explorer.errors import ExplorerError, ExplorerWarning
@@ -13,16 +12,18 @@ from explorer.measure.benchmark import Benchmark, PeerPlan, benchmark_for
 from explorer.measure.recapture import CaptureFacts, capture_again
 from explorer.measure.resize import Inputs, default_sizes, leading_dimension, with_inputs
 from explorer.measure.worker import Cancelled
-from explorer.partition.grouping import Content, Grouping
-from explorer.partition.partitioner import carried_to, partition_all
-from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
+from explorer.partition.grouping import Content, Fuser, Grouping, carried
 from explorer.results.sweep import Sweep, SweepPoint
 from explorer.results.timings import Timings
 from explorer.step.step import Step
 
+Experiment = Callable[..., Timings]  # takes a `Benchmark`, `options` and `torch_compile`
 
-def time_plan(rules: Rules, content: Content, benchmark: Benchmark, options: Options, torch_compile: bool) -> Timings:
-    benchmark.add_plan(carried_to(benchmark.step, rules, content), options)
+
+def time_plan(fuser: Fuser, content: Content, benchmark: Benchmark, options: Options, torch_compile: bool) -> Timings:
+    step = benchmark.step
+    graphs = {name: carried(graph, step.verdicts[name], fuser, content) for name, graph in step.graphs.items()}
+    benchmark.add_plan(Grouping(step, fuser, graphs), options)
     if torch_compile:
         benchmark.add_torch_compile()
     return benchmark.measure()
@@ -35,17 +36,17 @@ def time_peer(plan: PeerPlan, benchmark: Benchmark, options: Options, torch_comp
     return benchmark.measure()
 
 
-def rank_plans(benchmark: Benchmark, options: Options, torch_compile: bool) -> Timings:
+def rank_plans(fusers: Sequence[Fuser], benchmark: Benchmark, options: Options, torch_compile: bool) -> Timings:
     benchmark.progress(0, 1, "Finding the distinct plans")
-    for grouping, *others in distinct_plans(benchmark.step):
-        benchmark.add_plan(grouping, options, [other.rules for other in others])
+    for grouping, *others in _distinct_plans(benchmark.step, fusers):
+        benchmark.add_plan(grouping, options, others)
     if torch_compile:
         benchmark.add_torch_compile()
     return replace(benchmark.measure(), is_ranking=True)
 
 
 def sweep_sizes(
-    rules: Rules,
+    fuser: Fuser,
     inputs: Inputs | None,
     sizes: Sequence[int],
     benchmark: Benchmark,
@@ -67,7 +68,7 @@ def sweep_sizes(
             sized = resized(size)
             step = capture_again(sized, autocast)
             with benchmark_for(sized, CaptureFacts.of(step), step.whole, progress) as at_this_size:
-                at_this_size.add_plan(partition_all(at_this_size.step, rules), options)
+                at_this_size.add_plan(fuser.group(at_this_size.step), options)
                 if torch_compile:
                     at_this_size.add_torch_compile()
                 points.append(SweepPoint(size, at_this_size.measure(partition_time=False)))
@@ -84,13 +85,10 @@ def sweep_sizes(
     return Sweep(tuple(points), tuple(skipped), axis)
 
 
-def distinct_plans(step: Step) -> list[list[Grouping]]:
-    """Every setting of the three rules, grouped by the partitions it gives. The plainest setting leads its group."""
-    settings = [Rules(*setting) for setting in itertools.product(OP_SETS, (False, True), VIEW_RULES)]
-    default = Rules()
-    settings.sort(key=lambda rules: (rules.ops != default.ops) + rules.single_op + (rules.views != default.views))
+def _distinct_plans(step: Step, fusers: Sequence[Fuser]) -> list[list[Grouping]]:
+    """The fusers' groupings, with those that have the same partitions together, and otherwise in order."""
     by_digest: dict[str, list[Grouping]] = {}
-    for rules in settings:
-        grouping = partition_all(step, rules)
+    for fuser in fusers:
+        grouping = fuser.group(step)
         by_digest.setdefault(grouping.digest, []).append(grouping)
     return list(by_digest.values())

@@ -20,26 +20,25 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from explorer.capture.call import whole_state
-from explorer.cost.traffic import total
 from explorer.errors import Advised, ExplorerError, ExplorerWarning, flag
 from explorer.execute.kernel import Options
 from explorer.measure import pickling
-from explorer.measure.benchmark import PeerPlan, benchmark_for
+from explorer.measure.benchmark import benchmark_for
 from explorer.measure.confinement import LostFolder, confine_worker
-from explorer.measure.experiments import rank_plans, sweep_sizes, time_peer, time_plan
+from explorer.measure.experiments import rank_plans, sweep_sizes
 from explorer.measure.files_held import files_held
 from explorer.measure.recapture import CaptureFacts, Changed, call_of, check_runnable, current_capture, fits
 from explorer.measure.resize import Inputs, checked_sizes
 from explorer.measure.settings import Settings
 from explorer.measure.status import StatusLine
 from explorer.measure.worker import Cancelled, Notice, Worker
-from explorer.partition.captured import Captured
-from explorer.partition.grouping import Grouping
+from explorer.partition.grouping import Fuser, Grouping
 from explorer.primitives.lowered import LoweredCapture
 from explorer.progress import Progress
 from explorer.results import tables
 from explorer.results.sweep import Sweep
 from explorer.results.timings import Timings
+from explorer.step.step import Step
 
 Result = TypeVar("Result", Timings, Sweep)
 _CANCEL_SECONDS = 10
@@ -60,7 +59,7 @@ class Job(Generic[Result]):
 
     def __init__(
         self,
-        captured: Captured,
+        step: Step,
         experiment: Callable[..., Result],
         /,
         *,
@@ -70,10 +69,10 @@ class Job(Generic[Result]):
         **options: Any,
     ) -> None:
         how = {"options": Options.of(**options), "torch_compile": flag("torch_compile", torch_compile)}
-        check_runnable(captured.step)
+        check_runnable(step)
         if progress is not None and not callable(progress):
             raise ExplorerError(f"progress must be a function of (done, total, text), not {progress!r}.")
-        self._captured, self._progress = captured, progress
+        self._step, self._progress = step, progress
         self._experiment: Callable[..., Result] = partial(experiment, **how)
         self._in_process = flag("in_process", in_process)
         self._settings = Settings()
@@ -81,7 +80,7 @@ class Job(Generic[Result]):
         self._cancelled = threading.Event()
         self._claim = threading.Lock()  # taken by whoever settles the future
         self._notices: list[Notice] = []
-        self._step = 0, 1, "Waiting for an earlier run"
+        self._stage = 0, 1, "Waiting for an earlier run"
 
     def start(self) -> Job[Result]:
         if not self._in_process:
@@ -93,7 +92,7 @@ class Job(Generic[Result]):
             torch.get_num_threads()  # from here on, this thread keeps the count that is set now
             has_count.set()
             with _turn:
-                self._execute()
+                self.execute()
 
         threading.Thread(target=on_own_thread, name="explorer-job", daemon=True).start()
         has_count.wait()
@@ -104,9 +103,10 @@ class Job(Generic[Result]):
         with contextlib.closing(StatusLine()) as status:
             if self._in_process:
                 self._progress = self._progress or status
-                self._execute()
+                self.execute()
             else:
-                self.start()._wait(None if self._progress else status)
+                self.start()
+                self._wait(None if self._progress else status)
         return self.result()
 
     def cancel(self) -> None:
@@ -142,13 +142,14 @@ class Job(Generic[Result]):
         try:
             while wait([self._future], _POLL_SECONDS).not_done:
                 if status:  # from this thread, or Jupyter would show it under another cell
-                    status(*self._step)
+                    status(*self._stage)
         except KeyboardInterrupt:
             self.cancel()
             wait([self._future], _CANCEL_SECONDS)
             raise
 
-    def _execute(self) -> None:
+    def execute(self) -> None:
+        """Measure on this thread, unless the job was cancelled, and settle its outcome."""
         if not self._claim.acquire(blocking=False):
             return
         try:
@@ -165,12 +166,12 @@ class Job(Generic[Result]):
     def _report(self, done: int, total: int, text: str) -> None:
         if self._cancelled.is_set():
             raise Cancelled
-        self._step = done, total, text
+        self._stage = done, total, text
         if self._progress:
             self._progress(done, total, text)
 
     def _measure(self) -> Any:
-        step = self._captured.step
+        step = self._step
         subject, facts, known = step.subject, CaptureFacts.of(step), step.whole
         if self._in_process:
             with self._as_recorded(), benchmark_for(subject, facts, known, self._report) as benchmark:
@@ -187,14 +188,14 @@ class Job(Generic[Result]):
             raise Advised(_DIFFERS_IN_WORKER, *pickling.WAY_OUT) from None
 
     def _as_recorded(self) -> contextlib.AbstractContextManager[None]:
-        recording = self._captured.step.recording
+        recording = self._step.recording
         return recording.rewind.applied() if recording else contextlib.nullcontext()
 
     def _send(self, facts: CaptureFacts, token: str | None, *, with_source: bool) -> Any:
         folder = _workers_folder().name
         os.makedirs(folder, 0o700, exist_ok=True)  # the system clears old ones away
         with tempfile.TemporaryDirectory(dir=folder) as directory:
-            path, subject = Path(directory, "program.pt"), self._captured.subject
+            path, subject = Path(directory, "program.pt"), self._step.subject
             with self._as_recorded():
                 tensors = whole_state(subject.fn, subject.args, subject.kwargs).tensors if facts.is_recorded else []
                 gradients = [(t, t.grad) for t in tensors if t.is_leaf and t.grad is not None]  # pickling drops them
@@ -243,36 +244,27 @@ def _waiting_jobs() -> queue.SimpleQueue[Job[Any]]:
         while True:
             job = jobs.get()
             with _turn:
-                job._execute()
+                job.execute()
             del job  # or it would keep the user's model in memory
 
     threading.Thread(target=serve, name="explorer-jobs", daemon=True).start()
     return jobs
 
 
-def benchmark_job(captured: Captured, grouping: Grouping, /, **options: Any) -> Job[Timings]:
-    if grouping.inductor is not None:
-        return Job(
-            captured, partial(time_peer, PeerPlan(grouping.inductor, grouping.digest, total(grouping))), **options
-        )
-    return Job(captured, partial(time_plan, grouping.rules, grouping.content), **options)
+def benchmark_job(grouping: Grouping, /, **options: Any) -> Job[Timings]:
+    return Job(grouping.step, grouping.fuser.timing(grouping), **options)
 
 
-def sweep_job(
-    captured: Captured, grouping: Grouping, /, inputs: Inputs | None = None, sizes: Any = None, **options: Any
-) -> Job[Sweep]:
-    if grouping.inductor is not None:
-        raise ExplorerError(
-            "Inductor's plan has no size sweep. Sweep a plan of our partitioner, with torch_compile=True."
-        )
+def sweep_job(grouping: Grouping, /, inputs: Inputs | None = None, sizes: Any = None, **options: Any) -> Job[Sweep]:
+    grouping.fuser.check_sweep()
     if inputs is not None and not callable(inputs):
         raise ExplorerError("inputs must be a function from a size to the inputs. For sizes alone: sweep(sizes=[...]).")
-    if captured.step.recording:
+    if grouping.step.recording:
         raise ExplorerError("A recorded program has no size sweep. Record it at each size, and benchmark each plan.")
-    return Job(
-        captured, partial(sweep_sizes, grouping.rules, inputs, () if sizes is None else checked_sizes(sizes)), **options
-    )
+    experiment = partial(sweep_sizes, grouping.fuser, inputs, () if sizes is None else checked_sizes(sizes))
+    return Job(grouping.step, experiment, **options)
 
 
-def rank_job(captured: Captured, /, **options: Any) -> Job[Timings]:
-    return Job(captured, rank_plans, **options)
+def rank_job(step: Step, fuser: Fuser, /, **options: Any) -> Job[Timings]:
+    """The job that times every distinct plan among a fuser's variants."""
+    return Job(step, partial(rank_plans, fuser.variants()), **options)

@@ -92,7 +92,7 @@ class Sandbox:
         self._counts = _step_counts_on_card(self._state)
         self._copies_arguments = False
         self._untouchables: dict[int, Any] = {}  # during the first call
-        self._seeds: dict[int, torch.Tensor] = {}  # the gradient that each differentiable output receives
+        self.seeds: dict[int, torch.Tensor] = {}  # the gradient that each differentiable output receives
 
         random_state = self._random_state()
         versions = [(tensor, version_of(tensor)) for tensor in self._named.values()]
@@ -104,7 +104,7 @@ class Sandbox:
         self._written = {new: old for new, old in backups.items() if new in bumped or not _same_bytes(new, old)}
         self._written |= {count.untyped_storage(): count.untyped_storage().clone() for _, count in self._counts}
         if facts.backward:
-            self._seeds = {at: _seed_for(output, at) for at, output in enumerate(outputs) if _needs_grad(output)}
+            self.seeds = {at: _seed_for(output, at) for at, output in enumerate(outputs) if _needs_grad(output)}
         self.reset()
 
     @property
@@ -149,7 +149,7 @@ class Sandbox:
 
     def step(self, fn: Callable[..., Any]) -> Repeatable:
         """What is timed: `fn` in place of the user's function. It returns the result and the gradients."""
-        positions, seeds = list(self._seeds), list(self._seeds.values())
+        positions, seeds = list(self.seeds), list(self.seeds.values())
         inputs = [tensor for tensor in self._named.values() if tensor.requires_grad]
         forward = self.forward(fn)
 
@@ -209,7 +209,7 @@ class Sandbox:
             subject = _with_stand_ins(self.subject, self._call, self._state, wide)
             facts = replace(self.facts, autocast=())
             with autocasting(()), autocast_frozen(), sandbox_for(subject, facts, self._known) as precise:
-                precise._seeds = self._seeds
+                precise.seeds = self.seeds
                 return precise.results(subject.fn)
         finally:
             self.reset()

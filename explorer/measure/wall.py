@@ -14,8 +14,6 @@ BUDGET_SECONDS = 0.1  # for each runner
 MAX_BUDGETS = 8  # while a median is unsettled
 MIN_SAMPLES = 7
 _SETTLED = 0.03  # of the median, its standard error
-_NOISY = 0.5  # of the median, between the quartiles
-NOISY_NOTE = f"UNRELIABLE: wall time varied by more than ±{_NOISY / 2:.0%}. Something else may be using this machine."
 
 
 def wall_times(sandbox: Sandbox, steps: Sequence[Repeatable]) -> list[Stat]:
@@ -48,10 +46,6 @@ def wall_times(sandbox: Sandbox, steps: Sequence[Repeatable]) -> list[Stat]:
 def _is_settled(stat: Stat) -> bool:
     """A median's standard error is close to the distance between the quartiles, over the root of the count."""
     return stat.spread / math.sqrt(stat.count) <= _SETTLED * stat.median
-
-
-def noise_notes(times: Sequence[Stat]) -> list[str]:
-    return [NOISY_NOTE] if any(stat.spread > _NOISY * stat.median for stat in times) else []
 
 
 def repeats_for(seconds: float) -> int:

@@ -5,71 +5,49 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
-import torch
 from torch import fx
 
 from explorer.capture.dynamo.breaks import Break
+from explorer.errors import ExplorerError
 from explorer.graph.cards import Card
 from explorer.graph.ops import Graph, digest
 from explorer.graph.runs import Run
-from explorer.partition.decisions import InductorLog, Log
-from explorer.partition.inductor_options import Options, as_arguments
-from explorer.partition.rules import Rules
+from explorer.partition import fuser as interface
 from explorer.primitives.graph import PrimitiveGraph
-from explorer.primitives.support import Verdict
+from explorer.primitives.support import LIBRARY, Verdict
 from explorer.step.step import Step
 
-GENERATED, LIBRARY, NO_KERNEL = "generated", "library", "free"  # the `support` of an op under Inductor
 Partitions = tuple[tuple[int, ...], ...]  # node numbers
 # By a graph's fingerprint: its lowered ops, its partitions, and how many of its nodes are inputs.
 Content = Mapping[str, tuple[frozenset[str], Partitions, int]]
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
-    """A kernel that a fuser generated, which is a partition, or else its call of a library.
-
-    kind: "pointwise", "reduction", "scan", "sort", "foreach" or "library".
-    sizes: how many results it loops over, and for a reduction how many values go into each.
-    """
-
-    numbers: tuple[int, ...]
-    partition: int | None
-    kind: str
-    name: str
-    sizes: tuple[int, ...]
-    bytes: int
-    has_lowering: bool  # if not, the library call is the only way that the fuser knows
-    language: str
-    source: str | None
-    role: str = ""  # for a library call that only serves a kernel, what it does
-    call: fx.Node | None = None  # a library call as the fuser has it, perhaps padded or rewritten
-    is_channels_last: bool = False
-
-    @property
-    def shape(self) -> str:
-        """`pointwise over 4,096`, or `reduction of 64 × 512`."""
-        sizes = " × ".join(f"{size:,}" for size in self.sizes)
-        return f"{self.kind} {'over' if self.kind == 'pointwise' else 'of'} {sizes}" if sizes else self.kind
-
-
-@dataclass(frozen=True, eq=False)
 class GroupedGraph:
-    """A node lies in one partition or in none. An op has a node for each of its parts, so it may lie in several.
+    """One graph with its partitions.
 
-    A fuser that schedules the whole graph gives its `launches`, in order. Its graph may differ from the captured one,
-    which is then in `unfused`.
+    A node lies in one partition or in none. An op has a node for each of its parts, so it may lie in several.
+
+    log: what the fuser wrote down as it worked, which only it reads.
+    unfused: the graph as it was captured, if the fuser has rewritten it.
+    removed: the ops that the fuser took out, each with a word for the picture.
+    recomputed: the nodes whose value another kernel works out too.
     """
 
     primitives: PrimitiveGraph
     verdicts: Mapping[fx.Node, Verdict]
-    rules: Rules
+    fuser: Fuser
     partitions: Partitions
-    log: Log = field(default_factory=Log)
-    launches: tuple[Launch, ...] | None = None
+    log: Any = None
     unfused: GroupedGraph | None = None
-    inductor: InductorLog | None = None
+    removed: Mapping[fx.Node, str] = field(default_factory=dict)
+    recomputed: frozenset[int] = frozenset()
+
+    @classmethod
+    def without_partitions(cls, graph: Graph, verdicts: Mapping[fx.Node, Verdict], fuser: Fuser) -> GroupedGraph:
+        return cls(PrimitiveGraph(graph, {}), verdicts, fuser, ())
 
     @property
     def graph(self) -> Graph:
@@ -87,17 +65,14 @@ class GroupedGraph:
         return sorted({self.partition_of[n] for n in self.primitives.members[op] if n in self.partition_of})
 
     def fused_in(self, op: fx.Node) -> list[int]:
-        """None for a library call, though a kernel may add its bias or copy an operand for it."""
+        """The partitions that compute `op`. A library call has none, though a kernel may add its bias for it."""
         return [] if self.verdicts[op].support == LIBRARY else self.partitions_with(op)
-
-    def is_removed(self, op: fx.Node) -> bool:
-        return self.inductor is not None and op in self.inductor.removed
 
     def is_recomputed(self, op: fx.Node, partition: int) -> bool:
         """Whether all that the partition computes of the op, another computes too."""
         nodes = self.primitives.nodes
         own = [n for n in self.primitives.members[op] if self.partition_of.get(n) == partition and not nodes[n].is_view]
-        return self.inductor is not None and bool(own) and self.inductor.recomputed.issuperset(own)
+        return bool(own) and self.recomputed.issuperset(own)
 
     def ops_in(self, numbers: Iterable[int]) -> list[fx.Node]:
         return sorted({self.primitives.nodes[number].op for number in numbers})
@@ -107,15 +82,23 @@ class GroupedGraph:
         op = self.primitives.nodes[number].op
         return f"{op.name}.{number - self.primitives.members[op][0]}"
 
+    def partition_named(self, name: object) -> int:
+        """The number of the partition that a user calls 0 or "P0"."""
+        count = len(self.partitions)
+        text = str(name).strip().upper().removeprefix("P")
+        if not (text.isdecimal() and int(text) < count):
+            has = f"P0 to P{count - 1}" if count > 1 else "only P0" if count else "none"
+            raise ExplorerError(f"There is no partition {name!r}: the {self.graph.name} graph has {has}.")
+        return int(text)
+
 
 @dataclass(frozen=True, eq=False)
 class Grouping:
-    """All of a program's graphs, grouped."""
+    """All of a step's graphs, grouped."""
 
     step: Step
-    rules: Rules
+    fuser: Fuser
     graphs: Mapping[str, GroupedGraph]
-    inductor: Options | None = None  # where Inductor made it, the settings that differ. `rules` then mean nothing
 
     @property
     def name(self) -> str:
@@ -139,20 +122,14 @@ class Grouping:
 
     @property
     def title(self) -> str:
-        """Who made it, and how."""
-        if self.inductor is None:
-            return f"under {self.rules!r}"
-        device = self.step.device.type
-        target = f"the {self.card}" if self.card else "the CPU" if device == "cpu" else device
-        options = f", with {as_arguments(self.inductor)}" if self.inductor else ""
-        return f"by Inductor {torch.__version__} for {target}{options}"
+        return self.fuser.title(self.step)
 
     @cached_property
     def digest(self) -> str:
         """Equal where the same ops run in the same partitions, under any rules and in any process."""
         graphs = self.graphs.items()
         lines = (" ".join([name, *map(p.part_name, members)]) for name, p in graphs for members in p.partitions)
-        return digest([self.fingerprint, *lines, *([] if self.inductor is None else [repr(self.inductor)])])
+        return digest([self.fingerprint, *lines, *self.fuser.digest_lines()])
 
     @cached_property
     def content(self) -> Content:
@@ -162,3 +139,18 @@ class Grouping:
             for p in self.graphs.values()
             if p.graph.is_compiled
         }
+
+
+Fuser = interface.Fuser[GroupedGraph, Grouping]
+Search = interface.Search[GroupedGraph]
+
+
+def carried(graph: Graph, verdicts: Mapping[fx.Node, Verdict], fuser: Fuser, content: Content) -> GroupedGraph:
+    """The partitions that `content` has for a graph, to be run. Only a graph that it has never seen is grouped."""
+    if not graph.is_compiled or graph.fingerprint not in content:
+        return fuser.group_graph(graph, verdicts)
+    ops, partitions, inputs = content[graph.fingerprint]
+    shift = len(graph.inputs) - inputs  # a fingerprint leaves out the inputs that no op uses
+    partitions = tuple(tuple(number + shift for number in members) for members in partitions)
+    primitives = PrimitiveGraph(graph, {op: verdict for op, verdict in verdicts.items() if op.name in ops})
+    return GroupedGraph(primitives, verdicts, fuser, partitions)

@@ -11,7 +11,7 @@ from torch import fx
 
 from explorer.errors import ExplorerError, did_you_mean
 from explorer.graph.ops import Graph, is_getitem, label, producer
-from explorer.partition.rules import GRAPH_NAMES, SELECTORS, Rules, as_selector, names_for
+from explorer.partition.rules import SELECTORS, Rules, as_selector, names_for
 from explorer.wording import listed
 
 
@@ -73,13 +73,10 @@ def check_selectors(graphs: Mapping[str, Graph], rules: Rules, accepted: Collect
     """A selector that picks nothing is a slip, and would leave the plan as it was without a word."""
     given = [(setting, word) for setting in SELECTORS for word in getattr(rules, setting) if word not in accepted]
     known = _selectors_in(graphs) if given else {}
-    in_one_graph: dict[str, None] = {}
-    if given and names_repeat(graphs):
-        GRAPH_NAMES.update({graph.module.graph: name for name, graph in graphs.items()})
-        in_one_graph = dict.fromkeys(names_for(op)[3] for graph in graphs.values() for op in graph.ops)
+    in_one_graph = dict.fromkeys(names_for(op)[3] for graph in graphs.values() for op in graph.ops) if given else {}
     for setting, word in given:
         if word not in known and word not in in_one_graph:
-            hint = _hint(word, in_one_graph if in_one_graph and ":" in word else known)
+            hint = _hint(word, in_one_graph if ":" in word else known)
             raise ExplorerError(f"{setting}=[{word!r}] names no op of this program.{hint}")
 
 

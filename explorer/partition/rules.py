@@ -7,19 +7,17 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import fx
 from torch.fx.passes.operator_support import OperatorSupportBase
 
 from explorer.errors import ExplorerError, choice, flag, unknown_setting
-from explorer.graph.ops import kind_name, target_name
+from explorer.graph.ops import graph_name, is_view, kind_name, target_name
 
 OP_SETS = ("nvfuser", "nvprims")
 VIEW_RULES = ("free", "trim", "compute", "eager")
 SELECTORS = ("eager", "as_view", "as_compute", "alone")
 _TARGET_NAMES: dict[Any, tuple[str, str]] = {}  # printing an operator is slow
-GRAPH_NAMES: WeakKeyDictionary[fx.Graph, str] = WeakKeyDictionary()  # a node does not know its graph's name
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -112,7 +110,7 @@ def names_for(op: fx.Node) -> tuple[str, str, str, str]:
     """The selectors that pick this op: its name, kind and overload, and its name in its graph."""
     if op.target not in _TARGET_NAMES:
         _TARGET_NAMES[op.target] = kind_name(op).lower(), target_name(op).lower()
-    return op.name.lower(), *_TARGET_NAMES[op.target], in_graph(GRAPH_NAMES.get(op.graph, ""), op.name)
+    return op.name.lower(), *_TARGET_NAMES[op.target], in_graph(graph_name(op), op.name)
 
 
 def in_graph(graph: str, name: str) -> str:
@@ -136,3 +134,7 @@ def _selectors(given: Any) -> tuple[str, ...]:
     is_one = isinstance(given, str) or callable(given) or not isinstance(given, Iterable)
     items = [given] if is_one else given
     return tuple(sorted({as_selector(item) for item in items if item is not None} - {""}))
+
+
+def counts_as_view(op: fx.Node, rules: Rules) -> bool:
+    return selects(rules.as_view, op) or (is_view(op) and not selects(rules.as_compute, op))

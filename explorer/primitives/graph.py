@@ -14,6 +14,8 @@ from explorer.graph.spec import TensorSpec
 from explorer.primitives.support import Verdict
 from explorer.primitives.table import PRIMITIVES
 
+Edge = tuple[int, int]  # producer and consumer nodes
+
 
 def is_view_primitive(name: str) -> bool:
     """Another fuser's primitives are not in our table, apart from its views."""

@@ -25,8 +25,10 @@ from explorer.primitives.recorder import NotFunctionalError, Recorder
 from explorer.primitives.table import COMPARISONS, NVFUSER, NVPRIMS, PRIMITIVES, objection
 from explorer.torch_internals import FakeTensorMode, pytree
 
+# An op's `support`, beside the table's two op sets.
 NONE = "none"
-UNCOMPILED = "uncompiled"  # the `support` of an op that no fuser is given
+UNCOMPILED = "uncompiled"  # no fuser is given it
+GENERATED, LIBRARY, NO_KERNEL = "generated", "library", "free"  # what a fuser that takes every op made of it
 
 
 def _kinds(names: str) -> frozenset[str]:

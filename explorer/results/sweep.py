@@ -12,7 +12,7 @@ from explorer.errors import choice
 from explorer.results import tables
 from explorer.results.storage import Stored
 from explorer.results.timings import Timings
-from explorer.results.values import KINDS, Hardware, Provenance, Regimes, Row
+from explorer.results.values import KINDS, Hardware, Provenance, Regimes, Row, origin_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,7 +58,7 @@ class Sweep(Stored):
     @property
     def origin(self) -> str:
         rows = [replace(row, label=f"size {size}") for size, row in self.series().items()]
-        return self.points[-1].timings._origin_of(rows)
+        return origin_of(self.points[-1].timings, rows)
 
     @property
     def notes(self) -> list[str]:

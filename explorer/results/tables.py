@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from explorer.results.migration import in_todays_words
-from explorer.results.values import Measurement, PartitionTiming, Row
+from explorer.results.values import Measurement, PartitionTiming, Row, baseline_of, has_other_eager, origin_of
 from explorer.wording import format_bytes, format_seconds
 
 _ALARM = re.compile(r"^(WRONG|FALLBACK|MISSED|FAILED|UNRELIABLE)")
@@ -111,7 +111,7 @@ def of_timings(timings: Measurement) -> Table:
 
 
 def _own_eager(timings: Measurement, row: Row, clock: str) -> str:
-    return _text(timings._baseline_of(row).time(clock)) if timings._has_other_eager(row) else ""
+    return _text(baseline_of(timings, row).time(clock)) if has_other_eager(timings, row) else ""
 
 
 def _prediction(timings: Measurement, row: Row) -> str:
@@ -138,7 +138,7 @@ def _method(timings: Measurement) -> list[str]:
     checked = [row.agreement for row in rows if row.kind == "fused" and row.agreement and not row.is_wrong]
     notes += [agreement.detail for agreement in checked[-1:]]
     notes += dict.fromkeys(_executor_note(timings, row) for row in rows if row.executor_reason)
-    if any(map(timings._has_other_eager, rows)):
+    if any(has_other_eager(timings, row) for row in rows):
         notes.append('A row from another run has its speed-up against the eager of that run, shown as "its eager".')
     if timings.floor_seconds:
         notes.append(
@@ -172,7 +172,7 @@ def of_partitions(timings: Measurement, row: Row) -> Table:
         for partition in sorted(row.partitions, key=lambda partition: -(partition.seconds or 0))
     ]
     notes = warnings_for([row]) if records else ["This plan has no partitions."]
-    return Table([f"{timings.subject}: {row.name}", timings._origin_of([row])], records, notes)
+    return Table([f"{timings.subject}: {row.name}", origin_of(timings, [row])], records, notes)
 
 
 def op_list(ops: Sequence[str], shown: int = 3) -> str:

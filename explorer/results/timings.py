@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from explorer.errors import ExplorerError, choice
 from explorer.results import tables
 from explorer.results.storage import Stored
-from explorer.results.values import KINDS, Measurement, Row
+from explorer.results.values import KINDS, Measurement, Row, notes_for_rows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,18 +34,14 @@ class Timings(Measurement, Stored):
                 f"{self.hardware.in_full()} and {other.hardware.in_full()}."
             )
         mixed = self.provenance != other.provenance
-        older, newer = (side._rows_marked() if mixed else side.rows for side in (self, other))
+        older, newer = (_rows_marked(side) if mixed else side.rows for side in (self, other))
         labels = {row.label for row in newer}
-        rows = [row for row in older if row.label not in labels] + list(newer)
+        kept = [row for row in older if row.label not in labels]
+        rows = [*kept, *newer]
         rows.sort(key=lambda row: (row.label != "eager", KINDS.index(row.kind)))
-        notes = tuple(dict.fromkeys(self.notes + other.notes))
+        notes = tuple(dict.fromkeys(notes_for_rows(self, kept) + other.notes))
         provenance = "measured and recorded" if mixed else other.provenance
         return replace(other, rows=tuple(rows), provenance=provenance, is_ranking=False, notes=notes)
-
-    def _rows_marked(self) -> tuple[Row, ...]:
-        if self.provenance != "recorded":
-            return self.rows
-        return tuple(replace(row, label=f"{row.label} (recorded {self.date})") for row in self.rows)
 
     def plot(self, kind: str | None = None, *, dark: bool = False) -> Figure:
         """A matplotlib figure: "timings", "timeline", "partitions" or "ranking"."""
@@ -63,3 +59,9 @@ class Timings(Measurement, Stored):
 
     def _repr_html_(self) -> str:
         return tables.of_timings(self)._repr_html_()
+
+
+def _rows_marked(timings: Timings) -> tuple[Row, ...]:
+    if timings.provenance != "recorded":
+        return timings.rows
+    return tuple(replace(row, label=f"{row.label} (recorded {timings.date})") for row in timings.rows)

@@ -17,6 +17,8 @@ KINDS = ("eager", "fused", "torch.compile")
 _PLANNERS = {"fused": "our", "torch.compile": "Inductor's"}
 CLOCKS = ("wall", "kernel")
 SMALLEST_DIFFERENCE = 0.02  # two runs of the same code differ by this much, however tight each is
+NOISY = 0.5  # of the median, between the quartiles
+NOISY_NOTE = f"UNRELIABLE: wall time varied by more than ±{NOISY / 2:.0%}. Something else may be using this machine."
 
 
 @dataclass(frozen=True)
@@ -231,7 +233,7 @@ class Measurement:
     def __post_init__(self) -> None:
         if not self.rows or self.rows[0].kind != "eager":
             raise ValueError("the first row must be eager's")
-        rows = (row if row.kind == "eager" else replace(row, baseline=self._baseline_of(row)) for row in self.rows)
+        rows = (row if row.kind == "eager" else replace(row, baseline=baseline_of(self, row)) for row in self.rows)
         object.__setattr__(self, "rows", tuple(rows))
 
     def __getitem__(self, key: int | str) -> Row:
@@ -259,19 +261,10 @@ class Measurement:
         """The time to read the inputs and write the outputs once, at the bandwidth measured on this GPU."""
         return ratio(self.floor_bytes, self.hardware.bandwidth)
 
-    def _baseline_of(self, row: Row) -> Baseline:
-        """The eager that was timed beside `row`. Machines drift, so no other run's eager may stand in for it."""
-        eager = row if row.kind == "eager" else self.eager
-        return row.baseline or Baseline(eager.wall, eager.kernel)
-
-    def _has_other_eager(self, row: Row) -> bool:
-        """Whether `row` was merged in from a run whose eager is not the first row."""
-        return row.kind != "eager" and self._baseline_of(row) != self._baseline_of(self.eager)
-
     def speedup(self, row: Row | None = None, clock: str = "wall") -> float | None:
         """The median time of its own run's eager over that of `row`, by default the fused one."""
         row = row or self.fused
-        eager, other = self._baseline_of(row).time(clock), row.time(clock)
+        eager, other = baseline_of(self, row).time(clock), row.time(clock)
         return ratio(eager.median, other.median) if eager and other else None
 
     def predicted_speedup(self, row: Row | None = None) -> float | None:
@@ -299,17 +292,7 @@ class Measurement:
     @property
     def origin(self) -> str:
         """Executor, hardware, provenance and the use of nvFuser's bridge, in one line."""
-        return self._origin_of(self.rows)
-
-    def _origin_of(self, rows: Sequence[Row]) -> str:
-        executors = ", ".join(dict.fromkeys(row.executor for row in rows if row.kind == "fused"))
-        bridges: dict[str | None, list[str]] = {}
-        for row in rows:
-            if row.bridge or row.executor == "nvfuser":
-                bridges.setdefault(row.bridge, []).append(row.label)
-        said = [f"{text} ({listed(labels)})" if len(bridges) > 1 else text for text, labels in bridges.items() if text]
-        parts = [executors and f"{executors} executor", str(self.hardware), f"{self.provenance} {self.date}".strip()]
-        return " · ".join(filter(None, [*parts, *said]))
+        return origin_of(self, self.rows)
 
 
 @dataclass(frozen=True)
@@ -327,3 +310,43 @@ class Regimes:
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:
     return numerator / denominator if numerator and denominator else None
+
+
+def baseline_of(measured: Measurement, row: Row) -> Baseline:
+    """The eager that was timed beside `row`. Machines drift, so no other run's eager may stand in for it."""
+    eager = row if row.kind == "eager" else measured.eager
+    return row.baseline or Baseline(eager.wall, eager.kernel)
+
+
+def has_other_eager(measured: Measurement, row: Row) -> bool:
+    """Whether `row` was merged in from a run whose eager is not the first row."""
+    return row.kind != "eager" and baseline_of(measured, row) != baseline_of(measured, measured.eager)
+
+
+def origin_of(measured: Measurement, rows: Sequence[Row]) -> str:
+    executors = ", ".join(dict.fromkeys(row.executor for row in rows if row.kind == "fused"))
+    bridges: dict[str | None, list[str]] = {}
+    for row in rows:
+        if row.bridge or row.executor == "nvfuser":
+            bridges.setdefault(row.bridge, []).append(row.label)
+    said = [f"{text} ({listed(labels)})" if len(bridges) > 1 else text for text, labels in bridges.items() if text]
+    parts = [
+        executors and f"{executors} executor",
+        str(measured.hardware),
+        f"{measured.provenance} {measured.date}".strip(),
+    ]
+    return " · ".join(filter(None, [*parts, *said]))
+
+
+def noise_notes(times: Iterable[Stat]) -> list[str]:
+    return [NOISY_NOTE] if any(stat.spread > NOISY * stat.median for stat in times) else []
+
+
+def is_unreliable(measured: Measurement) -> bool:
+    return any(note.startswith("UNRELIABLE") for note in measured.notes)
+
+
+def notes_for_rows(measured: Measurement, rows: Sequence[Row]) -> tuple[str, ...]:
+    """The notes that still hold once only these of its rows are left."""
+    is_noisy = len(rows) == len(measured.rows) or noise_notes(row.wall for row in rows)
+    return tuple(note for note in measured.notes if is_noisy or note != NOISY_NOTE)

@@ -30,7 +30,6 @@ from explorer.capture.state.holders import Owner
 from explorer.errors import ExplorerError
 from explorer.graph.cards import Card
 from explorer.graph.origin import Origin
-from explorer.partition.captured import Captured
 from explorer.primitives.lowered import Subject
 from explorer.program import Program
 from explorer.script.loop import Loop, Stack
@@ -228,7 +227,7 @@ class Watch:
             for module, caller in self._torch_modules.items():
                 undo.enter_context(mock.patch.object(module, "forward", traceable_forward(module, caller)))
             step = Step.record(subject)
-        return Program(Captured(step))
+        return Program(step)
 
 
 def _stack() -> Stack:

@@ -64,7 +64,7 @@ class Recording:
         call = _RecordedCall(self, state)
         try:
             with optimizers_kept(), call.listener:
-                result = self.splitter.call(call, subject.args, subject.kwargs)
+                result = self.splitter.call(subject.args, subject.kwargs, call.run_graph, call.breaks.add)
                 call.listener.allocations.tick()
         finally:
             call.listener.close()
@@ -101,15 +101,12 @@ class _RecordedCall:
         self.listener = Listener(state)
         self._captures: dict[str, LoweredCapture] = {}
         self._passing: dict[str, set[int]] = defaultdict(set)  # the places of the inputs that the call itself made
-        self._breaks = Breaks()
+        self.breaks = Breaks()
         self._captured_ops = 0
 
     @property
     def is_too_large(self) -> bool:
         return self._captured_ops + self.listener.op_count > MAX_OPS
-
-    def note_break(self, found: Break) -> None:
-        self._breaks.add(found)
 
     def run_graph(self, graph: DynamoGraph, inputs: tuple[Any, ...]) -> Any:
         with unheard():  # a call that is too large still goes on to its end: half a step would be damage
@@ -142,7 +139,7 @@ class _RecordedCall:
         # Only what is compiled counts, so that a first step, which makes its state, is the same plan as a later one.
         described = [f"{lowered.fingerprint} {calls[name]}" for name, lowered in self._captures.items()]
         fingerprint = digest(described or (graph.fingerprint for graph in graphs.values()))
-        return Heard(graphs, verdicts, tuple(runs), tuple(self._breaks.in_order()), fingerprint)
+        return Heard(graphs, verdicts, tuple(runs), tuple(self.breaks.in_order()), fingerprint)
 
     def _graphs(
         self, timeline: list[GraphRun | Stretch], card: torch.device | None
@@ -175,7 +172,7 @@ class _RecordedCall:
         try:
             lowered = self._recording.lower(call := Call(graph, inputs, {}), backward=graph.needs_backward)
         except ExplorerError as error:
-            self._breaks.add(graph.uncaptured(error))
+            self.breaks.add(graph.uncaptured(error))
             return None
         if lowered.name not in self._captures:
             self._captures[lowered.name] = lowered
@@ -183,7 +180,7 @@ class _RecordedCall:
         tensors = dense_tensors(call.tensors[: lowered.capture.inputs] + lowered.capture.strays)
         made = (at for at, tensor in enumerate(tensors) if self.listener.allocations.shared(tensor).made)
         self._passing[lowered.name].update(made)
-        self._breaks.after_graph(lowered.name, graph.ending)
+        self.breaks.after_graph(lowered.name, graph.ending)
         return lowered.name
 
 

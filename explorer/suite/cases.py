@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.kernel import Executor, Options
+from explorer.fusers.offered import under_rules
 from explorer.gallery.models import CONVOLUTIONAL, DECODERS, MODELS
 from explorer.gallery.modules import Loss
 from explorer.gallery.workloads import MAX_SCALE, WORKLOADS
 from explorer.measure.benchmark import Benchmark, benchmark_for
 from explorer.measure.recapture import CaptureFacts
-from explorer.partition.partitioner import partition_all
 from explorer.partition.rules import Rules
 from explorer.primitives.lowered import Subject
 from explorer.progress import Progress
@@ -95,13 +95,13 @@ class Case:
                         benchmark.add_torch_compile(options=Options(cuda_graph=is_graphed))
                 if benchmark.sandbox.is_random:
                     with _without_dropout(subject, progress) as steady:
-                        steady.add_plan(partition_all(steady.step, Rules()), Options.of(executor=setup.executor))
+                        steady.add_plan(under_rules(Rules()).group(steady.step), Options.of(executor=setup.executor))
             progress(0, 1, "Waiting for the GPU")
             with _tidily(setup.turns.alone()):
                 deterministic = None
                 if benchmark.sandbox.is_random:
                     with _without_dropout(subject, progress, steady) as again:
-                        again.add_plan(partition_all(again.step, Rules()), Options.of(executor=setup.executor))
+                        again.add_plan(under_rules(Rules()).group(again.step), Options.of(executor=setup.executor))
                         (deterministic,) = again.check()
                 profiled = self.parts[0] in _BY_KERNEL_TIME or (self.is_model and setup.details)
                 measure = partial(benchmark.measure, kernel_time=profiled, partition_time=profiled)
@@ -146,7 +146,7 @@ class Case:
         rules = Rules(eager=every_op) if part == "unfused" else Rules()
         try:
             benchmark.add_plan(
-                partition_all(benchmark.step, rules),
+                under_rules(rules).group(benchmark.step),
                 Options.of(**{"executor": setup.executor, **_OPTIONS.get(part, {})}),
             )
         except (ExplorerError, RuntimeError) as error:

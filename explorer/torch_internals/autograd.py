@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -13,14 +14,16 @@ import torch._dynamo
 import torch._functorch.config
 from torch import fx, nn
 from torch._C._dynamo.guards import compute_overlapping_tensors
+from torch._functorch import partitioners
 from torch._functorch._aot_autograd import functional_utils, graph_compile
 from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTOutput, InputMutationAOTOutput, TangentAOTInput
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._functorch.partitioners import default_partition, has_recomputable_ops, min_cut_rematerialization_partition
+from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import (
     FakeTensor,
 )
 from torch.fx._lazy_graph_module import _make_graph_module, _use_lazy_graph_module
+from torch.utils.checkpoint import CheckpointPolicy
 
 from explorer.torch_internals import NEAREST_UPSAMPLING, Boxed, is_negative_zero, pytree
 
@@ -114,14 +117,33 @@ def overridden(key: Any, kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[
 Halves = tuple[fx.GraphModule, fx.GraphModule]
 
 
-def _split_as_eager(joint: fx.GraphModule, inputs: Any, settings: dict[str, Any]) -> Halves | None:
-    """A copy, cut with nothing recomputed. None under a checkpoint, where eager recomputes too."""
-    if has_recomputable_ops(joint):
-        return None
+def _split_as_eager(joint: fx.GraphModule, inputs: Any, settings: dict[str, Any]) -> Halves:
+    """A copy, cut so that backward recomputes what a checkpoint covers and nothing else. It is never run."""
     graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
     for node in joint.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    return default_partition(_make_graph_module(joint, graph), inputs, **settings)
+    if not partitioners.has_recomputable_ops(joint):
+        return default_partition(_make_graph_module(joint, graph), inputs, **settings)
+    forward = {
+        node for node in graph.nodes if node.op == "call_function" and not partitioners._has_tag_is_backward(node)
+    }
+    outside = {node for node in forward if not partitioners.must_recompute(node)}
+    for node in forward:
+        if node in outside or not outside.isdisjoint(node.users):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    with torch._functorch.config.patch(cse=False):  # type: ignore[attr-defined]
+        return min_cut_rematerialization_partition(_make_graph_module(joint, graph), inputs, **settings)
+
+
+def _keep_draws(joint: fx.Graph) -> None:
+    """Save what a random op in a checkpoint gives. To draw it again, torch would wrap it in ops that no fuser takes."""
+    for node in filter(partitioners.must_recompute, joint.nodes):
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            named = dict(zip((each.name for each in node.target._schema.arguments), node.args, strict=False))
+            is_attention = any(each.name == "dropout_p" for each in node.target._schema.arguments)
+            if not is_attention or (named | node.kwargs).get("dropout_p"):
+                for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
+                    kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def aot_trace(
@@ -130,7 +152,7 @@ def aot_trace(
     *,
     on_forward: Callable[[fx.GraphModule], Boxed],
     on_backward: Callable[[fx.GraphModule], Boxed],
-    on_joint: Callable[[fx.GraphModule, int, Callable[[], Halves | None]], None],
+    on_joint: Callable[[fx.GraphModule, int, Callable[[], Halves]], None],
     recompute: bool,
 ) -> Callable[..., Sequence[torch.Tensor]]:
     """Trace without running. The result applies input mutations, restores aliasing and hooks into autograd."""
@@ -151,6 +173,7 @@ def aot_trace(
 
     def split(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         on_joint(joint, settings["num_fwd_outputs"], lambda: _split_as_eager(joint, inputs, settings))
+        _keep_draws(joint.graph)
         # The search for repeated ops would take -0.0 for 0.0.
         arguments = pytree.tree_leaves([(node.args, node.kwargs) for node in joint.graph.nodes])
         merges_repeats = torch._functorch.config.cse and not any(map(is_negative_zero, arguments))
@@ -161,6 +184,7 @@ def aot_trace(
     with (
         _kept_whole(),
         _errors_kept(),
+        mock.patch.object(partitioners, "has_recomputable_rng_ops", lambda _: False),  # see `_keep_draws`
         _use_lazy_graph_module(True),  # nothing runs a graph's Python, which is slow to write out
         torch._functorch.config.patch(settings),  # type: ignore[attr-defined]
         torch._dynamo.config.patch(error_on_nested_fx_trace=False),  # compiled parts are traced through

@@ -21,7 +21,7 @@ def ops_of(program, graph="forward"):
 
 
 def graph_of(program, graph="forward"):
-    return program._captured.step.graphs[graph]
+    return program.explored.step.graphs[graph]
 
 
 @pytest.mark.parametrize("name", [name for name in hazards.CASES if name != "long_chain"])

@@ -46,7 +46,7 @@ def eager_count(fn):
 
 def recorded_count(plan):
     counts = collections.Counter()
-    for p in plan._grouping.graphs.values():
+    for p in plan.grouping.graphs.values():
         for op in as_eager(p).graph.ops:
             if not is_view(op) and specs_of(op):
                 counts[name_of(kind_name(op))] += p.graph.calls
@@ -110,6 +110,14 @@ def abandoned(model, x):
     return x
 
 
+def checkpointed_attention(model, x):
+    def block(x):
+        heads = (model(x) * torch.rand_like(x))[None, None]
+        return F.scaled_dot_product_attention(heads, heads, heads).sin()
+
+    return checkpoint(block, x, use_reentrant=False)
+
+
 def llama(checkpointed):
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
@@ -135,6 +143,7 @@ STEPS = {
     "a metric": lambda: training(with_a_metric),
     "a function that Dynamo refuses": lambda: training(lambda model, x: skipped(Doubled.apply, model(x))),
     "a checkpoint": lambda: training(lambda model, x: checkpoint(model, x.sin(), use_reentrant=False)),
+    "a checkpoint with a draw and attention": lambda: training(checkpointed_attention),
     "a skipped reentrant checkpoint": lambda: training(
         lambda model, x: skipped(lambda: checkpoint(model, x.sin(), use_reentrant=True))
     ),
@@ -158,6 +167,17 @@ def test_a_llama_has_all_its_matrix_products(checkpointed):
     step = llama(checkpointed)
     recorded, eager = recorded_count(explorer.record(step).partition()), eager_count(step)
     assert recorded["mm"] == eager["mm"] >= 24
+
+
+def test_a_compiled_checkpoint_differentiates_the_values_that_it_drew():
+    def step(x):
+        y = checkpoint(lambda x: F.dropout(x.exp(), 0.5).square(), x, use_reentrant=False)
+        return y, torch.autograd.grad(y.sum(), x)[0]
+
+    x = torch.randn(256, requires_grad=True)
+    y, gradient = explorer.record(step, x).partition().compile("aten", strict=True)(x)
+    assert 0 < y.count_nonzero() < 256
+    torch.testing.assert_close(gradient, 2 * y)
 
 
 def test_under_inference_mode_a_layer_is_heard_as_the_ops_that_run():

@@ -38,7 +38,7 @@ class Model(nn.Module):
 
 
 def modules(plan):
-    return [origin.module for p in plan._grouping.graphs.values() for origin in p.graph.origins.values()]
+    return [origin.module for p in plan.grouping.graphs.values() for origin in p.graph.origins.values()]
 
 
 @pytest.mark.parametrize("take", [explorer.capture, explorer.record])
@@ -63,7 +63,7 @@ def test_a_graph_inside_repeated_layers_is_named_for_all_of_them():
     program = explorer.record(Model(breaks=True), torch.randn(2, 4, requires_grad=True))
     plan = program.partition()
     assert set(modules(plan)) == {"layers.*", "layers.*.first", "layers.*.second"}
-    assert {p.graph.calls for p in plan._grouping.graphs.values()} == {2}
+    assert {p.graph.calls for p in plan.grouping.graphs.values()} == {2}
     assert set(modules(program.inductor())) == set(modules(plan))
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import explorer
-from explorer.execute.code import code_of
+from explorer.fusers.nvfuser.code import code_of
 
 
 def gate(x, bias):
@@ -86,7 +86,7 @@ def test_another_batch_size_gets_the_definition_of_a_capture_at_that_size(case, 
     fn, inputs, graph = CASES[case]
     module = exported(tmp_path / "kernel.py", fn, *inputs(8), graph=graph)
     direct = explorer.capture(fn, *inputs(37), backward=graph == "backward").partition()
-    fixed = load(code_of(direct._grouping.graphs[graph], 0).save(tmp_path / "fixed.py"))
+    fixed = load(code_of(direct.grouping.graphs[graph], 0).save(tmp_path / "fixed.py"))
     assert "batch" not in fixed.NEEDS
     assert asked_of_nvfuser(module, 37) == asked_of_nvfuser(fixed, 37)
     assert "for a batch of 1 or more" in module.NEEDS
@@ -165,7 +165,7 @@ def test_a_batch_size_on_another_branch_is_refused(case, tmp_path, no_nvfuser):
     for batch in taken:
         x = torch.randn(batch, 4, requires_grad=backward)
         direct = explorer.capture(fn, x, backward=backward).partition()
-        fixed = load(code_of(direct._grouping.graphs[graph], 0).save(tmp_path / f"fixed_{batch}.py"))
+        fixed = load(code_of(direct.grouping.graphs[graph], 0).save(tmp_path / f"fixed_{batch}.py"))
         assert module.run(x.detach()) == batch
         assert asked_of_nvfuser(module, batch) == asked_of_nvfuser(fixed, batch)
     for batch in refused:

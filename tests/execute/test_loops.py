@@ -174,7 +174,7 @@ def test_an_extremum_is_looked_for_among_the_values_it_came_from(name, dtype, de
         return EXTREMA[name](x * y + x).tanh()
 
     args = [torch.randn(64, 96, device=device, dtype=dtype).div_(4).requires_grad_() for _ in "xy"]
-    graphs = explorer.capture(fn, *args, backward=True)._captured.step.graphs
+    graphs = explorer.capture(fn, *args, backward=True).explored.step.graphs
     assert {"add", "view"} & {value.name for value in graphs["forward"].saved}
     backpropagate(compiled(fn, *args, executor=as_nests([]), backward=True, strict=True)(*args))
     assert all(arg.grad.isfinite().all() for arg in args) and args[0].grad.any()
@@ -227,7 +227,7 @@ def test_a_convolutions_bias_and_layout_join_its_neighbours(device, monkeypatch)
     args[1] /= 12
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         check(fn, args, 1e-4)
-    for graph in explorer.capture(fn, *args, backward=True)._captured.step.graphs.values():
+    for graph in explorer.capture(fn, *args, backward=True).explored.step.graphs.values():
         for op in (op for op in graph.ops if "convolution" in op.name):
             assert all(x.meta["val"].is_contiguous(memory_format=LAST) for x in op.all_input_nodes)
             assert not (op.args[-1][2] if graph.is_backward else op.args[2])

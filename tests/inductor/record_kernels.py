@@ -104,7 +104,7 @@ def record_case(name, device, save):
         with timed as padding:
             graphs = compiled_graphs(fn, args, kwargs)
         save(name, graphs=graphs, timed_padding=[call.args for call in padding.call_args_list])
-        captured = explorer.capture(fn, *args, kwargs=kwargs, backward=grad).partition()._grouping
+        captured = explorer.capture(fn, *args, kwargs=kwargs, backward=grad).partition().grouping
         save(name, captured={key: [str(op.target) for op in graph.graph.ops] for key, graph in captured.graphs.items()})
 
 

@@ -298,4 +298,7 @@ def test_a_change_of_threads_is_not_laid_to_the_plans(tmp_path):
     torch.set_num_threads(2)
     latest = second.benchmark(**HERE)
     assert first.diff(second).seconds is None
-    assert second._all_timings() == latest and second.save_html(tmp_path / "plan.html").exists()
+    assert (
+        second.program.explored.timings_beside(second.grouping) == [latest]
+        and second.save_html(tmp_path / "plan.html").exists()
+    )

@@ -29,7 +29,7 @@ def plan():
 
 
 def start_benchmark(plan, **options):
-    return benchmark_job(plan._captured, plan._grouping, **options).start()
+    return benchmark_job(plan.grouping, **options).start()
 
 
 def worker_id():
@@ -181,9 +181,7 @@ def test_cancel_stops_a_sweep_in_this_process_in_the_middle_of_a_step(plan, monk
         if steps.count("Measuring wall time at size 2") == 8:
             job.cancel()
 
-    job = sweep_job(
-        plan._captured, plan._grouping, sizes=[2, 4], executor="aten", in_process=True, progress=cancel_while_timing
-    )
+    job = sweep_job(plan.grouping, sizes=[2, 4], executor="aten", in_process=True, progress=cancel_while_timing)
     with pytest.raises(Cancelled):
         job.start().result()
     assert steps[-8:] == ["Measuring wall time at size 2"] * 8
@@ -194,7 +192,7 @@ def test_an_interrupt_of_the_process_group_stops_a_sweep_that_no_cell_waits_for(
         if "Compiling" in text:
             os.kill(worker_id(), signal.SIGINT)
 
-    job = sweep_job(plan._captured, plan._grouping, sizes=[2, 4], executor=Executor("slow", hang), progress=interrupt)
+    job = sweep_job(plan.grouping, sizes=[2, 4], executor=Executor("slow", hang), progress=interrupt)
     with pytest.raises(Cancelled, match="interrupted"):
         job.start().result()
 

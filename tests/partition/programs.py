@@ -28,7 +28,7 @@ def plan_of(fn, *args, **rules):
 
 
 def forward(plan):
-    return plan._grouping.graphs["forward"]
+    return plan.grouping.graphs["forward"]
 
 
 def partitions(plan, graph="forward"):

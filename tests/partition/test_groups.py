@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from explorer.partition.merging import Groups, edges_of
-from explorer.partition.partitioner import argument_count
+from explorer.fusers.nvfuser.merging import Groups, edges_of
+from explorer.fusers.nvfuser.partitioner import argument_count
 
 
 def random_nodes(rng):

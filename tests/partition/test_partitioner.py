@@ -6,7 +6,7 @@ import torch
 from partition.programs import case, forward, partitions, plan_of
 
 from explorer import Rules
-from explorer.partition.partitioner import MAX_ARGUMENTS, MAX_PRIMITIVES, argument_count
+from explorer.fusers.nvfuser.partitioner import MAX_ARGUMENTS, MAX_PRIMITIVES, argument_count
 
 EXPECTED = json.loads((Path(__file__).parents[1] / "reference" / "expected.json").read_text())
 X = torch.rand(4, 8)

@@ -11,10 +11,10 @@ import torch
 from partition.programs import SETTINGS, forward, random_function, random_program, random_what_if
 
 import explorer
-from explorer.partition import partitioner
-from explorer.partition.decisions import Merge
-from explorer.partition.merging import edges_of
-from explorer.partition.partitioner import argument_count, partition
+from explorer.fusers.nvfuser import partitioner
+from explorer.fusers.nvfuser.decisions import Merge
+from explorer.fusers.nvfuser.merging import edges_of
+from explorer.fusers.nvfuser.partitioner import argument_count, partition
 
 FACTS = json.loads((Path(__file__).parents[1] / "reference" / "ops.json").read_text())
 VIEWS = {op["name"] for op in FACTS["ops"] if op["is_view"]} | {"slice"}
@@ -99,7 +99,7 @@ def test_the_answer_is_the_same_whatever_was_asked_before(seed):
     again = explorer.capture(fn, *args)
     for plan in reversed(plans(seed)):
         p = forward(plan)
-        assert partition(p.graph, p.verdicts, plan.rules).log.decisions == p.log.decisions
+        assert partition(p.graph, p.verdicts, p.fuser).log.decisions == p.log.decisions
         assert again.partition(plan.rules).to_dict() == plan.to_dict()
 
 

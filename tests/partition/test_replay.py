@@ -11,7 +11,7 @@ from explorer import Rules
 def tags_after_each(steps):
     tags = {}
     for step in steps:
-        tags = tags | step._tags
+        tags = tags | step.tags
         yield tags
 
 
@@ -21,7 +21,7 @@ def shown(plan):
 
 def test_merges_and_a_refusal_in_order():
     plan = case("diamond_cycle").partition()
-    assert [(step.kind, step.ops, step.path, step._effect) for step in plan.replay()] == [
+    assert [(step.kind, step.ops, step.path, step.effect) for step in plan.replay()] == [
         ("merge", ("add", "tanh"), (), "add and tanh form G1."),
         ("refuse", ("exp", "add"), ("exp", "digamma", "add"), "G2 and G1 stay apart."),
         ("merge", ("sin", "exp"), (), "sin joins G2."),
@@ -61,7 +61,7 @@ def holders(tags, tag):
 
 
 def check_step(step, before, after, used):
-    named = re.findall(r"\bG\d+\b", step._effect)
+    named = re.findall(r"\bG\d+\b", step.effect)
     old, new = (set().union(*tags.values()) - {"eager"} for tags in (before, after))
     assert (new - old).isdisjoint(used), "a tag is given once"
     assert step.kind in ("refuse", "done") or after != before
@@ -77,7 +77,7 @@ def check_step(step, before, after, used):
         assert all(holders(after, tag) & set(step.ops) for tag in named)
     elif step.kind != "done":
         assert set(step.ops) <= holders(after, "eager")
-        assert old - new == set(named if "is gone" in step._effect else ())
+        assert old - new == set(named if "is gone" in step.effect else ())
     for tag in old - set(named):
         assert holders(after, tag) == holders(before, tag), "a group that the step does not name stays as it is"
 
@@ -89,11 +89,11 @@ def check_replay(plan, graph):
         assert all(op in step.sentence for op in step.ops if step.kind in ("merge", "refuse"))
         check_step(step, before, after, used)
         before, used = after, used.union(*after.values())
-    partitions = plan._grouping.graphs[graph].partition_ops
+    partitions = plan.grouping.graphs[graph].partition_ops
     final = [{op.name for op in ops} for ops in partitions]
     groups = {tag: holders(before, tag) for tag in set().union(*before.values()) - {"eager"}}
     assert sorted(map(sorted, groups.values())) == sorted(map(sorted, final))
-    assert all(groups[tag] == final[int(id_)] for tag, id_ in re.findall(r"(G\d+) is P(\d+)", steps[-1]._effect))
+    assert all(groups[tag] == final[int(id_)] for tag, id_ in re.findall(r"(G\d+) is P(\d+)", steps[-1].effect))
 
 
 @pytest.mark.parametrize("seed", range(30))

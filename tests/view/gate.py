@@ -2,22 +2,22 @@
 
 import threading
 
+from explorer.fusers.inductor.fuser import Inductor
 from explorer.measure.jobs import Job
-from explorer.partition.inductor.plans import InductorPlans
 
 gate = threading.Event()
 gate.set()
 
 
 def hold_at_the_gate():
-    schedule, measure = InductorPlans._scheduled, Job._measure
+    schedule, measure = Inductor.group, Job._measure
 
-    def held_schedule(plans, options, progress):
+    def held_schedule(fuser, *args):
         assert gate.wait(120)
-        return schedule(plans, options, progress)
+        return schedule(fuser, *args)
 
     def held_measure(job):
         assert gate.wait(120)
         return measure(job)
 
-    InductorPlans._scheduled, Job._measure = held_schedule, held_measure
+    Inductor.group, Job._measure = held_schedule, held_measure

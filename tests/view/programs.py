@@ -77,4 +77,4 @@ def in_pieces(count, file="pieces.py"):
 
 
 def state_of(plan):
-    return ViewState(plan._captured, plan._grouping)
+    return ViewState(plan.program.explored, plan.grouping)

@@ -106,7 +106,7 @@ class Layer(torch.nn.Module):
 
 def test_a_kernel_is_drawn_in_the_layer_where_it_runs_whatever_it_recomputes():
     plan = explorer.capture(Positioned(), torch.randn(2, 3, 8), gpu="H100").inductor()
-    shown = ShownGraph(plan._grouping, "forward")
+    shown = ShownGraph(plan.grouping, "forward")
     kernels = [group for group in shown.outline.groups.values() if group.kind == "partition"]
     assert all(any(piece.op.name == "cos" for piece in kernel.pieces) for kernel in kernels)
     assert [shown.outline.above(kernel)[0].label for kernel in kernels] == [f"layers.{at}" for at in range(6)]
@@ -120,7 +120,7 @@ def test_no_arrow_runs_up_in_a_transformer_under_inductor(name):
     pytest.importorskip("transformers")
     with torch.device("meta"):
         model, inputs = MODELS[name]("meta", small=True)
-    grouping = explorer.capture(model, kwargs=inputs, backward=True, gpu="H100").inductor()._grouping
+    grouping = explorer.capture(model, kwargs=inputs, backward=True, gpu="H100").inductor().grouping
     for graph, level in product(grouping.graphs, range(2)):
         shown = ShownGraph(grouping, graph)
         assert not any(edge.points_up for edge in compose(shown, Folding.at_level(shown.outline, level), False).edges)
@@ -157,7 +157,7 @@ def test_what_is_open_survives_a_change_of_rules(stack):
 @pytest.mark.parametrize("views", ["free", "trim", "eager"])
 @pytest.mark.parametrize("graph", ["forward", "backward"])
 def test_every_op_is_in_exactly_as_many_nodes_as_it_has_places(stack, graph, views):
-    shown = ShownGraph(stack.partition(Rules(views=views))._grouping, graph)
+    shown = ShownGraph(stack.partition(Rules(views=views)).grouping, graph)
     for level in range(LEVELS):
         held = [op for node in compose(shown, Folding.at_level(shown.outline, level), False).nodes for op in node.ops]
         assert set(held) == set(shown.ops)

@@ -52,7 +52,7 @@ def test_the_torch_compile_beside_another_plan_is_a_run_of_inductors_plan():
     widget = explorer.explore(program)
     ours = widget.run(executor="aten", in_process=True)
     peer = Row("torch.compile", "torch.compile", "torch.compile", Stat(1e-3, 1e-3, 1e-3, 9))
-    record(widget, replace(ours, rows=(ours.eager, replace(peer, grouping=program.inductor()._grouping.digest))))
+    record(widget, replace(ours, rows=(ours.eager, replace(peer, grouping=program.inductor().grouping.digest))))
     record(widget, replace(ours, rows=(*ours.rows, replace(peer, wall=Stat(2e-3, 2e-3, 2e-3, 9)))))
     control(widget, "Fuser").value = "inductor"
     assert "→ 2 ms (torch.compile, CPU" in widget._channel.overview["summary"]["time"]

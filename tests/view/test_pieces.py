@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -12,8 +13,9 @@ import explorer
 from explorer import ExplorerError
 from explorer.cost.saved import saved_tensors
 from explorer.explain.outline import program_outline
-from explorer.explain.remedy import Remedy, confined
-from explorer.explain.why import why_in_program
+from explorer.explain.remedy import remedy_for
+from explorer.fusers.offered import under_rules
+from explorer.partition.fuser import Remedy
 
 LINE = branching.__code__.co_firstlineno
 BRANCH, PRINT = f"programs.py:{LINE + 2}", f"programs.py:{LINE + 4}"
@@ -25,7 +27,7 @@ def plan():
 
 
 def why(plan, *words, graph=None):
-    return why_in_program(plan._grouping.graphs, plan.program.breaks, words, graph)
+    return plan.why(*words, graph=graph)
 
 
 def texts_down(svg):
@@ -78,21 +80,23 @@ def test_a_rule_can_name_the_op_of_one_graph():
 
 def test_a_remedy_that_keeps_ops_eager_names_their_graph(plan):
     change = 'set views="trim" and add "mul", "views" to eager'
-    remedy = Remedy(f"To fuse them, {change}.", explorer.Rules(views="trim", eager=["mul", "views"]), change)
-    found = confined(remedy, plan._grouping.graphs["forward_1"])
-    assert found.rules == explorer.Rules(views="trim", eager=["forward_1:mul", "forward_1:views"])
+    remedy = Remedy(
+        f"To fuse them, {change}.", under_rules(explorer.Rules(views="trim", eager=["mul", "views"])), change
+    )
+    found = remedy_for(plan.grouping, plan.grouping.graphs["forward_1"], [], SimpleNamespace(find=lambda ops: remedy))
+    assert found.fuser.rules == explorer.Rules(views="trim", eager=["forward_1:mul", "forward_1:views"])
     assert found.sentence == 'To fuse them, set views="trim" and add "forward_1:mul", "forward_1:views" to eager.'
 
 
 def test_saved_tensors_say_which_graph_keeps_them(plan):
-    (tensor,) = saved_tensors(plan._grouping.graphs["forward_1"].graph)
+    (tensor,) = saved_tensors(plan.grouping.graphs["forward_1"].graph)
     assert tensor.graph == "forward_1" and " in forward_1: " in str(tensor)
 
 
 def test_text_svg_and_dot_have_the_breaks_between_the_graphs(plan):
     svg = [text.text or "" for text in ElementTree.fromstring(plan.to_svg()).findall(".//{*}text")]
     dot = texts_down(plan.to_graphviz()._repr_image_svg_xml())
-    for lines in (program_outline(plan._grouping.graphs, plan.program.breaks), svg, dot):
+    for lines in (program_outline(plan.grouping), svg, dot):
         found = re.findall(r"^(forward\w*(?=:)|graph break at \S+\d)", "\n".join(lines), re.MULTILINE)
         assert found == ["forward", f"graph break at {BRANCH}", "forward_1", f"graph break at {PRINT}", "forward_2"]
     assert all(r'print("<b>&amp; \\N", end="")' in lines for lines in (svg, dot))
@@ -104,7 +108,7 @@ def test_each_graph_has_its_own_frame_and_cards(plan):
     state = state_of(plan)
     assert state.overview()["summary"]["breaks"] == "2 graph breaks"
     state.set_rules(explorer.Rules(single_op=True))
-    for name, p in plan._grouping.graphs.items():
+    for name, p in plan.grouping.graphs.items():
         state.act("graph", name=name)
         overview = json.loads(json.dumps(state.overview()))
         assert overview["summary"]["counts"].startswith(f"{name}: ") and "all 5 graphs" in overview["change"]
@@ -130,15 +134,15 @@ def test_a_graph_with_no_ops_is_drawn(tmp_path):
 
 def test_equal_graphs_whose_lines_dynamo_drops_are_one_graph_run_again():
     plan = explorer.record(in_pieces(3, "<string>"), torch.ones(4)).partition()
-    assert [each.graph.calls for each in plan._grouping.graphs.values()] == [3]
+    assert [each.graph.calls for each in plan.grouping.graphs.values()] == [3]
     assert "sin (<unknown>:0)" in plan.why("sin").text
 
 
 @pytest.mark.slow
 def test_thirty_graphs_stack_downwards(tmp_path):
     plan = explorer.record(in_pieces(30), torch.ones(4)).partition()
-    assert len(plan._grouping.graphs) == 30
+    assert len(plan.grouping.graphs) == 30
     assert float(ElementTree.fromstring(plan.to_svg()).get("width")) < 1000
     names = re.findall(r"forward\w*(?=:)", " ".join(texts_down(plan.to_graphviz()._repr_image_svg_xml())))
-    assert names == list(plan._grouping.graphs)
+    assert names == list(plan.grouping.graphs)
     assert "29 graph breaks" in why(plan, "forward:sin", "forward_29:sin").text

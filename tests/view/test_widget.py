@@ -349,7 +349,7 @@ def test_a_doubt_stays_with_its_own_run_and_goes_with_it(widget):
     assert widget._channel.overview["summary"]["warning"] == "⚠ unreliable times"
     widget.rules = Rules(ops="nvprims")
     widget.run(**QUICKLY)
-    record(widget, taking(widget.plan._timings, 2e-3, 1e-3))
+    record(widget, taking(widget.plan.timings, 2e-3, 1e-3))
     assert widget._channel.overview["summary"]["warning"] == "" and widget.timings.notes == (NOISY_NOTE,)
     assert widget._channel.overview["change"].endswith("(unreliable)")
     widget.rules = Rules()
@@ -371,7 +371,7 @@ def test_two_runs_are_compared_by_their_speed_ups(widget):
     record(widget, taking(widget.run(**QUICKLY), 8e-3, 2e-3))
     widget.rules = Rules(ops="nvprims")
     widget.run(**QUICKLY)
-    record(widget, taking(widget.plan._timings, 2e-3, 1e-3))
+    record(widget, taking(widget.plan.timings, 2e-3, 1e-3))
     assert widget._channel.overview["change"].endswith("measured speed-up 4.00× → 2.00×")
 
 

@@ -27,9 +27,7 @@ _MEANINGS = {
     r"(?i)numpy": "It uses NumPy",
 }
 _ABANDONED = "Dynamo cannot resume there (as in a loop or a try block), so the rest of"
-_STILL_TRACED = (
-    "Only the functions that it calls have graphs, and torch's own modules, such as a Sequential, have none."
-)
+_STILL_TRACED = "Only the functions that it calls are compiled, and not torch's own modules, such as a Sequential."
 
 
 @dataclass(frozen=True)

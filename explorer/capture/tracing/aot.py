@@ -243,7 +243,7 @@ class AotTrace:
     def _saved_by_eager(self, forward: Graph) -> set[fx.Node]:
         return {node for node in forward.inputs if node.name in self._read_by_gradients}
 
-    def _on_joint(self, joint: fx.GraphModule, returned: int, split_as_eager: Callable[[], Halves | None]) -> None:
+    def _on_joint(self, joint: fx.GraphModule, returned: int, split_as_eager: Callable[[], Halves]) -> None:
         self.returned = returned
         if self.card:
             retarget(joint.graph)

@@ -11,7 +11,7 @@ from torch import fx
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.precision import halved, is_float32
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving, passes_on, results_of, source_of
-from explorer.cost.groups import kind_of
+from explorer.cost.groups import kind_named
 from explorer.cost.library_work import attention_calls
 from explorer.graph.ops import Graph, kind_name, specs_of
 from explorer.graph.spec import TensorSpec
@@ -120,7 +120,7 @@ def _was_half(node: fx.Node) -> bool:
         node = waiting.pop(0)
         if any(spec.dtype in HALVES for spec in specs_of(node)):
             return True
-        if node.op == "call_function" and kind_of(node) == "eager":
+        if node.op == "call_function" and kind_named(kind_name(node)) == "eager":
             waiting += [operand for operand in node.all_input_nodes if operand not in seen]
             seen.update(waiting)
     return False

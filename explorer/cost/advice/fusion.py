@@ -10,15 +10,11 @@ from torch import fx
 
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving, readers_of, source_of
-from explorer.cost.fused_work import INTERLEAVING
 from explorer.cost.pricing import Priced
-from explorer.explain.reasons import Remedies
 from explorer.graph.ops import Graph, is_op, kind_name, specs_of
-from explorer.partition.grouping import Grouping
-from explorer.partition.inductor.grouped import LIBRARY
-from explorer.partition.rules import Rules
+from explorer.partition.grouping import Fuser, Grouping, Search
 from explorer.primitives.memory import value_bytes
-from explorer.primitives.support import NONE, UNCOMPILED
+from explorer.primitives.support import LIBRARY, NONE, UNCOMPILED
 
 CUTS_TRIED = 6
 WHAT_IFS_TRIED = 8  # taking each back costs a partitioning for each cut
@@ -29,20 +25,21 @@ _COMPLEX = (
 )
 
 
-def settings(plan: PricedPlan, regroup: Callable[[Rules], Grouping], known: Sequence[Grouping]) -> Iterator[Advice]:
+def settings(plan: PricedPlan, regroup: Callable[[Fuser], Grouping], known: Sequence[Grouping]) -> Iterator[Advice]:
     """Each is offered only after it was seen to fuse the two ops, and is priced on the whole program."""
-    if plan.grouping.inductor is not None:  # none of its settings has been measured to gain time
+    rules = plan.grouping.fuser.rules
+    if not rules or len(rules.eager + rules.as_view) > WHAT_IFS_TRIED:  # only rules have been measured to gain time
         return
-    if len(plan.grouping.rules.eager + plan.grouping.rules.as_view) > WHAT_IFS_TRIED:
-        return
-    remedies = {
-        name: Remedies(p, {each.rules: each.graphs[name] for each in (*known, plan.grouping)}, may_fence=False)
-        for name, p in plan.grouping.graphs.items()
-    }
+
+    def search_in(graph: str) -> Search:
+        others = {each.fuser: each.graphs[graph] for each in known}
+        return Search(lambda fuser: regroup(fuser).graphs[graph], others, is_thorough=False)
+
+    remedies = {name: p.fuser.remedies(p, search_in(name)) for name, p in plan.grouping.graphs.items()}
     tried = set()
     for graph, source, reader in _costliest_cuts(plan)[:CUTS_TRIED]:
         remedy = remedies[graph.name].find([source, reader])
-        if remedy.rules and (other := regroup(remedy.rules)).digest not in tried:
+        if remedy.fuser and (other := regroup(remedy.fuser)).digest not in tried:
             tried.add(other.digest)
             seconds = plan.seconds - replace(plan, grouping=other).seconds
             text = f"{source.name} and {reader.name} run apart, with {specs_of(source)[0]} through memory between them."
@@ -56,7 +53,8 @@ def equivalents(plan: PricedPlan) -> Iterator[Advice]:
     for each, call in plan.calls("eager"):
         if plan.graph_of(each).is_compiled and call.name == "mul" and call.results[0].dtype.is_complex:
             graph, op = plan.graph_of(each), each.ops[-1]
-            stack = plan.streaming(INTERLEAVING * value_bytes(op)) if plan.grouping.inductor is None else 0.0
+            passes = plan.grouping.fuser.interleaving_passes
+            stack = plan.streaming(passes * value_bytes(op)) if passes else 0.0
             by_line[plan.source(graph, [op])].append(Saving(each, _gain_if_fused(plan, graph, each) - stack))
     for savings in by_line.values():
         yield plan.advice("equivalent", savings, _COMPLEX, ROUNDING)

@@ -10,8 +10,7 @@ from explorer.cost.advice.priced_plan import PricedPlan
 from explorer.cost.prediction import label_of
 from explorer.cost.pricing import Pricing
 from explorer.cost.timeline import events_of, step_seconds
-from explorer.partition.grouping import Grouping
-from explorer.partition.rules import Rules
+from explorer.partition.grouping import Fuser, Grouping
 
 SMALLEST = 0.01  # of the kernel time: less is within the model's error
 _PATTERNS = (
@@ -27,7 +26,7 @@ _PATTERNS = (
 
 
 def advice_for(
-    grouping: Grouping, pricing: Pricing, regroup: Callable[[Rules], Grouping], known: Sequence[Grouping] = ()
+    grouping: Grouping, pricing: Pricing, regroup: Callable[[Fuser], Grouping], known: Sequence[Grouping] = ()
 ) -> Ranked:
     """A graph break is listed however little it costs, since that is worth knowing."""
     plan, calibration = PricedPlan(grouping, pricing), pricing.calibration

@@ -34,7 +34,7 @@ class Replayer:
         self._moving: set[int] = set()
         self._places: _Places | None = None
         self._recordings: list[_Recording] = []
-        self._held: set[int] = set()  # the addresses of the recordings' outputs
+        self.held: set[int] = set()  # the addresses of the recordings' outputs
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         addresses = [tensor.data_ptr() for tensor in inputs]
@@ -48,17 +48,17 @@ class Replayer:
             if recording.places == self._places and recording.is_free():
                 return recording.replay(inputs)
         if self._forward:
-            held = self._forward._held
+            held = self._forward.held
             self._recordings = [recording for recording in self._recordings if recording.borrowed <= held]
         if len(self._recordings) == MAX_RECORDINGS:
             return self._run(inputs)
         recording = _Recording(self._run, inputs, self._places, self._borrowed(addresses), self._device)
         self._recordings.append(recording)
-        self._held |= recording.output_addresses
+        self.held |= recording.output_addresses
         return recording.replay(inputs)
 
     def _borrowed(self, addresses: list[int]) -> set[int]:
-        return self._forward._held.intersection(addresses) if self._forward else set()
+        return self._forward.held.intersection(addresses) if self._forward else set()
 
     def _placed(self, addresses: list[int], before: list[int]) -> _Places:
         borrowed = self._borrowed(addresses)
@@ -66,7 +66,7 @@ class Replayer:
         if not moved <= self._moving:
             self._moving |= moved
             self._recordings.clear()
-            self._held.clear()
+            self.held.clear()
         return tuple(
             None if at in self._moving and address not in borrowed else address for at, address in enumerate(addresses)
         )

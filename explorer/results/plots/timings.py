@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from explorer.results import tables
 from explorer.results.plots.style import Sheet, notice, row_height, shortened, time_axis, wrapped
 from explorer.results.tables import duration, times
-from explorer.results.values import Measurement, PartitionTiming, Row
+from explorer.results.values import Measurement, PartitionTiming, Row, baseline_of, has_other_eager, origin_of
 from explorer.wording import counted
 
 MAX_PARTITIONS = 15
@@ -41,8 +41,8 @@ def plot_ranking(timings: Measurement, *, dark: bool = False) -> Figure:
 def _bars(timings: Measurement, title: str, rows: Sequence[Row], names: list[str], method: str, dark: bool) -> Figure:
     clocks = ["wall", "kernel"] if any(row.kernel for row in rows) else ["wall"]
     notes = [*tables.warnings_for(rows)[:4], *timings.notes, method]
-    has_other_eager = any(map(timings._has_other_eager, rows))
-    if has_other_eager:
+    is_mixed = any(has_other_eager(timings, row) for row in rows)
+    if is_mixed:
         notes.append(_OTHER_EAGER)
     names = list(map(wrapped, names))
     sheet = Sheet(title, timings.origin, 0.75 + row_height(names, 0.48) * len(rows), notes, dark=dark)
@@ -55,7 +55,7 @@ def _bars(timings: Measurement, title: str, rows: Sequence[Row], names: list[str
             axes.barh(at, time.median, 0.62, color=theme.alert if row.is_wrong else theme.kinds[row.kind], **marked)  # type: ignore[arg-type]
             axes.plot([time.low, time.high], [at, at], color=theme.ink, linewidth=1, marker="|", markersize=5)
             speedup = "" if row.kind == "eager" else times(timings.speedup(row, clock))
-            if timings._has_other_eager(row) and (own := timings._baseline_of(row).time(clock)):
+            if has_other_eager(timings, row) and (own := baseline_of(timings, row).time(clock)):
                 speedup += f" vs {duration(own.median)}"
             small = _kernel_remark(timings, row) if clock == "kernel" else _wall_remark(timings, row)
             colour = theme.alert if clock == "wall" and tables.marks(row) else theme.muted
@@ -65,7 +65,7 @@ def _bars(timings: Measurement, title: str, rows: Sequence[Row], names: list[str
         if floor:
             axes.axvline(floor, color=theme.ink, linestyle=":", linewidth=1.2, label=f"memory floor {duration(floor)}")
             sheet.legend(axes, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0.1, handlelength=1.4)
-        room = (1.42 if len(clocks) > 1 else 1.3) + 0.15 * len(clocks) * has_other_eager  # for the labels
+        room = (1.42 if len(clocks) > 1 else 1.3) + 0.15 * len(clocks) * is_mixed  # for the labels
         time_axis(axes, max(floor or 0, *(time.high for _, _, time in timed)) * room)
         sheet.categories(axes, names)
         sheet.caption(axes, _CAPTIONS[clock])
@@ -93,7 +93,7 @@ def _prediction(timings: Measurement, row: Row) -> str:
 def plot_partitions(timings: Measurement, row: Row | None = None, *, dark: bool = False) -> Figure:
     """The partitions of `row`, by default the fused one, each against the same ops in eager."""
     row = row or timings.fused
-    title, origin = f"Partitions: {timings.subject}", f"{row.name} · {timings._origin_of([row])}"
+    title, origin = f"Partitions: {timings.subject}", f"{row.name} · {origin_of(timings, [row])}"
     timed = sorted((p for p in row.partitions if p.seconds is not None), key=lambda p: -(p.seconds or 0))
     if not timed:
         return notice(

@@ -6,10 +6,7 @@ import textwrap
 from functools import lru_cache
 
 from explorer.cost.traffic import traffic
-from explorer.execute.peer import kernel_code
-from explorer.explain.outline import primitive_names
 from explorer.explain.paths import neighbours
-from explorer.explain.reasons import reason_for
 from explorer.explain.why import explanation
 from explorer.graph.ops import Graph, is_view, kind_name, producer, specs_of, target_name
 from explorer.graph.origin import Origin
@@ -17,9 +14,8 @@ from explorer.partition.lookup import names_repeat
 from explorer.partition.rules import in_graph
 from explorer.results import tables
 from explorer.view.data.overview import Json, cut_entry, modules_of
-from explorer.view.graph.compose import support_name
 from explorer.view.graph.shown import ShownGraph
-from explorer.wording import counted, format_bytes, listed, tallied
+from explorer.wording import counted, format_bytes, listed
 
 CONTEXT_LINES = 3
 MAX_LISTED = 8
@@ -47,11 +43,11 @@ def op_details(shown: ShownGraph, name: str) -> Json:
         "selector": in_graph(shown.name, name) if names_repeat(shown.grouping.graphs) else name.lower(),
         "kind": kind_name(op).lower(),
         "support": support,
-        "supportName": support_name(support),
+        "supportName": p.fuser.labels.supports[support],
         "isView": is_view(op),
         "takes": _first_few(takes),
         "gives": _first_few([str(spec) for spec in specs_of(op)]),
-        "primitives": ", ".join(primitive_names(p, op)),
+        "primitives": ", ".join(p.fuser.primitive_names(p, op)),
         "module": origin and origin.module,
         "source": origin and _source(graph, origin),
         "forward": _forward_op(shown, name),
@@ -66,7 +62,7 @@ def placement(shown: ShownGraph, name: str) -> Json:
     """Where these rules put an op. A partition of None is eager."""
     op, pieces = shown.ops[name], shown.outline.pieces_named(name)
     return {
-        "text": reason_for(shown.partitioning, op),
+        "text": shown.partitioning.fuser.reason_for(shown.partitioning, op),
         "partitions": [piece.partition for piece in pieces],
         "shares": [[piece.partition, ", ".join(piece.primitives)] for piece in pieces if piece.primitives],
     }
@@ -87,10 +83,7 @@ def partition_details(shown: ShownGraph, id: int) -> Json:
         ["Modules", listed(modules_of(shown, id))],
         ["Traffic", f"{format_bytes(eager)} in eager → {format_bytes(fused)}, predicted"],
     ]
-    if p.inductor:
-        kernel = kernel_code(p, id)
-        shape = next(launch.shape for launch in p.launches or () if launch.partition == id)
-        facts = [["Kind", shape], ["Lines", listed(kernel.lines)], *facts, ["Computes", tallied(kernel.primitives)]]
+    facts += map(list, p.fuser.facts(p, id).items())
     if (timing := shown.measured.get(id)) and shown.timings and shown.row:
         against = f", against {tables.duration(timing.eager_seconds)} in eager" if timing.eager_seconds else ""
         facts += [
@@ -106,7 +99,7 @@ def partition_details(shown: ShownGraph, id: int) -> Json:
     inside = set(ops)
     return {
         "size": f"{counted(len(ops), 'op')}, {counted(primitives, 'primitive')}",
-        "views": [kernel.language] if p.inductor else ["Primitives", "nvFuser", "Kernels", "CUDA", "Repro"],
+        "views": p.fuser.view_names(p, id),
         "ops": ops,
         "facts": facts,
         "error": timing.error if timing and shown.fell_back(id) else None,

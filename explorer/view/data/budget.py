@@ -17,8 +17,8 @@ from explorer.files import PathLike
 from explorer.graph.cards import CARDS
 from explorer.graph.ops import Graph
 from explorer.graph.origin import Origin
-from explorer.partition.grouping import Grouping
-from explorer.partition.rules import Rules
+from explorer.partition.grouping import Fuser, Grouping
+from explorer.partition.launch import CHECK_OF_VALUES
 from explorer.primitives.checks import checks_to_run
 from explorer.primitives.memory import value_bytes
 from explorer.view.data.places import places_of
@@ -29,7 +29,6 @@ from explorer.wording import counted, format_bytes, format_seconds, listed
 
 Json = dict[str, Any]
 CARD_NAMES = [card.name for card in CARDS]
-_CHECK = "check of values"  # the role that pricing.py gives such a group
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ def budget(shown: ShownGraph, card: PathLike | None = None) -> Json:
 
 def advice(
     grouping: Grouping,
-    regroup: Callable[[Rules], Grouping],
+    regroup: Callable[[Fuser], Grouping],
     card: PathLike | None = None,
     known: Sequence[Grouping] = (),
 ) -> Json:
@@ -122,7 +121,7 @@ def _checks_joined(rows: list[Json], grouping: Grouping) -> list[Json]:
     """The launches that check a graph's values are alike, so they make one row, with the ops that need them."""
     joined, checks = [], defaultdict(list)
     for row in rows:
-        if row["name"].startswith(_CHECK):
+        if row["name"].startswith(CHECK_OF_VALUES):
             checks[row["graph"]].append(row)
         else:
             joined.append(row)

@@ -8,11 +8,10 @@ from typing import Any
 from explorer.cost.saved import saved_tensors
 from explorer.cost.traffic import traffic
 from explorer.explain.cuts import Cut
-from explorer.explain.diff import Diff
 from explorer.graph.ops import producer
-from explorer.partition.inductor_options import as_arguments
+from explorer.partition.grouping import Fuser
 from explorer.partition.rules import SELECTORS, Rules, settings_of
-from explorer.view.data.summary import legend_of, measured_change, summary_of
+from explorer.view.data.summary import legend_of, summary_of
 from explorer.view.graph.compose import compose, kinds_of
 from explorer.view.graph.diagram import Box, Diagram, Node
 from explorer.view.graph.folding import Folding
@@ -28,7 +27,7 @@ MAX_SAVED = 300
 Json = dict[str, Any]
 
 
-def plan_part(shown: ShownGraph, recompute: bool) -> Json:
+def plan_part(shown: ShownGraph) -> Json:
     """What does not depend on the folding."""
     grouping, row = shown.grouping, shown.row
     clock = "kernel time" if row and row.kernel else "wall time"
@@ -37,13 +36,10 @@ def plan_part(shown: ShownGraph, recompute: bool) -> Json:
         "graph": shown.name,
         "forward": shown.graph.forward_name,
         "partitionCounts": {name: len(p.partitions) for name, p in grouping.graphs.items()},
-        "settings": editable(grouping.rules),
-        "expression": f"explorer.{grouping.rules!r}"
-        if grouping.inductor is None
-        else f"program.inductor({as_arguments(grouping.inductor)})",
-        "inductor": None
-        if grouping.inductor is None
-        else {"options": dict(grouping.inductor), "title": grouping.title},
+        "settings": editable(grouping.fuser.rules or Rules()),
+        "expression": grouping.fuser.expression,
+        "fuser": fuser_entry(grouping.fuser) | {"title": grouping.title},
+        "graphFuser": fuser_entry(shown.partitioning.fuser),  # another, where the graph is not compiled
         "digest": grouping.digest,
         "summary": summary_of(shown),
         "hasTimings": shown.timings is not None,
@@ -54,17 +50,23 @@ def plan_part(shown: ShownGraph, recompute: bool) -> Json:
         "partitions": [_partition_row(shown, id_) for id_ in range(len(shown.partitioning.partitions))],
         "cuts": [cut_entry(cut) for cut in shown.cuts[:MAX_CUTS]],
         "cutCount": len(shown.cuts),
-        "saved": _saved(shown, recompute),
+        "saved": _saved(shown),
         "measured": f"Each partition's {clock}: {row.executor} executor, {shown.timings.hardware}"
         if shown.timings and row and shown.measured
         else None,
     }
 
 
-def change_part(diff: Diff, before: ShownGraph, shown: ShownGraph) -> Json:
-    scope = f", {shown.scope}" if shown.scope else ""
-    words = ", ".join(filter(None, [str(diff), measured_change(before, shown)]))
-    return {"change": f"Since the last change{scope}: {words}", "moved": list(diff.moved[shown.name])}
+def fuser_entry(fuser: Fuser) -> Json:
+    abilities = {"hasRules": fuser.rules is not None, "hasReplay": fuser.has_replay}
+    toggles = [{"name": name, **toggle._asdict()} for name, toggle in fuser.toggles.items()]
+    return {
+        "name": fuser.name,
+        "options": fuser.options,
+        "labels": fuser.labels._asdict(),
+        "toggles": toggles,
+        **abilities,
+    }
 
 
 def picture_of(shown: ShownGraph, folding: Folding, shows_state: bool) -> Json:
@@ -130,7 +132,7 @@ def _partition_row(shown: ShownGraph, id_: int) -> Json:
     }
 
 
-def _saved(shown: ShownGraph, recompute: bool) -> Json | None:
+def _saved(shown: ShownGraph) -> Json | None:
     forward = shown.forward.graph
     if not any(p.graph.is_backward and p.graph.forward_name == forward.name for p in shown.grouping.graphs.values()):
         return None
@@ -139,10 +141,8 @@ def _saved(shown: ShownGraph, recompute: bool) -> Json | None:
     extra = sum(tensor.bytes for tensor, _ in saved if not tensor.is_input)
     keeper, tensors = forward.name.capitalize(), counted(len(saved), "tensor")
     kept = f"{keeper} keeps {tensors} for backward, {format_bytes(extra)} beyond its inputs."
-    rest = "Backward recomputes what is cheap; recompute=False saves that too." if recompute else "None is recomputed."
-    rest = "Inductor chose them, and backward recomputes the rest." if shown.forward.inductor else rest
     return {
-        "summary": f"{kept} {rest}",
+        "summary": f"{kept} {shown.grouping.fuser.saving_note(shown.grouping.step)}",
         "count": len(saved),
         "tensors": [
             {

@@ -11,7 +11,7 @@ OPENING = "The partitioner walks from the last op to the first, and merges each 
 def replay_step(shown: ShownGraph, count: int) -> Json:
     """Step `count`, with the tags that every op bears after it."""
     count = min(count, len(shown.steps))
-    tags = {op: tags for step in shown.steps[:count] for op, tags in step._tags.items()}
+    tags = {op: tags for step in shown.steps[:count] for op, tags in step.tags.items()}
     return step_change(shown, count) | {"count": count, "total": len(shown.steps), "tags": tags}
 
 
@@ -20,5 +20,5 @@ def step_change(shown: ShownGraph, count: int) -> Json:
     if not count:
         return {"kind": None, "text": OPENING, "ops": [], "path": [], "tags": {}}
     step = shown.steps[count - 1]
-    text = f"{step.sentence} {step._effect}".strip()
-    return {"kind": step.kind, "text": text, "ops": step.ops, "path": step.path, "tags": step._tags}
+    text = f"{step.sentence} {step.effect}".strip()
+    return {"kind": step.kind, "text": text, "ops": step.ops, "path": step.path, "tags": step.tags}

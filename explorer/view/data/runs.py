@@ -8,12 +8,13 @@ from functools import cached_property, reduce
 from typing import Any
 
 from explorer.errors import ExplorerError
-from explorer.measure.wall import NOISY_NOTE, noise_notes
+from explorer.fusers.offered import INDUCTOR
 from explorer.partition.grouping import Grouping
 from explorer.partition.rules import Rules
+from explorer.results import tables
 from explorer.results.sweep import Sweep
 from explorer.results.timings import Timings
-from explorer.results.values import Row
+from explorer.results.values import Row, is_unreliable, notes_for_rows
 
 LEVERS = ("fast_math", "tune", "cuda_graph")
 
@@ -109,7 +110,7 @@ def row_of(sweep: Sweep) -> Row:
 def _has_timed(run: Timings, row: Row, grouping: Grouping) -> bool:
     """The torch.compile that is timed beside another plan has no digest, and is Inductor's plan with no options."""
     if row.kind == "torch.compile" and not row.grouping:
-        return grouping.inductor == () and run.fingerprint == grouping.fingerprint
+        return grouping.fuser == INDUCTOR and run.fingerprint == grouping.fingerprint
     return row.grouping == grouping.digest
 
 
@@ -117,5 +118,20 @@ def _without_rows_of(later: Timings, run: Timings) -> Timings:
     """What is left of `run` once `later` has replaced some of its rows, and perhaps the noisy one."""
     labels = {row.label for row in later.rows}
     rows = (run.eager, *(row for row in run.rows[1:] if row.label not in labels))
-    is_noisy = len(rows) == len(run.rows) or noise_notes([row.wall for row in rows])
-    return replace(run, rows=rows, notes=tuple(note for note in run.notes if is_noisy or note != NOISY_NOTE))
+    return replace(run, rows=rows, notes=notes_for_rows(run, rows))
+
+
+def measured_change(before: Timings | None, after: Timings | None) -> str:
+    """How two plans' runs compare, if both ran alike. Machines drift, so times compare only within one run."""
+    if not (before and after and ran_alike(before, after)) or before.fused.grouping == after.fused.grouping:
+        return ""
+    old, new = before.fused, after.fused
+    doubt = " (unreliable)" if is_unreliable(before) or is_unreliable(after) else ""
+    if old.baseline == new.baseline:
+        return f"measured time {tables.duration(old.wall.median)} → {tables.duration(new.wall.median)}{doubt}"
+    return f"measured speed-up {tables.times(before.speedup(old))} → {tables.times(after.speedup(new))}{doubt}"
+
+
+def ran_alike(before: Timings, after: Timings) -> bool:
+    """With another executor, lever or thread count, a difference would not be the plans'."""
+    return (before.hardware, how_it_ran(before.fused)) == (after.hardware, how_it_ran(after.fused))

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from explorer.cost.traffic import diff_of
-from explorer.partition.captured import Captured
+from explorer.cost.change import Change
+from explorer.explored import Explored
 from explorer.partition.grouping import Grouping
 from explorer.partition.lookup import graph_named
 from explorer.partition.rules import Rules
 from explorer.view.data import answers
 from explorer.view.data.budget import advice, budget
+from explorer.view.data.changes import change_part
 from explorer.view.data.code import code_views
-from explorer.view.data.inductor import change_across
-from explorer.view.data.overview import Json, change_part, picture_of, plan_part
+from explorer.view.data.overview import Json, picture_of, plan_part
 from explorer.view.data.replay import replay_step
-from explorer.view.data.rule_help import RULE_CHOICES
 from explorer.view.data.runs import Runs
 from explorer.view.data.sequence import sequence_of
 from explorer.view.graph.compose import compose, shows_state_at_first
@@ -43,9 +40,9 @@ QUESTIONS: dict[str, Callable[..., Json]] = {
 
 
 class ViewState:
-    def __init__(self, captured: Captured, grouping: Grouping) -> None:
-        self.captured, self.grouping = captured, grouping
-        self.rules = grouping.rules  # those to go back to from Inductor's plan
+    def __init__(self, explored: Explored, grouping: Grouping) -> None:
+        self.explored, self.grouping = explored, grouping
+        self.rules = grouping.fuser.rules or Rules()  # those to go back to from a fuser that has none
         self.graph = next(iter(grouping.graphs))
         self._previous: Grouping | None = None
         self._foldings: dict[str, Folding] = {}
@@ -54,10 +51,10 @@ class ViewState:
 
     def set_runs(self, runs: Runs) -> None:
         """Times are drawn into everything, so all is worked out anew."""
-        self.runs, recompute = runs, self.captured.subject.recompute
+        self.runs = runs
         kept = lru_cache(KEPT)
         self._shown = kept(lambda grouping, graph: ShownGraph(grouping, graph, runs.timings_of(grouping)))
-        self._plan_part = kept(lambda shown: plan_part(shown, recompute) | {"sequence": sequence_of(shown)})
+        self._plan_part = kept(lambda shown: plan_part(shown) | {"sequence": sequence_of(shown)})
         self._picture = kept(lambda shown, keys, state: picture_of(shown, Folding(shown.outline, keys), state))
         self._change_part = kept(self._change)
 
@@ -79,37 +76,31 @@ class ViewState:
 
     def ahead(self) -> Iterator[object]:
         """Works out, a step at a time, what each setting of the three main rules would show. The nearest come first."""
-        rules = self.grouping.rules
-        if self.grouping.inductor is not None or rules.supported_by:
+        rules = self.grouping.fuser.rules
+        if rules and rules.supported_by:
             return
         if sum(len(p.graph.ops) for p in self.grouping.graphs.values()) > MAX_OPS_AHEAD:
             return
-        choices = itertools.product(*(values for _, values in RULE_CHOICES.values()))
-        settings = [dict(zip(RULE_CHOICES, values, strict=True)) for values in choices]
-        settings.sort(key=lambda setting: sum(value != getattr(rules, name) for name, value in setting.items()))
-        for setting in settings[1:]:
-            yield (shown := self._shown(self.captured.grouping(replace(rules, **setting)), self.graph))
+        for fuser in self.grouping.fuser.variants()[1:]:
+            yield (shown := self._shown(self.explored.grouping(fuser), self.graph))
             yield self._overview(self.grouping, shown, self._folding_for(shown))
-
-    def set_rules(self, rules: Rules) -> None:
-        self.set_grouping(self.captured.grouping(self.captured.check(rules)))
 
     def set_grouping(self, grouping: Grouping) -> None:
         if grouping is self.grouping:
             return
         graph = self.graph if self.graph in grouping.graphs else next(iter(grouping.graphs))
         self._plan_part(self._shown(grouping, graph))  # the slow part comes first, so that an interrupt changes nothing
-        if (grouping.inductor is None) != (self.grouping.inductor is None):
+        if grouping.fuser.name != self.grouping.fuser.name:
             self._foldings.clear()
         self._previous, self.grouping = self.grouping, grouping
-        self.rules = grouping.rules if grouping.inductor is None else self.rules
+        self.rules = grouping.fuser.rules or self.rules
         self.graph = graph
 
     def ask(self, question: str, graph: str, **details: Any) -> Json:
         return QUESTIONS[question](self.shown(graph), **details)
 
     def advice(self, card: str | None) -> Json:
-        return advice(self.grouping, self.captured.grouping, card)
+        return advice(self.grouping, self.explored.grouping, card)
 
     def act(self, action: str, **details: Any) -> None:
         """Change which graph is shown, or how."""
@@ -139,9 +130,8 @@ class ViewState:
     def _change(self, previous: Grouping | None, shown: ShownGraph) -> Json:
         if previous is None:
             return {"change": None, "moved": []}
-        if previous.inductor is not None or shown.grouping.inductor is not None:
-            return change_across(previous, shown)
-        return change_part(diff_of(previous, shown.grouping), self._shown(previous, shown.name), shown)
+        before = self._shown(previous, shown.name) if shown.name in previous.graphs else None
+        return change_part(Change(previous, shown.grouping), before, shown)
 
     def _folding_for(self, shown: ShownGraph) -> Folding:
         known = self._foldings.get(shown.name)

@@ -9,25 +9,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from explorer.cost.change import Change
 from explorer.cost.pricing import Pricing
-from explorer.cost.traffic import diff_of
 from explorer.explain.paths import consumers
-from explorer.explain.reasons import Remedies, remedies_for
+from explorer.explored import Explored
 from explorer.files import PathLike
-from explorer.partition.captured import Captured
-from explorer.partition.grouping import Grouping
+from explorer.fusers.offered import RULE_CHOICES, under_rules
+from explorer.partition.grouping import Grouping, Search
 from explorer.partition.rules import Rules
 from explorer.progress import Progress
 from explorer.results.timings import Timings
 from explorer.view.data import answers
 from explorer.view.data.budget import advice, budget
+from explorer.view.data.changes import change_part
 from explorer.view.data.code import code_views
 from explorer.view.data.figures import PIXELS_PER_INCH, Result, png_of, results_of
-from explorer.view.data.inductor import FUSER_CHOICE, change_across, toggles
-from explorer.view.data.overview import Json, change_part, editable, picture_of, plan_part
+from explorer.view.data.overview import Json, editable, fuser_entry, picture_of, plan_part
 from explorer.view.data.remedies import found_by
 from explorer.view.data.replay import step_change
-from explorer.view.data.rule_help import RULE_CHOICES
 from explorer.view.data.runs import Runs
 from explorer.view.data.sequence import sequence_of
 from explorer.view.graph.compose import shows_state_at_first
@@ -48,7 +47,7 @@ _STAGES = ("partitions", "answers", "pictures", "predictions")
 class _Source:
     """What all archives of a page are made from. `report` is told what is being worked out, and may raise to stop."""
 
-    captured: Captured
+    explored: Explored
     runs: Runs
     gpu: PathLike | None
     report: Callable[[str], None]
@@ -62,36 +61,36 @@ class _Source:
 
 
 def archive_of(
-    captured: Captured, grouping: Grouping, runs: Runs, gpu: PathLike | None, progress: Progress | None
+    explored: Explored, grouping: Grouping, runs: Runs, gpu: PathLike | None, progress: Progress | None
 ) -> Json:
-    """With an archive of the same form in `others` for the other fuser, and for each plan that Inductor has made."""
+    """The archive of a grouping, with one in `others` for our partitioner and for each plan of a slow fuser's."""
 
     def report(stage: str) -> None:
         if progress:
             progress(_STAGES.index(stage), len(_STAGES), f"Saving the page: {stage}")
 
-    source = _Source(captured, runs, gpu, report)
+    source = _Source(explored, runs, gpu, report)
     Pricing.of(grouping, gpu)  # a slip in the card should not wait for the rest
     archives = {grouping: _archive(source, grouping, is_saved=True)}
-    others = [*captured.inductor.known.values(), *([] if grouping.inductor is None else [captured.grouping(Rules())])]
+    others = [other for other in explored.known() if other.fuser.is_slow]
+    if not grouping.fuser.rules:
+        others.append(explored.grouping(under_rules(Rules())))
     archives |= {other: _archive(source, other, is_saved=False) for other in others if other is not grouping}
     for before, after in itertools.permutations(archives, 2):
+        change = Change(before, after)
         for name, graph in archives[after]["graphs"].items():
             graph["changesFrom"][archives[before]["key"]] = len(archives[after]["pool"])
-            archives[after]["pool"].append(change_across(before, ShownGraph(after, name)))
+            archives[after]["pool"].append(change_part(change, None, ShownGraph(after, name)))
     return archives.pop(grouping) | {"others": list(archives.values())}
 
 
 def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
-    """What depends on the rules is a list with an entry for each of `settings`. Inductor's plan has one."""
-    captured, timings = source.captured, source.runs.timings
+    """What depends on the rules is a list with an entry for each of `settings`. A fuser with none has one."""
+    explored, timings = source.explored, source.runs.timings
     source.report("partitions")
-    choices = itertools.product(*(choices for _, choices in RULE_CHOICES.values()))
-    settings = [dict(zip(RULE_CHOICES, values, strict=True)) for values in choices]
-    settings = settings if grouping.inductor is None else [{}]
-    rules = [replace(grouping.rules, **setting) for setting in settings]
-    groupings = [grouping if each == grouping.rules else captured.grouping(each) for each in rules]
-    start, pool = groupings.index(grouping), _Pool()
+    groupings = [grouping, *map(explored.grouping, grouping.fuser.variants()[1:])]
+    settings = [_main_rules(each.fuser.rules) for each in groupings]
+    start, pool = 0, _Pool()
     shown = {name: [source.shown(each, name) for each in groupings] for name in grouping.graphs}
     drawn: dict[str, str | None] = {}
     # The changes of setting that a person can make: those of one rule, and those that `_answers` adds for Apply.
@@ -112,9 +111,9 @@ def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
         for name, versions in shown.items()
     }
     for old, new in sorted(moves):
-        diff = diff_of(groupings[old], groupings[new])
+        change = Change(groupings[old], groupings[new])
         for name, graph in graphs.items():
-            graph["plans"][new]["changes"][old] = pool.add(change_part(diff, shown[name][old], shown[name][new]))
+            graph["plans"][new]["changes"][old] = pool.add(change_part(change, shown[name][old], shown[name][new]))
     first = next(iter(shown.values()))
     return {
         "controls": [
@@ -122,9 +121,7 @@ def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
             for name, (title, choices) in RULE_CHOICES.items()
         ],
         "key": grouping.title,
-        "inductor": None if grouping.inductor is None else dict(grouping.inductor),
-        "fuser": FUSER_CHOICE,
-        "toggles": toggles(),
+        "fuser": fuser_entry(grouping.fuser),
         "settings": settings,
         "start": start,
         "sequence": sequence_of(first[start]),
@@ -133,6 +130,10 @@ def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
         "budgets": [_budgets(each, groupings, source, pool, each is first[start]) for each in first],
         "pool": pool.values,
     }
+
+
+def _main_rules(rules: Rules | None) -> Json:
+    return {name: getattr(rules, name) for name in RULE_CHOICES} if rules else {}
 
 
 class _Pool:
@@ -155,10 +156,10 @@ def _plan(shown: ShownGraph, pool: _Pool, drawn: dict[str, str | None], is_saved
     ids = range(len(shown.partitioning.partitions))
     has_code = is_saved or shown.row is not None or len(shown.ops) <= MAX_OPS_WITH_CODE
     with_code = ids[:MAX_PARTITIONS_WITH_CODE] if has_code else ()
-    has_replay = len(shown.ops) <= MAX_OPS_WITH_REPLAY and not shown.partitioning.inductor
+    has_replay = len(shown.ops) <= MAX_OPS_WITH_REPLAY and shown.partitioning.fuser.has_replay
     steps = range(len(shown.steps) + 1) if has_replay else ()
     return {
-        "overview": plan_part(shown, source.captured.subject.recompute),
+        "overview": plan_part(shown),
         "changes": {},  # by the setting before
         "pictures": [pool.add(picture_of(shown, f, shows_state_at_first(shown))) for f in foldings.values()],
         "partitions": [pool.add(answers.partition_details(shown, id_)) for id_ in ids],
@@ -178,7 +179,7 @@ def _budgets(shown: ShownGraph, known: list[Grouping], source: _Source, pool: _P
             parts = (
                 found | {"eager": None},
                 found["eager"],
-                advice(shown.grouping, source.captured.grouping, card, known),
+                advice(shown.grouping, source.explored.grouping, card, known),
             )
             stored[found["card"]] = list(map(pool.add, parts))
     return stored
@@ -208,14 +209,12 @@ def _answers(
     pool: _Pool,
     is_saved: bool,
 ) -> dict[str, list[int]]:
-    known = {each.grouping.rules: each.partitioning for each in versions}
-    stored = [editable(rules) for rules in known]
-    searches = [
-        remedies_for(each.partitioning, may_compile=is_saved and each.outline.is_small)
-        if each.partitioning.inductor
-        else Remedies(each.partitioning, known, may_fence=each.outline.is_small)
-        for each in versions
-    ]
+    known = {each.grouping.fuser: each.partitioning for each in versions}
+    stored = [editable(fuser.rules) for fuser in known if fuser.rules]
+    first = versions[0]
+    is_thorough = first.outline.is_small and (is_saved or not first.grouping.fuser.is_slow)
+    search = Search(lambda fuser: source.explored.grouping(fuser).graphs[first.name], known, is_thorough)
+    searches = [each.partitioning.fuser.remedies(each.partitioning, search) for each in versions]
 
     def answer(ops: tuple[str, ...], setting: int) -> int:
         source.report("answers")

@@ -29,7 +29,7 @@ class Digraph(graphviz.Digraph):
 def to_dot(pictures: Sequence[Picture]) -> Digraph:
     first = pictures[0][0]
     font = {"fontname": "monospace", "fontsize": "11"}
-    legend = "   ".join(f"{glyph} {words}" for _, glyph, words in legend_of(first) if glyph)
+    legend = "   ".join(f"{glyph} {words}" for _, glyph, words in legend_of(*(shown for shown, _ in pictures)) if glyph)
     heading = _text(f"{first.grouping.name} {first.grouping.title}", f"{legend}   dashed: view")
     dot = Digraph(
         "plan",

@@ -9,8 +9,8 @@ import json
 from html import escape
 from string import Template
 
+from explorer.explored import Explored
 from explorer.files import PathLike
-from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
 from explorer.progress import Progress
 from explorer.view import assets
@@ -22,10 +22,10 @@ FORMAT = 1
 
 
 def page(
-    captured: Captured, grouping: Grouping, runs: Runs, gpu: PathLike | None = None, progress: Progress | None = None
+    explored: Explored, grouping: Grouping, runs: Runs, gpu: PathLike | None = None, progress: Progress | None = None
 ) -> str:
     """The page, whose predictions open on `gpu`."""
-    data = json.dumps(archive_of(captured, grouping, runs, gpu, progress), separators=(",", ":")).encode()
+    data = json.dumps(archive_of(explored, grouping, runs, gpu, progress), separators=(",", ":")).encode()
     script = assets.script("page.js")
     return Template(assets.read("page.html")).substitute(
         title=escape(printable(grouping.name)),

@@ -10,21 +10,16 @@ from torch import fx
 from explorer.capture.dynamo.breaks import Break
 from explorer.cost.saved import all_saved
 from explorer.cost.traffic import traffic
-from explorer.execute.peer import kernel_code
 from explorer.explain.cuts import cuts
-from explorer.explain.outline import primitive_names
-from explorer.explain.reasons import reason_for
 from explorer.graph.ops import is_view, producer, specs_of, target_name
 from explorer.partition.grouping import GroupedGraph, Grouping
-from explorer.partition.rules import settings_of
 
 
 def grouping_dict(grouping: Grouping) -> dict[str, Any]:
     return {
         "format": 1,
         "name": grouping.name,
-        "rules": settings_of(grouping.rules) if grouping.inductor is None else None,
-        "inductor": None if grouping.inductor is None else dict(grouping.inductor),
+        **{"rules": None, "inductor": None} | grouping.fuser.described(),
         "gpu": grouping.card and grouping.card.name,
         "grouping": grouping.digest,
         "graphs": {name: graph_dict(p) for name, p in grouping.graphs.items()},
@@ -57,9 +52,7 @@ def graph_dict(p: GroupedGraph) -> dict[str, Any]:
 
 
 def _partition_dict(p: GroupedGraph, id_: int) -> dict[str, Any]:
-    entry = {"id": id_, "ops": [op.name for op in p.partition_ops[id_]]}
-    kernel = kernel_code(p, id_) if p.inductor else None
-    return entry | {"name": kernel.name, "kind": kernel.kind, "sizes": list(kernel.sizes)} if kernel else entry
+    return {"id": id_, "ops": [op.name for op in p.partition_ops[id_]], **p.fuser.partition_entries(p, id_)}
 
 
 def _op_dict(p: GroupedGraph, op: fx.Node) -> dict[str, Any]:
@@ -69,13 +62,13 @@ def _op_dict(p: GroupedGraph, op: fx.Node) -> dict[str, Any]:
         "target": target_name(op),
         "support": p.verdicts[op].support,
         "partitions": p.partitions_with(op),
-        "reason": reason_for(p, op),
+        "reason": p.fuser.reason_for(p, op),
         "source": str(origin) if origin else None,
         "module": origin.module if origin else "",
         "inputs": list(dict.fromkeys(producer(node).name for node in op.all_input_nodes)),
         "shapes": _shapes(op),
         "is_view": is_view(op),
-        "primitives": primitive_names(p, op),
+        "primitives": p.fuser.primitive_names(p, op),
     }
     return entry | {"forward_op": p.graph.forward_ops.get(op.name)} if p.graph.is_backward else entry
 

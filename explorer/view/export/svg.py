@@ -19,7 +19,7 @@ MARGIN, LINE, GAP = 12, 17, 28
 
 def to_svg(pictures: Sequence[Picture]) -> str:
     first = pictures[0][0]
-    legend, width = _legend(first)
+    legend, width = _legend([shown for shown, _ in pictures])
     name = shortened(first.grouping.name)
     heading = textwrap.wrap(f"{name} {first.grouping.title}", int(width / TITLE_WIDTH))
     heading += filter(None, [summary_of(first).get("breaks")])
@@ -66,9 +66,9 @@ def _break(graph_break: Break, width: float) -> tuple[str, float, float]:
     return f'<g class="fx-break">{rectangle(Rect(0, 0, width, height), 5)}{"".join(texts)}</g>', width, height
 
 
-def _legend(shown: ShownGraph) -> tuple[str, float]:
+def _legend(shown: Sequence[ShownGraph]) -> tuple[str, float]:
     parts, x = [], 0.0
-    for style, glyph, words in legend_of(shown):
+    for style, glyph, words in legend_of(*shown):
         mark = f'<path class="fx-line" d="M{x:.0f},7h20"/>' if style == "cut" else rectangle(Rect(x, 0, 20, 14), 3)
         mark += label(x + 6.5, 11, glyph, "glyph") if glyph else ""
         parts.append(f'<g class="fx-{style}">{mark}{label(x + 25, 11, words, "note")}</g>')

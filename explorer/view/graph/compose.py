@@ -10,9 +10,10 @@ from torch import fx
 
 from explorer.explain.cuts import Crossing
 from explorer.graph.ops import is_view, kind_name, specs_of, target_name
-from explorer.partition.grouping import GENERATED, LIBRARY, GroupedGraph
-from explorer.partition.partitioner import counts_as_view
+from explorer.partition.grouping import GroupedGraph
+from explorer.partition.rules import counts_as_view
 from explorer.primitives.graph import is_view_primitive
+from explorer.primitives.support import GENERATED, LIBRARY, NO_KERNEL
 from explorer.view.graph.connectors import shorten_edges
 from explorer.view.graph.diagram import Box, Diagram, Edge, Node, shortened
 from explorer.view.graph.flow import End, Link, Piece
@@ -21,8 +22,6 @@ from explorer.view.graph.outline import Group, main_ops
 from explorer.view.graph.shown import ShownGraph
 from explorer.wording import counted, format_bytes, format_seconds, listed
 
-SUPPORT_NAMES = {"nvprims": "nvprims", "nvfuser": "nvFuser only", "none": "unsupported"}
-INDUCTOR_NAMES = {"generated": "generated", "library": "library call", "free": "no kernel"}
 ROLE_NAMES = {
     "input": "An input",
     "parameter": "A parameter or buffer",
@@ -57,16 +56,17 @@ def _tally(names: Iterable[str]) -> str:
     return ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in Counter(names).items())
 
 
-def support_name(support: str) -> str:
-    return (SUPPORT_NAMES | INDUCTOR_NAMES)[support]
-
-
 def _note(p: GroupedGraph, piece: Piece) -> str:
-    if p.is_removed(piece.op):
-        return "(in forward)" if p.inductor and p.inductor.removed[piece.op] == "forward" else "(removed)"
+    if piece.op in p.removed:
+        return f"({p.removed[piece.op]})"
     if piece.primitives and piece.partition is not None and p.is_recomputed(piece.op, piece.partition):
         return "(recomputed)"
-    return "(part)" if piece.primitives and not (p.inductor and is_view(piece.op)) else shortened(spec_text(piece.op))
+    return "(part)" if _is_part(p, piece) else shortened(spec_text(piece.op))
+
+
+def _is_part(p: GroupedGraph, piece: Piece) -> bool:
+    """Whether the piece is only some of its op's primitives."""
+    return bool(piece.primitives) and not (p.fuser.repeats_views and is_view(piece.op))
 
 
 def spec_text(node: fx.Node) -> str:
@@ -119,7 +119,9 @@ class _Composer:
         support = p.verdicts[op].support
         if support in (GENERATED, LIBRARY):  # one op may have a piece of each
             support = LIBRARY if piece.partition is None else GENERATED
-        place = f", in P{piece.partition}" if piece.partition is not None else "" if p.inductor else ", eager"
+        labels, rules = p.fuser.labels, p.fuser.rules
+        place = labels.leftover if piece.partition is None else f"in P{piece.partition}"
+        placed = ", ".join(filter(None, [labels.supports[support], place]))
         origin = self.shown.graph.origins.get(op.name)
         has_only_views = piece.primitives and all(map(is_view_primitive, piece.primitives))
         node = self.nodes[piece] = Node(
@@ -127,11 +129,9 @@ class _Composer:
             "op",
             shortened(op.name, 30),
             note=_note(p, piece),
-            detail=""
-            if p.inductor and is_view(op)
-            else shortened(_tally(n.rpartition(".")[2] for n in piece.primitives)),
-            hint=f"{op.name}: {target_name(op)}\n{support_name(support)}{place}" + (f"\n{origin}" if origin else ""),
-            classes=("view",) if has_only_views or counts_as_view(op, self.partitioning.rules) else (),
+            detail=shortened(_tally(n.rpartition(".")[2] for n in piece.primitives)) if _is_part(p, piece) else "",
+            hint=f"{op.name}: {target_name(op)}\n{placed}" + (f"\n{origin}" if origin else ""),
+            classes=("view",) if has_only_views or (counts_as_view(op, rules) if rules else is_view(op)) else (),
             support=support,
             ops=[op.name],
             partition=piece.partition,
@@ -146,7 +146,7 @@ class _Composer:
         views = [piece.op.name for piece in group.pieces if piece.op.name != group.label]
         node.key, node.kind, node.note = group.key, "eager", f"+ {counted(len(views), 'view')}"
         node.ops += views
-        node.hint += f"\nClick to open, with the {'' if self.partitioning.inductor else 'eager '}views {listed(views)}"
+        node.hint += f"\nClick to open, with the views {listed(views)}"
         self.nodes.update(dict.fromkeys(group.pieces, node))
         return node
 
@@ -163,15 +163,15 @@ class _Composer:
         ops = list(dict.fromkeys(piece.op for piece in group.pieces))
         ids = sorted({piece.partition for piece in group.pieces if piece.partition is not None})
         fallbacks = sum(map(self.shown.fell_back, ids))
+        p, labels = self.partitioning, self.partitioning.fuser.labels
         detail = kinds_of(main_ops(ops))
         if ids and group.partition is None:
-            eager = sum(piece.partition is None and not piece.primitives for piece in group.pieces)
-            detail = f"{counted(len(ids), 'partition')} + {eager:,} eager" + (f", ⚠ {fallbacks}" if fallbacks else "")
-            if self.partitioning.inductor:
-                calls = sum(self.partitioning.verdicts[op].support == LIBRARY for op in ops)
-                detail = f"{counted(len(ids), 'kernel')} + {calls:,} library"
-        elif not (ids or self.partitioning.inductor):
-            detail = f"eager: {detail}"
+            outside = sum(not p.fused_in(op) and p.verdicts[op].support != NO_KERNEL for op in ops)
+            detail = f"{counted(len(ids), labels.group)} + {outside:,} {labels.outside}"
+            if fallbacks:
+                detail += f", ⚠ {fallbacks}"
+        elif not ids and labels.leftover:
+            detail = f"{labels.leftover}: {detail}"
         title = self._title(group, module)
         node = Node(
             group.key,
@@ -195,7 +195,7 @@ class _Composer:
         if group.kind == "partition":
             return group.label + (" ⚠ fell back" if self.shown.fell_back(group.partition) else "")
         if group.kind == "eager":
-            return "with its views" if self.partitioning.inductor else "eager"
+            return self.partitioning.fuser.labels.leftover or "with its views"
         return shortened(_relative(group.label, module))
 
     def _size(self, group: Group) -> str:

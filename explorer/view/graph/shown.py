@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from torch import fx
 
 from explorer.capture.dynamo.breaks import Break
 from explorer.explain.cuts import Crossing, Cut, crossings, cuts
-from explorer.explain.reasons import ReplayStep, replay
 from explorer.explain.sequence import Pair, running_order
 from explorer.partition.grouping import Grouping
 from explorer.results.timings import Timings
@@ -28,6 +29,11 @@ class ShownGraph:
         self.row: Row | None = next((row for row in rows if row.grouping == grouping.digest), None)
         ran = self.row.partitions if self.row else ()
         self.measured: dict[int, PartitionTiming] = {part.id: part for part in ran if part.graph == self.name}
+
+    @property
+    def own_timings(self) -> Timings | None:
+        """Eager and the row that timed this grouping."""
+        return replace(self.timings, rows=(self.timings.eager, self.row)) if self.timings and self.row else None
 
     @cached_property
     def outline(self) -> Outline:
@@ -63,8 +69,8 @@ class ShownGraph:
         return "" if count == 1 else "forward + backward" if is_one_pair else f"all {count} graphs"
 
     @cached_property
-    def steps(self) -> list[ReplayStep]:
-        return replay(self.partitioning)
+    def steps(self) -> list[Any]:
+        return self.partitioning.fuser.replay(self.partitioning)
 
     def seconds(self, partition: int | None) -> float | None:
         return self.measured[partition].seconds if partition in self.measured else None

@@ -8,7 +8,7 @@ from html import escape
 from explorer.view.graph.diagram import Box, Diagram, Edge, Node, printable
 from explorer.view.graph.layout import BOX_TITLE_WIDTH, GLYPH, PADDING, Layout, Rect, Route, columns
 
-GLYPHS = {"nvprims": "●", "nvfuser": "◆", "none": "✕", "generated": "●", "library": "■", "free": "○"}
+GLYPHS = {"nvprims": "●", "nvfuser": "◆", "none": "✕", "generated": "●", "library": "■", "free": "○", "uncompiled": "▲"}
 
 
 def draw(diagram: Diagram, layout: Layout, *, interactive: bool) -> str:

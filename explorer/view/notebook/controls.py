@@ -12,17 +12,14 @@ import ipywidgets as widgets
 
 from explorer.errors import Advised, ExplorerError
 from explorer.execute.kernel import EXECUTORS, Executor
-from explorer.partition.inductor_options import TOGGLES, Options
+from explorer.fusers.offered import OTHER_FUSERS, RULE_CHOICES
+from explorer.partition.grouping import Fuser
 from explorer.partition.rules import Rules
-from explorer.view.data.inductor import FUSER_CHOICE
-from explorer.view.data.rule_help import RULE_CHOICES
 from explorer.view.data.runs import LEVERS
 
 W = TypeVar("W", bound=widgets.DOMWidget)
 _TOOLTIP = "tooltip" if hasattr(widgets.Checkbox, "tooltip") else "description_tooltip"  # Colab has ipywidgets 7
 
-INDUCTOR = "inductor"
-FOR_INDUCTOR = ("cuda_graph", "in_process")
 RUN_FLAGS = {
     "fast_math": ("fast_math", "Allow approximate division and transcendentals. The error is shown beside the speed"),
     "tune": ("tune", "Time several schedules and eager for each partition, and keep the fastest correct one"),
@@ -84,56 +81,67 @@ class RuleControls(_Controls):
         graphs: Sequence[str],
         on_rule: Callable[[str, Any], None],
         on_graph: Callable[[str], None],
-        on_inductor: Callable[[dict[str, Any]], None],
+        on_fuser: Callable[[Fuser], None],
     ) -> None:
         super().__init__(lock)
+        self._fusers = dict(OTHER_FUSERS)  # with their options, which are kept while another plan is shown
+        others = [(fuser.labels.title, name) for name, fuser in self._fusers.items()]
         self._inputs = {
-            "ops": widgets.ToggleButtons(description="Fuser", options=[*_options("ops"), (FUSER_CHOICE[0], INDUCTOR)]),
+            "ops": widgets.ToggleButtons(description="Fuser", options=[*_options("ops"), *others]),
             "views": widgets.Dropdown(description="Views", options=_options("views")),
             "single_op": widgets.Checkbox(description=RULE_CHOICES["single_op"][0], indent=False),
         }
         self._help = {name: styled(widgets.HTML(), "help") for name in self._inputs}
         self._graph = widgets.ToggleButtons(options=[(name.capitalize(), name) for name in graphs])
-        self._inductor: dict[str, Any] = {}  # its options, which are kept while our plan is shown
-        self._toggles = {
-            name: widgets.Checkbox(
-                description=toggle.label, indent=False, **{_TOOLTIP: f"{toggle.help} ({name}={toggle.flipped})"}
-            )
-            for name, toggle in TOGGLES.items()
-        }
 
         def on_change(name: str, value: Any) -> None:
-            on_inductor(self._inductor) if value == INDUCTOR else on_rule(name, value)
+            if value in self._fusers:
+                on_fuser(self._fusers[value])
+            else:
+                on_rule(name, value)
 
-        def on_toggle(name: str, is_on: bool) -> None:
-            others = {other: value for other, value in self._inductor.items() if other != name}
-            on_inductor(others | ({name: TOGGLES[name].flipped} if is_on else {}))
+        def on_toggle(fuser_name: str, option: str, is_on: bool) -> None:
+            fuser = self._fusers[fuser_name]
+            options = {other: value for other, value in fuser.options.items() if other != option}
+            if is_on:
+                options[option] = fuser.toggles[option].flipped
+            on_fuser(fuser.with_options(options))
 
         for name, control in self._inputs.items():
             self._on_user_change(control, partial(on_change, name))
-        for name, control in self._toggles.items():
-            self._on_user_change(control, partial(on_toggle, name))
+        self._toggles = {name: _checkboxes(fuser) for name, fuser in self._fusers.items()}
+        for name, boxes in self._toggles.items():
+            for option, box in boxes.items():
+                self._on_user_change(box, partial(on_toggle, name, option))
         self._on_user_change(self._graph, on_graph)
-        self.columns = [
+        self._rule_columns = [
             styled(widgets.VBox([control, self._help[name]]), f"rule-{name}") for name, control in self._inputs.items()
         ]
-        self.columns.append(styled(widgets.HBox(list(self._toggles.values())), "toggles"))
+        self._toggle_columns = {
+            name: styled(widgets.HBox(list(boxes.values())), "toggles") for name, boxes in self._toggles.items()
+        }
         display = None if len(graphs) > 1 else "none"
-        self.columns.append(styled(widgets.VBox([self._graph], layout={"display": display}), "graphs"))
+        graph_column = styled(widgets.VBox([self._graph], layout={"display": display}), "graphs")
+        self.columns = [*self._rule_columns, *self._toggle_columns.values(), graph_column]
 
-    def show(self, rules: Rules, inductor: Options | None, graph: str) -> None:
+    def show(self, rules: Rules, fuser: Fuser, graph: str) -> None:
+        """Show the controls of `fuser`. Those for rules keep `rules` while it is one that has none."""
         self._set(self._graph, value=graph if self._graph.options else None)
         for name, control in self._inputs.items():
-            is_theirs = name == "ops" and inductor is not None
-            self._set(control, value=INDUCTOR if is_theirs else getattr(rules, name))
-            self._help[name].value = (FUSER_CHOICE if is_theirs else RULE_CHOICES[name][1][control.value])[1]
-        self._inductor = self._inductor if inductor is None else dict(inductor)
-        for name, control in self._toggles.items():
-            self._set(control, value=self._inductor.get(name) == TOGGLES[name].flipped)
-        *ours, theirs = self.columns[1:-1]
-        for column in ours:
-            column.layout.display = None if inductor is None else "none"
-        theirs.layout.display = "none" if inductor is None else None
+            if name == "ops" and fuser.name in self._fusers:
+                self._fusers[fuser.name] = fuser
+                value, help = fuser.name, fuser.labels.help
+            else:
+                value = getattr(rules, name)
+                help = RULE_CHOICES[name][1][value][1]
+            self._set(control, value=value)
+            self._help[name].value = help
+        for column in self._rule_columns[1:]:
+            column.layout.display = None if fuser.rules else "none"
+        for name, own in self._fusers.items():
+            for option, box in self._toggles[name].items():
+                self._set(box, value=own.options.get(option) == own.toggles[option].flipped)
+            self._toggle_columns[name].layout.display = None if name == fuser.name else "none"
 
 
 class RunOptions(_Controls):
@@ -176,9 +184,18 @@ class RunOptions(_Controls):
                 self._set(control, options=(*control.options, value))
             self._set(control, value=value)
 
-    def show(self, is_inductor: bool) -> None:
+    def show(self, fuser: Fuser) -> None:
         for name, control in self._inputs.items():
-            control.layout.display = "none" if is_inductor and name not in FOR_INDUCTOR else None
+            control.layout.display = None if fuser.takes(name) else "none"
+
+
+def _checkboxes(fuser: Fuser) -> dict[str, widgets.Checkbox]:
+    return {
+        name: widgets.Checkbox(
+            description=toggle.label, indent=False, **{_TOOLTIP: f"{toggle.help} ({name}={toggle.flipped})"}
+        )
+        for name, toggle in fuser.toggles.items()
+    }
 
 
 def _options(rule: str) -> list[tuple[str, Any]]:

@@ -12,13 +12,12 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from explorer.execute.kernel import OPTION_NAMES
-from explorer.execute.kernel import Options as CompileOptions
+from explorer.execute.kernel import OPTION_NAMES, Options
+from explorer.explored import Explored
 from explorer.files import PathLike, write_text
+from explorer.fusers.offered import OTHER_FUSERS, under_rules
 from explorer.measure.jobs import benchmark_job, rank_job, sweep_job
-from explorer.partition.captured import Captured
-from explorer.partition.grouping import Grouping
-from explorer.partition.inductor_options import Options, checked_options
+from explorer.partition.grouping import Fuser, Grouping
 from explorer.partition.rules import Rules, as_rules
 from explorer.progress import Progress
 from explorer.results.sweep import Sweep
@@ -34,7 +33,7 @@ from explorer.view.export.plain import grouping_dict
 from explorer.view.export.svg import to_svg
 from explorer.view.notebook.background import Background
 from explorer.view.notebook.canvas import Canvas, Channel, Later, Reply
-from explorer.view.notebook.controls import FOR_INDUCTOR, RuleControls, RunOptions, message_of, styled
+from explorer.view.notebook.controls import RuleControls, RunOptions, message_of, styled
 from explorer.view.notebook.kernel import when_idle
 from explorer.view.notebook.lifetime import CellBox
 from explorer.view.notebook.results import Elsewhere, Results
@@ -55,17 +54,16 @@ class Explorer(CellBox):
 
     def __init__(
         self,
-        captured: Captured,
+        explored: Explored,
         grouping: Grouping,
         plan_of: Callable[[Grouping], Any],
-        remember: Callable[[Grouping, Timings], object],
         timings: Timings | None,
     ) -> None:
-        self._state = ViewState(captured, grouping)
-        self._plan_of, self._remember = plan_of, remember
+        self._state = ViewState(explored, grouping)
+        self._plan_of = plan_of
         self._lock = threading.RLock()  # the browser, a cell and a finished job each have their own thread
         self._ahead: Iterator[object] | None = None
-        self._awaited: Options | None = None  # the plan of Inductor's that was chosen last, until it is ready
+        self._awaited: Fuser | None = None  # the one that was chosen last, until its plan is ready
         self._loading: Task | None = None  # makes that plan
         self._search: Task | None = None  # for a setting that fuses the selected ops
         self._options = RunOptions(self._lock, self._on_options)
@@ -75,7 +73,7 @@ class Explorer(CellBox):
         # A program in several pieces has its graphs on the canvas, among its breaks.
         graphs = [] if self._channel.overview["sequence"] else list(grouping.graphs)
         self._rule_controls = RuleControls(
-            self._lock, graphs, self._on_rule, lambda name: self._respond("graph", name, name=name), self._on_inductor
+            self._lock, graphs, self._on_rule, lambda name: self._respond("graph", name, name=name), self._choose
         )
         self._runner = runner = Runner(self._lock)
         run = runner.button("Run", lambda: self._benchmark(self._options.values()), button_style="primary", icon="play")
@@ -115,14 +113,14 @@ class Explorer(CellBox):
 
     @rules.setter
     def rules(self, rules: Rules) -> None:
-        self._choose(as_rules(rules))
+        self._choose_rules(as_rules(rules))
 
     def run(self, **options: Any) -> Timings:
         """Press Run and wait. Takes the options of `Plan.benchmark`; the others are as the user left the controls."""
 
         def task() -> Task:
             asked = self._options.chosen | options
-            self._borrow_options(vars(CompileOptions.of(**{name: asked[name] for name in asked.keys() & OPTION_NAMES})))
+            self._borrow_options(vars(Options.of(**{name: asked[name] for name in asked.keys() & OPTION_NAMES})))
             return self._benchmark(self._options.chosen, options)
 
         self._runner.run(task)
@@ -137,7 +135,7 @@ class Explorer(CellBox):
 
     def save_html(self, path: PathLike) -> Path:
         """Write one offline page, with the timings of every setting that was run here."""
-        return write_text(path, page(self._state.captured, self._state.grouping, self._state.runs))
+        return write_text(path, page(self._state.explored, self._state.grouping, self._state.runs))
 
     def close(self) -> None:
         if getattr(self, "comm", None):
@@ -159,17 +157,18 @@ class Explorer(CellBox):
                 "image/svg+xml": to_svg([self._state.diagram()]),
             }, metadata
 
-    def _choose(self, choice: Rules | Options) -> None:
-        """Show the plan of some rules, or of Inductor's options, in place of any that is still being made."""
+    def _choose_rules(self, rules: Rules) -> None:
+        self._choose(under_rules(self._state.explored.checked(rules)))
+
+    def _choose(self, fuser: Fuser) -> None:
+        """Show a fuser's plan, in place of any that is still being made."""
         state = self._state
         with self._lock:
             before, awaited = state.grouping, None
-            if isinstance(choice, Rules):
-                state.set_rules(choice)
-            elif choice in state.captured.inductor.known:
-                state.set_grouping(state.captured.inductor.known[choice])
+            if ready := state.explored.ready(fuser):
+                state.set_grouping(ready)
             else:
-                awaited = choice
+                awaited = fuser
             earlier, self._loading, self._awaited = self._loading, None, awaited
             self._runner.withdraw(earlier)
             self._runner.withdraw(self._search)
@@ -180,10 +179,10 @@ class Explorer(CellBox):
             else:
                 self._load(awaited)
 
-    def _load(self, options: Options) -> None:
+    def _load(self, fuser: Fuser) -> None:
         def work(progress: Progress) -> Grouping:
-            progress(0, 1, "Loading Inductor")
-            return self._state.captured.inductor.grouping(options, progress)
+            progress(0, 1, f"Loading {fuser.labels.title}")
+            return self._state.explored.grouping(fuser, progress)
 
         def end(grouping: Grouping) -> None:
             if self._loading is task:
@@ -197,15 +196,12 @@ class Explorer(CellBox):
 
     def _on_rule(self, name: str, value: Any) -> None:
         try:
-            self._choose(replace(self.rules, **{name: value}))
+            self._choose_rules(replace(self.rules, **{name: value}))
         except KeyboardInterrupt:
             self._repaint()  # so that the controls and the picture agree again
         except Exception as error:
             self._runner.say(message_of(error))
             self._show_controls()
-
-    def _on_inductor(self, options: dict[str, Any]) -> None:
-        self._choose(checked_options(options))
 
     def _on_options(self) -> None:
         self._runner.note_change()
@@ -217,24 +213,27 @@ class Explorer(CellBox):
         self._on_options()
 
     def _benchmark(self, controls: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Task:
-        captured, grouping = self._state.captured, self._state.grouping
-        options = {name: controls[name] for name in (controls if grouping.inductor is None else FOR_INDUCTOR)}
+        grouping = self._state.grouping
+        options = {name: value for name, value in controls.items() if grouping.fuser.takes(name)}
         options |= overrides or {}
         return Task(
-            lambda progress: benchmark_job(captured, grouping, **{"progress": progress, **options}),
+            lambda progress: benchmark_job(grouping, **{"progress": progress, **options}),
             partial(self._record, grouping),
         )
 
     def _sweep(self) -> Task:
-        grouping = self._state.grouping
+        grouping, rules = self._state.grouping, self.rules
 
         def record(sweep: Sweep) -> None:
-            self._set_runs(self._state.runs.plus_sweep(grouping.rules, sweep))
+            self._set_runs(self._state.runs.plus_sweep(rules, sweep))
 
-        return Task(partial(sweep_job, self._state.captured, grouping, **self._options.values()), record)
+        return Task(partial(sweep_job, grouping, **self._options.values()), record)
 
     def _rank(self) -> Task:
-        return Task(partial(rank_job, self._state.captured, **self._options.values()), partial(self._record, None))
+        return Task(
+            partial(rank_job, self._state.explored.step, under_rules(Rules()), **self._options.values()),
+            partial(self._record, None),
+        )
 
     def _record(self, grouping: Grouping | None, timings: Timings) -> None:
         """Keep a benchmark of `grouping`, or a ranking."""
@@ -242,7 +241,7 @@ class Explorer(CellBox):
         if grouping is None:
             self._results.open("Ranking")
         else:
-            self._remember(grouping, timings)
+            self._state.explored.remember(grouping, timings)
             self._results.open("Timings", "Per partition", "Kernel timeline")
         if self._state.runs.restarted and not self._runner.message.value:
             self._runner.say(_RESTARTED, is_error=False)
@@ -259,9 +258,9 @@ class Explorer(CellBox):
             self._work_ahead()
 
     def _show_controls(self) -> None:
-        inductor = self._state.grouping.inductor if self._awaited is None else self._awaited
-        self._rule_controls.show(self.rules, inductor, self._state.graph)
-        self._options.show(inductor is not None)
+        fuser = self._awaited or self._state.grouping.fuser
+        self._rule_controls.show(self.rules, fuser, self._state.graph)
+        self._options.show(fuser)
         (self.remove_class if self._awaited is None else self.add_class)("fx-loading")
 
     def _show_results(self) -> None:
@@ -284,7 +283,7 @@ class Explorer(CellBox):
         with self._lock:
             self._borrow_options(options)
             self._options.chosen = self._options.values()
-            self._choose(rules)
+            self._choose_rules(rules)
 
     def _work_ahead(self) -> None:
         """So that a toggle only sends what is ready. It waits while any widget is timing."""
@@ -317,11 +316,11 @@ class Explorer(CellBox):
                 case "snapshot":
                     return snapshot_of(to_svg([self._state.diagram()]))
                 case "rules":
-                    self._choose(rules_from(details["settings"], self.rules))
+                    self._choose_rules(rules_from(details["settings"], self.rules))
                 case "what_if":
-                    self._choose(edited(self.rules, **details))
-                case "inductor":
-                    self._on_inductor(**details)
+                    self._choose_rules(edited(self.rules, **details))
+                case "fuser":
+                    self._choose(OTHER_FUSERS[details["name"]].with_options(details["options"]))
                 case "remedy":
                     return self._remedy(graph, **details)
                 case "stop_search":
@@ -339,7 +338,7 @@ class Explorer(CellBox):
 
     def _remedy(self, graph: str, ops: list[str]) -> Any:
         """The setting that fuses `ops`. A search that has to compile goes on in the background."""
-        find = partial(remedy, self._state.captured, self._state.shown(graph), ops)
+        find = partial(remedy, self._state.explored, self._state.shown(graph), ops)
 
         def search(reply: Reply) -> None:
             def fail(error: str | None) -> None:
@@ -355,7 +354,7 @@ class Explorer(CellBox):
 
     def _download(self, format: str, card: str | None = None) -> Any:
         state, grouping = self._state, self._state.grouping
-        make_page = partial(page, state.captured, grouping, state.runs, card)
+        make_page = partial(page, state.explored, grouping, state.runs, card)
 
         def save(reply: Reply) -> None:
             reply.progress(0, 1, "Saving the page")

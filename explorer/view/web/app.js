@@ -66,7 +66,7 @@ export class App {
 
   show(overview) {
     const before = this.overview;
-    const isNewGraph = before?.graph !== overview.graph || !before.inductor !== !overview.inductor;
+    const isNewGraph = before?.graph !== overview.graph || before.fuser.name !== overview.fuser.name;
     const isNewPlan = !before || planOf(before) !== planOf(overview);
     const [was] = isNewGraph ? [] : this.selected().filter((item) => this.graph.isInView(item));
     this.overview = overview;
@@ -75,7 +75,7 @@ export class App {
       this.stage.style.height = `${Math.max(overview.sequence ? MIN_SEQUENCE_HEIGHT : MIN_HEIGHT, wanted)}px`;
     }
     this.tab ??= overview.isSmall ? "Details" : "Partitions";
-    const isOffered = { Saved: overview.saved, Compare: overview.comparison, Replay: !overview.inductor };
+    const isOffered = { Saved: overview.saved, Compare: overview.comparison, Replay: overview.graphFuser.hasReplay };
     if (this.tab in isOffered && !isOffered[this.tab]) this.tab = "Details";
     fill(this.summary, summaryOf(overview, () => this.sequence.list(null)));
     this.sequence.update(overview);
@@ -85,9 +85,9 @@ export class App {
     const moved = this.graph.holding(overview.moved);
     this.graph.mark("moved", moved);
     this.graph.tag("moved", moved.map((item) => [item, item.kind === "op" ? "moved" : "changed"]));
-    // Inductor's options can change which ops a graph has.
+    // A fuser's options can change which ops a graph has.
     const isGone = (op) => !this.graph.holding([op]).length;
-    if (isNewGraph || (isNewPlan && overview.inductor && this.selection?.ops.slice(0, 2).some(isGone))) this.selection = null;
+    if (isNewGraph || (isNewPlan && !overview.fuser.hasRules && this.selection?.ops.slice(0, 2).some(isGone))) this.selection = null;
     if (isNewGraph) {
       this.code.hide();
       this.search.leaveGraph();
@@ -154,9 +154,9 @@ export class App {
     return this.ask(action, details).catch(() => {});
   }
 
-  // Inductor has its own graphs, so an index is kept only if the plan that it was asked of is still on screen.
+  // A fuser with no rules has its own graphs, so an index is kept only if the plan that it was asked of is still on screen.
   async index(graph = this.overview.graph) {
-    const keyOf = ({ inductor, expression }) => (inductor ? `${graph} ${expression}` : graph);
+    const keyOf = ({ fuser, expression }) => (fuser.hasRules ? graph : `${graph} ${expression}`);
     const key = keyOf(this.overview);
     const index = this.indexes[key] ?? (await this.ask("index", { graph }));
     return key === keyOf(this.overview) ? (this.indexes[key] = index) : this.index(graph);
@@ -267,7 +267,7 @@ export class App {
       Cuts: () => cutsTab(this),
       Advice: () => adviceTab(this),
       ...(this.overview.comparison && { Compare: () => compareTab(this) }),
-      ...(!this.overview.inductor && { Replay: () => this.replay.tab() }),
+      ...(this.overview.graphFuser.hasReplay && { Replay: () => this.replay.tab() }),
       "What if": () => whatIfTab(this),
       ...(this.overview.saved && { Saved: () => savedTab(this) }),
       ...(this.overview.summary.breaks && { Breaks: () => this.sequence.tab() }),

@@ -3,17 +3,17 @@
 import { button, checkbox, fill, h, saveAs } from "./dom.js";
 
 // Each line keeps its room, so that a toggle does not push the picture down.
-export function summaryOf({ name, summary, expression, change, hasTimings, inductor }, listBreaks) {
+export function summaryOf({ name, summary, expression, change, hasTimings, fuser }, listBreaks) {
   return [
     h(".summary-line", {},
       h("span.counts", {}, h("b", {}, name), " ", summary.counts),
       h("span", { title: "Bytes read and written, from shapes alone" }, summary.traffic),
       summary.breaks && button(".link.warning", summary.breaks, listBreaks),
-      h("code.current", { title: expression }, inductor ? inductor.title : expression),
+      h("code.current", { title: expression }, fuser.hasRules ? expression : fuser.title),
     ),
-    change ? h(".change", {}, change) : h(".muted", {}, `Change ${inductor ? "a setting" : "a rule"} to see which ops move.`),
+    change ? h(".change", {}, change) : h(".muted", {}, `Change a ${fuser.labels.setting} to see which ops move.`),
     hasTimings && h(".summary-line", {},
-      summary.time ? h("span.time", {}, summary.time) : h("span.muted", {}, inductor ? "This plan has not been run with these options." : "These rules have not been run with this executor and these options."),
+      summary.time ? h("span.time", {}, summary.time) : h("span.muted", {}, fuser.hasRules ? "These rules have not been run with this executor and these options." : "This plan has not been run with these options."),
       summary.warning && h("span.warning", {}, summary.warning),
     ),
   ];

@@ -38,12 +38,13 @@ function facts(rows) {
 
 function introduction(app) {
   const [cut] = app.overview.cuts;
+  const { hasRules, labels } = app.overview.graphFuser;
   return [
     h("h4", {}, "Ask the graph"),
     h("ul.tips", {},
-      h("li", {}, h("b", {}, "Click an op"), app.overview.inductor ? " to see where Inductor put it." : " to see why it fused or stayed eager."),
+      h("li", {}, h("b", {}, "Click an op"), hasRules ? " to see why it fused or stayed eager." : " to see where it runs, and why."),
       h("li", {}, h("b", {}, "Shift-click another"), " to see what keeps the two apart."),
-      h("li", {}, h("b", {}, app.overview.inductor ? "Click a kernel" : "Click a partition"), " for its primitives and code."),
+      labels.group && h("li", {}, h("b", {}, `Click a ${labels.group}`), " for its primitives and code."),
       h("li", {}, h("b", {}, "Drag"), " to pan. Once the graph is clicked, the wheel zooms and the arrow keys move."),
     ),
     cut && [h("h4", {}, "The costliest cut"), cutButton(app, cut)],
@@ -67,8 +68,9 @@ function withRemedy(app, ops, place, details) {
 async function opDetails(app, { ops: [name] }) {
   const [op, answer] = await Promise.all([app.ask("op", { name }), app.ask("placement", { name })]);
   const remedy = h("div");
-  const where = answer.partitions.map((id) => (id === null ? !app.overview.inductor && h("span.pill", {}, "eager") : partitionChip(app, id)));
-  const shares = answer.shares.map(([id, names]) => h("div", {}, `${id === null ? (app.overview.inductor ? "library" : "eager") : `P${id}`}: ${names}`));
+  const { hasRules, labels } = app.overview.graphFuser;
+  const where = answer.partitions.map((id) => (id === null ? labels.leftover && h("span.pill", {}, labels.leftover) : partitionChip(app, id)));
+  const shares = answer.shares.map(([id, names]) => h("div", {}, `${id === null ? labels.outside : `P${id}`}: ${names}`));
   const details = [
     h(".heading", {}, h("h3", {}, name), h(`span.pill.${op.support}`, {}, op.supportName), where),
     sentences(answer.text),
@@ -85,7 +87,7 @@ async function opDetails(app, { ops: [name] }) {
     op.source && source(app, op.source),
     h("h4", {}, "Why not fused with…"),
     otherOp(app, name, op.neighbours),
-    app.backend.isLive && !app.overview.inductor && whatIfFor(app, op),
+    app.backend.isLive && hasRules && whatIfFor(app, op),
   ];
   return answer.partitions.every((id) => id === null) ? withRemedy(app, [name], remedy, details) : details;
 }

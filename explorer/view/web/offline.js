@@ -4,7 +4,7 @@ export class Offline {
   constructor(archive, show) {
     Object.assign(this, { archive, show, isLive: false, setting: archive.start, levels: {} });
     [this.graphName] = Object.keys(archive.graphs);
-    this.archives = [archive, ...archive.others]; // our partitioner's, and one for each of Inductor's plans
+    this.archives = [archive, ...archive.others]; // our partitioner's, and one for each plan of another fuser's
   }
 
   get stored() {
@@ -34,18 +34,18 @@ export class Offline {
   }
 
   rules({ settings }) {
-    const archive = this.archives.find((each) => !each.inductor);
+    const archive = this.archives.find((each) => each.fuser.hasRules);
     const fits = (stored) => Object.entries(stored).every(([name, value]) => settings[name] === value);
     this.moveTo(archive, archive.settings.findIndex(fits));
   }
 
-  inductor({ options }) {
-    this.moveTo(this.archiveWith(options), 0);
+  fuser({ name, options }) {
+    this.moveTo(this.archiveWith(name, options), 0);
   }
 
-  archiveWith(options) {
+  archiveWith(name, options) {
     const text = (values) => String(Object.entries(values).sort());
-    return this.archives.find((each) => each.inductor && text(each.inductor) === text(options));
+    return this.archives.find(({ fuser }) => fuser.name === name && text(fuser.options) === text(options));
   }
 
   // A change across archives is stored for the plans that they start with.
@@ -149,7 +149,7 @@ export class Offline {
 
   call(method, ...values) {
     const given = [...values.map((value) => JSON.stringify(value)), `graph="${this.graphName}"`];
-    const { expression, inductor } = this.plan.overview;
-    return `${inductor ? expression : `program.partition(${expression})`}.${method}(${given.join(", ")})`;
+    const { expression, fuser } = this.plan.overview;
+    return `${fuser.hasRules ? `program.partition(${expression})` : expression}.${method}(${given.join(", ")})`;
   }
 }

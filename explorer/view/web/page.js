@@ -27,15 +27,17 @@ function segments(title, choices, current, choose) {
 
 function controlsOf(app, backend) {
   const { archive, archives } = backend;
-  const { settings, graph, inductor } = app.overview;
-  const ours = archives.find((each) => !each.inductor);
-  const theirs = archives.find((each) => each.inductor);
-  const current = inductor ? { ...ours.settings[ours.start], ops: "inductor" } : settings;
-  const rules = ours.controls.slice(0, inductor ? 1 : undefined).map(([name, title, own]) => {
-    const choices = name === "ops" && theirs ? [...own, ["inductor", ...theirs.fuser]] : own;
+  const { settings, graph, fuser } = app.overview;
+  const ours = archives.find((each) => each.fuser.hasRules);
+  // For each other fuser, the plan on screen or else the first that the page has.
+  const others = new Map([...archives.map((each) => each.fuser).reverse(), fuser].filter((each) => !each.hasRules).map((each) => [each.name, each]));
+  const current = fuser.hasRules ? settings : { ...ours.settings[ours.start], ops: fuser.name };
+  const rules = ours.controls.slice(0, fuser.hasRules ? undefined : 1).map(([name, title, own]) => {
+    const offered = name === "ops" ? [...others.values()] : [];
+    const choices = [...own, ...offered.map((each) => [each.name, each.labels.title, each.labels.help])];
     const choose = (value) =>
-      value === "inductor"
-        ? app.act("inductor", { options: inductor?.options ?? theirs.inductor })
+      others.has(value)
+        ? app.act("fuser", { name: value, options: others.get(value).options })
         : app.act("rules", { settings: { ...current, [name]: value } });
     const [, , help] = choices.find(([value]) => value === current[name]);
     return h("div", {}, segments(title, choices, current[name], choose), h("p.muted", {}, help));
@@ -44,17 +46,18 @@ function controlsOf(app, backend) {
   const hasChoice = graphs.length > 1 && !archive.sequence;
   return [
     rules,
-    inductor && h(".toggles", {}, archive.toggles.map((toggle) => toggleOf(app, backend, toggle))),
+    fuser.toggles.length > 0 && h(".toggles", {}, fuser.toggles.map((toggle) => toggleOf(app, backend, toggle))),
     hasChoice && h(".graphs", {}, segments("", graphs, graph, (name) => app.act("graph", { name }))),
   ];
 }
 
-// The page has only those of Inductor's plans that had been made when it was saved.
+// The page has only those of a fuser's plans that had been made when it was saved.
 function toggleOf(app, backend, { name, flipped, label, help }) {
-  const { [name]: value, ...others } = app.overview.inductor.options;
+  const { fuser } = app.overview;
+  const { [name]: value, ...others } = fuser.options;
   const options = value === flipped ? others : { ...others, [name]: flipped };
-  const isStored = Boolean(backend.archiveWith(options));
-  const element = checkbox(label, () => app.act("inductor", { options }), value === flipped);
+  const isStored = Boolean(backend.archiveWith(fuser.name, options));
+  const element = checkbox(label, () => app.act("fuser", { name: fuser.name, options }), value === flipped);
   element.firstChild.disabled = !isStored;
   element.title = `${help} (${name})`;
   return (isStored || value === flipped) && element;

@@ -56,7 +56,7 @@ export class Remedy {
       return;
     }
     const { text, rules, options, change } = found;
-    const apply = () => (rules ? app.act("rules", { settings: rules }) : app.act("inductor", { options }));
+    const apply = () => (rules ? app.act("rules", { settings: rules }) : app.act("fuser", { name: app.overview.fuser.name, options }));
     fill(element, text && h("p.reason", {}, text), (rules || options) && button(".button.primary.apply", `Apply: ${change}`, apply));
   }
 }

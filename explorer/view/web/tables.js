@@ -9,7 +9,7 @@ const REST_DELAY = 200; // milliseconds
 
 export function partitionsTab(app) {
   const { partitions } = app.overview;
-  if (!partitions.length) return h("p.muted", {}, `${app.overview.inductor ? "Inductor generates no kernel" : "These rules form no partition"}. Click an op to see why.`);
+  if (!partitions.length) return h("p.muted", {}, `${noGroups(app.overview.graphFuser)}. Click an op to see why.`);
   const columns = [
     ["Id", "id", (row) => `P${row.id}${row.fellBack ? " ⚠" : ""}`],
     ["Holds", "kinds", (row) => [h("div", {}, row.kinds), h(".muted", {}, row.module)]],
@@ -60,4 +60,9 @@ export function savedTab(app) {
 
 function rest(shown, total) {
   return total > shown && h("p.muted", {}, `The first ${shown} of ${total.toLocaleString("en")}.`);
+}
+
+function noGroups({ hasRules, labels }) {
+  if (hasRules) return "These rules form no partition";
+  return labels.group ? `${labels.title} generates no ${labels.group}` : "These ops are not compiled";
 }

@@ -28,8 +28,8 @@ export function whatIfFor(app, op) {
 export function whatIfTab(app) {
   const { expression, settings } = app.overview;
   const code = h("pre.expression", {}, expression);
-  const heading = h(".row", {}, h("h4", {}, app.overview.inductor ? "This plan in Python" : "These rules in Python"), copyButton(() => expression, () => code));
-  if (!app.backend.isLive || app.overview.inductor) return [heading, code];
+  const heading = h(".row", {}, h("h4", {}, app.overview.fuser.hasRules ? "These rules in Python" : "This plan in Python"), copyButton(() => expression, () => code));
+  if (!app.backend.isLive || !app.overview.fuser.hasRules) return [heading, code];
   const editors = Object.entries(LISTS).map(([list, [title, help]]) => {
     const input = h("input", { type: "text", placeholder: "add silu_1 or aten.silu", "aria-label": title });
     input.addEventListener("keydown", (event) => {

@@ -13,12 +13,10 @@ from explorer.capture.call import Call, autocasting
 from explorer.capture.dynamo.graph import DynamoGraph
 from explorer.capture.tracing.any_batch import batch_conditions
 from explorer.errors import ExplorerError
-from explorer.execute.code import Batches
+from explorer.fusers.nvfuser.code import Batches
 from explorer.measure.recapture import CaptureFacts, Changed, capture_again, current_capture
 from explorer.measure.resize import leading_dimension
-from explorer.partition.captured import Captured
 from explorer.partition.grouping import Grouping
-from explorer.partition.partitioner import partition_all
 from explorer.primitives.lowered import LoweredCapture, Subject
 
 _SEARCHED = 4096  # how far from a wanted batch size to look for one that meets the condition
@@ -28,13 +26,13 @@ class _NotSymbolic(Exception):
     """Its text says why a program's branches on the batch size are unknown."""
 
 
-def at_other_batches(captured: Captured, grouping: Grouping) -> Batches | str:
-    """Or a sentence that says why there are none."""
-    subject, lowered = captured.subject, captured.step.whole
+def at_other_batches(grouping: Grouping) -> Batches | str:
+    """The groupings at other batch sizes, or a sentence that says why there are none."""
+    subject, lowered = grouping.step.subject, grouping.step.whole
     if lowered is None or isinstance(subject.fn, DynamoGraph):
         return "Dynamo fixed its sizes. For other batch sizes, export it from explorer.capture."
     try:
-        current_capture(subject, CaptureFacts.of(captured.step), lowered)
+        current_capture(subject, CaptureFacts.of(grouping.step), lowered)
         resized = leading_dimension(subject, lowered.autocast)
         single = resized(1)
         before, after = (Call(each.fn, each.args, each.kwargs).tensors for each in (subject, single))
@@ -45,7 +43,7 @@ def at_other_batches(captured: Captured, grouping: Grouping) -> Batches | str:
             return f"The program takes the same steps at too few other batch sizes: it needs {condition}."
         groupings = {own: grouping}
         for batch in sizes - {own}:
-            groupings[batch] = partition_all(capture_again(resized(batch), lowered.autocast), grouping.rules, [])
+            groupings[batch] = grouping.fuser.group(capture_again(resized(batch), lowered.autocast))
     except _NotSymbolic as reason:
         return str(reason)
     except Changed:
@@ -54,7 +52,7 @@ def at_other_batches(captured: Captured, grouping: Grouping) -> Batches | str:
         return "The program does not accept inputs with any leading dimension."
     if own != 1:
         with contextlib.suppress(ExplorerError):  # as batch norm refuses
-            groupings[1] = partition_all(capture_again(single, lowered.autocast), grouping.rules, [])
+            groupings[1] = grouping.fuser.group(capture_again(single, lowered.autocast))
     return Batches(own, groupings, condition)
 
 

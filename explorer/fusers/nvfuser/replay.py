@@ -13,12 +13,12 @@ from functools import cached_property
 
 from torch import fx
 
-from explorer.explain.partitioner.apart import trail_ops
-from explorer.explain.partitioner.reasons import refusal_clause, removal_clause
+from explorer.fusers.nvfuser.apart import trail_ops
+from explorer.fusers.nvfuser.decisions import Drop, Merge, Trim
+from explorer.fusers.nvfuser.merging import Trail
+from explorer.fusers.nvfuser.reasons import refusal_clause, removal_clause
 from explorer.graph.ops import label, producer
-from explorer.partition.decisions import Drop, Merge, Trim
 from explorer.partition.grouping import GroupedGraph
-from explorer.partition.merging import Trail
 from explorer.wording import counted, listed
 
 
@@ -29,8 +29,8 @@ class ReplayStep:
     kind: str
     ops: tuple[str, ...]
     sentence: str
-    _effect: str = field(default="", repr=False, compare=False)  # the same, in terms of tags
-    _tags: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False, compare=False)  # where they changed
+    effect: str = field(default="", repr=False, compare=False)  # the same, in terms of tags
+    tags: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False, compare=False)  # where they changed
     _cycle: tuple[GroupedGraph, Trail] | None = field(default=None, repr=False, compare=False)
 
     @cached_property

@@ -6,21 +6,20 @@ from itertools import pairwise
 
 from torch import fx
 
-from explorer.explain.inductor.phrases import REMOVALS, STORES, refusal_clause
+from explorer.fusers.inductor.log import InductorLaunch, InductorLog
+from explorer.fusers.inductor.phrases import REMOVALS, STORES, refusal_clause
 from explorer.graph.ops import is_view, label, producer
-from explorer.partition.decisions import InductorLog
-from explorer.partition.grouping import GroupedGraph, Launch
+from explorer.partition.grouping import GroupedGraph
 from explorer.wording import counted, listed, partition_names
 
 
 def log_of(p: GroupedGraph) -> InductorLog:
-    assert p.inductor is not None
-    return p.inductor
+    assert isinstance(p.log, InductorLog)
+    return p.log
 
 
-def launch_at(p: GroupedGraph, place: int) -> Launch:
-    assert p.launches is not None
-    return p.launches[place]
+def launch_at(p: GroupedGraph, place: int) -> InductorLaunch:
+    return log_of(p).launches[place]
 
 
 def places_of(p: GroupedGraph, op: fx.Node) -> list[int]:
@@ -65,7 +64,7 @@ def _generated(p: GroupedGraph, op: fx.Node, ids: list[int]) -> str:
         return f"{name} is {'fused ' * bool(others)}{company} in {described(p, places_of(p, op)[0])}."
     if is_view(op):
         return f"{name} is a view, so it is only indexing in each kernel that reads through it: {partition_names(ids)}."
-    again = sorted({p.partition_of[n] for n in p.primitives.members[op] if n in log.recomputed and n in p.partition_of})
+    again = sorted({p.partition_of[n] for n in p.primitives.members[op] if n in p.recomputed and n in p.partition_of})
     if again == ids:
         return f"{name} is recomputed in {partition_names(ids)}: each works it out again, in place of reading it."
     sentences = [f"{name} is split over {partition_names(ids)}."]
@@ -75,7 +74,7 @@ def _generated(p: GroupedGraph, op: fx.Node, ids: list[int]) -> str:
     return " ".join(sentences + [f"Part of it is recomputed in {partition_names(again)}."] * bool(again))
 
 
-def _library(p: GroupedGraph, op: fx.Node, calls: list[Launch], ids: list[int]) -> str:
+def _library(p: GroupedGraph, op: fx.Node, calls: list[InductorLaunch], ids: list[int]) -> str:
     name, call = label(p.graph, op), min(calls, key=lambda each: each.role)
     others = [other.name for other in p.ops_in(call.numbers) if other is not op]
     if call.role:
@@ -89,7 +88,7 @@ def _library(p: GroupedGraph, op: fx.Node, calls: list[Launch], ids: list[int]) 
     return sentence + f" The work around that call, such as a copy or a bias, is in {partition_names(ids)}." * bool(ids)
 
 
-def _called(launch: Launch) -> str:
+def _called(launch: InductorLaunch) -> str:
     return ".".join(launch.name.split(".")[:2])
 
 

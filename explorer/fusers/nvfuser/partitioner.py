@@ -2,45 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import fx
 
+from explorer.collector import collector_paused
+from explorer.fusers.nvfuser.decisions import Decision, Drop, Log, Merge, Trim
+from explorer.fusers.nvfuser.merging import Groups, Reached
 from explorer.graph.ops import Graph, is_view
-from explorer.partition.decisions import Decision, Drop, Log, Merge, Trim
-from explorer.partition.grouping import Content, GroupedGraph, Grouping
-from explorer.partition.merging import Groups, Reached
-from explorer.partition.rules import Rules, selects
+from explorer.partition.grouping import Fuser, GroupedGraph
+from explorer.partition.rules import Rules, counts_as_view, selects
 from explorer.primitives.foreach import is_foreach
 from explorer.primitives.graph import Node, PrimitiveGraph
-from explorer.primitives.support import NONE, UNCOMPILED, Verdict
+from explorer.primitives.support import NONE, Verdict
 from explorer.primitives.table import PRIMITIVES
-from explorer.step.step import Step
 
 MIN_SCORE = 2
 MAX_PRIMITIVES = 512  # nvFuser's compile time grows faster than a fusion does
 MAX_ARGUMENTS = 48  # what fits a kernel's 4 KB of parameters, at rank 4 with 64-bit indices
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """So many small objects would set off passes over the whole heap, which take longer than partitioning does."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @collector_paused()
 def partition(
-    graph: Graph, verdicts: Mapping[fx.Node, Verdict], rules: Rules, earlier: Iterable[GroupedGraph] = ()
+    graph: Graph, verdicts: Mapping[fx.Node, Verdict], fuser: Fuser, earlier: Iterable[GroupedGraph] = ()
 ) -> GroupedGraph:
-    """Merging depends only on which ops are barred, so it is reused from any `earlier` outcome that bars the same."""
+    """Partition a graph under the fuser's rules. The merges are reused from an `earlier` one that bars the same ops."""
+    rules = fuser.rules
+    assert rules
     barred = {op: cause for op in graph.ops if (cause := _bar(op, verdicts[op], rules))}
     decisions: list[Decision] = []
     if same := next((p for p in earlier if p.graph is graph and p.log.barred.keys() == barred.keys()), None):
@@ -68,30 +56,8 @@ def partition(
                 group = rest
         if group:
             partitions.append(tuple(group))
-    log = Log(barred, tuple(decisions), group_of, tuple(scores))
-    return GroupedGraph(primitives, verdicts, rules, tuple(sorted(partitions)), log)
-
-
-def partition_all(step: Step, rules: Rules, earlier: Sequence[GroupedGraph] = ()) -> Grouping:
-    graphs = {name: partition(graph, step.verdicts[name], rules, earlier) for name, graph in step.graphs.items()}
-    return Grouping(step, rules, graphs)
-
-
-def carried_to(step: Step, rules: Rules, content: Content) -> Grouping:
-    """A grouping's partitions on another step, to be run."""
-    graphs = {name: carried(graph, step.verdicts[name], rules, content) for name, graph in step.graphs.items()}
-    return Grouping(step, rules, graphs)
-
-
-def carried(graph: Graph, verdicts: Mapping[fx.Node, Verdict], rules: Rules, content: Content) -> GroupedGraph:
-    """The partitions that `content` has for a graph. Only a graph that it has never seen is partitioned."""
-    if not graph.is_compiled or graph.fingerprint not in content:
-        return partition(graph, verdicts, rules)
-    ops, partitions, inputs = content[graph.fingerprint]
-    shift = len(graph.inputs) - inputs  # a fingerprint leaves out the inputs that no op uses
-    partitions = tuple(tuple(number + shift for number in members) for members in partitions)
-    primitives = PrimitiveGraph(graph, {op: verdict for op, verdict in verdicts.items() if op.name in ops})
-    return GroupedGraph(primitives, verdicts, rules, partitions)
+    log = Log(rules, barred, tuple(decisions), group_of, tuple(scores))
+    return GroupedGraph(primitives, verdicts, fuser, tuple(sorted(partitions)), log)
 
 
 def argument_count(primitives: PrimitiveGraph, members: Iterable[int]) -> int:
@@ -102,12 +68,8 @@ def argument_count(primitives: PrimitiveGraph, members: Iterable[int]) -> int:
     return len(imports) + sum(node.is_returned or not inside.issuperset(node.users) for node in nodes)
 
 
-def counts_as_view(op: fx.Node, rules: Rules) -> bool:
-    return selects(rules.as_view, op) or (is_view(op) and not selects(rules.as_compute, op))
-
-
 def _bar(op: fx.Node, verdict: Verdict, rules: Rules) -> str | None:
-    if verdict.support in (NONE, UNCOMPILED):
+    if verdict.support == NONE:
         return "support"
     if not verdict.lowered_under(rules.ops):
         return "ops"

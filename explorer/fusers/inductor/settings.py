@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from explorer.errors import ExplorerError, flag, unknown_setting
+from explorer.partition.fuser import Toggle
 
-Options = tuple[tuple[str, bool | int], ...]  # sorted, and under their names in Inductor's config
-
-
-class Toggle(NamedTuple):
-    """`flipped` is the value that its control, and a search for a remedy, try."""
-
-    flipped: bool | int
-    label: str
-    help: str
+Settings = tuple[tuple[str, bool | int], ...]  # sorted, and under their names in Inductor's config
 
 
 TOGGLES = {
@@ -30,7 +23,7 @@ TOGGLES = {
 }
 
 
-def checked_options(given: Mapping[str, Any]) -> Options:
+def checked_settings(given: Mapping[str, Any]) -> Settings:
     options = {}
     for name, value in given.items():
         if name not in TOGGLES:
@@ -41,8 +34,3 @@ def checked_options(given: Mapping[str, Any]) -> Options:
             raise ExplorerError(f"{name} must be a whole number that is not negative, not {value!r}.")
         options[name] = value
     return tuple(sorted(options.items()))
-
-
-def as_arguments(options: Options) -> str:
-    """`aggressive_fusion=True, max_fusion_size=128`"""
-    return ", ".join(f"{name}={value}" for name, value in options)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from torch import fx
 
-from explorer.explain.outline import primitive_names
+from explorer.fusers.nvfuser import partitioner
+from explorer.fusers.nvfuser.decisions import Drop, Merge, Trim
+from explorer.fusers.nvfuser.partitioner import MIN_SCORE
 from explorer.graph.ops import is_view, label, producer
-from explorer.partition import partitioner
-from explorer.partition.decisions import Drop, Merge, Trim
 from explorer.partition.grouping import GroupedGraph
-from explorer.partition.partitioner import MIN_SCORE
 from explorer.partition.rules import names_for, selects
 from explorer.wording import counted, listed, partition_names, tallied
 
@@ -67,9 +66,11 @@ def bar_clause(p: GroupedGraph, op: fx.Node) -> str:
         case "ops":
             return f'{p.verdicts[op].reason}, so only ops="nvfuser" takes it'
         case "eager":
-            return f'the rules force it with eager=["{next(name for name in names_for(op) if name in p.rules.eager)}"]'
+            return (
+                f'the rules force it with eager=["{next(name for name in names_for(op) if name in p.log.rules.eager)}"]'
+            )
         case "supported_by":
-            return f"{type(p.rules.supported_by).__name__}, given as supported_by, rejects it"
+            return f"{type(p.log.rules.supported_by).__name__}, given as supported_by, rejects it"
     return f'it {"is" if is_view(op) else "is listed in as_view, so it counts as"} a view, and views="eager" fuses none'
 
 
@@ -81,7 +82,7 @@ def removal_clause(p: GroupedGraph, removal: Drop | Trim) -> str:
     scoring = "1 for each compute primitive" if removal.score else "views alone"
     if removal.score and len(removal.nodes) > 1:
         scoring += ", 0 for each view"
-    if p.rules.views == "compute":
+    if p.log.rules.views == "compute":
         scoring = "1 for each primitive"
     return f"{group} has a score of {removal.score} ({scoring}), and with single_op off a partition needs {MIN_SCORE}"
 
@@ -118,11 +119,11 @@ def _fused(p: GroupedGraph, op: fx.Node, id_: int) -> str:
     members, primitives = p.primitives.members[op], primitive_names(p, op)
     sentence = f"{label(p.graph, op)} is fused {company} in P{id_}, as {tallied(primitives)}."
     own = sum(p.log.scores[number] for number in members)
-    if not own and p.rules.views != "compute":
+    if not own and p.log.rules.views != "compute":
         return f"{sentence} It counts as a view, so it joins a partition but adds nothing to the score."
     if any(p.log.scores[number] for number in p.partitions[id_] if number not in members):
         return sentence
-    if selects(p.rules.alone, op):
+    if selects(p.log.rules.alone, op):
         return f"{sentence} It is listed in alone, so it needs no other compute op."
     if "var_mean" in primitives:
         return f"{sentence} The primitive var_mean may always form a partition alone."
@@ -147,3 +148,9 @@ def _refusal_within(p: GroupedGraph, op: fx.Node) -> Merge | None:
 def _names(p: GroupedGraph, numbers: list[int]) -> str:
     steps = (p.primitives.nodes[number].step for number in numbers)
     return tallied(step.primitive for step in steps if step and step.primitive != "getitem")
+
+
+def primitive_names(p: GroupedGraph, op: fx.Node) -> list[str]:
+    """What `op` decomposes into, whether or not these rules let it."""
+    recipe = p.verdicts[op].recipe
+    return [step.primitive for step in recipe.steps if step.primitive != "getitem"] if recipe else []

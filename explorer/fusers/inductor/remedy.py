@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import fx
 
-from explorer.explain.inductor.apart import library_between
-from explorer.explain.inductor.reasons import launch_at, log_of, places_of
-from explorer.explain.remedy import Remedy
-from explorer.partition.grouping import GroupedGraph
-from explorer.partition.inductor_options import TOGGLES, Options
+from explorer.fusers.inductor.apart import library_between
+from explorer.fusers.inductor.reasons import launch_at, log_of, places_of
+from explorer.fusers.inductor.settings import TOGGLES
+from explorer.partition.fuser import Remedy
+from explorer.partition.grouping import GroupedGraph, Search
 from explorer.wording import listed
 
 MAX_OPS_TRIED = 150  # each try compiles the whole program
 
-Under = Callable[[Options], GroupedGraph]
 
-
-class InductorRemedies:
-    def __init__(self, p: GroupedGraph, may_compile: bool, under: Under) -> None:
-        self._p, self._under = p, under
-        self._may_compile = may_compile and len(p.graph.ops) <= MAX_OPS_TRIED
+class OptionSearch:
+    def __init__(self, p: GroupedGraph, search: Search) -> None:
+        self._p, self._under = p, search.under
+        self._may_compile = search.is_thorough and len(p.graph.ops) <= MAX_OPS_TRIED
 
     def find(self, ops: Sequence[fx.Node]) -> Remedy:
-        options = dict(log_of(self._p).options)
+        options = self._p.fuser.options
         changes = [{name: TOGGLES[name].flipped for name in names.split()} for names in self._candidates(ops)]
         changes = [change for change in changes if options | change != options]
         if not changes:
@@ -33,12 +31,12 @@ class InductorRemedies:
             return Remedy("No other setting was tried, since each would compile the whole program again.")
         them = "them" if len(ops) == 2 else "it"
         for change in changes:
-            other = self._under(tuple(sorted((options | change).items())))
+            other = self._under(self._p.fuser.with_options(options | change))
             same = {op.name: op for op in other.graph.ops}
             places = [set(other.fused_in(same[op.name])) if op.name in same else set() for op in ops]
             if places[0] & places[-1]:
                 words = f"set {_in_words(change)}"
-                return Remedy(f"To fuse {them}, {words}: that was tried, and it does.", None, words, options | change)
+                return Remedy(f"To fuse {them}, {words}: that was tried, and it does.", other.fuser, words)
         return Remedy(f"Nothing that was tried fuses {them}: {'; '.join(map(_in_words, changes))}.")
 
     def _candidates(self, ops: Sequence[fx.Node]) -> list[str]:
@@ -47,7 +45,7 @@ class InductorRemedies:
         launches = [launch_at(p, place) for op in ops for place in places_of(p, op)]
         calls = [launch for launch in launches if launch.partition is None]
         if any(not p.fused_in(op) for op in ops):
-            return ["pattern_matcher"] * any(len(p.ops_in(call.numbers)) > 1 for call in calls)
+            return ["pattern_matcher"] if any(len(p.ops_in(call.numbers)) > 1 for call in calls) else []
         if library_between(p, ops[0], ops[-1]) is not None:
             return []
         is_pointwise = all(launch.kind == "pointwise" for launch in launches)
@@ -58,7 +56,7 @@ class InductorRemedies:
             "max_fusion_size": "exceeds max fusion" in log.refusals.values(),
             "realize_reads_threshold": "mark_reuse" in log.stored.values(),
             "split_reductions": p.graph.device.type != "cpu" and any(each.kind == "reduction" for each in launches),
-            "layout_optimization": any("convolution" in launch.name for launch in p.launches or ()),
+            "layout_optimization": any("convolution" in launch.name for launch in log.launches),
             "shape_padding": bool(log.guessed_padding),
         }
         return [name for name, does in bears.items() if does]

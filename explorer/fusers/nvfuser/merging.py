@@ -10,9 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from explorer.primitives.graph import Node
-
-Edge = tuple[int, int]  # producer and consumer nodes
+from explorer.primitives.graph import Edge, Node
 
 
 class Trail(NamedTuple):

@@ -74,21 +74,10 @@ class PartitionCode:
         return self.primitives
 
 
-def partition_number(grouped: GroupedGraph, number: object) -> int:
-    """`number` is 0 or "P0"."""
-    count = len(grouped.partitions)
-    text = str(number).strip().upper().removeprefix("P")
-    if not (text.isdecimal() and int(text) < count):
-        has = f"P0 to P{count - 1}" if count > 1 else "only P0" if count else "none"
-        raise ExplorerError(f"There is no partition {number!r}: the {grouped.graph.name} graph has {has}.")
-    return int(text)
-
-
 def code_of(
-    grouped: GroupedGraph, number: object, batches: Callable[[], Batches | str] = lambda: "No other size was traced."
+    grouped: GroupedGraph, id_: int, batches: Callable[[], Batches | str] = lambda: "No other size was traced."
 ) -> PartitionCode:
-    """`batches` is called only for an export. It may give a sentence that says why there are none."""
-    id_ = partition_number(grouped, number)
+    """The code of one partition. `batches` is called only for an export, and may say why there are no others."""
     ops = tuple(op.name for op in grouped.ops_in(grouped.partitions[id_]))
     recipe = extract(grouped.primitives, grouped.partitions[id_]).recipe
     return PartitionCode(ops, simplified(recipe), lambda: _exported(grouped, id_, ops, batches()))

@@ -7,12 +7,12 @@ from itertools import pairwise
 
 from torch import fx
 
-from explorer.explain.partitioner.reasons import cycle_blocker, reason_for, refusal_clause
 from explorer.explain.paths import neighbours, path_from, path_through, shortest
+from explorer.fusers.nvfuser.decisions import Log, Merge
+from explorer.fusers.nvfuser.merging import Trail, edges_of
+from explorer.fusers.nvfuser.reasons import cycle_blocker, reason_for, refusal_clause
 from explorer.graph.ops import is_view, label, producer
-from explorer.partition.decisions import Log, Merge
 from explorer.partition.grouping import GroupedGraph
-from explorer.partition.merging import Trail, edges_of
 from explorer.wording import arrows
 
 Finding = tuple[list[str], list[fx.Node]]  # sentences, and the path that they speak of

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import fx, nn
 
-from explorer.capture.tracing.inductor_trace import Traced
 from explorer.capture.tracing.joint import is_autograd_no_op
+from explorer.fusers.inductor.trace import Traced
 from explorer.graph.ops import Graph, is_getitem, is_op, is_view, producer, specs_of
 from explorer.graph.origin import Origin
 from explorer.torch_internals.scheduler.schedule import OPS, stamps_in

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import fx
 
-from explorer.capture.tracing.inductor_trace import Traced
-from explorer.partition.decisions import InductorLog
-from explorer.partition.grouping import GENERATED, LIBRARY, NO_KERNEL, GroupedGraph, Launch
-from explorer.partition.inductor.graphs import OpGraphs
-from explorer.partition.inductor.parts import Parts
-from explorer.partition.inductor_options import Options
-from explorer.partition.rules import Rules
+from explorer.fusers.inductor.graphs import OpGraphs
+from explorer.fusers.inductor.log import InductorLaunch, InductorLog
+from explorer.fusers.inductor.parts import Parts
+from explorer.fusers.inductor.trace import Traced
+from explorer.partition.grouping import Fuser, GroupedGraph
 from explorer.primitives.memory import value_bytes
-from explorer.primitives.support import Verdict
+from explorer.primitives.support import GENERATED, LIBRARY, NO_KERNEL, Verdict
 from explorer.torch_internals.scheduler.schedule import Schedule, stamps_in
 
 
-def grouped_graphs(
-    traced: Traced, unfused: Mapping[str, GroupedGraph], options: Options, under: Callable[..., GroupedGraph]
-) -> dict[str, GroupedGraph]:
-    """`unfused` has the captured "forward" and "backward". `under(name, options)` groups a graph again."""
+def grouped_graphs(traced: Traced, unfused: Mapping[str, GroupedGraph], fuser: Fuser) -> dict[str, GroupedGraph]:
+    """Group the graphs of one compilation. `unfused` has the captured "forward" and "backward"."""
     found, compilation = OpGraphs(traced, [p.graph for p in unfused.values()]), traced.compilation
     early = {found.names.get(name) for name in stamps_in(compilation.schedules["forward"].graph)}
     lost = {found.names[name]: stage for name, stage in compilation.lost.items() if name in found.names}
@@ -35,13 +32,11 @@ def grouped_graphs(
         parts = Parts(graph, schedule, found.owners[side])
         launches, partitions = _launches(parts, schedule)
         log = InductorLog(
-            options,
-            lambda options, name=name: under(name, options),  # type: ignore[misc]
+            launches,
             tuple(parts.place),
             schedule.refusals,
             tuple(launch.buffers for launch in schedule.launches),
             {n: check for node, check in schedule.stored.items() if (n := parts.stored_at(node)) is not None},
-            frozenset(parts.recomputed),
             {
                 op: lost.get(op.name, "forward" if op.name in early else "rewrite")
                 for op in graph.ops
@@ -51,18 +46,18 @@ def grouped_graphs(
             schedule.no_source,
         )
         verdicts = {op: _verdict(op, parts, launches) for op in graph.ops}
-        grouped[name] = GroupedGraph(
-            parts, verdicts, Rules(), partitions, launches=launches, unfused=captured, inductor=log
-        )
+        removed = {op: "in forward" if stage == "forward" else "removed" for op, stage in log.removed.items()}
+        recomputed = frozenset(parts.recomputed)
+        grouped[name] = GroupedGraph(parts, verdicts, fuser, partitions, log, captured, removed, recomputed)
     return grouped
 
 
-def _launches(parts: Parts, schedule: Schedule) -> tuple[tuple[Launch, ...], tuple[tuple[int, ...], ...]]:
+def _launches(parts: Parts, schedule: Schedule) -> tuple[tuple[InductorLaunch, ...], tuple[tuple[int, ...], ...]]:
     members: list[list[int]] = [[] for _ in schedule.launches]
     for number, place in enumerate(parts.place):
         if place is not None:
             members[place].append(number)
-    launches, partitions = list[Launch](), list[tuple[int, ...]]()
+    launches, partitions = list[InductorLaunch](), list[tuple[int, ...]]()
     for theirs, numbers in zip(schedule.launches, members, strict=True):
         nbytes, partition = theirs.bytes, None
         if theirs.language:
@@ -75,13 +70,26 @@ def _launches(parts: Parts, schedule: Schedule) -> tuple[tuple[Launch, ...], tup
                 parts.buffers_between(given, number) for number in numbers for given in parts.nodes[number].inputs
             )
             nbytes = value_bytes(theirs.nodes[0]) + sum(spec.nbytes for specs in summed for spec in specs.values())
-        facts = theirs.kind, theirs.name, theirs.sizes, nbytes, theirs.has_lowering, theirs.language, theirs.source
-        call = None if theirs.language or theirs.role else theirs.nodes[0]
-        launches.append(Launch(tuple(numbers), partition, *facts, theirs.role, call, theirs.is_channels_last))
+        launch = InductorLaunch(
+            tuple(numbers),
+            partition,
+            nbytes,
+            theirs.name,
+            call=None if theirs.language or theirs.role else theirs.nodes[0],
+            role=theirs.role,
+            loop_size=math.prod(theirs.sizes),
+            is_channels_last=theirs.is_channels_last,
+            kind=theirs.kind,
+            sizes=theirs.sizes,
+            has_lowering=theirs.has_lowering,
+            language=theirs.language,
+            source=theirs.source,
+        )
+        launches.append(launch)
     return tuple(launches), tuple(partitions)
 
 
-def _verdict(op: fx.Node, parts: Parts, launches: tuple[Launch, ...]) -> Verdict:
+def _verdict(op: fx.Node, parts: Parts, launches: tuple[InductorLaunch, ...]) -> Verdict:
     own = [launches[place] for number in parts.members[op] if (place := parts.place[number]) is not None]
     if any(launch.partition is None and not launch.role for launch in own):
         return Verdict(LIBRARY, "")

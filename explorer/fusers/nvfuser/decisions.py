@@ -1,15 +1,16 @@
-"""What a fuser writes down as it works. Only explanations read it."""
+"""What the partitioner writes down as it works, which its reasons and its replay read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import fx
 
-from explorer.partition.merging import Trail
+from explorer.fusers.nvfuser.merging import Trail
+from explorer.partition.rules import Rules
 
 
 class Merge(NamedTuple):
@@ -40,6 +41,7 @@ Decision = Merge | Drop | Trim
 
 @dataclass(frozen=True, eq=False)
 class Log:
+    rules: Rules
     # Ops that were never offered, for "support", "ops", "eager", "supported_by" or "views".
     barred: Mapping[fx.Node, str] = field(default_factory=dict)
     decisions: tuple[Decision, ...] = ()
@@ -57,19 +59,3 @@ class Log:
         """For each node that a rule sent back to eager, the decision that did."""
         removals = (decision for decision in self.decisions if not isinstance(decision, Merge))
         return {number: removal for removal in removals for number in removal.nodes}
-
-
-@dataclass(frozen=True, eq=False)
-class InductorLog:
-    """Launches are given by their positions, and nodes by their numbers."""
-
-    options: tuple[tuple[str, bool | int], ...]
-    under: Callable[[Any], Any]  # the same graph, grouped under other options
-    places: tuple[int | None, ...]  # each node's launch
-    refusals: Mapping[tuple[int, int], str]  # the scheduler's last word on each pair that it looked at
-    buffers: tuple[frozenset[str], ...]  # what each launch reads and writes
-    stored: Mapping[int, str]  # the check that gave a node's value a buffer
-    recomputed: frozenset[int]  # nodes whose value another kernel works out too
-    removed: Mapping[fx.Node, str]  # "decomposition", "rewrite", "split", or "forward" for an op that runs there
-    guessed_padding: frozenset[str]
-    no_source: str | None

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from explorer.explain.diff import moved_ops
+from explorer.explain.moves import moved_ops
 from explorer.explain.paths import consumers, neighbours, path_from, path_through, producers, reached, shortest
-from explorer.explain.remedy import Remedy
 from explorer.graph.ops import is_op, producer
-from explorer.partition.grouping import GroupedGraph
-from explorer.partition.partitioner import partition
+from explorer.partition.fuser import Remedy
+from explorer.partition.grouping import GroupedGraph, Search
 from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
 from explorer.primitives.support import NONE
 from explorer.wording import listed
@@ -31,23 +30,26 @@ class _Edit(NamedTuple):
 _Change = tuple[_Edit, ...]
 
 
-class Remedies:
+class RuleSearch:
     """The search for one grouped graph, which keeps what it has tried.
 
-    known: the same graph under other rules. The search adds to it.
-    may_fence: whether to try keeping nearby ops eager, which takes new partitionings for each pair of ops.
+    A thorough one also tries keeping nearby ops eager, which takes new partitionings for each pair of ops.
     """
 
-    def __init__(self, p: GroupedGraph, known: dict[Rules, GroupedGraph] | None = None, may_fence: bool = True) -> None:
-        self._p, self._known, self._may_fence = p, known or {p.rules: p}, may_fence
+    def __init__(self, p: GroupedGraph, search: Search) -> None:
+        self._p, self._known, self._may_fence = p, search.known, search.is_thorough
+        self._known.setdefault(p.fuser, p)
+        rules = p.log.rules
         self._outcomes: dict[_Change, GroupedGraph] = {}
         self._moved: dict[_Change, int] = {}
         # Turning single_op off is left out, since that only drops groups.
-        choices = product((p.rules.views, *VIEW_RULES), OP_SETS, (p.rules.single_op, True))
+        choices = product((rules.views, *VIEW_RULES), OP_SETS, (rules.single_op, True))
         changes = (self._setting(ops=ops, single_op=single_op, views=views) for views, ops, single_op in choices)
         self._settings = sorted(dict.fromkeys(changes), key=len)
-        lifts = [_Edit("remove", name, word) for name in ("eager", "as_view") for word in getattr(p.rules, name)]
-        self._lifts = tuple(lifts + [_Edit("remove", "supported_by", None)] * (p.rules.supported_by is not None))
+        lifts = [_Edit("remove", name, word) for name in ("eager", "as_view") for word in getattr(rules, name)]
+        if rules.supported_by is not None:
+            lifts.append(_Edit("remove", "supported_by", None))
+        self._lifts = tuple(lifts)
 
     def find(self, ops: Sequence[fx.Node]) -> Remedy:
         """`ops` are one or two, in graph order."""
@@ -57,7 +59,9 @@ class Remedies:
         if path_through(ops[0], ops[-1], self._is_unsupported):
             # A stray primitive of one, such as a broadcast, may still land beside the other.
             return Remedy("No change of rules puts the whole of both in one partition.")
-        tried = ["the other settings of ops, single_op and views"] + ["taking back the what-ifs"] * bool(self._lifts)
+        tried = ["the other settings of ops, single_op and views"]
+        if self._lifts:
+            tried.append("taking back the what-ifs")
         change = self._by_settings(ops)
         if not change and self._may_fence and 0 < len(fence := _fence_round(ops, self._is_unsupported)) <= MAX_FENCE:
             tried.append("keeping nearby ops eager")
@@ -65,7 +69,7 @@ class Remedies:
         if not change:
             return Remedy(f"Nothing that was tried fuses {them}: {'; '.join(tried)}.")
         words = _in_words(change)
-        return Remedy(f"To fuse {them}, {words}.", self._outcome(change).rules, words)
+        return Remedy(f"To fuse {them}, {words}.", self._outcome(change).fuser, words)
 
     def _by_settings(self, ops: Sequence[fx.Node]) -> _Change | None:
         """Fewest edits, and then fewest ops moved."""
@@ -101,14 +105,14 @@ class Remedies:
 
     def _outcome(self, change: _Change) -> GroupedGraph:
         if change not in self._outcomes:
-            p, rules = self._p, _edited(self._p.rules, change)
-            if rules not in self._known:
-                self._known[rules] = partition(p.graph, p.verdicts, rules, self._known.values())
-            self._outcomes[change] = self._known[rules]
+            p, fuser = self._p, self._p.fuser.with_rules(_edited(self._p.log.rules, change))
+            if fuser not in self._known:
+                self._known[fuser] = fuser.group_graph(p.graph, p.verdicts, self._known.values())
+            self._outcomes[change] = self._known[fuser]
         return self._outcomes[change]
 
     def _setting(self, **wanted: Any) -> _Change:
-        rules = self._p.rules
+        rules = self._p.log.rules
         return tuple(_Edit("set", name, value) for name, value in wanted.items() if value != getattr(rules, name))
 
     def _is_unsupported(self, op: fx.Node) -> bool:

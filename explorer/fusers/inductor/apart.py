@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 
 from torch import fx
 
-from explorer.explain.inductor.reasons import launch_at, launch_name, log_of, places_of, reason_for, refusal, store
 from explorer.explain.paths import path_from, shortest
+from explorer.fusers.inductor.reasons import launch_at, launch_name, log_of, places_of, reason_for, refusal, store
 from explorer.graph.ops import label
 from explorer.partition.grouping import GroupedGraph
 from explorer.wording import arrows
@@ -45,7 +45,7 @@ def why_apart(p: GroupedGraph, first: fx.Node, last: fx.Node) -> tuple[list[str]
     if log.buffers[pairs[0][0]] & log.buffers[pairs[0][1]]:
         return [refusal(p, *pairs[0])], path
     both = f"the kernels of {label(p.graph, first)} and {label(p.graph, last)}"
-    if dict(log.options).get("aggressive_fusion"):
+    if p.fuser.options.get("aggressive_fusion"):
         return [
             f"Inductor only tries to fuse kernels of one size or with a tensor in common, and {both} are neither."
         ], path
@@ -78,7 +78,7 @@ def _kernel_pairs(p: GroupedGraph, first: fx.Node, last: fx.Node) -> list[tuple[
 
 def _feeds(p: GroupedGraph) -> Feeds:
     if p not in _FEEDS:
-        places, feeds = log_of(p).places, _FEEDS.setdefault(p, {at: {} for at in range(len(p.launches or ()))})
+        places, feeds = log_of(p).places, _FEEDS.setdefault(p, {at: {} for at in range(len(log_of(p).launches))})
         behind: list[set[int]] = []  # for each node, the launched nodes whose values it stands for
         for number, node in enumerate(p.primitives.nodes):
             sources, place = {source for each in node.inputs for source in behind[each]}, places[number]

@@ -1,1 +1,0 @@
-"""Inductor's records as sentences. They claim no more than Inductor said or did."""

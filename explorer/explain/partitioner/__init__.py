@@ -1,1 +1,0 @@
-"""Explanations that read our partitioner's log, or run it again. Only `explain/reasons.py` imports them."""

@@ -1,0 +1,1 @@
+"""torch.compile's own decisions, read from Inductor's scheduler."""

@@ -1,0 +1,1 @@
+"""The nvprims partitioner, whose partitions nvFuser or another executor then runs."""

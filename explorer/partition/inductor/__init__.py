@@ -1,1 +1,0 @@
-"""Inductor's decisions as a grouping of the program's own ops."""

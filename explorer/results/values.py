@@ -17,8 +17,8 @@ KINDS = ("eager", "fused", "torch.compile")
 _PLANNERS = {"fused": "our", "torch.compile": "Inductor's"}
 CLOCKS = ("wall", "kernel")
 SMALLEST_DIFFERENCE = 0.02  # two runs of the same code differ by this much, however tight each is
-NOISY = 0.5  # of the median, between the quartiles
-NOISY_NOTE = f"UNRELIABLE: wall time varied by more than ±{NOISY / 2:.0%}. Something else may be using this machine."
+_NOISY = 0.5  # of the median, between the quartiles
+NOISY_NOTE = f"UNRELIABLE: wall time varied by more than ±{_NOISY / 2:.0%}. Something else may be using this machine."
 
 
 @dataclass(frozen=True)
@@ -339,7 +339,7 @@ def origin_of(measured: Measurement, rows: Sequence[Row]) -> str:
 
 
 def noise_notes(times: Iterable[Stat]) -> list[str]:
-    return [NOISY_NOTE] if any(stat.spread > NOISY * stat.median for stat in times) else []
+    return [NOISY_NOTE] if any(stat.spread > _NOISY * stat.median for stat in times) else []
 
 
 def is_unreliable(measured: Measurement) -> bool:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from explorer.measure.wall import NOISY_NOTE
 from explorer.results.tables import Table, duration, times, warnings_for
-from explorer.results.values import ratio
+from explorer.results.values import NOISY_NOTE, ratio
 from explorer.suite.bars import outcomes
 from explorer.suite.report import MODEL_PARTS, PARTS, Entry, Report, heading, origins
 from explorer.wording import format_bytes

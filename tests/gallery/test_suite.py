@@ -11,8 +11,7 @@ from explorer.capture.call import Call
 from explorer.gallery import WORKLOADS
 from explorer.gallery.models import HELD_OUT
 from explorer.measure.files_held import files_held
-from explorer.measure.wall import NOISY_NOTE
-from explorer.results.values import Hardware
+from explorer.results.values import NOISY_NOTE, Hardware
 from explorer.suite import __main__ as suite
 from explorer.suite.bars import outcomes
 from explorer.suite.cases import ALL_MODELS, Case, cases_for

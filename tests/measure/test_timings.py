@@ -6,8 +6,7 @@ from measure import samples
 from measure.samples import row, stat, timings
 
 from explorer import ExplorerError, Sweep, Timings
-from explorer.measure.wall import noise_notes
-from explorer.results.values import Hardware, Stat
+from explorer.results.values import Hardware, Stat, noise_notes
 
 
 def test_a_stat_is_the_median_and_quartiles():

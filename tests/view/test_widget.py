@@ -18,8 +18,7 @@ from view.programs import gated, gated_inputs, halves
 import explorer
 from explorer import ExplorerError, ExplorerWarning, Rules
 from explorer.execute.kernel import Executor
-from explorer.measure.wall import NOISY_NOTE
-from explorer.results.values import Kernel, Stat
+from explorer.results.values import NOISY_NOTE, Kernel, Stat
 from explorer.view.notebook.controls import in_words_of_controls
 
 QUICKLY = {"executor": "aten", "in_process": True}

@@ -38,7 +38,7 @@ class Run:
         with torch.device(device):
             self.case = case = builder(batch)
         self.found: dict[str, Any] = {"name": name, "held": torch.cuda.memory_allocated() - before}
-        self.recorder: kernels.Recorder | None = None
+        self.recorder: kernels.KernelRecorder | None = None
         self.seed: torch.Tensor | None = None
         self.step(case.fn)
         self.sides, self.found["partitions"] = {"eager": case.fn}, []
@@ -89,7 +89,7 @@ class Run:
             self.found[side] = {"wall": seconds, "before": before, "rise": torch.cuda.max_memory_allocated() - before}
 
     def time_by_kernels(self) -> None:
-        def work(recorder: kernels.Recorder) -> None:
+        def work(recorder: kernels.KernelRecorder) -> None:
             for side, fn in [*self.sides.items()] * 3:
                 recorder.flush_cache()
                 recorder.mark(side)

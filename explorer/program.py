@@ -71,7 +71,7 @@ def _keyword_inputs(fn: Any, typed: Mapping[str, Any], kwargs: Any) -> Any:
     """A keyword that the callable does not name, and that looks like a setting of ours, is a slip."""
     named, is_open = keyword_names(fn)
     for name in typed.keys() - named:
-        way_out = f" If it is an input, pass it as kwargs={{{name!r}: ...}}." * is_open
+        way_out = f" If it is an input, pass it as kwargs={{{name!r}: ...}}." if is_open else ""
         if name in RULE_NAMES:
             raise ExplorerError(
                 f"{name} is a rule. Pass Rules({name}=...) as explore's rules=, or to partition().{way_out}"

@@ -15,7 +15,7 @@ from explorer.cost.op_call import OpCall, meta_tensor
 from explorer.cost.traffic import eager_bytes
 from explorer.fusers.uncompiled import uncompiled
 from explorer.graph.ops import Graph
-from explorer.graph.recipe import LOOKUPS, Step
+from explorer.graph.recipe import LOOKUPS, RecipeStep
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.support import verdicts_of
 from explorer.torch_internals import pytree
@@ -33,7 +33,7 @@ def op_calls(samples: Sequence[Sample]) -> list[OpCall]:
 
 
 def body_of(recipe: dict[str, Any]) -> Body:
-    steps = [Step(primitive, tuple(args), spec) for primitive, args, spec in recipe["steps"]]
+    steps = [RecipeStep(primitive, tuple(args), spec) for primitive, args, spec in recipe["steps"]]
     specs = [*recipe["inputs"], *(step.spec for step in steps)]
     given = len(recipe["inputs"])
     parts = [
@@ -47,7 +47,7 @@ def body_of(recipe: dict[str, Any]) -> Body:
     return Body(recipe["inputs"], parts, outputs, sum(read) + sum(spec.nbytes for spec in outputs))
 
 
-def _bytes_read(spec: TensorSpec, readers: Sequence[Step], ref: int) -> int:
+def _bytes_read(spec: TensorSpec, readers: Sequence[RecipeStep], ref: int) -> int:
     is_partial = all(step.primitive in ("slice", *LOOKUPS) and step.refs[0] == ref for step in readers)
     return min(spec.nbytes, sum(step.spec.nbytes for step in readers)) if is_partial else spec.nbytes
 

@@ -105,14 +105,14 @@ def eager_samples(family: Family, draw: Callable[[int], Draw], seconds: float) -
             errors.add(f"{error!s:.200}")
             return None
 
-    def run(recorder: kernels.Recorder, number: int, step: Callable[[], Any]) -> None:
+    def run(recorder: kernels.KernelRecorder, number: int, step: Callable[[], Any]) -> None:
         for cache in CACHES:
             with OpTimer(recorder, (number, cache), cold=cache == "cold") as timer:
                 step()
             recorder.mark(None)
             calls[number] = timer.calls
 
-    def work(recorder: kernels.Recorder) -> None:
+    def work(recorder: kernels.KernelRecorder) -> None:
         calls.clear()
         deadline, numbers = time.monotonic() + seconds, itertools.count()
         while time.monotonic() < deadline:
@@ -142,7 +142,7 @@ def fused_samples(draw: Callable[[int], Draw], count: int, seconds: float) -> It
             partitions += [CompiledPartition(p, id_, setting) for id_ in range(len(p.partitions))]
     build_ahead(partitions, setting, None)
 
-    def work(recorder: kernels.Recorder) -> None:
+    def work(recorder: kernels.KernelRecorder) -> None:
         for number, partition in enumerate(partitions):
             inputs = list(map(_filled, partition.piece.recipe.inputs))
             partition(*inputs)

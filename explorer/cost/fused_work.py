@@ -10,7 +10,7 @@ from typing import NamedTuple
 from explorer.cost.work import Work, reduces_inner
 from explorer.graph.cards import Card
 from explorer.graph.ops import specs_of
-from explorer.graph.recipe import Step
+from explorer.graph.recipe import RecipeStep
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.graph import PrimitiveGraph
 
@@ -29,7 +29,7 @@ _HELD = 65536  # elements of a row that a block keeps between two passes
 class Part(NamedTuple):
     """A step, with the spec of its first operand and the positions of the parts that it reads."""
 
-    step: Step
+    step: RecipeStep
     operand: TensorSpec | None
     sources: tuple[int, ...]
 
@@ -100,5 +100,5 @@ def _interleaves(part: Part) -> bool:
     )
 
 
-def _reduced_dims(step: Step) -> Sequence[int]:
+def _reduced_dims(step: RecipeStep) -> Sequence[int]:
     return next((arg for arg in step.args if isinstance(arg, (list, tuple))), ())

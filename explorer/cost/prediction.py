@@ -128,4 +128,4 @@ def _notes(grouping: Grouping) -> list[str]:
     graphs = [p.graph for p in grouping.graphs.values()]
     if any(graph.device.type == "cuda" for graph in graphs):
         return [] if grouping.card else [_UNKNOWN_CARD]
-    return [_NO_CARD] * any(_DIFFERS_ON_A_GPU.search(kind_name(op)) for graph in graphs for op in graph.ops)
+    return [_NO_CARD] if any(_DIFFERS_ON_A_GPU.search(kind_name(op)) for graph in graphs for op in graph.ops) else []

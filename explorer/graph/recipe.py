@@ -36,7 +36,7 @@ class Cast(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class RecipeStep:
     """One primitive. Shapes and dtypes among its arguments are left out, since `spec` has them."""
 
     primitive: str
@@ -47,9 +47,9 @@ class Step:
     def refs(self) -> list[Ref]:
         return [arg for arg in self.args if type(arg) is Ref]
 
-    def renumbered(self, number: Callable[[Ref], int]) -> Step:
+    def renumbered(self, number: Callable[[Ref], int]) -> RecipeStep:
         args = tuple([Ref(number(arg)) if type(arg) is Ref else arg for arg in self.args])
-        return Step(self.primitive, args, self.spec)
+        return RecipeStep(self.primitive, args, self.spec)
 
     def bind(self, values: Sequence[Any]) -> list[Any]:
         return [values[arg] if type(arg) is Ref else arg for arg in self.args]
@@ -58,7 +58,7 @@ class Step:
 @dataclass(frozen=True, eq=False)
 class Recipe:
     inputs: tuple[TensorSpec, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[RecipeStep, ...]
     outputs: tuple[Ref, ...]
 
     @cached_property
@@ -83,7 +83,7 @@ class Recipe:
                 moved[table] = min(moved[table], sum(step.spec.nbytes for step in lookups))
         return sum(moved)
 
-    def only_lookups_in(self, table: int) -> list[Step]:
+    def only_lookups_in(self, table: int) -> list[RecipeStep]:
         """The steps that read this value, if it is the table of them all."""
         readers = [step for step in self.steps if table in step.refs]
         return readers if all(step.primitive in LOOKUPS and step.args[0] == table for step in readers) else []
@@ -102,7 +102,7 @@ class Recipe:
         steps = [(step.primitive, step.args, step.spec.shape, step.spec.dtype) for step in self.steps]
         return repr((self.inputs, steps, [(ref, self.specs[ref]) for ref in self.outputs]))
 
-    def numbered(self) -> Iterable[tuple[Ref, Step]]:
+    def numbered(self) -> Iterable[tuple[Ref, RecipeStep]]:
         return ((Ref(number), step) for number, step in enumerate(self.steps, len(self.inputs)))
 
     def needed_by(self, refs: Iterable[int]) -> set[int]:

@@ -215,7 +215,7 @@ class Benchmark:
             self._notes.append(f"torch.compile failed, and has no row: {' '.join(str(error).split()):.300}")
             warnings.warn(self._notes[-1], ExplorerWarning, stacklevel=2)
             return
-        levers = [as_arguments(plan.settings) if plan else "", "cuda_graph" * options.cuda_graph]
+        levers = [as_arguments(plan.settings) if plan else "", "cuda_graph" if options.cuda_graph else ""]
         label = ", ".join(["torch.compile", *filter(None, levers)])
         described: dict[str, Any] = {"label": label, "kind": "torch.compile", "executor": "torch.compile"}
         if plan:
@@ -300,7 +300,7 @@ class Benchmark:
         return torch.cuda.max_memory_allocated(device) - before
 
     def _with_kernels(self, rows: list[Row], steps: list[Repeatable]) -> list[Row]:
-        def work(recorder: kernels.Recorder) -> None:
+        def work(recorder: kernels.KernelRecorder) -> None:
             for _ in range(repeats_for(max(row.wall.median for row in rows))):
                 for index, step in enumerate(steps):
                     self.sandbox.reset()
@@ -347,4 +347,4 @@ def _compile_seconds(runner: _Runner, wall: Stat) -> float | None:
 def _inputs_of(subject: Subject) -> str:
     leaves = pytree.tree_leaves((subject.args, subject.kwargs))
     specs = [str(TensorSpec.of(leaf)) for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    return ", ".join(specs[:_INPUTS_NAMED] + ["…"] * (len(specs) > _INPUTS_NAMED))
+    return ", ".join([*specs[:_INPUTS_NAMED], "…"] if len(specs) > _INPUTS_NAMED else specs)

@@ -16,18 +16,18 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.execute.tuning.gpu_timer import GpuTimer
-from explorer.results.values import Kernel
+from explorer.results.values import TimedKernel
 from explorer.torch_internals import gpu_events, spin
 
 Event = tuple[str, int, int]  # name, start and length in ns
-Span = tuple[Hashable, tuple[Kernel, ...]]
+Span = tuple[Hashable, tuple[TimedKernel, ...]]
 
 MARKER = "spin_kernel"
 # The profiler drops kernels that the GPU's clock places outside its window, so the window gets margins.
 _MARGIN_SECONDS = (0.005, 0.05, 0.5)
 
 
-class Recorder:
+class KernelRecorder:
     """Labels the kernels launched from one `mark` to the next. Those under None are not kept."""
 
     def __init__(self) -> None:
@@ -43,8 +43,8 @@ class Recorder:
         torch.cuda.synchronize()
 
 
-def record(work: Callable[[Recorder], None]) -> list[Span]:
-    recorder = Recorder()
+def record(work: Callable[[KernelRecorder], None]) -> list[Span]:
+    recorder = KernelRecorder()
     for margin in _MARGIN_SECONDS:
         recorder.labels.clear()
         with warnings.catch_warnings():
@@ -78,17 +78,20 @@ def split(events: Iterable[Event], labels: Sequence[Hashable]) -> list[Span] | N
     if not groups or len(groups) != len(labels):
         return None
     return [
-        (label, tuple(Kernel(short_name(name), (start - group[0][1]) / 1e9, ns / 1e9) for name, start, ns in group))
+        (
+            label,
+            tuple(TimedKernel(short_name(name), (start - group[0][1]) / 1e9, ns / 1e9) for name, start, ns in group),
+        )
         for label, group in zip(labels, groups, strict=True)
         if label is not None
     ]
 
 
-def total_seconds(kernels: Iterable[Kernel]) -> float:
+def total_seconds(kernels: Iterable[TimedKernel]) -> float:
     return sum((kernel.seconds for kernel in kernels), 0.0)
 
 
-def typical(runs: Sequence[tuple[Kernel, ...]]) -> tuple[Kernel, ...]:
+def typical(runs: Sequence[tuple[TimedKernel, ...]]) -> tuple[TimedKernel, ...]:
     """The run with the median kernel time."""
     return sorted(runs, key=total_seconds)[len(runs) // 2]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from explorer.graph.spec import TensorSpec
-from explorer.measure.kernels import Recorder
+from explorer.measure.kernels import KernelRecorder
 from explorer.torch_internals import TorchDispatchMode, pytree
 
 
@@ -18,7 +18,7 @@ class OpTimer(TorchDispatchMode):
     cold: empty the L2 cache before each op.
     """
 
-    def __init__(self, recorder: Recorder | None = None, label: Hashable = None, cold: bool = False) -> None:
+    def __init__(self, recorder: KernelRecorder | None = None, label: Hashable = None, cold: bool = False) -> None:
         super().__init__()
         self.calls: list[dict[str, Any]] = []
         self.views = 0

@@ -19,7 +19,7 @@ from explorer.measure import kernels
 from explorer.measure.sandbox import Repeatable, Sandbox
 from explorer.progress import Progress
 from explorer.results.tables import op_list
-from explorer.results.values import Kernel, OpTiming, PartitionTiming, ratio
+from explorer.results.values import OpTiming, PartitionTiming, TimedKernel, ratio
 
 Tensors = Sequence[torch.Tensor]
 Run = Callable[..., Tensors]
@@ -37,7 +37,7 @@ class PartitionTimer:
         self._calls: list[tuple[str, str]] = []  # the graph and op of each wrapped call: a split op has several
         # By graph, partition and whether its ops ran in eager instead, or by a position in `_calls`.
         self._seconds: dict[Any, list[float]] = defaultdict(list)
-        self._kernels: dict[Any, list[tuple[Kernel, ...]]] = defaultdict(list)
+        self._kernels: dict[Any, list[tuple[TimedKernel, ...]]] = defaultdict(list)
 
     def wrap(self, partition: CompiledPartition, run: Run) -> Run:
         def watched(*tensors: torch.Tensor) -> Tensors:
@@ -81,7 +81,7 @@ class PartitionTimer:
         self._time(step, repeats, timed, lambda: None)
 
     def time_by_kernels(self, step: Repeatable, repeats: int) -> None:
-        def work(recorder: kernels.Recorder) -> None:
+        def work(recorder: kernels.KernelRecorder) -> None:
             @contextlib.contextmanager
             def marked(key: Hashable) -> Iterator[None]:
                 recorder.mark(key)

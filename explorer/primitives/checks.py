@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from explorer.graph.ops import Graph, kind_name, specs_of
-from explorer.graph.recipe import Step
+from explorer.graph.recipe import RecipeStep
 from explorer.primitives.division import divisor_of
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.table import PRIMITIVES
@@ -156,7 +156,7 @@ def _holders(primitives: PrimitiveGraph, operand: fx.Node) -> tuple[int, ...]:
 
 def _extremes(primitives: PrimitiveGraph, number: int) -> tuple[int, int] | None:
     """Position ids come from an arange, so they are worked out here, once. Floats could round otherwise on a GPU."""
-    steps: dict[int, Step] = {}
+    steps: dict[int, RecipeStep] = {}
     waiting = [number]
     while waiting:
         step = primitives.nodes[at := waiting.pop()].step

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from explorer.graph.ops import kind_name
-from explorer.graph.recipe import Recipe, Ref, Step
+from explorer.graph.recipe import Recipe, RecipeStep, Ref
 from explorer.graph.spec import TensorSpec
 
 _PREFIX = "aten._foreach_"
@@ -43,7 +43,7 @@ def arguments_at(position: int, args: Sequence[Any]) -> tuple[list[Ref], list[An
 
 def side_by_side(inputs: tuple[TensorSpec, ...], parts: Sequence[tuple[list[Ref], Recipe]]) -> Recipe:
     """Each part comes with the places of its operands among `inputs`."""
-    steps: list[Step] = []
+    steps: list[RecipeStep] = []
     outputs: list[Ref] = []
     for operands, part in parts:
         first = len(inputs) + len(steps)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from torch import fx
 
 from explorer.graph.ops import Graph, is_getitem, is_view, producer, specs_of
-from explorer.graph.recipe import Step
+from explorer.graph.recipe import RecipeStep
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.support import Verdict
 from explorer.primitives.table import PRIMITIVES
@@ -25,7 +25,7 @@ def is_view_primitive(name: str) -> bool:
 @dataclass(slots=True, eq=False)
 class Node:
     op: fx.Node  # the aten op, getitem or input that it belongs to
-    step: Step | None  # its primitive, whose refs are node numbers
+    step: RecipeStep | None  # its primitive, whose refs are node numbers
     inputs: tuple[int, ...]
     users: list[int] = field(default_factory=list)
     is_result: bool = False  # the aten graph has this value too

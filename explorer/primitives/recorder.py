@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from explorer.graph.recipe import Cast, Ref, Step
+from explorer.graph.recipe import Cast, RecipeStep, Ref
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.decompositions import DECOMPOSITIONS
 from explorer.primitives.definition import HALVES
@@ -24,7 +24,7 @@ class NotFunctionalError(Exception):
 class Recorder(TorchDispatchMode):
     def __init__(self, inputs: list[torch.Tensor], device: torch.device, casts: Cast) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.steps: list[RecipeStep] = []
         self._device, self._casts = device, casts
         self._first_step = len(inputs)
         self._refs = {id(tensor): (tensor, Ref(number)) for number, tensor in enumerate(inputs)}
@@ -36,7 +36,7 @@ class Recorder(TorchDispatchMode):
 
     def add(self, primitive: str, args: tuple[Any, ...], spec: TensorSpec) -> Ref:
         args = tuple(self._casts if isinstance(arg, Cast) else arg for arg in args)
-        self.steps.append(Step(primitive, args, replace(spec, device=self._device)))
+        self.steps.append(RecipeStep(primitive, args, replace(spec, device=self._device)))
         return Ref(self._first_step + len(self.steps) - 1)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

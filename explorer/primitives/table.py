@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from explorer.graph.recipe import LOOKUPS, Recipe, Step
+from explorer.graph.recipe import LOOKUPS, Recipe, RecipeStep
 from explorer.graph.spec import TensorSpec, dtype_name
 from explorer.primitives import float8, lookups
 from explorer.primitives.definition import HALVES, NARROW_INTEGERS, Code, cast, data_type, operand, operand_as, ops
@@ -360,7 +360,7 @@ PRIMITIVES = {row.name: row for row in _ROWS}
 _KEEP_DTYPE = {"convert_element_type", "getitem", "var_mean", "clone", "cat", "pad", "full", "iota", *COMPARISONS}
 
 
-def objection(step: Step, specs: Sequence[TensorSpec]) -> str | None:
+def objection(step: RecipeStep, specs: Sequence[TensorSpec]) -> str | None:
     """Why nvFuser cannot run `step`, as a clause, or None if it can."""
     row = PRIMITIVES[step.primitive]
     operands = [specs[ref] for ref in step.refs]
@@ -382,7 +382,7 @@ def _nearest(row: Primitive, dtype: torch.dtype) -> str:
     return "int32" if is_whole or torch.float32 not in row.dtypes else "float32"
 
 
-def in_nvfuser(step: Step, args: Sequence[Any]) -> Code:
+def in_nvfuser(step: RecipeStep, args: Sequence[Any]) -> Code:
     """`step` as an expression. nvFuser widens halves and integers by rules of its own, which a cast undoes."""
     row, dtype = PRIMITIVES[step.primitive], step.spec.dtype
     value = row.in_nvfuser(step.spec, *args)

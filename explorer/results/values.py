@@ -55,7 +55,7 @@ class Stat:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class TimedKernel:
     """One launch on the GPU. `start` counts from the first kernel of the call."""
 
     name: str
@@ -95,7 +95,7 @@ class PartitionTiming:
     bytes: int
     seconds: float | None = None
     eager_seconds: float | None = None
-    kernels: tuple[Kernel, ...] = ()
+    kernels: tuple[TimedKernel, ...] = ()
     eager_kernel_count: int | None = None
     bandwidth_share: float | None = None
     compile_seconds: float | None = None
@@ -157,7 +157,7 @@ class Row:
     compile_seconds: float | None = None
     agreement: Agreement | None = None  # None for eager
     predicted_bytes: int | None = None
-    timeline: tuple[Kernel, ...] = ()
+    timeline: tuple[TimedKernel, ...] = ()
     partitions: tuple[PartitionTiming, ...] = ()
     same_plan: tuple[str, ...] = ()  # in a ranking, the other settings that give these partitions
     grouping: str | None = None  # the digest of what ran

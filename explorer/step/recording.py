@@ -16,7 +16,7 @@ from explorer.capture.dynamo.graph import DynamoGraph
 from explorer.capture.dynamo.splitter import Splitter
 from explorer.capture.recording.allocations import dense_tensors
 from explorer.capture.recording.assumed_backward import with_assumed_backward
-from explorer.capture.recording.listener import GraphRun, Listener, Stretch
+from explorer.capture.recording.listener import CallListener, GraphRun, Stretch
 from explorer.capture.recording.rewind import Rewind
 from explorer.capture.recording.spent_call import SpentCall
 from explorer.capture.recording.tape import Tape
@@ -98,7 +98,7 @@ class _RecordedCall:
 
     def __init__(self, recording: Recording, state: PythonState) -> None:
         self._recording = recording
-        self.listener = Listener(state)
+        self.listener = CallListener(state)
         self._captures: dict[str, LoweredCapture] = {}
         self._passing: dict[str, set[int]] = defaultdict(set)  # the places of the inputs that the call itself made
         self.breaks = Breaks()

@@ -5,6 +5,7 @@ import copy
 import inspect
 import logging
 import random
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,13 +30,13 @@ def meanwhile(work):
     futures = []
 
     def pause(_record):
-        if not futures or futures[-1].done():  # the other thread may run the program too
+        if threading.get_ident() != other:  # which may run the program too
             futures.append(pool.submit(work))
             futures[-1].exception()
 
     results = []
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
+        other = pool.submit(threading.get_ident).result()
         LOG.addFilter(pause)
         try:
             yield results

@@ -5,7 +5,7 @@ import torch
 
 from explorer.execute.nvfuser.compiled_fusion import definition
 from explorer.execute.nvfuser.fusion import Fusion
-from explorer.graph.recipe import Cast, Recipe, Ref, Step
+from explorer.graph.recipe import Cast, Recipe, RecipeStep, Ref
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS, NVFUSER_DTYPES
 from explorer.primitives.lookups import Positions
@@ -48,12 +48,12 @@ def recipes(row):
             inputs = spec((2, 4), torch.float32), *inputs[1:]
         tensors = [item.empty().fill_(1) for item in inputs]
         try:
-            result = row.in_torch(spec(shape, dtype), *Step(row.name, args, inputs[0]).bind(tensors))
+            result = row.in_torch(spec(shape, dtype), *RecipeStep(row.name, args, inputs[0]).bind(tensors))
         except RuntimeError:
             continue  # torch has no such op either, so no graph holds it
-        steps = [Step(row.name, args, spec(shape, (result[0] if row.name == "var_mean" else result).dtype))]
+        steps = [RecipeStep(row.name, args, spec(shape, (result[0] if row.name == "var_mean" else result).dtype))]
         if row.name == "var_mean":
-            steps.append(Step("getitem", (Ref(len(inputs)), 1), steps[0].spec))
+            steps.append(RecipeStep("getitem", (Ref(len(inputs)), 1), steps[0].spec))
         recipe = Recipe(inputs, tuple(steps), (Ref(len(inputs) + len(steps) - 1),))
         if objection(steps[0], recipe.specs) is None:
             yield recipe

@@ -2,13 +2,13 @@
 
 from explorer.results.sweep import Sweep, SweepPoint
 from explorer.results.timings import Timings
-from explorer.results.values import Agreement, Hardware, Kernel, PartitionTiming, Row, Stat
+from explorer.results.values import Agreement, Hardware, PartitionTiming, Row, Stat, TimedKernel
 
 US = 1e-6
 CARD = Hardware("cuda", "Made-up GPU", {"torch": "2.10.0"}, 2e12)
 MATCH = Agreement("match", 2e-3, 2e-2, "Compared.", {"outputs": 2e-3})
 WRONG = Agreement("wrong", 0.5, 2e-2, "output differs from eager's by 5.0e-01 of its norm.")
-FUSED_KERNEL = Kernel("nvfuser_inner_persistent_f0_c1_r0_g0", 0, 125 * US)
+FUSED_KERNEL = TimedKernel("nvfuser_inner_persistent_f0_c1_r0_g0", 0, 125 * US)
 FUSED = PartitionTiming(
     "forward", 0, ("mul", "add", "tanh", "mul_1"), "fused", 200_000_000, 125 * US, 600 * US, (FUSED_KERNEL,), 5, 0.8
 )
@@ -25,7 +25,7 @@ def row(label, microseconds, kind="fused", **fields):
     kernels = (FUSED_KERNEL,)
     if kind == "eager":
         kernels = tuple(
-            Kernel(name, 125 * US * at, 120 * US) for at, name in enumerate(["mul", "add", "tanh", "add", "mul"])
+            TimedKernel(name, 125 * US * at, 120 * US) for at, name in enumerate(["mul", "add", "tanh", "add", "mul"])
         )
     defaults = {
         "executor": "nvfuser" if kind == "fused" else kind,

@@ -3,7 +3,7 @@ import torch
 
 import explorer
 from explorer.measure.kernels import short_name, split, total_seconds
-from explorer.results.values import Kernel
+from explorer.results.values import TimedKernel
 
 MARK = "at::cuda::(anonymous namespace)::spin_kernel(long)"
 STREAM = [
@@ -21,7 +21,7 @@ STREAM = [
 
 def test_the_stream_is_cut_at_markers_whatever_its_order():
     spans = split(reversed(STREAM), [0, None, 1, None])
-    assert spans == [(0, (Kernel("a", 0, 10e-9), Kernel("b", 100e-9, 20e-9))), (1, ())]
+    assert spans == [(0, (TimedKernel("a", 0, 10e-9), TimedKernel("b", 100e-9, 20e-9))), (1, ())]
     assert total_seconds(spans[0][1]) == pytest.approx(30e-9)
 
 
@@ -62,8 +62,8 @@ def test_short_names(name, short):
 
 
 def test_schedulers_come_from_names():
-    assert Kernel("nvfuser_inner_outer_persistent_f3_c1_r0_g1", 0, 0).scheduler == "inner_outer_persistent"
-    assert Kernel("add", 0, 0).scheduler is None
+    assert TimedKernel("nvfuser_inner_outer_persistent_f3_c1_r0_g1", 0, 0).scheduler == "inner_outer_persistent"
+    assert TimedKernel("add", 0, 0).scheduler is None
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from explorer.measure import wall
+from explorer.results.values import noise_notes
 
 MS = 0.001
 
@@ -41,4 +42,4 @@ def test_a_burst_of_noise_is_outlasted_and_every_runner_goes_on(measure):
 def test_noise_that_never_settles_ends_and_is_called_unreliable(measure):
     times, seconds = measure(itertools.cycle([MS, 3 * MS, 9 * MS]))
     assert seconds == pytest.approx(wall.MAX_BUDGETS * 0.1, abs=0.1)
-    assert "UNRELIABLE" in wall.noise_notes(times)[0]
+    assert "UNRELIABLE" in noise_notes(times)[0]

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from explorer.fusers.nvfuser.merging import Groups, edges_of
+from explorer.fusers.nvfuser.merging import Clusters, edges_of
 from explorer.fusers.nvfuser.partitioner import argument_count
 
 
@@ -37,7 +37,7 @@ def test_any_order_of_merges_refuses_exactly_the_cycles(batch):
     for seed in range(100 * batch, 100 * batch + 100):
         rng = random.Random(seed)
         nodes = random_nodes(rng)
-        groups = Groups(nodes)
+        groups = Clusters(nodes)
         for _ in nodes:
             into, reached = rng.randrange(len(nodes)), {}
             for other in rng.choices(range(len(nodes)), k=3):

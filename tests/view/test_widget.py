@@ -18,7 +18,7 @@ from view.programs import gated, gated_inputs, halves
 import explorer
 from explorer import ExplorerError, ExplorerWarning, Rules
 from explorer.execute.kernel import Executor
-from explorer.results.values import NOISY_NOTE, Kernel, Stat
+from explorer.results.values import NOISY_NOTE, Stat, TimedKernel
 from explorer.view.notebook.controls import in_words_of_controls
 
 QUICKLY = {"executor": "aten", "in_process": True}
@@ -420,7 +420,7 @@ def test_closing_the_widget_closes_every_model_that_it_opened():
 def test_kernels_and_cuda_source_are_shown_once_a_run_has_them(widget):
     assert "html" not in ask(widget, "code", id=0)["CUDA"]
     timings = widget.run(**QUICKLY)
-    kernels = (Kernel("nvfuser_pointwise_f0_c1_r0_g0", 0, 2e-6),)
+    kernels = (TimedKernel("nvfuser_pointwise_f0_c1_r0_g0", 0, 2e-6),)
     partition = replace(timings.fused.partitions[0], kernels=kernels, cuda_source="__global__ void k(Tensor<int> t);")
     record(widget, replace(timings, rows=(timings.eager, replace(timings.fused, partitions=(partition,)))))
     views = ask(widget, "code", id=0)

@@ -55,7 +55,7 @@ class Stretch:
     end: int
 
 
-class Listener(OpListener):
+class CallListener(OpListener):
     """While it is entered, `timeline` grows. The names of modules and tensors come from `state`."""
 
     def __init__(self, state: PythonState) -> None:
@@ -175,4 +175,4 @@ class Listener(OpListener):
             self.timeline.append(stretch)
 
 
-never_compile(Listener._on_leaving)  # noqa: SLF001
+never_compile(CallListener._on_leaving)  # noqa: SLF001

@@ -9,7 +9,7 @@ import torch
 
 from explorer.execute.nvfuser.tiling import Tiling
 from explorer.execute.recipes.builder import Builder
-from explorer.graph.recipe import Recipe, Ref, Step
+from explorer.graph.recipe import Recipe, RecipeStep, Ref
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS
 from explorer.primitives.table import PRIMITIVES
@@ -114,7 +114,7 @@ def with_outputs_copied(fusion: Fusion, chosen: Container[int]) -> Fusion:
     steps, outputs = list(recipe.steps), []
     for ref in recipe.outputs:
         if ref in chosen:
-            steps.append(Step("clone", (ref,), recipe.specs[ref]))
+            steps.append(RecipeStep("clone", (ref,), recipe.specs[ref]))
         outputs.append(Ref(len(recipe.inputs) + len(steps) - 1) if ref in chosen else ref)
     return replace(fusion, recipe=Recipe(recipe.inputs, tuple(steps), tuple(outputs)))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from explorer.execute.recipes.casts import CONVERT
-from explorer.graph.recipe import LOOKUPS, Recipe, Ref, Step
+from explorer.graph.recipe import LOOKUPS, Recipe, RecipeStep, Ref
 from explorer.primitives.definition import HALVES, Code, data_type, operand, ops
 from explorer.primitives.table import PRIMITIVES
 
@@ -33,7 +33,7 @@ def could_lose_nan(recipe: Recipe, extreme: Ref) -> bool:
     return bool(from_extreme & without_nan)
 
 
-def needs_own_table(recipe: Recipe, step: Step) -> bool:
+def needs_own_table(recipe: Recipe, step: RecipeStep) -> bool:
     """Whether this is a lookup that must be cut from its table.
 
     A table must be an input of its kernel. If the kernel also walks along the dimension that is looked up, as in
@@ -45,7 +45,7 @@ def needs_own_table(recipe: Recipe, step: Step) -> bool:
     return step.args[0] >= len(recipe.inputs) or len(ways) != 1
 
 
-def could_misplace_writes(recipe: Recipe, step: Step) -> bool:
+def could_misplace_writes(recipe: Recipe, step: RecipeStep) -> bool:
     """Whether this is a broadcast that must be cut from its operand, lest a kernel that reduces store a related value.
 
     After a transpose, the wrong blocks store such a value. If it lacks some of the dimensions that are kept, every
@@ -77,14 +77,14 @@ def could_misplace_writes(recipe: Recipe, step: Step) -> bool:
     return shares_input or not behind.isdisjoint([*recipe.outputs, *elsewhere])
 
 
-def _is_undone(recipe: Recipe, broadcast: Step) -> bool:
+def _is_undone(recipe: Recipe, broadcast: RecipeStep) -> bool:
     """Whether its repeats are squeezed away again at once, as `with_loads_cached` has it."""
     made = next(ref for ref, step in recipe.numbered() if step is broadcast)
     users = [step for step in recipe.steps if made in step.refs]
     return bool(users) and all(user.spec.numel < broadcast.spec.numel and user.primitive == "squeeze" for user in users)
 
 
-def _spans_all_or_none(recipe: Recipe, broadcast: Step, reduction: Step) -> bool:
+def _spans_all_or_none(recipe: Recipe, broadcast: RecipeStep, reduction: RecipeStep) -> bool:
     """Of the dimensions that the reduction keeps."""
     shape, operand = broadcast.spec.shape, recipe.specs[broadcast.args[0]]
     varying = {dim for dim, size in zip(broadcast.args[1], operand.shape, strict=True) if size > 1}
@@ -115,7 +115,7 @@ def reshapes_of_repeats(recipe: Recipe) -> set[int]:
     return {ref for ref, step in recipe.numbered() if step.primitive == "view" and step.args[0] in expanded}
 
 
-def rounds_twice(recipe: Recipe, step: Step) -> bool:
+def rounds_twice(recipe: Recipe, step: RecipeStep) -> bool:
     """Whether this is a cast that torch makes through float32, and that nvFuser would make in one step."""
     if step.primitive != CONVERT or step.spec.dtype not in HALVES:
         return False

@@ -15,7 +15,7 @@ from explorer.execute.nvfuser.guards import (
     rounds_twice,
     through_float32,
 )
-from explorer.graph.recipe import Recipe, Step
+from explorer.graph.recipe import Recipe, RecipeStep
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import NARROW_INTEGERS, Code, call, cast, data_type, operand_as, ops
 from explorer.primitives.table import PRIMITIVES, in_nvfuser
@@ -118,7 +118,7 @@ def definition_source(fusion: Fusion, name: str) -> str:
     return _function(f"{name}(fd)", lines)
 
 
-def _output(name: Code, step: Step) -> list[Code]:
+def _output(name: Code, step: RecipeStep) -> list[Code]:
     """nvFuser takes `stride_order` for a view and cuts before it. Searching for cuts doubles the time to compile."""
     spec, row, order = step.spec, PRIMITIVES[step.primitive], dimension_order(step.spec)
     if len([size for size in spec.shape if size > 1]) <= 1:

@@ -8,7 +8,7 @@ import torch
 
 from explorer.execute.recipes.builder import Builder, rewritten
 from explorer.execute.recipes.casts import CONVERT, without_round_trips
-from explorer.graph.recipe import Recipe, Ref, Step
+from explorer.graph.recipe import Recipe, RecipeStep, Ref
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import is_negative_zero
 
@@ -18,28 +18,28 @@ def simplified(recipe: Recipe) -> Recipe:
     return rewritten(without_round_trips(recipe), _first_rule_that_fits)
 
 
-def _first_rule_that_fits(builder: Builder, old: Ref, step: Step) -> Ref | None:
+def _first_rule_that_fits(builder: Builder, old: Ref, step: RecipeStep) -> Ref | None:
     for rule in _RULES.get(step.primitive, ()):
         if (replacement := rule(builder, step)) is not None:
             return replacement
     return None
 
 
-def _no_op(builder: Builder, step: Step) -> Ref | None:
+def _no_op(builder: Builder, step: RecipeStep) -> Ref | None:
     """Drops a copy, or a view to the same shape. Inside a kernel a value has no memory of its own."""
     source = step.args[0]
     return source if builder.spec(source).shape == step.spec.shape else None  # type: ignore[no-any-return]
 
 
-def _view_of_view(builder: Builder, step: Step) -> Ref | None:
+def _view_of_view(builder: Builder, step: RecipeStep) -> Ref | None:
     if not (inner := builder.made_by(step.args[0], "view")):
         return None
-    direct = Step("view", inner.args, step.spec)
+    direct = RecipeStep("view", inner.args, step.spec)
     same = _no_op(builder, direct)
     return builder.add(direct) if same is None else same
 
 
-def _broadcast_of_broadcast(builder: Builder, step: Step) -> Ref | None:
+def _broadcast_of_broadcast(builder: Builder, step: RecipeStep) -> Ref | None:
     if not (inner := builder.made_by(step.args[0], "broadcast_in_dim")):
         return None
     return builder.emit(
@@ -47,7 +47,7 @@ def _broadcast_of_broadcast(builder: Builder, step: Step) -> Ref | None:
     )
 
 
-def _division_by_number(builder: Builder, step: Step) -> Ref | None:
+def _division_by_number(builder: Builder, step: RecipeStep) -> Ref | None:
     """Multiplies by the reciprocal instead, as eager does on CUDA."""
     x, divisor = step.args
     if type(divisor) not in (int, float) or not divisor or step.spec.dtype != torch.float32:
@@ -59,7 +59,7 @@ def _division_by_number(builder: Builder, step: Step) -> Ref | None:
     )
 
 
-def _sum_through_view(builder: Builder, step: Step) -> Ref | None:
+def _sum_through_view(builder: Builder, step: RecipeStep) -> Ref | None:
     """Sums a view's source instead of the view.
 
     A bias gradient sums over a flattened batch. Unflattened, it can share a kernel with its peers.
@@ -81,7 +81,7 @@ def _sum_through_view(builder: Builder, step: Step) -> Ref | None:
     return builder.emit("sum", source, tuple(range(leading)), like=step.spec)
 
 
-def _sum_of_adjacent_pads(builder: Builder, step: Step) -> Ref | None:
+def _sum_of_adjacent_pads(builder: Builder, step: RecipeStep) -> Ref | None:
     """Concatenates two neighbours that would be padded with zeros and added, as the gradients of slices are."""
     first, second = (_zero_padded(builder, arg) for arg in step.args)
     if not (first and second) or first[0] != second[0]:
@@ -104,7 +104,7 @@ def _plus_zero(builder: Builder, value: Ref) -> Ref:
     return builder.emit("add", value, 0.0, like=spec) if spec.dtype.is_floating_point else value
 
 
-def _sum_of_one(builder: Builder, step: Step) -> Ref | None:
+def _sum_of_one(builder: Builder, step: RecipeStep) -> Ref | None:
     """Writes a sum of one element as an addition to 0.0, as in eager. nvFuser would only drop the dimensions."""
     x, dims = step.args
     if builder.spec(x).numel != step.spec.numel or builder.spec(x).dtype != step.spec.dtype:
@@ -117,7 +117,7 @@ def _sum_of_one(builder: Builder, step: Step) -> Ref | None:
 def with_sums_from_zero(recipe: Recipe) -> Recipe:
     """Adds 0.0 to each sum. Inductor starts a short one from its first term, and so could give -0.0."""
 
-    def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
+    def rule(builder: Builder, old: Ref, step: RecipeStep) -> Ref | None:
         return _plus_zero(builder, builder.add(step)) if step.primitive == "sum" else None
 
     return rewritten(recipe, rule)
@@ -137,7 +137,7 @@ def _zero_padded(builder: Builder, value: object) -> tuple[int, int, int, Ref] |
     return *span, source
 
 
-def padded_span(pad: Step, operand: TensorSpec) -> tuple[int, int, int] | None:
+def padded_span(pad: RecipeStep, operand: TensorSpec) -> tuple[int, int, int] | None:
     """Gives the dimension that is padded, and where the operand starts and ends in it. None unless there is one."""
     widths = pad.args[1]
     padded = {position // 2 for position, width in enumerate(widths) if width}
@@ -148,7 +148,7 @@ def padded_span(pad: Step, operand: TensorSpec) -> tuple[int, int, int] | None:
     return dim, widths[2 * back], widths[2 * back] + operand.shape[dim]
 
 
-_RULES: dict[str, tuple[Callable[[Builder, Step], Ref | None], ...]] = {
+_RULES: dict[str, tuple[Callable[[Builder, RecipeStep], Ref | None], ...]] = {
     "clone": (_no_op,),
     "view_of": (_no_op,),
     "view": (_no_op, _view_of_view),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from explorer.graph.recipe import Recipe, Ref, Step
+from explorer.graph.recipe import Recipe, RecipeStep, Ref
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.table import PRIMITIVES
 
@@ -16,7 +16,7 @@ class Builder:
 
     def __init__(self, inputs: Sequence[TensorSpec]) -> None:
         self.inputs = tuple(inputs)
-        self._steps: list[Step] = []
+        self._steps: list[RecipeStep] = []
         self._known: dict[str, Ref] = {}
 
     @classmethod
@@ -28,12 +28,12 @@ class Builder:
             new.append(builder.add(step.renumbered(new.__getitem__)))
         return builder, new
 
-    def step(self, value: Any) -> Step | None:
+    def step(self, value: Any) -> RecipeStep | None:
         """Gives the step that computes `value`, or None for an input or a number."""
         is_computed = type(value) is Ref and value >= len(self.inputs)
         return self._steps[value - len(self.inputs)] if is_computed else None
 
-    def made_by(self, value: Any, *primitives: str) -> Step | None:
+    def made_by(self, value: Any, *primitives: str) -> RecipeStep | None:
         step = self.step(value)
         return step if step and step.primitive in primitives else None
 
@@ -41,7 +41,7 @@ class Builder:
         step = self.step(ref)
         return step.spec if step else self.inputs[ref]
 
-    def add(self, step: Step) -> Ref:
+    def add(self, step: RecipeStep) -> Ref:
         key = repr((step.primitive, step.args, step.spec.shape, step.spec.dtype))
         if key not in self._known or PRIMITIVES[step.primitive].is_random:
             self._known[key] = self._append(step)
@@ -49,25 +49,25 @@ class Builder:
 
     def emit(self, primitive: str, *args: Any, like: TensorSpec, **changes: Any) -> Ref:
         """Adds a step whose result is `like`, apart from `changes` to its shape or dtype."""
-        return self.add(Step(primitive, args, like.changed(**changes)))
+        return self.add(RecipeStep(primitive, args, like.changed(**changes)))
 
     def finish(self, outputs: Sequence[Ref], specs: Sequence[TensorSpec]) -> Recipe:
         """Makes the recipe. Each output gets a step of its own, which carries its strides."""
         distinct: list[Ref] = []
         for ref, spec in zip(outputs, specs, strict=True):
             if ref in distinct or self.step(ref) is None:
-                ref = self._append(Step("clone", (ref,), spec))
+                ref = self._append(RecipeStep("clone", (ref,), spec))
             at = ref - len(self.inputs)
             self._steps[at] = replace(self._steps[at], spec=spec)
             distinct.append(ref)
         return Recipe(self.inputs, tuple(self._steps), tuple(distinct)).pruned()
 
-    def _append(self, step: Step) -> Ref:
+    def _append(self, step: RecipeStep) -> Ref:
         self._steps.append(step)
         return Ref(len(self.inputs) + len(self._steps) - 1)
 
 
-def rewritten(recipe: Recipe, rule: Callable[[Builder, Ref, Step], Ref | None]) -> Recipe:
+def rewritten(recipe: Recipe, rule: Callable[[Builder, Ref, RecipeStep], Ref | None]) -> Recipe:
     """Rebuilds a recipe with `rule` applied to each step.
 
     `rule` gets the step's old number, and the step in new numbers. It returns a replacement, or None to keep it.

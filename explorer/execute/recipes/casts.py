@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 
 from explorer.execute.recipes.builder import Builder, rewritten
-from explorer.graph.recipe import Cast, Recipe, Ref, Step
+from explorer.graph.recipe import Cast, Recipe, RecipeStep, Ref
 from explorer.primitives.definition import HALVES
 from explorer.primitives.table import PRIMITIVES
 
@@ -31,7 +31,7 @@ def without_round_trips(recipe: Recipe) -> Recipe:
             return wide[value]
         return builder.emit(CONVERT, value, Cast.PROMOTION, like=builder.spec(value), dtype=torch.float32)
 
-    def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
+    def rule(builder: Builder, old: Ref, step: RecipeStep) -> Ref | None:
         promotes = step.primitive == CONVERT and step.args[1] is Cast.PROMOTION
         if promotes and step.spec.dtype == torch.float32 and old not in rounded:
             return wide.get(step.args[0])

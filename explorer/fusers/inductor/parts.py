@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from explorer.graph.ops import Graph, is_getitem, is_op, is_view, kind_name, producer, specs_of
-from explorer.graph.recipe import Step
+from explorer.graph.recipe import RecipeStep
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.graph import Node, PrimitiveGraph
 from explorer.torch_internals.scheduler.schedule import Schedule
@@ -90,7 +90,7 @@ class Parts(PrimitiveGraph):
                 inputs += earlier if place == call else earlier[-1:]
             elif is_alias and self._is_read_from_memory(node, place):
                 inputs = [self._numbers[node][self._writer[node]]]
-            step = Step("view" if is_alias and inputs else kind_name(node), (), _spec(value))
+            step = RecipeStep("view" if is_alias and inputs else kind_name(node), (), _spec(value))
             if not (is_alias or place is None):
                 inputs += [self._new(op, step, (), place, node) for op in ops[:-1] if not self._is_in(op, place)]
             self._numbers[node][place] = self._new(ops[-1], step, tuple(dict.fromkeys(inputs)), place, node)
@@ -125,7 +125,7 @@ class Parts(PrimitiveGraph):
         return self._read(node.all_input_nodes[0], place) if is_view(node) else []
 
     def _new(
-        self, op: fx.Node, step: Step | None, inputs: tuple[int, ...], place: Place, source: fx.Node | None
+        self, op: fx.Node, step: RecipeStep | None, inputs: tuple[int, ...], place: Place, source: fx.Node | None
     ) -> int:
         self._members[op].append(len(self.nodes))
         self._add(Node(op, step, inputs, is_result=True))

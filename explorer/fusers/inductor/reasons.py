@@ -71,7 +71,9 @@ def _generated(p: GroupedGraph, op: fx.Node, ids: list[int]) -> str:
     places = places_of(p, op)
     if pair := next((pair for pair in pairwise(places) if pair in log.refusals), None):
         sentences.append(refusal(p, *pair))
-    return " ".join(sentences + [f"Part of it is recomputed in {partition_names(again)}."] * bool(again))
+    if again:
+        sentences.append(f"Part of it is recomputed in {partition_names(again)}.")
+    return " ".join(sentences)
 
 
 def _library(p: GroupedGraph, op: fx.Node, calls: list[InductorLaunch], ids: list[int]) -> str:
@@ -85,7 +87,9 @@ def _library(p: GroupedGraph, op: fx.Node, calls: list[InductorLaunch], ids: lis
         sentence = f"{name} is a library call, {_called(call)}, and Inductor fuses nothing into a library's kernel."
     else:
         sentence = f"{name} is a call of {_called(call)}: Inductor has no lowering for that, so it runs as in eager."
-    return sentence + f" The work around that call, such as a copy or a bias, is in {partition_names(ids)}." * bool(ids)
+    if ids:
+        sentence += f" The work around that call, such as a copy or a bias, is in {partition_names(ids)}."
+    return sentence
 
 
 def _called(launch: InductorLaunch) -> str:

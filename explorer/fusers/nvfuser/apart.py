@@ -87,7 +87,11 @@ def _refused(p: GroupedGraph, first: fx.Node, last: fx.Node, refusal: Merge, ope
     if (blocker := cycle_blocker(p, refusal)) in p.log.barred:
         sentences.append(reason_for(p, blocker))
     path = list(dict.fromkeys([*before, *cycle, *after]))
-    return sentences, [first] * (first not in path) + path + [last] * (last not in path)
+    if first not in path:
+        path.insert(0, first)
+    if last not in path:
+        path.append(last)
+    return sentences, path
 
 
 def _refused_on_the_way(p: GroupedGraph, first: fx.Node, last: fx.Node, refusal: Merge) -> Finding:

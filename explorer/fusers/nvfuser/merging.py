@@ -28,14 +28,14 @@ def edges_of(trail: Trail | None) -> list[Edge]:
     return edges[::-1]
 
 
-class Group:
+class Cluster:
     __slots__ = ("after", "before", "exports", "imports", "members", "position", "size")
 
     def __init__(self, number: int, node: Node) -> None:
         self.members = [number]
         self.position: tuple[int, ...] = (number,)
-        self.before: dict[Group, Edge] = {}
-        self.after: dict[Group, Edge] = {}
+        self.before: dict[Cluster, Edge] = {}
+        self.after: dict[Cluster, Edge] = {}
         # The getitem of an eager op leaves its group in the end, so it counts as an import of its users.
         self.size = int(node.step is not None and not node.is_getitem)
         self.imports = set(node.inputs) if node.step else set()
@@ -43,25 +43,25 @@ class Group:
         self.exports = {number: uses} if node.step and uses else {}  # uses outside the group
 
 
-Reached = dict[Group, Trail | None]
+Reached = dict[Cluster, Trail | None]
 
 
-class Groups:
+class Clusters:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._nodes = nodes
         self._moves = 0
-        self.of = [Group(number, node) for number, node in enumerate(nodes)]
+        self.of = [Cluster(number, node) for number, node in enumerate(nodes)]
         for consumer, node in enumerate(nodes):
             for source in node.inputs:
                 self.of[source].after[self.of[consumer]] = self.of[consumer].before[self.of[source]] = source, consumer
 
-    def arguments_if_merged(self, a: Group, b: Group) -> int:
+    def arguments_if_merged(self, a: Cluster, b: Cluster) -> int:
         """How many tensors would enter or leave."""
         inner = self._inner_uses(a, b)
         absorbed = sum(self.of[source].exports[source] == uses for source, uses in inner.items())
         return len(a.imports | b.imports) - len(inner) + len(a.exports) + len(b.exports) - absorbed
 
-    def merge(self, a: Group, b: Group, reached: Reached) -> Trail | None:
+    def merge(self, a: Cluster, b: Cluster, reached: Reached) -> Trail | None:
         """Merge, or return a path through other groups that forbids it.
 
         `reached` holds what is known to follow `a`. Sharing it among the merges into `a` keeps a tensor
@@ -71,7 +71,7 @@ class Groups:
         if first is b:
             reached = {}
         forward: Reached = {first: None}
-        backward: dict[Group, Edge | None] = {last: None}
+        backward: dict[Cluster, Edge | None] = {last: None}
         searches = self._search_forward(first, last, forward), self._search_back(first, last, backward, reached)
         while True:
             for search, seen in zip(searches, (forward, backward), strict=True):
@@ -84,7 +84,7 @@ class Groups:
                 if step:
                     return step  # type: ignore[return-value]
 
-    def _search_forward(self, first: Group, last: Group, seen: Reached) -> Iterator[Trail | None]:
+    def _search_forward(self, first: Cluster, last: Cluster, seen: Reached) -> Iterator[Trail | None]:
         queue = deque([first])
         while queue:
             group = queue.popleft()
@@ -97,7 +97,7 @@ class Groups:
                 yield None
 
     def _search_back(
-        self, first: Group, last: Group, seen: dict[Group, Edge | None], reached: Reached
+        self, first: Cluster, last: Cluster, seen: dict[Cluster, Edge | None], reached: Reached
     ) -> Iterator[Trail | None]:
         queue = deque([last])
         while queue:
@@ -116,7 +116,7 @@ class Groups:
                     queue.append(preceding)
                 yield None
 
-    def _join(self, first: Group, last: Group, between: list[Group], they_follow: bool) -> None:
+    def _join(self, first: Cluster, last: Cluster, between: list[Cluster], they_follow: bool) -> None:
         """Merge at one end's position, and move the groups tied to the other end out of the way."""
         position = last.position if they_follow else first.position
         if between:
@@ -147,7 +147,7 @@ class Groups:
                     getattr(neighbour, opposite).setdefault(kept, edge)
                     getattr(kept, side).setdefault(neighbour, edge)
 
-    def _inner_uses(self, a: Group, b: Group) -> dict[int, int]:
+    def _inner_uses(self, a: Cluster, b: Cluster) -> dict[int, int]:
         """The values that pass between the two groups, and how often each is used."""
         small, large = (a, b) if len(a.members) < len(b.members) else (b, a)
         uses: dict[int, int] = {}

@@ -8,7 +8,7 @@ from torch import fx
 
 from explorer.collector import collector_paused
 from explorer.fusers.nvfuser.decisions import Decision, Drop, Log, Merge, Trim
-from explorer.fusers.nvfuser.merging import Groups, Reached
+from explorer.fusers.nvfuser.merging import Clusters, Reached
 from explorer.graph.ops import Graph, is_view
 from explorer.partition.grouping import Fuser, GroupedGraph
 from explorer.partition.rules import Rules, counts_as_view, selects
@@ -82,10 +82,10 @@ def _bar(op: fx.Node, verdict: Verdict, rules: Rules) -> str | None:
     return None
 
 
-def _merge(primitives: PrimitiveGraph, decisions: list[Decision]) -> Groups:
+def _merge(primitives: PrimitiveGraph, decisions: list[Decision]) -> Clusters:
     """Last node to first: its group, or else that of its first user, absorbs the groups of its users."""
     nodes = primitives.nodes
-    groups = Groups(nodes)
+    groups = Clusters(nodes)
     offered = [node.step is not None or node.is_getitem for node in nodes]
     for at in reversed(range(len(nodes))):
         candidates = {groups.of[number]: number for number in reversed([at, *nodes[at].users]) if offered[number]}
@@ -103,7 +103,7 @@ def _merge(primitives: PrimitiveGraph, decisions: list[Decision]) -> Groups:
     return groups
 
 
-def _over_limit(primitives: PrimitiveGraph, groups: Groups, at: int, into: int, other: int) -> str | None:
+def _over_limit(primitives: PrimitiveGraph, groups: Clusters, at: int, into: int, other: int) -> str | None:
     a, b = groups.of[into], groups.of[other]
     size, arguments = MAX_PRIMITIVES, MAX_ARGUMENTS
     op = primitives.nodes[at].op

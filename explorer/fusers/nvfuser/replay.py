@@ -50,7 +50,7 @@ def replay(p: GroupedGraph) -> list[ReplayStep]:
 
 
 @dataclass(eq=False)
-class _Group:
+class _Tagged:
     nodes: set[int]
     number: int = 0  # of its tag. Until it has one, it holds parts of one op at most
 
@@ -58,7 +58,7 @@ class _Group:
 class _Playback:
     def __init__(self, p: GroupedGraph) -> None:
         self._p, self._nodes = p, p.primitives.nodes
-        self._of = [_Group({number}) for number in range(len(self._nodes))]
+        self._of = [_Tagged({number}) for number in range(len(self._nodes))]
         self._count = 0  # of tags given
         self._removed: set[int] = set()
         self._tags: dict[fx.Node, tuple[str, ...]] = {}
@@ -144,7 +144,7 @@ class _Playback:
         sentence = f"{said}." if self._said[said] == 1 else f"{said}, this time for part {self._said[said]}."
         return ReplayStep(kind, tuple(op.name for op in ops), sentence, effect, changed, trail and (self._p, trail))
 
-    def _tag(self, group: _Group) -> str:
+    def _tag(self, group: _Tagged) -> str:
         if not group.number:
             group.number = self._count = self._count + 1
         return f"G{group.number}"
@@ -152,7 +152,8 @@ class _Playback:
     def _tags_of(self, op: fx.Node) -> tuple[str, ...]:
         parts = set(self._parts_of(op))
         numbers = sorted({self._of[number].number for number in parts - self._removed} - {0})
-        return tuple([f"G{number}" for number in numbers] + ["eager"] * bool(parts & self._removed))
+        tags = tuple(f"G{number}" for number in numbers)
+        return (*tags, "eager") if parts & self._removed else tags
 
     def _part(self, merge: Merge, side: int) -> int | None:
         """The primitive for whose sake the group of node `side` takes part. A lone getitem has none."""
@@ -171,5 +172,5 @@ class _Playback:
         return self._nodes[number].step is not None and not self._nodes[number].is_getitem
 
 
-def _seniority(group: _Group) -> tuple[bool, int, int]:
+def _seniority(group: _Tagged) -> tuple[bool, int, int]:
     return not group.number, -len(group.nodes), group.number

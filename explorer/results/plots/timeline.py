@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from explorer.results import tables
 from explorer.results.plots.style import Sheet, notice, row_height, time_axis, wrapped
-from explorer.results.values import Kernel, Measurement
+from explorer.results.values import Measurement, TimedKernel
 from explorer.wording import counted
 
 _LETTERS_ACROSS = 115  # that fit the whole axis
@@ -50,6 +50,6 @@ def plot_timeline(timings: Measurement, *, dark: bool = False) -> Figure:
     return sheet.finished()
 
 
-def _fitting_name(kernel: Kernel, end: float) -> str:
+def _fitting_name(kernel: TimedKernel, end: float) -> str:
     name, room = kernel.scheduler or kernel.name, int(kernel.seconds / end * _LETTERS_ACROSS)
     return name if len(name) <= room else name[: room - 1] + "…" if room > 4 else ""

@@ -28,7 +28,7 @@ class Buffer(NamedTuple):
 
 
 @dataclass(eq=False)
-class Launch:
+class ScheduledCall:
     """A generated kernel, whose `kind` is "pointwise", "reduction", "scan", "sort" or "foreach", or a "library" call.
 
     sizes: the results that it loops over, and for a reduction the values that go into each.
@@ -51,7 +51,7 @@ class Launch:
     language: str = ""
     source: str | None = None
 
-    def reads_stored(self, node: fx.Node, earlier: Launch) -> bool:
+    def reads_stored(self, node: fx.Node, earlier: ScheduledCall) -> bool:
         """Whether it reads what an earlier launch stored for the node."""
         return any(buffer.node is node and buffer.name in self.buffers for buffer in earlier.stores)
 
@@ -67,7 +67,7 @@ class Schedule:
     """
 
     graph: fx.Graph
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[ScheduledCall] = field(default_factory=list)
     refusals: dict[tuple[int, int], str] = field(default_factory=dict)
     stored: dict[fx.Node, str] = field(default_factory=dict)
     names: dict[fx.Node, set[str]] = field(default_factory=dict)  # of the buffers from which each value can be read

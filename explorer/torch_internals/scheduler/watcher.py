@@ -20,7 +20,7 @@ from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 from torch.utils import _pytree as pytree
 
-from explorer.torch_internals.scheduler.schedule import Buffer, Launch, Schedule
+from explorer.torch_internals.scheduler.schedule import Buffer, Schedule, ScheduledCall
 
 _CHECKS = ("mark_reuse", "realize_hint", "mark_buffer_mutated", "realize_input", "run_node")
 _NO_KERNEL = (ir.MultiOutput, ir.AssertScalar, ir.DynamicScalar, ir.SetSourceTensorKernel)
@@ -52,7 +52,7 @@ class SchedulerWatcher:
 
     def schedule(self, graph: Any, on_scheduled: Callable[[], None]) -> Schedule:
         """Call it in place of `compile_to_module`."""
-        found, launches = Schedule(graph.module.graph), dict[Any, list[Launch]]()
+        found, launches = Schedule(graph.module.graph), dict[Any, list[ScheduledCall]]()
         is_scheduled = False
 
         def read(update: Callable[..., None]) -> None:
@@ -134,7 +134,7 @@ class SchedulerWatcher:
                 names.setdefault(self._owner(buffer.node), set()).update([buffer.get_name(), *buffer.get_aliases()])
         return names
 
-    def _launch(self, node: Any) -> Launch | None:
+    def _launch(self, node: Any) -> ScheduledCall | None:
         buffers = frozenset(node.used_buffer_names())
         if node.is_extern():
             return self._library_call(node.node, buffers)
@@ -144,7 +144,7 @@ class SchedulerWatcher:
         loops = [getattr(part, "data", None) for part in parts]
         kind = next((name for cls, name in _LOOPS if any(isinstance(each, cls) for each in loops)), "pointwise")
         main = max(node.get_nodes(), key=lambda part: part.is_reduction())
-        return Launch(
+        return ScheduledCall(
             "foreach" if node.is_foreach() else kind,
             sizes=() if node.is_foreach() else tuple(map(_number, _sizes(main, kind))),
             bytes=_bytes(node),
@@ -155,14 +155,16 @@ class SchedulerWatcher:
             language="C++" if node.get_device().type == "cpu" else "Triton",
         )
 
-    def _library_call(self, call: Any, buffers: frozenset[str]) -> Launch | None:
+    def _library_call(self, call: Any, buffers: frozenset[str]) -> ScheduledCall | None:
         op = call.op_overload
         name = str(op or call.python_kernel_name or type(call).__name__)
         if isinstance(call, _NO_KERNEL) or getattr(op, "is_view", False) or "empty" in name:
             return None
         node = self._made_by[call.get_operation_name()]
         has_lowering = not (isinstance(call, ir.FallbackKernel) and node.target in lowering.fallbacks)
-        launch = Launch("library", name, nodes=[node], results=[node], buffers=buffers, has_lowering=has_lowering)
+        launch = ScheduledCall(
+            "library", name, nodes=[node], results=[node], buffers=buffers, has_lowering=has_lowering
+        )
         launch.role = "draws the seeds for all the graph's random numbers" * isinstance(call, ir.RandomSeeds)
         results = pytree.tree_leaves(getattr(call, "outputs", None) or call)
         launch.stores = [_buffer(each, node) for each in results if _is_tensor(each)]
@@ -236,7 +238,7 @@ def _sizes(part: Any, kind: str) -> list[Any]:
     return [outer] if kind == "pointwise" else [outer, inner]
 
 
-def _finishing(node: Any) -> list[Launch]:
+def _finishing(node: Any) -> list[ScheduledCall]:
     """A kernel that reduces along both rows and columns leaves partial sums, which the wrapper adds up with aten."""
     if type(node) is not scheduler.FusedMixOrderReductions:
         return []
@@ -245,17 +247,18 @@ def _finishing(node: Any) -> list[Launch]:
     columns: Any = node.node1 if is_swapped else node.node2
     reductions = [part.node.data.inner_fn.node for part in columns.get_nodes() if part.is_reduction()]
     return [
-        Launch("library", "aten.sum.dim_IntList", nodes=[each], role="adds up its partial sums") for each in reductions
+        ScheduledCall("library", "aten.sum.dim_IntList", nodes=[each], role="adds up its partial sums")
+        for each in reductions
     ]
 
 
-def _note_partial_sums(graph: GraphLowering, launches: dict[Any, list[Launch]]) -> None:
+def _note_partial_sums(graph: GraphLowering, launches: dict[Any, list[ScheduledCall]]) -> None:
     """The partial sums that `_finishing` adds up lie in a workspace, whose size the code generator chooses."""
     allocate = graph.wrapper_code.generate_workspace_allocation
 
     def allocated(workspace: Any) -> None:
         allocate(workspace)
-        kernel, *finishing = launches.get(graph.scheduler.current_node) or [Launch("")]
+        kernel, *finishing = launches.get(graph.scheduler.current_node) or [ScheduledCall("")]
         summed = [launch.nodes[0] for launch in finishing]
         kernel.stores = [buffer for buffer in kernel.stores if buffer.node not in summed]
         for at, launch in enumerate(finishing):
@@ -268,7 +271,7 @@ def _note_partial_sums(graph: GraphLowering, launches: dict[Any, list[Launch]]) 
     graph.wrapper_code.generate_workspace_allocation = allocated  # type: ignore[method-assign, assignment]
 
 
-def _note_sources(graph: GraphLowering, launches: dict[Any, Launch]) -> None:
+def _note_sources(graph: GraphLowering, launches: dict[Any, ScheduledCall]) -> None:
     """A Triton kernel is called as its node is reached. One C++ function holds the loops since the last call."""
     wrapper, sources = graph.wrapper_code, {}
     define, call = wrapper.define_kernel, wrapper.generate_kernel_call

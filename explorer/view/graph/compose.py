@@ -16,9 +16,9 @@ from explorer.primitives.graph import is_view_primitive
 from explorer.primitives.support import GENERATED, LIBRARY, NO_KERNEL
 from explorer.view.graph.connectors import shorten_edges
 from explorer.view.graph.diagram import Box, Diagram, Edge, Node, shortened
-from explorer.view.graph.flow import End, Link, Piece
+from explorer.view.graph.flow import End, Link, OpPiece
 from explorer.view.graph.folding import Folding
-from explorer.view.graph.outline import Group, main_ops
+from explorer.view.graph.outline import Fold, main_ops
 from explorer.view.graph.shown import ShownGraph
 from explorer.wording import counted, format_bytes, format_seconds, listed
 
@@ -56,7 +56,7 @@ def _tally(names: Iterable[str]) -> str:
     return ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in Counter(names).items())
 
 
-def _note(p: GroupedGraph, piece: Piece) -> str:
+def _note(p: GroupedGraph, piece: OpPiece) -> str:
     if piece.op in p.removed:
         return f"({p.removed[piece.op]})"
     if piece.primitives and piece.partition is not None and p.is_recomputed(piece.op, piece.partition):
@@ -64,7 +64,7 @@ def _note(p: GroupedGraph, piece: Piece) -> str:
     return "(part)" if _is_part(p, piece) else shortened(spec_text(piece.op))
 
 
-def _is_part(p: GroupedGraph, piece: Piece) -> bool:
+def _is_part(p: GroupedGraph, piece: OpPiece) -> bool:
     """Whether the piece is only some of its op's primitives."""
     return bool(piece.primitives) and not (p.fuser.repeats_views and is_view(piece.op))
 
@@ -78,7 +78,7 @@ class _Composer:
     def __init__(self, shown: ShownGraph, folding: Folding) -> None:
         self.shown, self.folding = shown, folding
         self.partitioning = shown.partitioning
-        self.nodes: dict[Piece | End, Node] = {}
+        self.nodes: dict[OpPiece | End, Node] = {}
 
     def diagram(self, shows_state: bool) -> Diagram:
         flow = self.shown.outline.flow
@@ -101,10 +101,10 @@ class _Composer:
         shorten_edges(diagram)
         return diagram
 
-    def _children(self, group: Group, module: str) -> list[Node | Box]:
+    def _children(self, group: Fold, module: str) -> list[Node | Box]:
         children: list[Node | Box] = []
         for child in self.folding.shown(group):
-            if isinstance(child, Piece):
+            if isinstance(child, OpPiece):
                 children.append(self._op(child, module))
             elif self.folding.is_open(child):
                 children.append(self._box(child, module))
@@ -114,7 +114,7 @@ class _Composer:
                 children.append(self._closed(child, module))
         return children
 
-    def _op(self, piece: Piece, module: str) -> Node:
+    def _op(self, piece: OpPiece, module: str) -> Node:
         p, op = self.partitioning, piece.op
         support = p.verdicts[op].support
         if support in (GENERATED, LIBRARY):  # one op may have a piece of each
@@ -141,7 +141,7 @@ class _Composer:
             node.note, node.detail = "", shortened(_relative(origin.module, module), MAX_DETAIL)
         return node
 
-    def _op_with_views(self, group: Group, module: str) -> Node:
+    def _op_with_views(self, group: Fold, module: str) -> Node:
         node = self._op(next(piece for piece in group.pieces if piece.op.name == group.label), module)
         views = [piece.op.name for piece in group.pieces if piece.op.name != group.label]
         node.key, node.kind, node.note = group.key, "eager", f"+ {counted(len(views), 'view')}"
@@ -150,7 +150,7 @@ class _Composer:
         self.nodes.update(dict.fromkeys(group.pieces, node))
         return node
 
-    def _box(self, group: Group, module: str) -> Box:
+    def _box(self, group: Fold, module: str) -> Box:
         inner = group.label if group.kind == "module" else module
         box = Box(group.key, group.kind, self._title(group, module), children=self._children(group, inner))
         if group.kind == "partition":
@@ -159,7 +159,7 @@ class _Composer:
             box.partition = group.partition
         return box
 
-    def _closed(self, group: Group, module: str) -> Node:
+    def _closed(self, group: Fold, module: str) -> Node:
         ops = list(dict.fromkeys(piece.op for piece in group.pieces))
         ids = sorted({piece.partition for piece in group.pieces if piece.partition is not None})
         fallbacks = sum(map(self.shown.fell_back, ids))
@@ -191,21 +191,21 @@ class _Composer:
         self.nodes.update(dict.fromkeys(group.pieces, node))
         return node
 
-    def _title(self, group: Group, module: str) -> str:
+    def _title(self, group: Fold, module: str) -> str:
         if group.kind == "partition":
             return group.label + (" ⚠ fell back" if self.shown.fell_back(group.partition) else "")
         if group.kind == "eager":
             return self.partitioning.fuser.labels.leftover or "with its views"
         return shortened(_relative(group.label, module))
 
-    def _size(self, group: Group) -> str:
+    def _size(self, group: Fold) -> str:
         seconds = self._seconds(group)
         ops = counted(len({piece.op for piece in group.pieces}), "op")
         if not seconds:
             return ops
         return f"{ops} · {format_seconds(seconds)}{'' if group.kind == 'partition' else ' fused'}"
 
-    def _seconds(self, group: Group) -> float | None:
+    def _seconds(self, group: Fold) -> float | None:
         if group.kind == "range" and group.partition is not None:  # only a whole partition is timed
             return None
         return sum(self.shown.seconds(id_) or 0 for id_ in {piece.partition for piece in group.pieces}) or None
@@ -215,7 +215,7 @@ class _Composer:
         first: dict[End, Node] = {}
         for link in links:
             for end, other in (link[:2], link[1::-1]):
-                if isinstance(end, End) and isinstance(other, Piece):
+                if isinstance(end, End) and isinstance(other, OpPiece):
                     first.setdefault(end, self.nodes[other])
         by_role: dict[str, dict[Node | None, list[End]]] = {}
         for end in ends:
@@ -233,7 +233,7 @@ class _Composer:
         nodes = self.partitioning.primitives.nodes
         cut: dict[tuple[int, str], Crossing] = {}  # by the value and its buffer
         for _, reader, value in links:
-            if isinstance(reader, Piece):
+            if isinstance(reader, OpPiece):
                 for crossing in self.shown.crossings.get((value, reader.op, reader.partition), ()):
                     cut.setdefault((value, crossing.buffer), crossing)
         tensors = [crossing.tensor for crossing in cut.values()]

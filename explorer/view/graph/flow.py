@@ -13,7 +13,7 @@ from explorer.partition.grouping import GroupedGraph
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Piece:
+class OpPiece:
     """An op, or the share of it that lies in one partition."""
 
     op: fx.Node
@@ -37,19 +37,19 @@ class End:
 
 
 class Link(NamedTuple):
-    source: Piece | End
-    target: Piece | End
+    source: OpPiece | End
+    target: OpPiece | End
     value: int  # a node of the primitive graph
 
 
 class Flow:
     def __init__(self, partitioning: GroupedGraph, forward: GroupedGraph) -> None:
         self.partitioning = partitioning
-        self.pieces: list[Piece] = []
+        self.pieces: list[OpPiece] = []
         self.ends: list[End] = []
         self.links: list[Link] = []
         primitives = partitioning.primitives
-        owners: dict[int, Piece | End] = {}
+        owners: dict[int, OpPiece | End] = {}
         for op, numbers in primitives.members.items():
             if is_op(op):
                 owners |= self._add_pieces(op, numbers)
@@ -64,14 +64,14 @@ class Flow:
             number = primitives.value[end.value]
             self.links.append(Link(owners[number], end, number))
 
-    def _add_pieces(self, op: fx.Node, numbers: Sequence[int]) -> dict[int, Piece]:
+    def _add_pieces(self, op: fx.Node, numbers: Sequence[int]) -> dict[int, OpPiece]:
         shares: dict[int | None, list[int]] = {}
         for number in numbers:
             shares.setdefault(self.partitioning.partition_of.get(number), []).append(number)
-        owners: dict[int, Piece] = {}
+        owners: dict[int, OpPiece] = {}
         for partition, share in shares.items():
             steps = (self.partitioning.primitives.nodes[number].step for number in share if len(shares) > 1)
-            self.pieces.append(Piece(op, partition, tuple(step.primitive for step in steps if step)))
+            self.pieces.append(OpPiece(op, partition, tuple(step.primitive for step in steps if step)))
             owners |= dict.fromkeys(share, self.pieces[-1])
         return owners
 

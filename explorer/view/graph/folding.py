@@ -6,8 +6,8 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from explorer.view.graph.flow import Piece
-from explorer.view.graph.outline import Group, Outline
+from explorer.view.graph.flow import OpPiece
+from explorer.view.graph.outline import Fold, Outline
 
 MAX_NODES = 240
 OPENING_NODES = 16
@@ -38,27 +38,27 @@ class Folding:
     def keys(self) -> frozenset[str]:
         return frozenset(self._open)
 
-    def is_open(self, item: Group | Piece) -> bool:
-        return isinstance(item, Group) and item.key in self._open
+    def is_open(self, item: Fold | OpPiece) -> bool:
+        return isinstance(item, Fold) and item.key in self._open
 
-    def shown(self, group: Group) -> Iterator[Group | Piece]:
+    def shown(self, group: Fold) -> Iterator[Fold | OpPiece]:
         """The children of an open group. Neighbouring closed layers come as one series, keyed by the first."""
         for child in group.children:
-            if not (isinstance(child, Group) and child.kind == "series"):
+            if not (isinstance(child, Fold) and child.kind == "series"):
                 yield child
                 continue
-            layers = [layer for layer in child.children if isinstance(layer, Group)]
+            layers = [layer for layer in child.children if isinstance(layer, Fold)]
             for is_open, alike in itertools.groupby(layers, key=self.is_open):
                 run = list(alike)
                 if is_open or len(run) == 1:
                     yield from run
                 else:
-                    yield Group(run[0].key, "series", _span(run), [*run])
+                    yield Fold(run[0].key, "series", _span(run), [*run])
 
-    def leaves(self, group: Group | None = None) -> Iterator[Group | Piece]:
+    def leaves(self, group: Fold | None = None) -> Iterator[Fold | OpPiece]:
         """What is drawn as one node."""
         for child in self.shown(group or self.outline.root):
-            if isinstance(child, Group) and self.is_open(child):
+            if isinstance(child, Fold) and self.is_open(child):
                 yield from self.leaves(child)
             else:
                 yield child
@@ -100,11 +100,11 @@ class Folding:
         """The same view of another plan. Partitions are renumbered, so their ops say which stay open."""
         folding = Folding(outline, (key for key in self._open if not key.startswith(("partition:", "range:P"))))
         folding._make_room(set())
-        pieces = (leaf for leaf in self.leaves() if isinstance(leaf, Piece))
+        pieces = (leaf for leaf in self.leaves() if isinstance(leaf, OpPiece))
         folding.reveal(piece.op.name for piece in pieces if outline.is_small or piece.partition is not None)
         return folding
 
-    def _touch(self, innermost_first: list[Group]) -> set[str]:
+    def _touch(self, innermost_first: list[Fold]) -> set[str]:
         keys = [group.key for group in reversed(innermost_first) if group.kind not in ("root", "series")]
         for key in keys:
             self._open.pop(key, None)
@@ -132,12 +132,12 @@ class Folding:
             if group.kind in kinds:
                 self._try_opening(group, MAX_NODES)
 
-    def _try_opening(self, group: Group, limit: int) -> None:
+    def _try_opening(self, group: Fold, limit: int) -> None:
         self._open[group.key] = None
         if self.size() > limit:
             self.close(group.key)
 
-    def _outermost_first(self, every_layer: bool = False) -> Iterator[tuple[Group, bool]]:
+    def _outermost_first(self, every_layer: bool = False) -> Iterator[tuple[Fold, bool]]:
         """The closed groups as they come into view, and whether each is one of repeated layers.
 
         Of such layers, the open ones stand for all, or else the first.
@@ -145,15 +145,15 @@ class Folding:
         queue = deque([self.outline.root])
         while queue:
             for child in queue.popleft().children:
-                groups = child.children if isinstance(child, Group) and child.kind == "series" else [child]
+                groups = child.children if isinstance(child, Fold) and child.kind == "series" else [child]
                 for group in groups if every_layer else list(filter(self.is_open, groups)) or groups[:1]:
-                    if isinstance(group, Group) and not self.is_open(group):
+                    if isinstance(group, Fold) and not self.is_open(group):
                         yield group, group is not child
-                    if isinstance(group, Group) and self.is_open(group):
+                    if isinstance(group, Fold) and self.is_open(group):
                         queue.append(group)
 
 
-def _span(layers: list[Group]) -> str:
+def _span(layers: list[Fold]) -> str:
     """`h.1–11`"""
     prefix, dot, _ = layers[0].label.rpartition(".")
     numbers = [int(layer.label.rpartition(".")[2]) for layer in layers]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from explorer.graph.ops import is_view, kind_name, producer
-from explorer.view.graph.flow import Flow, Piece
+from explorer.view.graph.flow import Flow, OpPiece
 
 SMALL_GRAPH = 40  # ops; up to here, modules would only add boxes
 MAX_CHILDREN = 64  # so that opening one group never adds more nodes than this
@@ -20,7 +20,7 @@ Path = tuple[str, ...]
 
 
 @dataclass(eq=False)
-class Group:
+class Fold:
     """`kind` is "root", "module", "series", "partition", "eager" or "range".
 
     A series holds repeated layers. An eager group is one eager op with the eager views round it.
@@ -29,16 +29,16 @@ class Group:
     key: str
     kind: str
     label: str
-    children: list[Group | Piece]
+    children: list[Fold | OpPiece]
     partition: int | None = None  # the one that all of it lies in
-    pieces: list[Piece] = field(init=False)
+    pieces: list[OpPiece] = field(init=False)
 
     def __post_init__(self) -> None:
         self.pieces = [piece for child in self.children for piece in pieces_of(child)]
 
 
-def pieces_of(item: Group | Piece) -> list[Piece]:
-    return item.pieces if isinstance(item, Group) else [item]
+def pieces_of(item: Fold | OpPiece) -> list[OpPiece]:
+    return item.pieces if isinstance(item, Fold) else [item]
 
 
 class Outline:
@@ -55,14 +55,14 @@ class Outline:
         self._windows = _windows(flow)
         self._lift_shared_views()
         units = [(self._home(unit), unit) for unit in self._units()]
-        self.root = Group("root", "root", "", _in_ranges("root", self._children((), units)))
+        self.root = Fold("root", "root", "", _in_ranges("root", self._children((), units)))
         self.groups = {group.key: group for group in _walk(self.root)}
         self._parents = {child: group for group in self.groups.values() for child in group.children}
-        self._pieces: dict[str, list[Piece]] = {}
+        self._pieces: dict[str, list[OpPiece]] = {}
         for piece in flow.pieces:
             self._pieces.setdefault(piece.op.name, []).append(piece)
 
-    def above(self, item: Group | Piece) -> list[Group]:
+    def above(self, item: Fold | OpPiece) -> list[Fold]:
         """The groups that hold `item`, innermost first."""
         groups = []
         while item in self._parents:
@@ -70,7 +70,7 @@ class Outline:
             groups.append(item)
         return groups
 
-    def pieces_named(self, op: str) -> list[Piece]:
+    def pieces_named(self, op: str) -> list[OpPiece]:
         return self._pieces.get(op, [])
 
     def _lift_shared_views(self) -> None:
@@ -80,34 +80,34 @@ class Outline:
         """
         forward_ops = self.flow.partitioning.graph.forward_ops
         for source, target, _ in reversed(self.flow.links):
-            if isinstance(source, Piece) and isinstance(target, Piece) and is_view(source.op):
+            if isinstance(source, OpPiece) and isinstance(target, OpPiece) and is_view(source.op):
                 name = source.op.name
                 if forward_ops.get(name) == name and name in self._modules:
                     reader = self._modules.get(target.op.name, ())
                     while reader[: len(self._modules[name])] != self._modules[name]:
                         self._modules[name] = self._modules[name][:-1]
 
-    def _units(self) -> list[Group | Piece]:
+    def _units(self) -> list[Fold | OpPiece]:
         """Partitions, and eager ops with their views, in graph order."""
         hosts = {} if self.is_small else _hosts_of_views(self.flow)
-        members: dict[int | Piece, list[Group | Piece]] = {}
+        members: dict[int | OpPiece, list[Fold | OpPiece]] = {}
         for piece in self.flow.pieces:
             members.setdefault(hosts.get(piece, piece) if piece.partition is None else piece.partition, []).append(
                 piece
             )
-        units: list[Group | Piece] = []
+        units: list[Fold | OpPiece] = []
         for unit, pieces in members.items():
             if isinstance(unit, int):
                 units.append(
-                    Group(f"partition:{unit}", "partition", f"P{unit}", _in_ranges(f"P{unit}", pieces, unit), unit)
+                    Fold(f"partition:{unit}", "partition", f"P{unit}", _in_ranges(f"P{unit}", pieces, unit), unit)
                 )
             elif len(pieces) > 1:
-                units.append(Group(f"eager:{unit.op.name}", "eager", unit.op.name, _in_ranges(unit.key, pieces)))
+                units.append(Fold(f"eager:{unit.op.name}", "eager", unit.op.name, _in_ranges(unit.key, pieces)))
             else:
                 units.append(unit)
         return units
 
-    def _home(self, unit: Group | Piece) -> Path:
+    def _home(self, unit: Fold | OpPiece) -> Path:
         """The module to draw a unit in: the innermost that has more than half of the ops which say where it runs."""
         ops = main_ops(piece.op for piece in pieces_of(unit))
         if unit.partition is not None:
@@ -125,12 +125,12 @@ class Outline:
             home = path
         return home
 
-    def _children(self, path: Path, units: list[tuple[Path, Group | Piece]]) -> list[Group | Piece]:
-        slots: dict[str | Group | Piece, list[tuple[Path, Group | Piece]]] = {}
+    def _children(self, path: Path, units: list[tuple[Path, Fold | OpPiece]]) -> list[Fold | OpPiece]:
+        slots: dict[str | Fold | OpPiece, list[tuple[Path, Fold | OpPiece]]] = {}
         for home, unit in units:
             slots.setdefault(home[len(path)] if len(home) > len(path) else unit, []).append((home, unit))
         runs = self._runs(path, [name for name in slots if isinstance(name, str)])
-        children: list[Group | Piece] = []
+        children: list[Fold | OpPiece] = []
         for name, inside in slots.items():
             if not isinstance(name, str):
                 children.append(name)
@@ -138,13 +138,13 @@ class Outline:
                 module = self._module((*path, name), inside)
                 children.append(module.children[0] if len(module.children) == 1 else module)
             elif name == runs[name][0]:
-                layers: list[Group | Piece] = [self._module((*path, layer), slots[layer]) for layer in runs[name]]
-                children.append(Group(f"series:{'.'.join((*path, name))}", "series", "", layers))
+                layers: list[Fold | OpPiece] = [self._module((*path, layer), slots[layer]) for layer in runs[name]]
+                children.append(Fold(f"series:{'.'.join((*path, name))}", "series", "", layers))
         return children
 
-    def _module(self, path: Path, units: list[tuple[Path, Group | Piece]]) -> Group:
+    def _module(self, path: Path, units: list[tuple[Path, Fold | OpPiece]]) -> Fold:
         label = ".".join(path)
-        return Group(f"module:{label}", "module", label, _in_ranges(label, self._children(path, units)))
+        return Fold(f"module:{label}", "module", label, _in_ranges(label, self._children(path, units)))
 
     def _runs(self, path: Path, names: list[str]) -> dict[str, list[str]]:
         """For each numbered module that repeats its neighbour, the whole run in graph order."""
@@ -191,7 +191,7 @@ class _Window:
 def _windows(flow: Flow) -> dict[int, _Window]:
     windows: dict[int, _Window] = defaultdict(_Window)
     for source, target, _ in flow.links:
-        if isinstance(source, Piece) and isinstance(target, Piece) and source.partition != target.partition:
+        if isinstance(source, OpPiece) and isinstance(target, OpPiece) and source.partition != target.partition:
             if target.partition is not None:
                 windows[target.partition].after.append(source.op)
             if source.partition is not None:
@@ -199,16 +199,21 @@ def _windows(flow: Flow) -> dict[int, _Window]:
     return windows
 
 
-def _hosts_of_views(flow: Flow) -> dict[Piece, Piece]:
+def _hosts_of_views(flow: Flow) -> dict[OpPiece, OpPiece]:
     """An eager view goes with the eager op that it reads, or else with the only one that reads it."""
     eager = {piece.op: piece for piece in flow.pieces if piece.partition is None and not piece.primitives}
-    hosts: dict[Piece, Piece] = {}
+    hosts: dict[OpPiece, OpPiece] = {}
     for op, piece in eager.items():
         viewed = eager.get(producer(op.all_input_nodes[0])) if is_view(op) else None
         hosts[piece] = hosts[viewed] if viewed else piece
-    readers: dict[Piece, set[Piece]] = {}
+    readers: dict[OpPiece, set[OpPiece]] = {}
     for source, target, _ in flow.links:
-        if isinstance(source, Piece) and isinstance(target, Piece) and source in hosts and is_view(hosts[source].op):
+        if (
+            isinstance(source, OpPiece)
+            and isinstance(target, OpPiece)
+            and source in hosts
+            and is_view(hosts[source].op)
+        ):
             readers.setdefault(hosts[source], set()).add(hosts.get(target, target))
     moves = {}
     for chain, reading in readers.items():
@@ -218,20 +223,20 @@ def _hosts_of_views(flow: Flow) -> dict[Piece, Piece]:
     return {piece: moves.get(host, host) for piece, host in hosts.items()}
 
 
-def _in_ranges(owner: str, children: list[Group | Piece], partition: int | None = None) -> list[Group | Piece]:
+def _in_ranges(owner: str, children: list[Fold | OpPiece], partition: int | None = None) -> list[Fold | OpPiece]:
     while len(children) > MAX_CHILDREN:
-        ranges: list[Group | Piece] = []
+        ranges: list[Fold | OpPiece] = []
         for start in range(0, len(children), RANGE_LENGTH):
             part = children[start : start + RANGE_LENGTH]
             first, last = pieces_of(part[0])[0].op.name, pieces_of(part[-1])[-1].op.name
-            group = Group(f"range:{owner}:{len(children)}:{start}", "range", f"{first} … {last}", part, partition)
+            group = Fold(f"range:{owner}:{len(children)}:{start}", "range", f"{first} … {last}", part, partition)
             ranges.append(group if len(part) > 1 else part[0])
         children = ranges
     return children
 
 
-def _walk(group: Group) -> Iterator[Group]:
+def _walk(group: Fold) -> Iterator[Fold]:
     yield group
     for child in group.children:
-        if isinstance(child, Group):
+        if isinstance(child, Fold):
             yield from _walk(child)

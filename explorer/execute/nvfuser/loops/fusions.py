@@ -14,7 +14,7 @@ from explorer.execute.nvfuser.loops.axes import Strides, Unfit, size_of
 from explorer.execute.nvfuser.loops.nests import SMALL_SHARE, Nest, nests
 from explorer.execute.nvfuser.loops.values import LOAD, REGROUPINGS, SLICES, Store, Value, outputs_of, upstream
 from explorer.execute.recipes.builder import Builder
-from explorer.graph.recipe import LOOKUPS, Recipe, Ref, Step
+from explorer.graph.recipe import LOOKUPS, Recipe, RecipeStep, Ref
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.table import FLOATS, PRIMITIVES
 
@@ -67,7 +67,7 @@ def _stages(recipe: Recipe) -> tuple[list[Fusion], Fusion, list[Fusion]]:
     return before, core, after
 
 
-def _draws(steps: Iterable[Step]) -> int:
+def _draws(steps: Iterable[RecipeStep]) -> int:
     return sum(PRIMITIVES[step.primitive].is_random for step in steps)
 
 

@@ -21,7 +21,7 @@ from explorer.execute.nvfuser.loops.axes import (
     strides_along,
     unify,
 )
-from explorer.graph.recipe import Recipe, Ref, Step
+from explorer.graph.recipe import Recipe, RecipeStep, Ref
 from explorer.primitives.table import PRIMITIVES
 
 LOAD = "load"
@@ -203,7 +203,7 @@ def _dimensions(recipe: Recipe, loads: Iterable[int]) -> list[_Dimensions]:
     return found
 
 
-def _computed(step: Step, values: dict[int, Any], dimensions: list[_Dimensions], axes: list[list[Axis]]) -> Any:
+def _computed(step: RecipeStep, values: dict[int, Any], dimensions: list[_Dimensions], axes: list[list[Axis]]) -> Any:
     row, dtype = PRIMITIVES[step.primitive], step.spec.dtype
     args = tuple(values[arg] if type(arg) is Ref else arg for arg in step.args)
     if step.primitive in (*REGROUPINGS, "clone"):

@@ -17,7 +17,7 @@ from explorer.execute.kernel import Kernel
 from explorer.execute.layout import Run
 from explorer.execute.nvfuser.native.bridge import is_native_off
 from explorer.execute.nvfuser.native.driver import Unsupported, Zeroing, library
-from explorer.execute.nvfuser.native.recording import Place, Recording, recorded
+from explorer.execute.nvfuser.native.recording import LaunchRecording, Place, recorded
 from explorer.execute.nvfuser.native.targets import widest_vector_bytes
 from explorer.execute.tuning.race import random_state_kept
 from explorer.graph.spec import TensorSpec
@@ -58,7 +58,7 @@ def _checked(run: Run, inputs: Sequence[torch.Tensor], device: torch.device) -> 
 
 
 def _source(
-    recording: Recording, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], drawn: int
+    recording: LaunchRecording, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], drawn: int
 ) -> tuple[str, dict[str, Any]]:
     """A partition writes only new tensors, so at any point `otherwise` can start again."""
     device = torch.cuda.current_device()

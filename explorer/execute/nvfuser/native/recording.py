@@ -39,7 +39,7 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Recording:
+class LaunchRecording:
     commands: list[Command]
     workspace_bytes: int
 
@@ -53,7 +53,7 @@ class Block(NamedTuple):
         return 0 <= address - self.address < self.nbytes
 
 
-def recorded(run: Run, inputs: Sequence[torch.Tensor]) -> Recording:
+def recorded(run: Run, inputs: Sequence[torch.Tensor]) -> LaunchRecording:
     inputs = _apart(inputs)
     graph, stream = torch.cuda.CUDAGraph(keep_graph=True), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())  # a capture resets the random state that graphs share
@@ -76,7 +76,7 @@ def placed(
     given: Sequence[Block],
     outputs: Sequence[int],
     events: Sequence[tuple[int, int]],
-) -> Recording:
+) -> LaunchRecording:
     """`events` are (address, bytes) for an allocation, and (address, 0) where one is freed.
 
     Freed memory is used again, so an address alone does not name a tensor. But nvFuser allocates just before a launch
@@ -102,7 +102,7 @@ def placed(
             if (each := next(waiting, None)) is None:
                 raise Unsupported("it allocates memory that no kernel uses")
             commands.append(_command(each, list(live.values()), unused))
-    return Recording(commands + [_command(each, list(live.values()), set()) for each in waiting], workspace)
+    return LaunchRecording(commands + [_command(each, list(live.values()), set()) for each in waiting], workspace)
 
 
 def _command(work: KernelLaunch | Zeroing, live: Sequence[Block], unused: set[Block]) -> Command:

@@ -6,7 +6,7 @@ nvFuser would cut there too, but often stores large intermediates between its ke
 from __future__ import annotations
 
 from explorer.execute.nvfuser.fusion import Fusion, part_of
-from explorer.graph.recipe import Recipe, Step
+from explorer.graph.recipe import Recipe, RecipeStep
 from explorer.primitives.table import PRIMITIVES
 
 
@@ -44,7 +44,7 @@ def in_passes(recipe: Recipe) -> list[Fusion]:
     return fusions
 
 
-def _reshapes_a_factor(recipe: Recipe, step: Step) -> bool:
+def _reshapes_a_factor(recipe: Recipe, step: RecipeStep) -> bool:
     """Inside a large kernel, nvFuser would cut there as it sees fit."""
     if step.primitive != "view" or step.spec.numel * 16 > max(spec.numel for spec in recipe.inputs):
         return False

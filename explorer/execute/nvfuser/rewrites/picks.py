@@ -9,7 +9,7 @@ import torch
 
 from explorer.execute.nvfuser.rewrites.views import ViewMover
 from explorer.execute.recipes.builder import Builder, rewritten
-from explorer.graph.recipe import Recipe, Ref, Step
+from explorer.graph.recipe import Recipe, RecipeStep, Ref
 from explorer.primitives.lookups import Positions
 from explorer.primitives.table import PRIMITIVES
 
@@ -19,7 +19,7 @@ class _NoTable(Exception):
 
 
 def with_picks_as_lookups(recipe: Recipe) -> Recipe:
-    def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
+    def rule(builder: Builder, old: Ref, step: RecipeStep) -> Ref | None:
         try:
             return _looked_up(builder, step) if step.primitive == "sum" else None
         except _NoTable:
@@ -28,7 +28,7 @@ def with_picks_as_lookups(recipe: Recipe) -> Recipe:
     return rewritten(recipe, rule)
 
 
-def _looked_up(builder: Builder, total: Step) -> Ref | None:
+def _looked_up(builder: Builder, total: RecipeStep) -> Ref | None:
     masked, dims = total.args
     casts = []
     while cast := builder.made_by(masked, "convert_element_type"):

@@ -10,7 +10,7 @@ from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.guards import possibly_expanded
 from explorer.execute.nvfuser.rewrites.views import ViewMover
 from explorer.execute.recipes.builder import Builder, rewritten
-from explorer.graph.recipe import Recipe, Ref, Step
+from explorer.graph.recipe import Recipe, RecipeStep, Ref
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.table import PRIMITIVES
 
@@ -52,7 +52,7 @@ def _order_in_memory(spec: TensorSpec) -> list[int]:
 def in_two_steps(recipe: Recipe, *, outer_first: bool) -> Recipe:
     """Reduce on one side of the kept dimensions, and then the small result on the other."""
 
-    def rule(builder: Builder, step: Step) -> tuple[Ref, ...] | None:
+    def rule(builder: Builder, step: RecipeStep) -> tuple[Ref, ...] | None:
         x = step.args[0]
         sides = _around(step, builder.spec(x))
         if not sides or math.prod(builder.spec(x).shape[dim] for dim in sides[not outer_first]) < MIN_FIRST_STEP:
@@ -93,10 +93,10 @@ def _with_safe_blocks(recipe: Recipe) -> Recipe:
                 return run
         return ()
 
-    def is_unsafe(step: Step) -> bool:
+    def is_unsafe(step: RecipeStep) -> bool:
         return PRIMITIVES[step.primitive].is_reduction and bool(apart(_laid_out(recipe, step.args[0]), step.args[1]))
 
-    def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
+    def rule(builder: Builder, old: Ref, step: RecipeStep) -> Ref | None:
         original = recipe.steps[old - len(recipe.inputs)]
         if not is_unsafe(original):
             return None
@@ -118,7 +118,7 @@ def _with_safe_variances(recipe: Recipe) -> Recipe:
 
 
 def with_variances_as_sums(recipe: Recipe) -> Recipe:
-    def rule(builder: Builder, step: Step) -> tuple[Ref, ...]:
+    def rule(builder: Builder, step: RecipeStep) -> tuple[Ref, ...]:
         x, dims, correction = step.args
         full, mean = builder.spec(x), _mean(builder, x, dims)
         kept = tuple(dim for dim in range(len(full.shape)) if dim not in dims)
@@ -148,7 +148,7 @@ def _by_sums(builder: Builder, x: Ref, dims: Sequence[int]) -> tuple[Ref, ...]:
     return builder.emit("maximum", variance, 0.0, like=small), builder.emit("add", first, mean, like=small)
 
 
-def _around(step: Step, operand: TensorSpec) -> _Sides | None:
+def _around(step: RecipeStep, operand: TensorSpec) -> _Sides | None:
     """The reduced dimensions that lie outside the kept ones in memory, and those inside, if there are both."""
     order = _order_in_memory(operand)
     kept = [at for at, dim in enumerate(order) if dim not in step.args[1]]
@@ -174,12 +174,12 @@ def _pair(builder: Builder, both: Ref) -> tuple[Ref, ...]:
 
 
 def _replacing(
-    recipe: Recipe, primitives: Sequence[str], rule: Callable[[Builder, Step], tuple[Ref, ...] | None]
+    recipe: Recipe, primitives: Sequence[str], rule: Callable[[Builder, RecipeStep], tuple[Ref, ...] | None]
 ) -> Recipe:
     """`rule` gives a reduction's results, which for var_mean stand in for its getitems."""
     pairs: dict[int, tuple[Ref, ...]] = {}
 
-    def replaced(builder: Builder, old: Ref, step: Step) -> Ref | None:
+    def replaced(builder: Builder, old: Ref, step: RecipeStep) -> Ref | None:
         if step.primitive == "getitem":
             pair = pairs.get(recipe.steps[old - len(recipe.inputs)].args[0])
             return pair[step.args[1]] if pair else None

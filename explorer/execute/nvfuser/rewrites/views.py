@@ -12,7 +12,7 @@ from explorer.execute.layout import same_layout
 from explorer.execute.recipes.algebra import padded_span
 from explorer.execute.recipes.builder import Builder, rewritten
 from explorer.execute.recipes.casts import CONVERT
-from explorer.graph.recipe import Recipe, Ref, Step
+from explorer.graph.recipe import Recipe, RecipeStep, Ref
 from explorer.primitives.table import FLOATS, PRIMITIVES
 
 
@@ -113,7 +113,7 @@ class ViewMover:
                 return self.broadcast(source, dims, shape)
         return builder.emit("slice", ref, dim, start, like=spec, shape=shape)
 
-    def _through(self, step: Step, shape: tuple[int, ...], moved: Callable[[Ref], Ref | None]) -> Ref:
+    def _through(self, step: RecipeStep, shape: tuple[int, ...], moved: Callable[[Ref], Ref | None]) -> Ref:
         args = [moved(arg) if type(arg) is Ref and self._builder.spec(arg).shape else arg for arg in step.args]
         zeros = [(full := self._builder.made_by(arg, "full")) is not None and full.args[0] == 0 for arg in args]
         if step.primitive == CONVERT and zeros[0]:
@@ -134,7 +134,7 @@ def without_reshapes(recipe: Recipe) -> Recipe:
     An output may come out in another shape, which the caller relabels. nvFuser often cuts at a reshape.
     """
 
-    def upwards(builder: Builder, old: Ref, step: Step) -> Ref | None:
+    def upwards(builder: Builder, old: Ref, step: RecipeStep) -> Ref | None:
         return ViewMover(builder).reshaped(step.args[0], step.spec.shape) if step.primitive == "view" else None
 
     inner = _inner_reshapes(recipe)
@@ -174,14 +174,14 @@ def without_last_reshapes(recipe: Recipe) -> Recipe:
     return builder.finish(outputs, specs)
 
 
-def _inner_reshapes(recipe: Recipe) -> list[Step]:
+def _inner_reshapes(recipe: Recipe) -> list[RecipeStep]:
     return [step for step in recipe.steps if step.primitive == "view" and step.args[0] >= len(recipe.inputs)]
 
 
 def with_views_at_inputs(recipe: Recipe, *primitives: str) -> Recipe:
     """`primitives` are among transpose, slice and broadcast_in_dim."""
 
-    def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
+    def rule(builder: Builder, old: Ref, step: RecipeStep) -> Ref | None:
         if step.primitive not in primitives:
             return None
         mover, shape = ViewMover(builder), step.spec.shape
@@ -213,7 +213,7 @@ def with_repeats_written(recipe: Recipe) -> Recipe:
         repeats.append(every)
     chosen = {*recipe.outputs, *(step.args[0] for step in recipe.steps if step.primitive == "transpose")}
 
-    def rule(builder: Builder, old: Ref, step: Step) -> Ref | None:
+    def rule(builder: Builder, old: Ref, step: RecipeStep) -> Ref | None:
         if old not in chosen or not repeats[old] or step.spec.dtype not in FLOATS:
             return None
         value, always = builder.add(step), builder.emit("full", True, like=step.spec, dtype=torch.bool)

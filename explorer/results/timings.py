@@ -39,7 +39,9 @@ class Timings(Measurement, Stored):
         kept = [row for row in older if row.label not in labels]
         rows = [*kept, *newer]
         rows.sort(key=lambda row: (row.label != "eager", KINDS.index(row.kind)))
-        notes = tuple(dict.fromkeys(notes_for_rows(self, kept) + other.notes))
+        # The older eager stays as the baseline of the rows that are kept.
+        kept_notes = notes_for_rows(self, [self.eager, *(row for row in kept if row.kind != "eager")]) if kept else ()
+        notes = tuple(dict.fromkeys(kept_notes + other.notes))
         provenance = "measured and recorded" if mixed else other.provenance
         return replace(other, rows=tuple(rows), provenance=provenance, is_ranking=False, notes=notes)
 

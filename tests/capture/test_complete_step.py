@@ -222,6 +222,32 @@ def test_an_op_that_is_not_compiled_has_its_line_its_module_and_the_reason():
         assert any("100% of the kernel time" in note for note in cost.notes)
 
 
+def test_a_recomputed_op_is_in_its_module_though_only_forward_is_called():
+    class Block(nn.Module):
+        def forward(self, x):
+            return x.exp().sin()
+
+    blocks, x = nn.ModuleList([Block(), nn.Linear(4, 4)]), torch.ones(4, requires_grad=True)
+    plan = explorer.record(
+        lambda: skipped(lambda: checkpoint(blocks[0].forward, x, use_reentrant=False).sum().backward())
+    ).partition()
+    [graph] = plan.to_dict()["graphs"].values()
+    assert [op["module"] for op in graph["ops"] if op["target"] == "aten.exp.default"] == ["blocks.0"] * 2
+
+
+def test_a_cuda_graph_is_not_advised_for_ops_that_it_would_not_replay():
+    def launches(x):
+        for _ in range(50):
+            x = x.cumsum(0)
+        return x
+
+    def patterns(fn):
+        return [advice.pattern for advice in explorer.record(fn, torch.ones(4)).partition().advice()]
+
+    assert "launches" in patterns(launches)
+    assert "launches" not in patterns(lambda x: skipped(launches, x))
+
+
 def test_a_step_with_no_compiled_graph_still_runs_and_is_timed():
     x = torch.randn(8)
     plan = explorer.record(lambda x: skipped(torch.sin, x), x).partition()

@@ -6,7 +6,7 @@ from measure import samples
 from measure.samples import row, stat, timings
 
 from explorer import ExplorerError, Sweep, Timings
-from explorer.results.values import Hardware, Stat, noise_notes
+from explorer.results.values import NOISY_NOTE, Hardware, Stat, noise_notes
 
 
 def test_a_stat_is_the_median_and_quartiles():
@@ -173,3 +173,9 @@ def test_what_json_cannot_hold_is_named_and_the_old_file_stays(tmp_path, fields,
     with pytest.raises(ExplorerError, match=cause):
         timings(row("a", 1, **fields)).save(path)
     assert Timings.load(path) == timings(provenance="recorded")
+
+
+def test_a_note_goes_with_the_rows_that_it_was_about():
+    noisy = timings(row("first", 10), notes=(NOISY_NOTE,))
+    assert noisy.merged(timings(row("first", 10))).notes == ()
+    assert noisy.merged(timings(row("second", 10))).notes == (NOISY_NOTE,)

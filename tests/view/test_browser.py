@@ -360,14 +360,14 @@ def test_a_widget_that_is_slow_to_start_still_responds(notebook, show):
 
 def test_settings_are_worked_out_between_cells_and_never_during_one(notebook, show):
     show(HALVES)
-    count = "len(widget._state.captured._groupings)"
+    count = "len(widget._state.explored.known())"
     notebook.run(
         f"widget.rules = explorer.Rules(eager='add'); before = {count}; __import__('time').sleep(1); during = {count}"
     )
     assert notebook.value("during - before") == 0
     for _ in range(60):
         notebook.page.wait_for_timeout(1000)
-        if notebook.value("sum(bool(rules.eager) for rules in widget._state.captured._groupings)") == 16:
+        if notebook.value("sum(bool(rules.eager) for rules in widget._state.explored.known())") == 16:
             return
     pytest.fail("the settings were never worked out")
 

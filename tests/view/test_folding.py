@@ -8,6 +8,7 @@ from view.programs import Stack, gated, gated_inputs, state_of
 
 import explorer
 from explorer import Rules
+from explorer.fusers.offered import under_rules
 from explorer.gallery.models import MODELS
 from explorer.view.graph.compose import MAX_ENDS, compose
 from explorer.view.graph.connectors import MAX_EDGES, shorten_edges
@@ -149,7 +150,7 @@ def test_each_press_of_expand_opens_more_and_closes_nothing(stack):
 def test_what_is_open_survives_a_change_of_rules(stack):
     state = state_of(stack.partition())
     state.act("reveal", ops=["silu_5"], insidePartitions=True)
-    state.set_rules(Rules(eager=["silu_1", "silu_2"], views="eager"))
+    state.set_grouping(state.explored.grouping(under_rules(Rules(eager=["silu_1", "silu_2"], views="eager"))))
     assert "silu_5" in titles(state, "op")
     assert "silu_4" not in titles(state, "op")
 

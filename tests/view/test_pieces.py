@@ -107,7 +107,7 @@ def test_text_svg_and_dot_have_the_breaks_between_the_graphs(plan):
 def test_each_graph_has_its_own_frame_and_cards(plan):
     state = state_of(plan)
     assert state.overview()["summary"]["breaks"] == "2 graph breaks"
-    state.set_rules(explorer.Rules(single_op=True))
+    state.set_grouping(state.explored.grouping(under_rules(explorer.Rules(single_op=True))))
     for name, p in plan.grouping.graphs.items():
         state.act("graph", name=name)
         overview = json.loads(json.dumps(state.overview()))

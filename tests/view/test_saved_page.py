@@ -157,7 +157,7 @@ def test_the_replay_draws_the_tags_that_python_gave(visit, tmp_path):
     for step in plan.replay():
         screen.root.get_by_label("Next step").click()
         expect(screen.panel).to_contain_text(step.sentence)
-        tags |= step._tags
+        tags |= step.tags
         for op, each in tags.items():
             expect(screen.node(op).last.locator(".fx-tag-group")).to_have_text(" ".join(each))
     assert (tags["var_mean"], tags["tanh"]) == (("G1", "G2"), ("eager",))
@@ -304,3 +304,17 @@ def test_a_refusal_of_the_replay_shows_all_of_its_ops(visit, tmp_path):
     expect(screen.panel.locator(".fx-pill")).to_have_text("refuse")
     marked = screen.surface.locator(".fx-node:is(.fx-selected, .fx-path)").all()
     assert len(marked) > 25 and all(map(screen.shows, marked))
+
+
+def test_ops_outside_dynamos_graphs_are_marked_as_not_compiled_under_every_fuser(visit, tmp_path):
+    skipped = torch.compiler.disable(lambda x: x.exp().erf())
+    program = explorer.record(lambda x: skipped(x.sin().cos()), torch.ones(8))
+    program.inductor()
+    screen = Screen(visit(program.partition().save_html(tmp_path / "step.html")))
+    screen.root.get_by_role("button", name="uncompiled", exact=True).click()
+    for fuser in ("nvprims", "Inductor"):
+        screen.press(fuser)
+        expect(screen.summary).to_contain_text("uncompiled: 2 ops → not compiled")
+        expect(screen.surface.locator(".fx-node.fx-uncompiled")).to_have_count(2)
+        screen.node("erf").click()
+        expect(screen.panel).to_contain_text("Dynamo leaves the code around it to Python")

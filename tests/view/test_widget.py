@@ -300,7 +300,7 @@ def test_the_svg_and_dot_downloads_hold_the_same_graphs(training):
 
 def test_after_working_ahead_a_toggle_works_nothing_out(widget, monkeypatch):
     list(widget._state.ahead())
-    for name in ("picture_of", "plan_part", "diff_of", "ShownGraph"):
+    for name in ("picture_of", "plan_part", "Change", "ShownGraph"):
         monkeypatch.delattr(f"explorer.view.data.state.{name}")
     widget.rules = Rules(ops="nvprims")
     assert "3 ops moved" in widget._channel.overview["change"]

@@ -32,12 +32,12 @@ def origin_on_stack(frame: FrameType | None, name_of: Callable[[object], ModuleN
         frame = frame.f_back
     while frame and not frame.f_code.co_filename.startswith(_CAPTURE):
         file = frame.f_code.co_filename
-        if frame.f_code is MODULE_CALL_CODE:
-            if module is None or module.is_helper:  # a helper's ops are its caller's
-                module = name_of(frame.f_locals["self"]) or module
-        elif frame.f_code is fx.Interpreter.run.__code__:
+        is_module = frame.f_code is MODULE_CALL_CODE or frame.f_code.co_name == "forward"  # as a checkpoint calls it
+        if is_module and (module is None or module.is_helper):  # a helper's ops are its caller's
+            module = name_of(frame.f_locals.get("self")) or module
+        if frame.f_code is fx.Interpreter.run.__code__:
             replayed = frame.f_locals["self"].module
-        elif is_scaffolding(file) or file.startswith(_INTERNALS):
+        elif frame.f_code is MODULE_CALL_CODE or is_scaffolding(file) or file.startswith(_INTERNALS):
             pass
         elif not is_torchs(file):
             user = user or (file, frame.f_lineno)

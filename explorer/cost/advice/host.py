@@ -53,17 +53,19 @@ def launches(plan: PricedPlan) -> Iterator[Advice]:
     events, graphs = events_of(plan.grouping, plan.pricing), plan.grouping.graphs
     wall, host = step_seconds(events), plan.pricing.calibration.host
     replayed = [Event(host.graph * sum(p.graph.calls for p in graphs.values() if p.graph.is_compiled))]
+    count = 0
     for event in events:
-        is_kernel = isinstance(event.cause, Priced)
-        replayed.append(event._replace(host=0.0, gpu=event.gpu + REPLAY_GAP) if is_kernel else event)
-    count = sum(event.cause.kernels for event in events if isinstance(event.cause, Priced))
+        if isinstance(event.cause, Priced) and plan.graph_of(event.cause).is_compiled:  # no others are replayed
+            count += event.cause.kernels
+            event = event._replace(host=0.0, gpu=event.gpu + REPLAY_GAP)
+        replayed.append(event)
     is_download = any(event.waits and isinstance(event.cause, Priced) for event in events)
-    if wall > HOST_BOUND * plan.seconds and not is_download:
+    if count and wall > HOST_BOUND * plan.seconds and not is_download:
         text = (
             f"The host cannot launch these {count:,} kernels as fast as the GPU runs them. Replay them as a CUDA "
             'graph, with `plan.compile(cuda_graph=True)` or `torch.compile(mode="reduce-overhead")`.'
         )
-        first = next(iter(graphs.values())).graph
+        first = plan.forward_graphs[0]
         yield Advice(
             "launches", text, plan.source(first, first.ops), wall - step_seconds(replayed), "", "wall", first.name
         )

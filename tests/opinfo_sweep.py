@@ -67,6 +67,8 @@ def partitioned(name, sample, device):
     with warnings.catch_warnings(action="ignore"):
         try:
             plan = explorer.capture(fn, *tensors).partition(RULES)
+            if not plan.traffic().partitions:
+                return "none", None, None  # before eager runs, which on CUDA compiles many such ops
             expected = fn(*(tensor.clone() for tensor in tensors))
         except (explorer.ExplorerError, RuntimeError):
             return "none", None, None  # refused with a message, or not valid in eager

@@ -162,6 +162,18 @@ def test_a_recorded_step_has_the_ops_that_eager_ran(name):
     assert recorded_count(explorer.record(step).partition()) == eager_count(step)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["weights in two graphs", "a skipped reentrant checkpoint", "a fused optimizer"])
+def test_so_has_one_whose_backward_runs_on_a_gpus_thread(name):
+    with torch.device("cuda"):
+        step = STEPS[name]()
+    step()
+    plan = explorer.record(step).partition()
+    assert recorded_count(plan) == eager_count(step)
+    graphs = plan.to_dict()["graphs"].values()
+    assert not [op for graph in graphs for op in graph["ops"] if op["source"] == "<unknown>:0"]
+
+
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_a_llama_has_all_its_matrix_products(checkpointed):
     step = llama(checkpointed)

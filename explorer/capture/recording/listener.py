@@ -43,7 +43,7 @@ class GraphRun:
     start: int
     forward: GraphRun | None = None
     backwards: dict[int, GraphRun] = field(default_factory=dict)  # by the number of the backward pass
-    edges_left_by: set[tuple[int, Any, int]] = field(default_factory=set)
+    exits_taken: set[int] = field(default_factory=set)  # of a backward: the edges that a gradient has left by
 
 
 @dataclass(eq=False)
@@ -96,11 +96,12 @@ class CallListener(OpListener):
         for tensor in dense_tensors(outputs):
             self.allocations.shared(tensor, is_new=True)
         nodes = set(nodes_since(first_node, [*dense_tensors(outputs), *tensors]))
+        exits: dict[Any, int] = {}  # a number for each edge to a node outside the graph
         for node in nodes:
             node.metadata[self] = run
-            edges = [(at, *edge) for at, edge in enumerate(node.next_functions) if edge[0] and edge[0] not in nodes]
+            edges = [(at, edge) for at, edge in enumerate(node.next_functions) if edge[0] and edge[0] not in nodes]
             if edges:
-                numbered = [(at, id(earlier), slot) for at, earlier, slot in edges]
+                numbered = [(at, exits.setdefault(edge, len(exits))) for at, edge in edges]
                 self._hooks.append(node.register_hook(partial(self._on_leaving, run, numbered)))
         return outputs
 
@@ -135,15 +136,14 @@ class CallListener(OpListener):
             self.timeline.append(run.backwards[number])
         return run.backwards[number]
 
-    def _on_leaving(self, run: GraphRun, edges: list[tuple[int, int, int]], gradients: Any, _given: Any) -> None:
+    def _on_leaving(self, run: GraphRun, exits: list[tuple[int, int]], gradients: Any, _given: Any) -> None:
         """A graph sums its own gradients for an input. Autograd adds the first of them to those of other graphs."""
         with self._lock:
             self._leaving.clear()
-            self._backward_of(run)
-            for at, earlier, slot in edges:
-                edge = backward_pass_number(), earlier, slot
-                if is_dense(gradients[at]) and edge not in run.edges_left_by:
-                    run.edges_left_by.add(edge)
+            taken = self._backward_of(run).exits_taken
+            for at, exit_ in exits:
+                if is_dense(gradients[at]) and exit_ not in taken:
+                    taken.add(exit_)
                     self._leaving.append(gradients[at].untyped_storage())
 
     def _is_sum_across_graphs(self, op: Any, args: Any) -> bool:

@@ -37,7 +37,7 @@ class OpListener(TorchDispatchMode):
         if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)  # a library is working out shapes
         if isinstance(func, torch._ops.OpOverload):
-            if any(kind is not torch.Tensor for kind in types):
+            if any(kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for kind in types):
                 return NotImplemented  # a subclass such as DTensor first turns it into ops on plain tensors
             if _is_made_of_other_ops(func):
                 with self:

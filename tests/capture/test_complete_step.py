@@ -1,6 +1,7 @@
 """A recorded step has every op that eager ran, in a graph of Dynamo's or outside."""
 
 import collections
+import copy
 import json
 import weakref
 
@@ -277,6 +278,41 @@ def test_a_write_in_place_is_charged_for_what_it_touches():
     assert bytes_of(lambda: cache[3:4].copy_(row)) == 2 * row.nbytes
     assert bytes_of(cache.zero_) == cache.nbytes
     assert bytes_of(lambda: cache.mul_(2)) == 2 * cache.nbytes
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+UNUSUAL = {
+    "a copied module": lambda x: copy.deepcopy(nn.LayerNorm(8))(x).detach(),
+    "a subclass": lambda x: (x.as_subclass(Tagged) + 1).as_subclass(torch.Tensor),
+    "nested tensors": lambda x: torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged).sin().values(),
+    "a sparse tensor": lambda x: torch.sparse.mm(x.to_sparse(), x.T),
+    "a generator": lambda x: x + torch.rand(8, generator=torch.Generator().manual_seed(1)),
+    "a transform": lambda x: torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))(x),
+    "new strides and sizes": lambda x: x.clone().t_().contiguous().resize_(4) + 1,
+    "shapes from data": lambda x: x[x > 0].unique(),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_listening_changes_no_result(name):
+    x, results = torch.randn(4, 8), []
+    plan = explorer.record(lambda: results.append(skipped(UNUSUAL[name], x))).partition()
+    assert torch.equal(results[0], UNUSUAL[name](x))
+    assert plan.predict().eager > 0
+
+
+def test_the_ops_of_a_graph_that_cannot_be_captured_keep_their_lines():
+    def step(x):
+        return x.sin().nonzero()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        [graph] = explorer.record(step, torch.ones(4)).partition().to_dict()["graphs"].values()
+    line = f"test_complete_step.py:{step.__code__.co_firstlineno + 1}"
+    assert [(op["name"], op["source"]) for op in graph["ops"]] == [("sin", line), ("nonzero", line)]
+    assert "could not be captured" in graph["ops"][0]["reason"]
 
 
 def test_recording_keeps_no_tensor_alive():

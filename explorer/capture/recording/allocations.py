@@ -84,7 +84,8 @@ class Allocations:
 
 
 def is_dense(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+    is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return is_strided and not (value.is_nested or value.is_quantized)  # type: ignore[attr-defined]
 
 
 def dense_tensors(tree: Any) -> list[torch.Tensor]:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.fx import traceback as fx_traceback
 
 from explorer.capture.recording.allocations import Allocations, dense_tensors, is_dense
 from explorer.capture.recording.tape import Tape
@@ -109,7 +110,8 @@ class CallListener(OpListener):
     def in_uncaptured_graph(self) -> Iterator[None]:
         self._cause = _UNCAPTURED
         try:
-            yield
+            with fx_traceback.preserve_node_meta():  # so that each op has its line
+                yield
         finally:
             self._cause = _IN_PYTHON
 

@@ -73,7 +73,8 @@ class Recording:
             raise ExplorerError(too_many_ops())
         if not call.listener.timeline:
             raise ExplorerError(f"{callable_name(subject.fn)} ran no tensor op that does work, so it has no graph.")
-        heard = call.heard(CUDA if subject.card else None)
+        is_pretended = subject.card and not call.listener.allocations.uses_cuda
+        heard = call.heard(CUDA if is_pretended else None)
         del result  # its memory counts to the end
         return heard
 

@@ -44,6 +44,10 @@ class Allocations:
         self.now += 1
         return self.now
 
+    @property
+    def uses_cuda(self) -> bool:
+        return any(each.device.type == "cuda" for each in self._all)
+
     def known(self, tensor: torch.Tensor) -> Allocation | None:
         return self._by_storage.get(tensor.untyped_storage())
 

@@ -367,7 +367,7 @@ def test_settings_are_worked_out_between_cells_and_never_during_one(notebook, sh
     assert notebook.value("during - before") == 0
     for _ in range(60):
         notebook.page.wait_for_timeout(1000)
-        if notebook.value("sum(bool(rules.eager) for rules in widget._state.explored.known())") == 16:
+        if notebook.value("sum(bool(g.fuser.rules.eager) for g in widget._state.explored.known())") == 16:
             return
     pytest.fail("the settings were never worked out")
 

@@ -11,7 +11,7 @@ from explorer.cost.calibration import Host
 from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
 from explorer.cost.traffic import as_eager
-from explorer.graph.ops import is_view
+from explorer.graph.ops import backward_name, is_view
 from explorer.partition.grouping import GroupedGraph, Grouping
 
 WAIT_SECONDS = 10e-6  # to copy a number to the host, and to start the idle GPU again
@@ -37,7 +37,7 @@ def events_of(grouping: Grouping, pricing: Pricing, eager: bool = False) -> list
     by_graph = {}
     for name, p in grouping.graphs.items():
         launches = priced_eager(p, pricing) if eager else priced(p, pricing)
-        has_backward = p.graph.is_compiled and p.graph.forward_name.replace("forward", "backward") in grouping.graphs
+        has_backward = p.graph.is_compiled and backward_name(p.graph.forward_name) in grouping.graphs
         autograd = host.autograd if eager and has_backward else 0.0
         by_graph[name] = [*_graph_events(as_eager(p) if eager else p, launches, host, autograd), *following[name]]
     return [Event(entering), *following[None], *(event for run in grouping.runs for event in by_graph[run.graph])]

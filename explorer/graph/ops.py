@@ -103,6 +103,11 @@ def device_of(devices: Iterable[torch.device]) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
+def backward_name(forward: str) -> str:
+    """`backward_1` for `forward_1`."""
+    return forward.replace("forward", "backward")
+
+
 def graph_name(node: fx.Node) -> str:
     """The name of the `Graph` that a node is in."""
     return _GRAPH_NAMES.get(node.graph, "")

@@ -16,7 +16,7 @@ from explorer.capture.state.walk import Seen
 from explorer.capture.tracing.on_card import pretending
 from explorer.capture.tracing.trace import Capture, trace
 from explorer.graph.cards import Card
-from explorer.graph.ops import Graph, digest
+from explorer.graph.ops import Graph, backward_name, digest
 from explorer.primitives.support import Verdict, verdicts_of
 
 
@@ -69,7 +69,7 @@ class LoweredCapture:
 
     def named(self, forward: str) -> LoweredCapture:
         """With graphs such as `forward_1` and `backward_1`."""
-        names = {"forward": forward, "backward": forward.replace("forward", "backward")}
+        names = {"forward": forward, "backward": backward_name(forward)}
         graphs = {names[old]: graph.named(names[old]) for old, graph in self.graphs.items()}
         verdicts = {names[old]: verdicts for old, verdicts in self.verdicts.items()}
         return replace(self, capture=replace(self.capture, graphs=graphs), verdicts=verdicts)

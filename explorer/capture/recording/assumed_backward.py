@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 
+from explorer.capture.call import autocasting
 from explorer.capture.recording.allocations import Allocations, dense_tensors
 from explorer.capture.recording.listener import GraphRun, Stretch
 from explorer.capture.recording.tape import Tape, Value, values_in
 from explorer.errors import warn
+from explorer.graph.ops import backward_name
 from explorer.graph.origin import Origin
 from explorer.torch_internals import FakeTensorMode, TorchDispatchMode, pytree
 from explorer.torch_internals.dispatch import next_node_number, node_number, running_node
@@ -28,7 +29,7 @@ def with_assumed_backward(
     for item in reversed(timeline):
         if isinstance(item, GraphRun):
             if item.name in differentiable:
-                backward.append(GraphRun(item.name.replace("forward", "backward"), end, item))
+                backward.append(GraphRun(backward_name(item.name), end, item))
             continue
         if item.tape not in tapes:
             tapes[item.tape] = _differentiated(item.tape)
@@ -44,9 +45,8 @@ def _differentiated(forward: Tape) -> Tape | None:
         return None
     recorder = _GradientRecorder(tracked[0].origin)
     try:
-        with FakeTensorMode(), torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
-            for kind in ("cpu", "cuda"):  # its casts are on the tape
-                stack.enter_context(torch.autocast(kind, enabled=False))
+        # Autocast's casts are on the tape already.
+        with FakeTensorMode(), torch.inference_mode(False), torch.enable_grad(), autocasting(()):
             leaves, values = _replayed(forward, recorder.origins)
             ends = [values[value] for value in forward.results() if value in values and values[value].requires_grad]
             seeds = [torch.empty_like(end) for end in ends]

@@ -18,6 +18,7 @@ from explorer.capture.recording.tape import Tape
 from explorer.capture.state.snapshot import PythonState
 from explorer.capture.tracing.frames import origin_on_stack
 from explorer.capture.tracing.tracer import MAX_OPS
+from explorer.graph.ops import backward_name
 from explorer.graph.origin import Origin
 from explorer.torch_internals.dispatch import (
     OpListener,
@@ -134,7 +135,7 @@ class CallListener(OpListener):
         number = backward_pass_number()
         if number not in run.backwards:
             self._end_stretch()
-            run.backwards[number] = GraphRun(run.name.replace("forward", "backward"), self.allocations.now - 1, run)
+            run.backwards[number] = GraphRun(backward_name(run.name), self.allocations.now - 1, run)
             self.timeline.append(run.backwards[number])
         return run.backwards[number]
 

@@ -61,14 +61,14 @@ class Tape:
         """Write down an op that has just run, unless it neither makes nor changes a tensor."""
         if op is aten.record_stream.default or torch.Tag.inplace_view in getattr(op, "tags", ()):
             return  # their schemas say that they write, but they touch no value
-        written = written_arguments(op, args, kwargs)
-        if str(op).startswith("aten._fused_") and kwargs.get("grad_scale") is None:
-            written.pop("grads", None)  # a fused optimizer writes them only to unscale them
-        written_tensors = dense_tensors(list(written.values()))
         if op in _SAME_VALUE:
             for tensor in dense_tensors(result):
                 self._allocations.shared(tensor, is_new=op is aten.lift_fresh.default)
             return
+        written = written_arguments(op, args, kwargs)
+        if str(op).startswith("aten._fused_") and kwargs.get("grad_scale") is None:
+            written.pop("grads", None)  # a fused optimizer writes them only to unscale them
+        written_tensors = dense_tensors(list(written.values()))
         if not any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(result)):
             result = tuple(written_tensors)
             if not result:
@@ -104,8 +104,8 @@ class Tape:
         nodes: dict[Value, fx.Node] = {}
         origins, causes = {}, {}
 
-        def value_of(value: object) -> Any:
-            return fake(self.specs[value.number]) if isinstance(value, Value) else None
+        def value_of(value: Value) -> Any:
+            return fake(self.specs[value.number])
 
         for value in self.inputs:
             nodes[value] = graph.placeholder(f"input_{value.number}")
@@ -114,14 +114,14 @@ class Tape:
             args, kwargs = pytree.tree_map_only(Value, nodes.__getitem__, (op.args, op.kwargs))
             packet = getattr(op.target, "overloadpacket", op.target)
             node = graph.create_node("call_function", op.target, tuple(args), dict(kwargs), packet.__name__)
-            node.meta["val"] = pytree.tree_map(value_of, op.gives)
+            is_single = isinstance(op.gives, Value)
+            node.meta["val"] = value_of(op.gives) if is_single else tuple(map(value_of, values_in(op.gives)))
             origins[node.name], causes[node] = op.origin, op.cause
             if op.written:
                 mark_written_by_eager(node, [nodes[value] for value in op.written])
-            if isinstance(op.gives, Value):
+            if is_single:
                 nodes[op.gives] = node
                 continue
-            node.meta["val"] = tuple(map(value_of, values_in(op.gives)))
             for at, value in enumerate(values_in(op.gives)):
                 nodes[value] = graph.call_function(operator.getitem, (node, at))
                 nodes[value].meta["val"] = value_of(value)

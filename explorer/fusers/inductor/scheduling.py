@@ -12,6 +12,7 @@ from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.fusers.inductor.grouped import grouped_graphs
 from explorer.fusers.inductor.trace import through_inductor
 from explorer.fusers.uncompiled import uncompiled
+from explorer.graph.ops import backward_name
 from explorer.partition.grouping import Fuser, GroupedGraph
 from explorer.progress import Progress
 from explorer.step.step import Step
@@ -40,7 +41,7 @@ def scheduled(step: Step, fuser: Fuser, progress: Progress | None) -> dict[str, 
                 traced = through_inductor(
                     spent.again(), backward=spent.backward, card=step.subject.card, options=fuser.options, report=report
                 )
-            sides = {side: name.replace("forward", side) for side in ("forward", "backward")}
+            sides = {"forward": name, "backward": backward_name(name)}
             unfused = {
                 side: GroupedGraph.without_partitions(step.graphs[each], step.verdicts[each], fuser)
                 for side, each in sides.items()

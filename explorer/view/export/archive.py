@@ -85,12 +85,12 @@ def archive_of(
 
 
 def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
-    """What depends on the rules is a list with an entry for each of `settings`. A fuser with none has one."""
+    """What depends on the rules is a list with an entry for each of `settings`, and the grouping's own is first."""
     explored, timings = source.explored, source.runs.timings
     source.report("partitions")
     groupings = [grouping, *map(explored.grouping, grouping.fuser.variants()[1:])]
     settings = [_main_rules(each.fuser.rules) for each in groupings]
-    start, pool = 0, _Pool()
+    pool = _Pool()
     shown = {name: [source.shown(each, name) for each in groupings] for name in grouping.graphs}
     drawn: dict[str, str | None] = {}
     # The changes of setting that a person can make: those of one rule, and those that `_answers` adds for Apply.
@@ -101,12 +101,12 @@ def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
     }
     graphs: dict[str, Json] = {
         name: {
-            "index": answers.index(versions[start]),
-            "ops": {op: answers.op_details(versions[start], op) for op in versions[start].ops},
+            "index": answers.index(versions[0]),
+            "ops": {op: answers.op_details(versions[0], op) for op in versions[0].ops},
             "placements": {op: [pool.add(answers.placement(each, op)) for each in versions] for op in versions[0].ops},
-            "answers": _answers(source, versions, _questions(versions, start), moves, pool, is_saved),
+            "answers": _answers(source, versions, _questions(versions), moves, pool, is_saved),
             "changesFrom": {},  # by the key of the archive before
-            "plans": [_plan(each, pool, drawn, each is versions[start], source) for each in versions],
+            "plans": [_plan(each, pool, drawn, each is versions[0], source) for each in versions],
         }
         for name, versions in shown.items()
     }
@@ -123,11 +123,11 @@ def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
         "key": grouping.title,
         "fuser": fuser_entry(grouping.fuser),
         "settings": settings,
-        "start": start,
-        "sequence": sequence_of(first[start]),
+        "start": 0,
+        "sequence": sequence_of(first[0]),
         "graphs": graphs,
         "results": _results(timings, first, pool) if timings else [],
-        "budgets": [_budgets(each, groupings, source, pool, each is first[start]) for each in first],
+        "budgets": [_budgets(each, groupings, source, pool, each is first[0]) for each in first],
         "pool": pool.values,
     }
 
@@ -185,13 +185,13 @@ def _budgets(shown: ShownGraph, known: list[Grouping], source: _Source, pool: _P
     return stored
 
 
-def _questions(versions: list[ShownGraph], start: int) -> list[tuple[str, ...]]:
+def _questions(versions: list[ShownGraph]) -> list[tuple[str, ...]]:
     """The same under every setting, so that Apply leads to an answer. A pair is in alphabetical order.
 
     Pairs are the cuts, costliest first, then the other edges, and if those are few, the ops that run closest in time.
     """
-    ops, names = versions[start].ops, list(versions[start].ops)
-    edges = [(cut.producer, cut.consumer) for cut in versions[start].cuts]
+    ops, names = versions[0].ops, list(versions[0].ops)
+    edges = [(cut.producer, cut.consumer) for cut in versions[0].cuts]
     edges += ((name, user.name) for name, op in ops.items() for user in consumers(op))
     pairs = dict.fromkeys(tuple(sorted(edge)) for edge in edges if len(ops.keys() & edge) == 2)
     for gap in range(1, len(names)):

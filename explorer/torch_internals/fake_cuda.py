@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -23,12 +22,12 @@ from torch.utils._pytree import tree_map_only
 
 from explorer.torch_internals.autograd import meta_gradients, overridden
 from explorer.torch_internals.card_caches import card_forgotten
+from explorer.torch_internals.card_properties import properties
 
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
 _Key = torch._C.DispatchKey
 # Each is one op on CUDA, and a composite on the meta device.
 _WHOLE = [getattr(torch.ops.aten, name).default for name in ("_fused_rms_norm", "silu_backward", "mish_backward")]
-_THREADS_PER_SM = {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536}
 _DEVICE = torch.ops.prim.device.default
 
 
@@ -61,7 +60,7 @@ def fakes_on_cuda(card: Any, composites: Mapping[Any, Callable[..., Any]]) -> It
         mock.patch.dict(fake_tensor._DISPATCH_META_HANDLERS, {_DEVICE: lambda _: META}),
         mock.patch.object(fake_tensor, "init_gpu_context", lambda _: None),
         mock.patch.object(FakeTensorMode, "cache", {}),
-        in_this_thread(torch.cuda, "get_device_properties", lambda device=None: _properties(card)),
+        in_this_thread(torch.cuda, "get_device_properties", lambda device=None: properties(card)),
         in_this_thread(torch.cuda, "current_device", lambda: 0),
         in_this_thread(torch.backends.cudnn, "is_acceptable", lambda _: False),  # an RNN would repack its weights
         mock.patch.object(torch._C, "_conv_determine_backend_memory_format", _cudnn_memory_format),
@@ -105,22 +104,6 @@ def in_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> It
             yield
     finally:
         replacement = original  # a module that was imported meanwhile may have kept the patch
-
-
-def _properties(card: Any) -> types.SimpleNamespace:
-    return types.SimpleNamespace(
-        name=card.name,
-        gcnArchName=card.name,
-        major=card.capability[0],
-        minor=card.capability[1],
-        multi_processor_count=card.sms,
-        max_threads_per_multi_processor=_THREADS_PER_SM.get(card.capability, 2048),
-        max_threads_per_block=1024,
-        regs_per_multiprocessor=65536,
-        warp_size=32,
-        total_memory=card.memory,
-        L2_cache_size=card.l2_bytes,
-    )
 
 
 def retarget(graph: fx.Graph) -> None:

@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from explorer.cost.fit import fit_notes, room_on
 from explorer.cost.groups import KINDS
-from explorer.cost.library_work import scratch_bytes
-from explorer.cost.peak import peak_bytes
-from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
+from explorer.cost.memory_use import Alive, Memory, MemoryUse
+from explorer.cost.peak import memory_use
+from explorer.cost.pricing import Priced, Pricing
 from explorer.cost.timeline import events_of, step_seconds
-from explorer.cost.traffic import as_eager
 from explorer.graph.ops import kind_name
+from explorer.graph.runs import MEMORY_KINDS
 from explorer.partition.grouping import Grouping
 from explorer.wording import counted, format_bytes, format_seconds
 
@@ -36,6 +37,9 @@ class Prediction:
     wall: from one call to the next in a loop, on a host like the calibration's.
     limit: "gpu", or "host" if the GPU waits for its launches.
     calibrated: whether this card was measured. If not, its data sheet is used.
+    memory: `peak_bytes` by kind. `alive` has the tensors that make it up, largest first.
+    batch: the first dimension of the first data that meets a weight, or None if none does.
+    largest_batch: the largest that fits on the card, less 5% and 1 GiB for fragmentation and the CUDA context.
     """
 
     gpu: str
@@ -52,6 +56,13 @@ class Prediction:
     eager_limit: str
     peak_bytes: int
     eager_peak_bytes: int
+    memory: Memory
+    eager_memory: Memory
+    alive: tuple[Alive, ...]
+    eager_alive: tuple[Alive, ...]
+    batch: int | None
+    largest_batch: int | None
+    eager_largest_batch: int | None
     notes: tuple[str, ...]
 
     @property
@@ -59,7 +70,10 @@ class Prediction:
         return label_of(self.gpu, self.calibrated)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"provenance": "predicted", **asdict(self), "notes": list(self.notes)}
+        fields = asdict(self)
+        fields |= {name: list(value) for name, value in fields.items() if isinstance(value, tuple)}
+        fields |= {name: dict(value) for name, value in fields.items() if isinstance(value, Memory)}
+        return {"provenance": "predicted", **fields}
 
     def __repr__(self) -> str:
         rows: list[tuple[str, ...]] = [("", "eager", "this plan")]
@@ -74,6 +88,12 @@ class Prediction:
             ("limited by", *({"gpu": "the GPU", "host": "the host"}[each] for each in (self.eager_limit, self.limit))),
             ("peak memory", format_bytes(self.eager_peak_bytes), format_bytes(self.peak_bytes)),
         ]
+        for kind in MEMORY_KINDS:
+            if any(sizes := (self.eager_memory[kind], self.memory[kind])):
+                rows.append((f"  {kind}", *(format_bytes(size) if size else "-" for size in sizes)))
+        if self.largest_batch is not None and self.eager_largest_batch is not None:
+            rows.append(("batch", *[f"{self.batch:,}"] * 2))
+            rows.append(("largest batch", f"{self.eager_largest_batch:,}", f"{self.largest_batch:,}"))
         lines = [f"{name:<14}{eager:>10}{plan:>11}" for name, eager, plan in rows]
         return "\n".join([f"{self.label[0].upper()}{self.label[1:]}, not measured", *lines, *self.notes])
 
@@ -97,20 +117,24 @@ def predict(grouping: Grouping, pricing: Pricing) -> Prediction:
             f"{prefix}launches": sum(each.kernels for each in launched),
             f"{prefix}wall": wall,
             f"{prefix}limit": "host" if wall > HOST_BOUND * seconds else "gpu",
-            f"{prefix}peak_bytes": _peak(grouping, pricing, eager),
         }
-    notes += _notes(grouping)
-    if (card := calibration.card).memory < sides["peak_bytes"]:
-        notes.append(f"It would not fit in the {card}'s {format_bytes(card.memory)}.")
-    return Prediction(card.name, calibration.is_measured, **sides, notes=tuple(notes))
+    card = calibration.card
+    eager_use, use = memory_uses(grouping, pricing)
+    for prefix, each in (("", use), ("eager_", eager_use)):
+        sides |= {
+            f"{prefix}peak_bytes": sum(each.at_peak.values()),
+            f"{prefix}memory": each.at_peak,
+            f"{prefix}alive": tuple(alive for alive, _ in each.alive),
+            f"{prefix}largest_batch": each.largest_batch(room_on(card)),
+        }
+    batch = use.batch.size if use.batch else None
+    notes += [*_notes(grouping), *fit_notes(card, eager_use, use)]
+    return Prediction(card.name, calibration.is_measured, **sides, batch=batch, notes=tuple(notes))
 
 
-def _peak(grouping: Grouping, pricing: Pricing, eager: bool) -> int:
-    launches = {}
-    for name, p in grouping.graphs.items():
-        own, groups = (as_eager(p), priced_eager(p, pricing)) if eager else (p, priced(p, pricing))
-        launches[name] = own, [(each.group, scratch_bytes(each.subject)) for each in groups]
-    return peak_bytes(grouping.step, launches, writes_in_place=eager)
+def memory_uses(grouping: Grouping, pricing: Pricing) -> tuple[MemoryUse, MemoryUse]:
+    """Eager's memory over the step, and the plan's."""
+    return memory_use(grouping, pricing, eager=True), memory_use(grouping, pricing, eager=False)
 
 
 def _uncompiled_note(grouping: Grouping, launched: Sequence[Priced]) -> list[str]:

@@ -18,6 +18,7 @@ from explorer.graph.ops import Graph, device_of, digest
 from explorer.graph.runs import Run
 from explorer.primitives.lowered import LoweredCapture
 from explorer.primitives.support import UNCOMPILED, Verdict
+from explorer.step.runs import recorded_runs
 from explorer.torch_internals.autograd import input_position
 
 
@@ -42,27 +43,19 @@ class Assembly:
     def heard(self, card: torch.device | None) -> Heard:
         """Put together what ran. With a `card`, every tensor is taken to be on it."""
         timeline = self._listener.timeline
-        observed = len(timeline)
         if not self._listener.heard_backward:
             differentiable = {name for name, lowered in self.captures.items() if len(lowered.graphs) > 1}
             timeline = with_assumed_backward(timeline, differentiable, end=self._listener.allocations.now)
         graphs, verdicts, names = self._graphs(timeline, card)
         device = device_of(graph.device for graph in graphs.values())
-        held = self._listener.allocations.shared_bytes(lambda own: bool(card) or own == device)
-        places = {item: at for at, item in enumerate(item for item, name in zip(timeline, names, strict=True) if name)}
-        runs = []
-        for at, (item, name) in enumerate(zip(timeline, names, strict=True)):
-            if isinstance(item, Stretch):
-                runs.append(Run(name, max(held[item.start : item.end + 1]), is_assumed=at >= observed))
-            elif name:
-                forward = places[item.forward] if item.forward else None
-                runs.append(Run(name, held[item.start], forward, is_assumed=at >= observed))
+        ran = [(item, graphs[name]) for item, name in zip(timeline, names, strict=True) if name]
+        runs = recorded_runs(self._listener, ran, None if card else device)
         calls, is_on_gpu = Counter(names), device.type == "cuda"
         graphs = {name: replace(graph, calls=calls[name], has_gpu=is_on_gpu) for name, graph in graphs.items()}
         # Only what is compiled counts, so that a first step, which makes its state, is the same plan as a later one.
         described = [f"{lowered.fingerprint} {calls[name]}" for name, lowered in self.captures.items()]
         fingerprint = digest(described or (graph.fingerprint for graph in graphs.values()))
-        return Heard(graphs, verdicts, tuple(runs), tuple(self._breaks.in_order()), fingerprint)
+        return Heard(graphs, verdicts, runs, tuple(self._breaks.in_order()), fingerprint)
 
     def _graphs(
         self, timeline: list[GraphRun | Stretch], card: torch.device | None

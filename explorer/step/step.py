@@ -12,15 +12,14 @@ from torch import fx
 
 from explorer.capture.call import Autocast, callable_name
 from explorer.capture.dynamo.breaks import Break
-from explorer.capture.runtime.writes import memory_of
 from explorer.errors import ExplorerError
 from explorer.graph.cards import Card, card_named
-from explorer.graph.ops import Graph, device_of, is_op, producer
+from explorer.graph.ops import Graph, device_of
 from explorer.graph.runs import Run
 from explorer.primitives.lowered import LoweredCapture, Subject, lower_subject
-from explorer.primitives.memory import value_bytes
 from explorer.primitives.support import Verdict
 from explorer.step.recording import Recording
+from explorer.step.runs import captured_runs
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +50,7 @@ class Step:
     @classmethod
     def of(cls, subject: Subject, lowered: LoweredCapture, breaks: Sequence[Break] = ()) -> Step:
         """The step that is this one trace of the subject."""
-        graphs, runs = lowered.graphs, _runs_of(lowered.graphs)
+        graphs, runs = lowered.graphs, captured_runs(subject, lowered)
         return cls(
             subject, graphs, lowered.verdicts, runs, tuple(breaks), lowered.fingerprint, lowered.autocast, lowered
         )
@@ -94,13 +93,3 @@ class Step:
                 f'This program was traced as on a GPU (gpu="{self.whole.pretended}"), and its inputs are not on one, '
                 "so it cannot run. Capture it with inputs on CUDA, or without gpu= to run it on the CPU."
             )
-
-
-def _runs_of(graphs: Mapping[str, Graph]) -> tuple[Run, ...]:
-    """The caller holds the inputs throughout, and the results while backward runs."""
-    forward, *backward = graphs.values()
-    inputs = sum(map(value_bytes, forward.inputs))
-    returned = forward.outputs[forward.written : len(forward.outputs) - len(forward.saved)]
-    results = {memory_of(value) for value in returned if isinstance(value, fx.Node)}
-    held = inputs + sum(value_bytes(value) for value in results if is_op(producer(value)))
-    return Run(forward.name, inputs), *(Run(graph.name, held, 0, is_assumed=True) for graph in backward)

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.fx import traceback as fx_traceback
 
-from explorer.capture.recording.allocations import Allocations, dense_tensors, is_dense
+from explorer.capture.recording.allocations import Allocation, Allocations, dense_tensors, is_dense
+from explorer.capture.recording.owners import Owners
 from explorer.capture.recording.tape import Tape
 from explorer.capture.state.snapshot import PythonState
 from explorer.capture.tracing.frames import origin_on_stack
@@ -30,6 +31,7 @@ from explorer.torch_internals.dispatch import (
     unheard,
 )
 from explorer.torch_internals.dynamo import never_compile
+from explorer.torch_internals.storages import accumulated_leaf, hearing_resizes
 
 _IN_PYTHON = "it is not compiled, since Dynamo leaves the code around it to Python"
 _IN_AUTOGRAD = "it is not compiled, since autograd runs it outside Dynamo's graphs"
@@ -46,23 +48,29 @@ class GraphRun:
     forward: GraphRun | None = None
     backwards: dict[int, GraphRun] = field(default_factory=dict)  # by the number of the backward pass
     exits_taken: set[int] = field(default_factory=set)  # of a backward: the edges that a gradient has left by
+    inputs: Sequence[Allocation | None] = ()  # of a forward: the memory of each distinct tensor that it took
+    results: Sequence[Allocation | None] = ()
 
 
 @dataclass(eq=False)
 class Stretch:
-    """Ops that ran outside the graphs, from tick `start` to `end`. Equal stretches share one tape."""
+    """Ops that ran outside the graphs, from tick `start` to `end`. Equal stretches share one tape, and nothing else."""
 
     tape: Tape
     start: int
     end: int
+    allocations: Sequence[Allocation | None] = ()  # by the number of a value on the tape
+    ticks: list[int] = field(default_factory=list)  # by op
+    backward_ticks: list[int] = field(default_factory=list)
 
 
 class CallListener(OpListener):
-    """While it is entered, `timeline` grows. The names of modules and tensors come from `state`."""
+    """While it is entered, `timeline` grows. Make it as the call starts. Only names are taken from `state`."""
 
     def __init__(self, state: PythonState) -> None:
         super().__init__()
         self.allocations = Allocations()
+        self.owners = Owners(self.allocations)
         self.timeline: list[GraphRun | Stretch] = []
         self.op_count = 0  # in the distinct tapes
         self.heard_backward = False
@@ -74,29 +82,30 @@ class CallListener(OpListener):
         self._origins: dict[int, Origin] = {}  # by the number of the autograd node that an op made
         self._latest_origin: Origin | None = None
         self._leaving: list[torch.UntypedStorage] = []  # gradients that a graph's node has just handed to others
-        self._hooks: list[Any] = []
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(hearing_resizes(self.allocations.note_resized))
         self._lock = threading.RLock()  # autograd has a thread for each device
 
     def close(self) -> None:
         """Call it when the call has ended, however it ended."""
         self._end_stretch()
         self._leaving.clear()
-        for hook in self._hooks:
-            hook.remove()
+        self._undo.close()
+        self.allocations.tick()
+        self.owners.close()
 
     def run_compiled(self, name: str, graph: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         """Run one of Dynamo's graphs in eager. Its ops, and those of its backward, are its capture's to describe."""
         tensors = dense_tensors(inputs)
         self._end_stretch(passed_on=tensors)
-        for tensor in tensors:
-            self.allocations.shared(tensor)
-        run, first_node = GraphRun(name, self.allocations.tick()), next_node_number()
+        self.owners.look(is_in_backward=running_node() is not None)
+        given = list(map(self.allocations.shared, {id(tensor): tensor for tensor in tensors}.values()))
+        run, first_node = GraphRun(name, self.allocations.tick(), inputs=given), next_node_number()
         self.timeline.append(run)
         with unheard():
             outputs = graph(*inputs)
         self.allocations.tick()
-        for tensor in dense_tensors(outputs):
-            self.allocations.shared(tensor, is_new=True)
+        run.results = [self.allocations.shared(tensor, is_new=True) for tensor in dense_tensors(outputs)]
         nodes = set(nodes_since(first_node, [*dense_tensors(outputs), *tensors]))
         exits: dict[Any, int] = {}  # a number for each edge to a node outside the graph
         for node in nodes:
@@ -104,7 +113,7 @@ class CallListener(OpListener):
             edges = [(at, edge) for at, edge in enumerate(node.next_functions) if edge[0] and edge[0] not in nodes]
             if edges:
                 numbered = [(at, exits.setdefault(edge, len(exits))) for at, edge in edges]
-                self._hooks.append(node.register_hook(partial(self._on_leaving, run, numbered)))
+                self._undo.callback(node.register_hook(partial(self._on_leaving, run, numbered)).remove)
         return outputs
 
     @contextlib.contextmanager
@@ -118,7 +127,9 @@ class CallListener(OpListener):
 
     def heard(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         with self._lock:
-            now, node = self.allocations.tick(), running_node()
+            node, is_in_backward = running_node(), backward_pass_number() >= 0
+            self.owners.look(is_in_backward=is_in_backward)
+            now = self.allocations.tick()
             self.heard_backward |= node is not None
             run = node.metadata.get(self) if node else None
             if run and not self._is_sum_across_graphs(op, args):
@@ -129,6 +140,12 @@ class CallListener(OpListener):
             if self.op_count + len(stretch.tape.ops) <= MAX_OPS:  # past that it is refused, but only once it has ended
                 stretch.tape.add(op, args, kwargs, result, self._origin(node), _IN_AUTOGRAD if node else self._cause)
             stretch.end = now
+            if len(stretch.ticks) < len(stretch.tape.ops):
+                stretch.ticks.append(now)
+                if is_in_backward:
+                    stretch.backward_ticks.append(now)
+            if op is torch.ops.aten.detach.default and (leaf := accumulated_leaf(node)) is not None:
+                self.owners.note_gradient(leaf, result)
 
     def _backward_of(self, run: GraphRun) -> GraphRun:
         """A compiled backward is one call, so the ops that autograd runs in the middle of it are put after it."""
@@ -171,6 +188,7 @@ class CallListener(OpListener):
     def _end_stretch(self, passed_on: Sequence[torch.Tensor] = ()) -> None:
         stretch, self._stretch = self._stretch, None
         if stretch and stretch.tape.does_work:
+            stretch.allocations = stretch.tape.memory
             own, stretch.tape = stretch.tape, self._tapes.setdefault(stretch.tape.key(), stretch.tape)
             if own is stretch.tape:
                 own.note_passed_on(passed_on)

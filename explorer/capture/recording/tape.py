@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from explorer.capture.recording.allocations import Allocations, dense_tensors, is_dense
+from explorer.capture.recording.allocations import Allocation, Allocations, dense_tensors, is_dense
 from explorer.capture.runtime.writes import mark_written_by_eager
 from explorer.graph.ops import Graph
 from explorer.graph.origin import Origin
@@ -52,6 +52,7 @@ class Tape:
         self._allocations, self._names = allocations, names
         self.ops: list[TapedOp] = []
         self.specs: list[TensorSpec | None] = []  # by value, and None for one that is not dense
+        self.memory: list[Allocation | None] = []  # by value too
         self.inputs: dict[Value, str] = {}  # with the user's name, if there is one
         self.needs_grad: set[Value] = set()  # of the inputs
         self.passed_on: set[Value] = set()  # what a later graph reads
@@ -125,6 +126,8 @@ class Tape:
             for at, value in enumerate(values_in(op.gives)):
                 nodes[value] = graph.call_function(operator.getitem, (node, at))
                 nodes[value].meta["val"] = value_of(value)
+        for value, node in nodes.items():
+            node.meta["value"] = value.number
         graph.output(tuple(nodes[value] for value in self.results()))
         labels = {nodes[value].name: label or "earlier value" for value, label in self.inputs.items()}
         state = frozenset(nodes[value].name for value, label in self.inputs.items() if "." in label)
@@ -146,10 +149,12 @@ class Tape:
 
     def _new_value(self, tensor: torch.Tensor, *, is_new: bool) -> Value:
         value = Value(len(self.specs))
-        self.specs.append(TensorSpec.of(tensor) if is_dense(tensor) else None)
-        if is_dense(tensor):
-            self._allocations.shared(tensor, is_new=is_new)
-            self._latest[self._place(tensor)] = value
+        spec = TensorSpec.of(tensor) if is_dense(tensor) else None
+        allocation = self._allocations.shared(tensor, is_new=is_new) if spec else None
+        self.specs.append(spec)
+        self.memory.append(allocation)
+        if allocation:
+            self._latest[allocation, tensor.storage_offset(), spec] = value
         return value
 
     def _place(self, tensor: torch.Tensor) -> Any:

@@ -201,3 +201,16 @@ def test_fsdp_holds_its_shards_and_the_one_layer_that_it_has_gathered():
     weights, gradients, state, *_ = use.by_kind
     assert (weights.min(), weights.max(), gradients[-1], use.batch.size) == (MB, 2 * MB, MB, 8)
     assert state[-1] == pytest.approx(2 * MB, abs=2048)
+
+
+def test_each_of_two_models_loses_its_gradients_when_its_own_optimizer_clears_them():
+    first, second = (nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(2))) for _ in range(2))
+
+    def step():
+        x = first(torch.ones(1, 512))
+        first.zero_grad()
+        x.sum().backward()
+        second(torch.ones(1, 512))
+
+    second(first(torch.ones(1, 512))).sum().backward()
+    assert eager_use(explorer.record(step)).by_kind[1].max() == 4 * MB

@@ -81,9 +81,9 @@ class Allocations:
         allocation.maker, allocation.freed, allocation.is_used = None, None, True
         return allocation
 
-    def release(self, allocation: Allocation) -> None:
+    def release(self, allocation: Allocation, ticks_ago: int = 0) -> None:
         if allocation.freed is None:
-            allocation.freed = self.now
+            allocation.freed = self.now - ticks_ago
 
     def note_resized(self, storage: torch.UntypedStorage) -> None:
         """FSDP frees and gathers its weights this way, between two ops."""

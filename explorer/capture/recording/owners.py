@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from explorer.capture.recording.allocations import Allocation, Allocations
 from explorer.capture.state.kept import kept_by
 from explorer.graph.runs import GRADIENTS, WEIGHTS
 from explorer.torch_internals.storages import stored_parts
+
+_WEIGHTS_LOOKED_AT = 8
 
 
 class Owners:
@@ -37,20 +40,25 @@ class Owners:
         self.on_cards = {card: torch.cuda.memory_allocated(card) for card in cards}
         self._note_kept()
         self._weights = list(self._trained.values())
-        self._gradients: list[list[Allocation]] = [[] for _ in self._weights]
+        self._gradients: list[list[Allocation] | None] = [None] * len(self._weights)
         self._note_gradients()
         self._was_in_backward = False
 
     def look(self, *, is_in_backward: bool) -> None:
-        """Call it at each tick. Gradients come and go all together, so one weight in turn stands for the rest."""
+        """Call it at each tick. A model's gradients come and go together, so a few weights stand for the rest."""
         if self._weights and not is_in_backward:
-            at = self._allocations.now % len(self._weights)
-            if self._was_in_backward or (self._weights[at].grad is None) == bool(self._gradients[at]):
+            stride = math.ceil(len(self._weights) / _WEIGHTS_LOOKED_AT)
+            places = range(self._allocations.now % stride, len(self._weights), stride)
+            has_changed = any((self._weights[at].grad is None) != (self._gradients[at] is None) for at in places)
+            if has_changed or self._was_in_backward:
                 self._note_gradients()
+        elif is_in_backward and not self._was_in_backward:
+            self._note_gradients(ticks_ago=1)  # a compiled backward pass starts at the tick before its first op
         self._was_in_backward = is_in_backward
 
     def note_gradient(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> list[Allocation]:
-        found = list(map(self._allocations.watched, stored_parts(gradient)))
+        """A sparse gradient's indices are left out, since they are the batch's own memory."""
+        found = [self._allocations.watched(part) for part in stored_parts(gradient) if part.dtype != torch.int64]
         for allocation in found:
             allocation.kind, allocation.weight, allocation.maker = GRADIENTS, self._memory_of(leaf), None
         return found
@@ -72,12 +80,12 @@ class Owners:
                     allocation.kind, allocation.name, allocation.is_trained = kind, name, is_trained
                     allocation.weight = self._memory_of(weight)
 
-    def _note_gradients(self) -> None:
+    def _note_gradients(self, ticks_ago: int = 0) -> None:
         for at, weight in enumerate(self._weights):
             if weight.grad is None:
-                for allocation in self._gradients[at]:  # the recording may keep it alive, to rewind to
-                    self._allocations.release(allocation)
-            self._gradients[at] = self.note_gradient(weight, weight.grad)
+                for allocation in self._gradients[at] or ():  # the recording may keep it alive, to rewind to
+                    self._allocations.release(allocation, ticks_ago)
+            self._gradients[at] = None if weight.grad is None else self.note_gradient(weight, weight.grad)
 
     def _memory_of(self, weight: torch.Tensor | None) -> Allocation | None:
         return next(map(self._allocations.watched, stored_parts(weight)), None)

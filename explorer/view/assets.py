@@ -19,7 +19,8 @@ def script(entry: str) -> str:
 
 
 def styles(*more: str) -> str:
-    return "\n".join(map(read, ("graph.css", "marks.css", "app.css", "sequence.css", "budget.css", *more)))
+    sheets = "graph.css", "marks.css", "app.css", "sequence.css", "budget.css", "memory.css"
+    return "\n".join(map(read, (*sheets, *more)))
 
 
 def static_styles() -> str:

@@ -18,7 +18,7 @@ from view.screen import Screen
 import explorer
 from explorer.cost.calibration import calibration_for
 from explorer.view.export import archive
-from explorer.wording import format_seconds
+from explorer.wording import format_bytes, format_seconds
 
 pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("no_script_errors")]
 
@@ -287,6 +287,32 @@ def test_a_toggle_keeps_the_card_or_says_that_it_cannot(visit, small_page, stack
         expect(budget.locator(".fx-budget-body:not([inert])")).to_contain_text(words)
         screen.press("nvFuser today")
         expect(budget.locator(".fx-budget-head")).to_contain_text("T4")
+
+
+def test_the_memory_tab_follows_the_plan_and_the_card_and_leads_to_an_op(visit, tmp_path):
+    with torch.device("meta"):
+        layer, x = torch.nn.Linear(1024, 1024), torch.empty(2**20, 1024)
+    program = explorer.capture(lambda x: (layer(x).sin() + 1).cumsum(1), x, gpu="H100")
+    screen = Screen(visit(program.partition().save_html(tmp_path / "memory.html")))
+    expect(screen.root.get_by_role("button", name="Memory")).to_be_hidden()  # the first screen stays plain
+    screen.press("Time budget")
+    screen.press("Memory")
+    memory = screen.root.locator(".fx-memory")
+    expect(screen.root.locator(".fx-budget-body")).to_be_hidden()
+    expect(memory.locator(".fx-capacity")).to_have_count(0)
+    memory.get_by_label("Card").select_option("T4")
+    expect(memory.locator(".fx-capacity")).to_have_text(["T4, 17.2 GB"] * 2)
+    for ops, button in [("nvprims", "nvprims"), ("nvfuser", "nvFuser today")]:
+        screen.press(button)
+        found = program.partition(explorer.Rules(ops=ops)).predict("T4")
+        peaks = [format_bytes(found.eager_peak_bytes), format_bytes(found.peak_bytes)]
+        expect(screen.root.locator(".fx-budget-head")).to_contain_text(f"for the T4: {peaks[0]} → {peaks[1]}")
+        expect(memory.locator(".fx-chart p span")).to_have_text([f"peak {peak} in forward" for peak in peaks])
+    expect(memory).to_contain_text(f"Largest batch that fits {found.eager_largest_batch:,}")
+    memory.locator("tbody tr", has_text="activations").click()
+    screen.expect_marked("selected", ["addmm"])
+    screen.press("Time budget")
+    expect(screen.root.locator(".fx-budget-head")).to_contain_text("kernel time predicted for the T4")
 
 
 def test_a_refusal_of_the_replay_shows_all_of_its_ops(visit, tmp_path):

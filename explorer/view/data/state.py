@@ -15,6 +15,7 @@ from explorer.view.data import answers
 from explorer.view.data.budget import advice, budget
 from explorer.view.data.changes import change_part
 from explorer.view.data.code import code_views
+from explorer.view.data.memory import memory
 from explorer.view.data.overview import Json, picture_of, plan_part
 from explorer.view.data.replay import replay_step
 from explorer.view.data.runs import Runs
@@ -36,6 +37,7 @@ QUESTIONS: dict[str, Callable[..., Json]] = {
     "replay": replay_step,
     "code": code_views,
     "budget": budget,
+    "memory": memory,
 }
 
 

@@ -19,7 +19,7 @@ from explorer.partition.grouping import Grouping, Search
 from explorer.partition.rules import Rules
 from explorer.progress import Progress
 from explorer.results.timings import Timings
-from explorer.view.data import answers
+from explorer.view.data import answers, memory
 from explorer.view.data.budget import advice, budget
 from explorer.view.data.changes import change_part
 from explorer.view.data.code import code_views
@@ -169,9 +169,10 @@ def _plan(shown: ShownGraph, pool: _Pool, drawn: dict[str, str | None], is_saved
 
 
 def _budgets(shown: ShownGraph, known: list[Grouping], source: _Source, pool: _Pool, is_saved: bool) -> Json:
-    """By card, the page's own first: the plan's budget, eager's groups and the advice."""
+    """By card, the page's own first: the plan's budget, eager's groups, the advice and the memory."""
     stored: Json = {}
     is_small = sum(len(p.graph.ops) for p in shown.grouping.graphs.values()) <= MAX_OPS_WITH_CARDS
+    sides = list(map(pool.add, memory.sides(shown.grouping, source.gpu).values()))
     for card in (source.gpu, *(OTHER_CARDS if is_saved or is_small else ())):
         if card not in stored:
             source.report("predictions")
@@ -180,8 +181,9 @@ def _budgets(shown: ShownGraph, known: list[Grouping], source: _Source, pool: _P
                 found | {"eager": None},
                 found["eager"],
                 advice(shown.grouping, source.explored.grouping, card, known),
+                memory.fit(shown.grouping, card),
             )
-            stored[found["card"]] = list(map(pool.add, parts))
+            stored[found["card"]] = [*map(pool.add, parts), *sides]
     return stored
 
 

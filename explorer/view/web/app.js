@@ -20,7 +20,7 @@ const MIN_HEIGHT = 400;
 const MIN_SEQUENCE_HEIGHT = 520; // the first graph says little about the size of the others
 const MAX_HEIGHT = 680;
 const ROOM_ROUND_STAGE = 240; // the notebook's bars, the summary and the legend
-const ABOUT_THE_PLAN = ["op", "placement", "why", "remedy", "partition", "code", "budget", "advice", "replay"];
+const ABOUT_THE_PLAN = ["op", "placement", "why", "remedy", "partition", "code", "budget", "memory", "advice", "replay"];
 
 export class App {
   constructor(backend) {

@@ -1,6 +1,8 @@
 // The time budget under the graph: a bar for eager and one for the plan, the groups in them, and shading by time.
+// The Memory tab shares its place and its card.
 
-import { button, fill, h, plural, refill } from "./dom.js";
+import { button, cardChoice, fill, h, plural, refill } from "./dom.js";
+import { Memory } from "./memory.js";
 
 const FIRST_ROWS = 8;
 const MAX_ROWS = 300;
@@ -23,10 +25,14 @@ export class Budget {
     this.side = "plan";
     this.part = null;
     this.limit = FIRST_ROWS;
-    this.toggle = button(".disclosure", "Time budget", () => this.setOpen(!this.isOpen));
+    this.toggle = button(".disclosure", "Time budget", () => this.open(this.isOpen ? null : this));
+    this.memory = new Memory(app, this);
     this.headline = h("span.muted");
     this.body = h(".budget-body");
-    this.element = h("section.budget", {}, h(".budget-head", {}, this.toggle, this.headline), this.body);
+    this.element = h("section.budget", {},
+      h(".budget-head", {}, this.toggle, this.memory.toggle, this.headline, this.memory.headline),
+      this.body, this.memory.body,
+    );
   }
 
   // A small graph starts with it shut, so that a learner's first screen stays plain.
@@ -35,15 +41,25 @@ export class Budget {
       this.data = this.turn = null;
       this.headline.textContent = "";
       this.body.inert = true;
+      this.memory.forget();
     }
-    this.setOpen(this.isOpen ?? (!overview.isSmall || Boolean(overview.sequence)), SETTLED);
+    const isPlain = overview.isSmall && !overview.sequence;
+    if (this.opened === undefined) {
+      this.opened = isPlain ? null : this;
+      this.memory.toggle.hidden = isPlain && !overview.saved;
+    }
+    this.open(this.opened, SETTLED);
   }
 
-  setOpen(isOpen, delay = 0) {
-    this.isOpen = isOpen;
-    this.toggle.setAttribute("aria-expanded", String(isOpen));
-    this.body.hidden = this.headline.hidden = !isOpen;
-    this.app.toolbar.offerShade(isOpen || Boolean(this.app.overview.measured));
+  // `tab` is this, the Memory tab, or null for neither.
+  open(tab, delay = 0) {
+    this.opened = tab;
+    this.isOpen = tab === this;
+    this.toggle.setAttribute("aria-expanded", String(this.isOpen));
+    this.body.hidden = this.headline.hidden = !this.isOpen;
+    if (tab) this.memory.toggle.hidden = false;
+    this.memory.setOpen(tab === this.memory, delay);
+    this.app.toolbar.offerShade(Boolean(tab || this.app.overview.measured));
     clearTimeout(this.timer);
     if (this.data) this.shade();
     else this.timer = setTimeout(() => this.load(), delay);
@@ -62,7 +78,10 @@ export class Budget {
 
   setCard(card) {
     this.card = card;
+    if (!this.isOpen) this.data = null;
+    this.memory.data = null;
     this.load();
+    if (this.memory.isOpen) this.memory.load();
     if (this.app.tab === "Advice") this.app.showTab();
   }
 
@@ -82,14 +101,11 @@ export class Budget {
   draw() {
     const { data } = this;
     if (!(this.part in this.names)) this.part = null;
-    const cards = h("select", { "aria-label": "Card", onchange: () => this.setCard(cards.value) },
-      data.cards.map((name) => h("option", { selected: name === data.card }, name)),
-    );
     const by = (value, text) => button(".tab", text, () => this.choose({ by: value }), { "aria-pressed": String(value === this.by) });
     this.headline.textContent = data.headline;
     refill(this.body,
       h(".budget-controls", {},
-        h("label.check", {}, "Card", cards),
+        cardChoice(data, (card) => this.setCard(card)),
         h("span.budget-by", {}, by("kind", "By kind"), by("place", `By ${data.placeTitle}`)),
         data.facts.map(([name, text]) => h("span", {}, h("span.muted", {}, `${name} `), text)),
       ),

@@ -26,6 +26,13 @@ export function checkbox(text, onchange, checked = false) {
   return h("label.check", {}, input, text);
 }
 
+export function cardChoice({ card, cards }, choose) {
+  const select = h("select", { "aria-label": "Card", onchange: () => choose(select.value) },
+    cards.map((name) => h("option", { selected: name === card }, name)),
+  );
+  return h("label.check", {}, "Card", select);
+}
+
 export function copyButton(text, source) {
   const copy = async () => {
     getSelection().selectAllChildren(source());

@@ -13,7 +13,7 @@ from inductor.kernel_cases import CASES, MODELS, PROGRAMS
 from inductor.record_kernels import autocast
 
 import explorer
-from explorer.capture.tracing.card_ops import attention_backend
+from explorer.capture.tracing.attention_choice import attention_backend
 from explorer.graph.cards import card_named
 
 LINES = Path(__file__).with_name("recorded_kernels.jsonl").read_text().splitlines()
@@ -71,8 +71,9 @@ def test_a_model_is_within_five_percent(name):
     assert ours == pytest.approx(real, rel=0.05)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="its cuDNN is too old to be preferred")
-def test_attention_takes_the_kernel_that_the_card_took():
+def test_attention_takes_the_kernel_that_the_card_took(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.11.0"))
+
     def choice(dtype, size, lengths, mask, dropout, grad, key_heads):
         like = {"dtype": getattr(torch, dtype), "device": "meta"}
         query = torch.empty(2, 4, lengths[0], size, **like, requires_grad=grad)
@@ -80,7 +81,7 @@ def test_attention_takes_the_kernel_that_the_card_took():
         bias = (
             None if mask in (None, "causal") else torch.empty(2, 1, *lengths, **like, requires_grad=mask == "learned")
         )
-        return str(int(attention_backend(card, query, key, key, bias, dropout, mask == "causal")))
+        return str(int(attention_backend(card, query, key, key, bias, dropout, mask == "causal", True)))
 
     card, cases = card_named(CARD["card"]), list(itertools.product(*CARD["attention"]["settings"].values()))
     assert [case for case, real in zip(cases, CARD["attention"]["choices"], strict=True) if choice(*case) != real] == []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend
 
+from explorer.capture.tracing.attention_choice import ALIGNMENT, attention_backend, needs_gradients
 from explorer.graph.cards import Card
-from explorer.torch_internals import attention_order, private_ops
+from explorer.torch_internals import private_ops
 
 aten = torch.ops.aten
-_HALVES = (torch.float16, torch.bfloat16)
-_ALIGNMENT = 8
 
 
 def card_ops(card: Card) -> dict[Any, Callable[..., Any]]:
@@ -33,50 +32,6 @@ def is_math_attention(op: fx.Node) -> bool:
     return op.target is private_ops.safe_softmax.default
 
 
-def attention_backend(
-    card: Card, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool
-) -> SDPBackend:
-    """The first backend that is turned on and takes these operands."""
-    operands, major = (query, key, value), card.capability[0]
-    size, widest = query.shape[-1], max(query.shape[-1], value.shape[-1])
-    is_dense = (
-        all(each.ndim == 4 and each.numel() and (each.stride(-1) == 1 or size == 1) for each in operands)
-        and (mask is None or mask.stride(-1) == 1)
-        and query.shape[0] == key.shape[0] == value.shape[0]
-        and key.shape[1] == value.shape[1]
-        and query.dtype == key.dtype == value.dtype
-    )
-    is_half = is_dense and major >= 8 and query.dtype in _HALVES
-    is_square, trains = query.shape[-2] == key.shape[-2], any(each.requires_grad for each in operands)
-    # Consumer Ampere and Ada have too little shared memory for flash attention's widest backward.
-    is_too_wide = (8, 6) <= card.capability < (9, 0) and trains and size > 192 and (size <= 224 or dropout > 0)
-    dtypes = (torch.float32, *(_HALVES if major >= 8 else [torch.float16]))
-    step = 16 // query.dtype.itemsize if major >= 8 or query.dtype in _HALVES else 1
-    takes = {
-        SDPBackend.CUDNN_ATTENTION: is_half
-        and widest <= (256 if major == 9 else 128)
-        and not (size % _ALIGNMENT or value.shape[-1] % _ALIGNMENT)
-        and key.shape[-2] > 1
-        and (query.shape[-2] > 1 or not dropout)
-        and not (mask is not None and mask.requires_grad),
-        SDPBackend.FLASH_ATTENTION: is_half
-        and mask is None
-        and size == value.shape[-1] <= 256
-        and (is_square or not is_causal)
-        and not is_too_wide,
-        SDPBackend.EFFICIENT_ATTENTION: is_dense
-        and query.dtype in dtypes
-        and query.shape[1] == key.shape[1]
-        and not (size % step or value.shape[-1] % step),
-        SDPBackend.MATH: True,
-    }
-    # Torch prefers cuDNN on these cards once it is newer than 9.15, which its default build has from 2.11 on.
-    for backend in attention_order(prefers_cudnn=major in (9, 10) and torch.__version__ >= "2.11"):
-        if takes.get(backend):
-            return backend
-    raise RuntimeError(f"No attention kernel that is turned on takes these operands on the {card}.")
-
-
 def _attention(
     card: Card,
     query: Tensor,
@@ -90,26 +45,41 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     operands, mask = (query, key, value), attn_mask
-    backend = attention_backend(card, *operands, mask, dropout_p, is_causal)
-    is_broadcast = not enable_gqa and query.shape[:-2] != key.shape[:-2]
-    if backend == SDPBackend.MATH or is_broadcast:  # on the meta device, that is what torch's own choice is
+    backend = attention_backend(card, *operands, mask, dropout_p, is_causal, enable_gqa)
+    if backend == SDPBackend.MATH:  # on the meta device, that is what torch's own choice is
         whole = aten.scaled_dot_product_attention.default
         return whole.decompose(*operands, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if query.ndim == 3:
+        batched = [each.unsqueeze(0) for each in operands]
+        mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
+        return _fused_attention(backend, batched, mask, dropout_p, is_causal, scale).squeeze(0)
+    return _fused_attention(backend, operands, mask, dropout_p, is_causal, scale)
+
+
+def _fused_attention(
+    backend: SDPBackend,
+    operands: Sequence[Tensor],
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Any:
+    query, key, _ = operands
     if mask is not None and mask.dtype == torch.bool:
         hidden, kept = (torch.scalar_tensor(n, dtype=query.dtype, device="meta") for n in (-math.inf, 0.0))
         mask = torch.where(mask, kept, hidden)
-    trains = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+    trains = needs_gradients(operands)
     if backend == SDPBackend.CUDNN_ATTENTION:
         return private_ops.cudnn_attention(*operands, mask, trains, dropout_p, is_causal, scale=scale)[0]
     if backend == SDPBackend.FLASH_ATTENTION:
         size = query.shape[-1]
         scale = 1 / math.sqrt(size) if scale is None else scale
-        padded = (F.pad(each, (0, -size % _ALIGNMENT)) if size % _ALIGNMENT else each for each in operands)
+        padded = (F.pad(each, (0, -size % ALIGNMENT)) if size % ALIGNMENT else each for each in operands)
         result = private_ops.flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
-        return result[..., :size] if size % _ALIGNMENT else result
+        return result[..., :size] if size % ALIGNMENT else result
     if mask is not None:
-        if any(step % _ALIGNMENT for step in mask.stride()[:-1]):
-            mask = F.pad(mask, (0, _ALIGNMENT - mask.shape[-1] % _ALIGNMENT))[..., : mask.shape[-1]]
+        if any(step % ALIGNMENT for step in mask.stride()[:-1]):
+            mask = F.pad(mask, (0, ALIGNMENT - mask.shape[-1] % ALIGNMENT))[..., : mask.shape[-1]]
         mask = mask.expand(*query.shape[:-1], key.shape[-2])
     return private_ops.efficient_attention(*operands, mask, trains, dropout_p, is_causal, scale=scale)[0]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,7 +18,10 @@ from explorer.errors import ExplorerError
 from explorer.graph.origin import Origin
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import private_ops
+from explorer.torch_internals.wrapped_ops import TRITON, wrapped_name
 
+FLEX_ATTENTION = ("flex_attention", "flex_attention_backward")
+_ATTENTION = re.compile(r"aten\._?(scaled_dot_product|(flash|efficient|cudnn)_attention)\w*")
 _GRAPH_NAMES: WeakKeyDictionary[fx.Graph, str] = WeakKeyDictionary()
 
 
@@ -129,13 +133,28 @@ def producer(node: fx.Node) -> fx.Node:
 
 
 def target_name(node: fx.Node) -> str:
-    """`aten.silu.default`"""
+    """`aten.silu.default`. A wrapper of torch's goes by what it runs, such as `triton.my_kernel.default`."""
+    if wrapped := wrapped_name(node):
+        return wrapped
     return str(node.target) if hasattr(node.target, "overloadpacket") else getattr(node.target, "__name__", node.name)
 
 
 def kind_name(node: fx.Node) -> str:
     """`aten.silu`"""
+    if wrapped := wrapped_name(node):
+        return wrapped.rpartition(".")[0]
     return str(getattr(node.target, "overloadpacket", None) or target_name(node))
+
+
+def is_attention(kind: str) -> bool:
+    """Whether a kind of op is one of torch's attention kernels. A custom op may have any name."""
+    return kind in FLEX_ATTENTION or bool(_ATTENTION.fullmatch(kind))
+
+
+def triton_kernel_of(kind: str) -> str | None:
+    """The name of the user's Triton kernel that a kind of op launches."""
+    space, _, name = kind.partition(".")
+    return name if space == TRITON else None
 
 
 def is_view(node: fx.Node) -> bool:

@@ -10,10 +10,12 @@ from pathlib import PurePath
 import torch
 
 _TORCH = f"{PurePath(torch.__file__).parent}{os.sep}"
+_TRITON_LAUNCHER = os.sep.join(("", "triton", "runtime", ""))
 
 
 def is_torchs(file: str) -> bool:
-    return file.startswith(_TORCH)
+    """Whether it is one of torch's files, or of the launcher of the Triton that comes with it."""
+    return file.startswith(_TORCH) or _TRITON_LAUNCHER in file
 
 
 @dataclass(frozen=True, slots=True)

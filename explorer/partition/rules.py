@@ -13,6 +13,7 @@ from torch.fx.passes.operator_support import OperatorSupportBase
 
 from explorer.errors import ExplorerError, choice, flag, unknown_setting
 from explorer.graph.ops import graph_name, is_view, kind_name, target_name
+from explorer.torch_internals.wrapped_ops import wrapped_name
 
 OP_SETS = ("nvfuser", "nvprims")
 VIEW_RULES = ("free", "trim", "compute", "eager")
@@ -108,9 +109,10 @@ def settings_of(rules: Rules) -> dict[str, Any]:
 
 def names_for(op: fx.Node) -> tuple[str, str, str, str]:
     """The selectors that pick this op: its name, kind and overload, and its name in its graph."""
-    if op.target not in _TARGET_NAMES:
-        _TARGET_NAMES[op.target] = kind_name(op).lower(), target_name(op).lower()
-    return op.name.lower(), *_TARGET_NAMES[op.target], in_graph(graph_name(op), op.name)
+    target = wrapped_name(op) or op.target
+    if target not in _TARGET_NAMES:
+        _TARGET_NAMES[target] = kind_name(op).lower(), target_name(op).lower()
+    return op.name.lower(), *_TARGET_NAMES[target], in_graph(graph_name(op), op.name)
 
 
 def in_graph(graph: str, name: str) -> str:

@@ -1,4 +1,4 @@
-"""Decompositions of the ops that move elements: lookups, flip, roll and nearest upsampling."""
+"""Decompositions of the ops that move elements: lookups, flip, roll and upsampling."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from explorer.primitives.definition import widened
 from explorer.primitives.numbers import held_as
-from explorer.torch_internals import NEAREST_UPSAMPLING, UNCHECKED_INDEX
+from explorer.torch_internals import NEAREST_UPSAMPLING, SMOOTH_UPSAMPLING, UNCHECKED_INDEX, decomposition_table
 from explorer.torch_internals.modes import no_modes
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -175,6 +175,8 @@ INDEXING: dict[Any, Callable[..., Any]] = {
     aten.flip.default: _flip,
     aten.roll.default: _roll,
 }
+for _name in SMOOTH_UPSAMPLING:
+    INDEXING[getattr(aten, _name).default] = decomposition_table[getattr(aten, _name).default]
 for _name in NEAREST_UPSAMPLING:
     _offset = 0.5 if "exact" in _name else 0.0
     INDEXING[getattr(aten, _name).default] = partial(_upsample, _offset)

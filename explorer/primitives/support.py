@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from explorer.capture.runtime.writes import in_place
-from explorer.graph.ops import Graph, is_getitem, is_view, kind_name, specs_of
+from explorer.graph.ops import Graph, is_attention, is_getitem, is_view, kind_name, specs_of, triton_kernel_of
 from explorer.graph.recipe import LOOKUPS, Cast, Recipe, Ref
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.advice import REWRITE, clause_about, complex_clause
@@ -103,8 +103,10 @@ def _plain_objection(op: fx.Node, device: torch.device) -> str | None:
     for what, kinds in _LIBRARY_KERNELS.items():
         if kind in kinds:
             return f"it is {what}, which keeps its library kernel in both op sets"
-    if "scaled_dot_product" in kind or "attention" in kind:
+    if is_attention(kind):
         return "it is attention, which keeps its library kernel in both op sets"
+    if kernel := triton_kernel_of(kind):
+        return f"it is the Triton kernel {kernel}, which nothing joins; the same work in torch's own ops could fuse"
     if in_place(op):
         return "it writes part of an input in place, where a kernel would write all of it"
     if kind in _UNINITIALIZED:

@@ -51,6 +51,7 @@ FMA = inductor_prims.fma
 TO_COPY = torch.ops.aten._to_copy.default
 UNCHECKED_INDEX = torch.ops.aten._unsafe_index.Tensor
 NEAREST_UPSAMPLING = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in "123"]
+SMOOTH_UPSAMPLING = [f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")]
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # the dicts behind a module's attributes
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -127,12 +128,24 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, (FunctionalTensor, FakeTensor))
+    while torch._C._functorch.is_batchedtensor(tensor):  # under vmap
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return isinstance(tensor, (FunctionalTensor, FakeTensor)) or is_inside_traced(tensor)
+
+
+def is_inside_traced(value: object) -> bool:
+    """Whether it is what a traced tensor wraps. Under vmap, a torch function mode sees torch's own work on those."""
+    return type(value) is torch.Tensor and torch._is_functional_tensor(value)
 
 
 def version_of(tensor: torch.Tensor) -> int:
     """Counts the in-place writes to a tensor and its views."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def has_no_values(tensor: torch.Tensor) -> bool:
+    """Whether it is fake or on the meta device, whatever it says of itself."""
+    return is_traced(tensor) or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Meta)
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:

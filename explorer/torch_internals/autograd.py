@@ -25,7 +25,7 @@ from torch._subclasses.fake_tensor import (
 from torch.fx._lazy_graph_module import _make_graph_module, _use_lazy_graph_module
 from torch.utils.checkpoint import CheckpointPolicy
 
-from explorer.torch_internals import NEAREST_UPSAMPLING, Boxed, is_negative_zero, pytree
+from explorer.torch_internals import NEAREST_UPSAMPLING, SMOOTH_UPSAMPLING, Boxed, is_negative_zero, pytree
 
 next_autograd_number = torch.autograd._get_sequence_nr
 copy_each = torch._foreach_copy_
@@ -70,7 +70,7 @@ def _kept_whole() -> Iterator[None]:
     Upsampling would become indexing and its gradient a scatter, and a shrink would round its bound unlike eager.
     """
     keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
-    packets = [getattr(torch.ops.aten, name) for name in NEAREST_UPSAMPLING]
+    packets = [getattr(torch.ops.aten, name) for name in (*NEAREST_UPSAMPLING, *SMOOTH_UPSAMPLING)]
     ops = [op for packet in packets for op in (packet.default, packet.vec)]
     ops += [torch.ops.aten.hardshrink.default, torch.ops.aten.softshrink.default]
     places = [(op, key) for op in ops for key in keys]
@@ -118,21 +118,12 @@ Halves = tuple[fx.GraphModule, fx.GraphModule]
 
 
 def _split_as_eager(joint: fx.GraphModule, inputs: Any, settings: dict[str, Any]) -> Halves:
-    """A copy, cut so that backward recomputes what a checkpoint covers and nothing else. It is never run."""
+    """A copy, cut so that backward computes nothing again. It is never run."""
     graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
     for node in joint.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    if not partitioners.has_recomputable_ops(joint):
-        return default_partition(_make_graph_module(joint, graph), inputs, **settings)
-    forward = {
-        node for node in graph.nodes if node.op == "call_function" and not partitioners._has_tag_is_backward(node)
-    }
-    outside = {node for node in forward if not partitioners.must_recompute(node)}
-    for node in forward:
-        if node in outside or not outside.isdisjoint(node.users):
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    with torch._functorch.config.patch(cse=False):  # type: ignore[attr-defined]
-        return min_cut_rematerialization_partition(_make_graph_module(joint, graph), inputs, **settings)
+        copies[node].meta.pop("recompute", None)
+    return default_partition(_make_graph_module(joint, graph), inputs, **settings)
 
 
 def _keep_draws(joint: fx.Graph) -> None:
@@ -144,6 +135,15 @@ def _keep_draws(joint: fx.Graph) -> None:
             if not is_attention or (named | node.kwargs).get("dropout_p"):
                 for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
                     kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _keep_operands(joint: fx.Graph) -> None:
+    """Save what goes into a checkpoint, as eager does."""
+    for node in joint.nodes:
+        if "checkpoint" in node.meta:
+            for operand in node.all_input_nodes:
+                if operand.op == "call_function" and "checkpoint" not in operand.meta:
+                    operand.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def aot_trace(
@@ -174,6 +174,7 @@ def aot_trace(
     def split(joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         on_joint(joint, settings["num_fwd_outputs"], lambda: _split_as_eager(joint, inputs, settings))
         _keep_draws(joint.graph)
+        _keep_operands(joint.graph)
         # The search for repeated ops would take -0.0 for 0.0.
         arguments = pytree.tree_leaves([(node.args, node.kwargs) for node in joint.graph.nodes])
         merges_repeats = torch._functorch.config.cse and not any(map(is_negative_zero, arguments))

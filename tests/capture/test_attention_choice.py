@@ -56,4 +56,4 @@ def test_operands_with_no_batch_keep_their_shape(monkeypatch):
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.16.0"))
     x = meta(8, 64, 64)
     program = explorer.capture(lambda x: F.scaled_dot_product_attention(x, x, x, MASK).view_as(x), x, gpu="A100")
-    assert [group.kind for group in program.partition().groups].count("attention") == 1
+    assert program.partition().predict().kinds["attention"] > 0

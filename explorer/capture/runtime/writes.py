@@ -62,6 +62,20 @@ def is_part_write(op: fx.Node) -> bool:
     return op.target in _VIEW_WRITTEN and in_place(op) is not None
 
 
+def is_view_write(op: fx.Node) -> bool:
+    """Whether an op stands for a write to a view: it puts back a part of its first operand that was changed."""
+    if op.target not in _VIEW_WRITTEN or len(op.all_input_nodes) != 2:
+        return False
+    whole, values = op.all_input_nodes
+    changed = producer(memory_of(values))
+    return bool(changed.all_input_nodes) and memory_of(changed.all_input_nodes[0]) is memory_of(whole)
+
+
+def indexed_bytes(op: fx.Node) -> int | None:
+    """How much of its first operand an op such as `scatter` can replace. None for any other op."""
+    return _elements_indexed(op) * specs_of(op)[0].dtype.itemsize if op.target in _INDEXED and specs_of(op) else None
+
+
 def overwritten(op: fx.Node) -> Sequence[fx.Node]:
     """The operands that an op of eager's writes without reading them."""
     return op.meta.get("overwritten", ())  # type: ignore[no-any-return]

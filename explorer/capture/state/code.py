@@ -20,7 +20,10 @@ _PACKAGES = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *site
 _PYTHON = sysconfig.get_path("stdlib")
 _OURS = str(Path(__file__).parents[2])
 # These change by themselves or from other threads, and no tensor's value depends on them.
-_PLUMBING = ("IPython", "ipykernel", "zmq", "traitlets", "tqdm", "rich", "_pytest", "debugpy", "coverage", "numpy")
+_PLUMBING = (
+    *("IPython", "ipykernel", "zmq", "traitlets", "tqdm", "rich", "_pytest", "debugpy", "coverage", "numpy"),
+    "triton",  # a launch becomes one op
+)
 # The parts of torch and Python whose objects hold a program's state.
 _STATEFUL = (
     *("torch.nn", "torch.optim", "torch.distributions", "torch.amp", "torch.ao", "torch.utils.data"),

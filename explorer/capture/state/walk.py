@@ -23,7 +23,7 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from gc import get_referents
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy
 import torch
@@ -58,7 +58,7 @@ _FIXED: tuple[type, ...] = (
     *(type({}.keys()), type({}.values()), type({}.items())),
 )
 _NATIVE_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
-_NEVER_OPENED = (type(os.environ), io.IOBase, dataclasses.Field, *TORCH_OPERATORS)
+_NEVER_OPENED = (type(os.environ), io.IOBase, dataclasses.Field, TypeVar, *TORCH_OPERATORS)
 _FUNCTION_FIELDS = {name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")}
 _CELL_FIELDS = {"cell_contents": vars(types.CellType)["cell_contents"]}
 _GRADIENT_FIELDS = {"grad": torch.Tensor.grad}

@@ -17,6 +17,7 @@ from explorer.capture.runtime.overlaps import Merger, overlapping_groups
 from explorer.capture.runtime.plain import PlainOutputs
 from explorer.capture.runtime.slice_copies import pack_slice_copies
 from explorer.capture.runtime.writes import copy_marks, mark_copied_when_saved, mark_in_place
+from explorer.capture.tracing.as_eager import is_run_by_eager, rewrite_as_eager
 from explorer.capture.tracing.joint import is_autograd_no_op, is_gradient_op
 from explorer.capture.tracing.on_card import pretending
 from explorer.capture.tracing.recompute import is_saved_anyway, save_less, untie
@@ -34,8 +35,11 @@ from explorer.torch_internals.autograd import (
     tangent_places,
     written_inputs,
 )
+from explorer.torch_internals.checkpoints import checkpoints_marked
 from explorer.torch_internals.fake_cuda import retarget
+from explorer.torch_internals.flex import flex_attention_traced
 from explorer.torch_internals.threads import compiled_functions_eager
+from explorer.torch_internals.triton_kernels import name_after_kernels, triton_launches_as_ops
 
 FlatFn = Callable[..., list[torch.Tensor]]
 
@@ -191,6 +195,8 @@ class AotTrace:
             fx_traceback.preserve_node_meta(),
             meta_gradients() if any(tensor.is_meta for tensor in self.tensors) else contextlib.nullcontext(),
             pretending(self.card),
+            checkpoints_marked(),
+            triton_launches_as_ops(),
         ):
             self._hand_over(functools.partial(self._run_pass, flat_fn), tensors)
 
@@ -199,6 +205,7 @@ class AotTrace:
             untie(module)
             if self.returned is None:  # there was no joint graph
                 pack_slice_copies(module.graph)
+                name_after_kernels(module.graph)
             self.modules[name] = module
             if self.card:
                 retarget(module.graph)
@@ -217,7 +224,8 @@ class AotTrace:
         """Runs one pass of the program. The first also notes its effects, since later ones may be given clones."""
         traced = self._merger.split(given) if self._merger else given
         before = list(map(_geometry, traced))
-        with torch.set_grad_enabled(self._grad_enabled):
+        real = dict(zip(map(id, traced), self.tensors, strict=True))
+        with torch.set_grad_enabled(self._grad_enabled), flex_attention_traced(real):
             outputs = flat_fn(*traced)
             leaves_grad = None if torch.is_grad_enabled() == self._grad_enabled else not self._grad_enabled
         if not hasattr(self, "_effects"):
@@ -245,6 +253,7 @@ class AotTrace:
 
     def _on_joint(self, joint: fx.GraphModule, returned: int, split_as_eager: Callable[[], Halves]) -> None:
         self.returned = returned
+        name_after_kernels(joint.graph)
         if self.card:
             retarget(joint.graph)
         for node in list(joint.graph.nodes):
@@ -256,8 +265,9 @@ class AotTrace:
         pack_slice_copies(joint.graph)
         inputs = joint.graph.find_nodes(op="placeholder")
         self._read_by_gradients = {node.name for node in inputs if is_saved_anyway(node)}
+        self._as_eager = split_as_eager()
+        rewrite_as_eager(self._as_eager[0].graph, self._as_eager[1].graph, returned)
         if self.recompute:
-            self._as_eager = split_as_eager()
             save_less(joint.graph)
         joint.recompile()
 
@@ -280,7 +290,9 @@ class AotTrace:
         forward = replace(forward, saved=saved)
         module = backward_module
         # A plain split leaves an unused copy of each of forward's random ops here, attention among them.
-        module.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=is_gradient_op(node)))
+        module.graph.eliminate_dead_code(
+            lambda node: is_run_by_eager(node) or node.is_impure(impure_random=is_gradient_op(node))
+        )
         inputs = module.graph.find_nodes(op="placeholder")
         labels = {node.name: node.name.replace("tangents_", "grad_output") for node in inputs}
         for node, kept in zip(inputs, saved, strict=False):

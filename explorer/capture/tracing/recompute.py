@@ -10,7 +10,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from explorer.capture.runtime.writes import memory_of
-from explorer.capture.tracing.joint import is_gradient_op
+from explorer.capture.tracing.joint import add_op, is_gradient_op
 from explorer.graph.ops import is_getitem, is_view, kind_name, producer, specs_of
 from explorer.torch_internals import private_ops
 
@@ -94,7 +94,7 @@ def _for_cross_entropy(log_softmax: fx.Node) -> None:
         _recomputed(log_softmax)
         return
     # With two numbers saved for each row, backward has no reduction left.
-    call, (x, dim, _) = functools.partial(_call, log_softmax), log_softmax.args
+    call, (x, dim, _) = functools.partial(add_op, log_softmax), log_softmax.args
     with log_softmax.graph.inserting_before(log_softmax):
         wide = _cast(log_softmax, x, torch.promote_types(spec.dtype, torch.float32))
         shifted = _recomputed(call(aten.sub.Tensor, wide, most := call(aten.amax.default, wide, [dim], True)))
@@ -108,7 +108,7 @@ def _for_cross_entropy(log_softmax: fx.Node) -> None:
 def _cast(user: fx.Node, value: Any, dtype: torch.dtype) -> Any:
     if value.meta["val"].dtype == dtype:
         return value
-    return _recomputed(_call(user, private_ops.to_copy.default, value, dtype=dtype))
+    return _recomputed(add_op(user, private_ops.to_copy.default, value, dtype=dtype))
 
 
 def _for_group_norm(gradient: fx.Node) -> None:
@@ -125,13 +125,13 @@ def _for_group_norm(gradient: fx.Node) -> None:
         return
     x, weight, bias, batch, channels, _, groups, _ = norm.args
     activation, wide = min(value.users), torch.promote_types(spec.dtype, torch.float32)
-    call = functools.partial(_call, activation)
+    call = functools.partial(add_op, activation)
     with gradient.graph.inserting_before(activation):
         mean, rstd = (call(aten.unsqueeze.default, statistics[at], 2) for at in (1, 2))
         weight, bias = (call(aten.view.default, each, [groups, -1]) for each in (weight, bias))
         scale = call(aten.mul.Tensor, call(private_ops.to_copy.default, rstd, dtype=wide), weight)
         shift = call(aten.sub.Tensor, bias, call(aten.mul.Tensor, mean, scale))
-    call = functools.partial(_call, gradient)
+    call = functools.partial(add_op, gradient)
     with gradient.graph.inserting_before(gradient):
         shape = [batch, channels] + [1] * (len(spec.shape) - 2)
         scaled = _recomputed(call(aten.mul.Tensor, x, call(aten.view.default, scale, shape)))
@@ -160,7 +160,7 @@ def _for_convolutions(joint: fx.Graph) -> None:
             if is_fused and not _is_channels_last(operand) and operand.meta["val"].numel() >= MANY_ELEMENTS:
                 if operand not in copies:
                     with joint.inserting_before(node):
-                        copies[operand] = _call(node, aten.clone.default, operand, memory_format=torch.channels_last)
+                        copies[operand] = add_op(node, aten.clone.default, operand, memory_format=torch.channels_last)
                     if node.target is aten.convolution.default:
                         copies[operand].meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
                 node.replace_input_with(operand, copies[operand])
@@ -175,8 +175,8 @@ def _without_bias(convolution: fx.Node) -> None:
         return
     graph, users = convolution.graph, list(convolution.users)
     with graph.inserting_before(convolution.next):
-        spread = _call(convolution, aten.view.default, bias, [-1] + [1] * (result.ndim - 2))
-        total = _call(convolution, aten.add.Tensor, convolution, spread)
+        spread = add_op(convolution, aten.view.default, bias, [-1] + [1] * (result.ndim - 2))
+        total = add_op(convolution, aten.add.Tensor, convolution, spread)
     if specs_of(total) != specs_of(convolution):
         return
     convolution.update_arg(2, None)
@@ -186,7 +186,7 @@ def _without_bias(convolution: fx.Node) -> None:
             continue
         for item in [user for user in backward.users if user.args[1] == 2 and user.users]:
             with graph.inserting_before(backward):
-                summed = _call(backward, aten.sum.dim_IntList, backward.args[0], [0, *range(2, result.ndim)])
+                summed = add_op(backward, aten.sum.dim_IntList, backward.args[0], [0, *range(2, result.ndim)])
             item.replace_all_uses_with(summed)
             graph.erase_node(item)
             backward.update_arg(len(backward.args) - 1, [*backward.args[-1][:2], False])
@@ -231,9 +231,9 @@ def _for_relu(joint: fx.Graph) -> None:
         with joint.inserting_before(node):
             signed = _batch_norm_again(node, result.all_input_nodes[0])
             if signed is None and not is_saved_anyway(result, node):
-                signed = _call(node, aten.ne.Scalar, result, 0)
+                signed = add_op(node, aten.ne.Scalar, result, 0)
             if signed is not None and signed.meta["val"].dtype != result.meta["val"].dtype:
-                signed = _call(node, private_ops.to_copy.default, signed, dtype=result.meta["val"].dtype)
+                signed = add_op(node, private_ops.to_copy.default, signed, dtype=result.meta["val"].dtype)
         if signed is not None and specs_of(signed) == specs_of(result):
             node.update_arg(1, signed)
 
@@ -245,15 +245,6 @@ def is_saved_anyway(value: fx.Node, apart_from: fx.Node | None = None) -> bool:
         for user in value.users
         if user is not apart_from
     )
-
-
-def _call(user: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """A new node that counts as part of `user`."""
-    node = user.graph.call_function(op, args, kwargs)
-    with args[0].meta["val"].fake_mode:
-        value = op(*fx.node.map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
-    node.meta = {name: item for name, item in user.meta.items() if name != "tensor_meta"} | {"val": value}
-    return node
 
 
 def _batch_norm_again(user: fx.Node, value: fx.Node) -> fx.Node | None:
@@ -268,10 +259,10 @@ def _batch_norm_again(user: fx.Node, value: fx.Node) -> fx.Node | None:
     shape = [-1] + [1] * (x.meta["val"].ndim - 2)
 
     def per_channel(values: fx.Node) -> fx.Node:
-        return _call(user, aten.view.default, values, shape)
+        return add_op(user, aten.view.default, values, shape)
 
-    scale = statistics[2] if weight is None else _call(user, aten.mul.Tensor, statistics[2], weight)
-    result = _call(
-        user, aten.mul.Tensor, _call(user, aten.sub.Tensor, x, per_channel(statistics[1])), per_channel(scale)
+    scale = statistics[2] if weight is None else add_op(user, aten.mul.Tensor, statistics[2], weight)
+    result = add_op(
+        user, aten.mul.Tensor, add_op(user, aten.sub.Tensor, x, per_channel(statistics[1])), per_channel(scale)
     )
-    return result if bias is None else _call(user, aten.add.Tensor, result, per_channel(bias))
+    return result if bias is None else add_op(user, aten.add.Tensor, result, per_channel(bias))

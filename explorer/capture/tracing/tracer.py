@@ -24,8 +24,10 @@ from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    is_inside_traced,
     is_traced,
     pytree,
+    without_torch_function,
 )
 
 MAX_OPS = 100_000
@@ -115,6 +117,9 @@ class Tracer(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
+        if args and is_inside_traced(args[0]):
+            with without_torch_function():
+                return func(*args, **kwargs)
         if name in _METADATA and args:
             return func(self._stand_ins.get(id(args[0]), args[0]), *args[1:], **kwargs)
         self._interrupts.check()

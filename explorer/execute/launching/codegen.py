@@ -153,7 +153,11 @@ class _Writer:
         fx.node.map_arg(value, found.append)
         if not found:
             return self._global(value)
-        return f"[{', '.join(self.expression(item, op) for item in value)}]"
+        if isinstance(value, dict):
+            entries = (f"{self._global(key)}: {self.expression(item, op)}" for key, item in value.items())
+            return f"{{{', '.join(entries)}}}"
+        items = ", ".join(self.expression(item, op) for item in value)
+        return f"({items},)" if isinstance(value, tuple) else f"[{items}]"
 
     def keep_copy(self, number: int, kept: list[int]) -> str:
         """Adds a line that copies a value. It appends the copy to `kept`, and gives its name."""

@@ -10,11 +10,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from explorer.capture.runtime.writes import memory_of
 from explorer.graph.ops import Graph, is_getitem, is_op, is_view, kind_name, producer, specs_of
 from explorer.graph.recipe import RecipeStep
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.graph import Node, PrimitiveGraph
+from explorer.torch_internals import pytree
+from explorer.torch_internals.dispatch import written_arguments
 from explorer.torch_internals.scheduler.schedule import Schedule
+from explorer.torch_internals.triton_kernels import written_by_kernel
 
 Place = int | None  # a position among the launches
 _NOTHING = TensorSpec((0,), (1,), torch.uint8, torch.device("cpu"))
@@ -32,6 +36,9 @@ class Parts(PrimitiveGraph):
         self._members: dict[fx.Node, list[int]] = {op: [] for op in graph.nodes}
         self._numbers: dict[fx.Node, dict[Place, int]] = defaultdict(dict)
         self._writer = {node: at for at, launch in enumerate(schedule.launches) for node in launch.results}
+        self._overwriter: dict[
+            fx.Node, int
+        ] = {}  # the call that last wrote a value in place, and whose own result nothing reads
         places = _places(schedule)
         placed = {op for node in places for op in owners.get(node, ())}
         for node in schedule.graph.nodes:
@@ -95,6 +102,9 @@ class Parts(PrimitiveGraph):
                 inputs += [self._new(op, step, (), place, node) for op in ops[:-1] if not self._is_in(op, place)]
             self._numbers[node][place] = self._new(ops[-1], step, tuple(dict.fromkeys(inputs)), place, node)
             self.recomputed.update([*earlier, self._numbers[node][place]] if is_again else ())
+        if call is not None and not node.users:
+            for operand in _written_by(node):
+                self._overwriter[memory_of(operand)] = self._numbers[node][call]
 
     def _goes_on(self, node: fx.Node, place: Place) -> bool:
         """Whether it starts from what an earlier launch stored, as the second half of a split reduction does."""
@@ -112,6 +122,8 @@ class Parts(PrimitiveGraph):
 
     def _read(self, node: fx.Node, place: Place) -> list[int]:
         """Where a reader in `place` gets a value: from its own kernel, or else from the one that writes it."""
+        if node in self._overwriter:
+            return [self._overwriter[node]]
         numbers = self._numbers.get(node)
         if not numbers:
             operands = node.all_input_nodes[:1] if is_view(node) or is_getitem(node) else node.all_input_nodes
@@ -132,6 +144,11 @@ class Parts(PrimitiveGraph):
         self.place.append(place)
         self.sources.append(source)
         return len(self.nodes) - 1
+
+
+def _written_by(call: fx.Node) -> list[fx.Node]:
+    written = [written_arguments(call.target, call.args, dict(call.kwargs)), written_by_kernel(call)]
+    return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, fx.Node)]
 
 
 def _spec(node: fx.Node) -> TensorSpec:

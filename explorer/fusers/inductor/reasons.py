@@ -8,7 +8,7 @@ from torch import fx
 
 from explorer.fusers.inductor.log import InductorLaunch, InductorLog
 from explorer.fusers.inductor.phrases import REMOVALS, STORES, refusal_clause
-from explorer.graph.ops import is_view, label, producer
+from explorer.graph.ops import FLEX_ATTENTION, is_view, kind_name, label, producer, triton_kernel_of
 from explorer.partition.grouping import GroupedGraph
 from explorer.wording import counted, listed, partition_names
 
@@ -81,7 +81,11 @@ def _library(p: GroupedGraph, op: fx.Node, calls: list[InductorLaunch], ids: lis
     others = [other.name for other in p.ops_in(call.numbers) if other is not op]
     if call.role:
         return f"{name} is computed in {partition_names(ids)}, and a call of {_called(call)} {call.role}."
-    if others:
+    if kernel := triton_kernel_of(kind_name(op)):
+        sentence = f"{name} is the Triton kernel {kernel}, which Inductor launches as it was written."
+    elif kind_name(op) in FLEX_ATTENTION:
+        sentence = f"{name} is flex attention, for which Inductor fills in a template with its score and mask."
+    elif others:
         sentence = f"Inductor rewrote {name} and {listed(others)} as one library call, {_called(call)}."
     elif call.has_lowering or "convolution" in call.name or "attention" in call.name:
         sentence = f"{name} is a library call, {_called(call)}, and Inductor fuses nothing into a library's kernel."

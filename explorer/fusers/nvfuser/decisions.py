@@ -19,7 +19,7 @@ class Merge(NamedTuple):
     at: int
     into: int
     other: int
-    refused: str | None = None  # "cycle", "primitives" or "arguments"
+    refused: str | None = None  # "cycle", "primitives", "arguments" or "checkpoints"
     trail: Trail | None = None
 
 

@@ -16,6 +16,7 @@ from explorer.primitives.foreach import is_foreach
 from explorer.primitives.graph import Node, PrimitiveGraph
 from explorer.primitives.support import NONE, Verdict
 from explorer.primitives.table import PRIMITIVES
+from explorer.torch_internals.checkpoints import checkpoint_of
 
 MIN_SCORE = 2
 MAX_PRIMITIVES = 512  # nvFuser's compile time grows faster than a fusion does
@@ -96,11 +97,19 @@ def _merge(primitives: PrimitiveGraph, decisions: list[Decision]) -> Clusters:
         for other in others:
             a, b = groups.of[into], groups.of[other]
             trail = None
-            refused = _over_limit(primitives, groups, at, into, other)
+            refused = _of_two_checkpoints(primitives, into, other) or _over_limit(primitives, groups, at, into, other)
             if not refused and (trail := groups.merge(a, b, reached)):
                 refused = "cycle"
             decisions.append(Merge(at, into, other, refused, trail))
     return groups
+
+
+def _of_two_checkpoints(primitives: PrimitiveGraph, *numbers: int) -> str | None:
+    """Backward runs one checkpoint again at a time. A kernel for two would have both hold their values at once."""
+    if not primitives.graph.is_backward:
+        return None
+    checkpoints = {checkpoint_of(primitives.nodes[number].op) for number in numbers} - {None}
+    return "checkpoints" if len(checkpoints) > 1 else None
 
 
 def _over_limit(primitives: PrimitiveGraph, groups: Clusters, at: int, into: int, other: int) -> str | None:

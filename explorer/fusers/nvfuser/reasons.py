@@ -94,6 +94,8 @@ def refusal_clause(p: GroupedGraph, refusal: Merge) -> str:
     if refusal.refused == "arguments":
         limit = counted(partitioner.MAX_ARGUMENTS, "tensor")
         return f"one partition would pass the limit of {limit} in and out, which is what a kernel's arguments hold"
+    if refusal.refused == "checkpoints":
+        return "they belong to different checkpoints, which backward runs again one at a time to save memory"
     op = cycle_blocker(p, refusal)
     state = "stays eager" if op in p.log.barred else "was in a third group at that point"
     return f"that would make a cycle, since data goes from one to the other through {label(p.graph, op)}, which {state}"

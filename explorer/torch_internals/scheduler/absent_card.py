@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
+from torch._functorch import partitioners
 from torch._inductor import compile_fx, graph, lowering, scheduler, select_algorithm, utils
 from torch._inductor.fx_passes import joint_graph, pad_mm
 from torch._inductor.runtime.hints import DeviceProperties
@@ -76,6 +77,8 @@ def absent_card(card: Any, guessed_padding: set[str]) -> Iterator[None]:
         (joint_graph, "lazy_init", lambda *_, **__: None),
         (folder, "__init__", on_cpu(folder.__init__)),
         (folder, "run", on_cpu(folder.run)),
+        # To run a checkpoint's attention again it would ask for the card's generator, which adds no kernel.
+        (partitioners, "has_recomputable_rng_ops", lambda _: False),
         (graph, "getattr_recursive", constant),
         (compile_fx, "_recursive_post_grad_passes", passes),
         (select_algorithm, "_ALGORITHM_SELECTOR_CACHE", None),  # it keeps the card's name for its file

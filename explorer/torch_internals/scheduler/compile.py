@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import itertools
 import logging
 import types
 import warnings
@@ -22,9 +21,9 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.fx_passes import joint_graph
 from torch._inductor.graph import GraphLowering
 from torch.fx import traceback as fx_traceback
-from torch.utils import checkpoint
 
-from explorer.torch_internals.fake_cuda import in_this_thread, retarget
+from explorer.torch_internals.fake_cuda import retarget
+from explorer.torch_internals.flex import flex_attention_as_one_call
 from explorer.torch_internals.scheduler.absent_card import absent_card
 from explorer.torch_internals.scheduler.schedule import Compilation, Schedule, stamps_in
 from explorer.torch_internals.scheduler.stamps import decompose, rewrites_stamped
@@ -130,7 +129,7 @@ def compile_without_building(
         absent_card(card, found.guessed_padding) if card else contextlib.nullcontext(),
         watcher.watching(),
         rewrites_stamped(),
-        _checkpoints_tagged(),
+        flex_attention_as_one_call(),
         mock.patch.object(common, "aot_module_simplified", aot),
         mock.patch.object(compile_fx, "_recursive_joint_graph_passes", joint_passes),
         mock.patch.object(compile_fx, "get_num_model_outputs", lambda _: outputs[0]),
@@ -162,23 +161,4 @@ def _unnoticed() -> Iterator[None]:
         torch._dynamo.config.patch(error_on_nested_fx_trace=False),
         warnings.catch_warnings(action="ignore"),
     ):
-        yield
-
-
-@contextlib.contextmanager
-def _checkpoints_tagged() -> Iterator[None]:
-    """Dynamo does not run activation checkpointing. It marks the ops for the split into forward and backward."""
-    numbers = itertools.count(1)
-
-    def tagged(*_: Any, **__: Any) -> Iterator[None]:
-        tags = {"recompute": checkpoint.CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": next(numbers)}
-        fx_traceback.get_current_meta().update(tags)
-        try:
-            yield
-        finally:
-            for key in tags:
-                fx_traceback.get_current_meta().pop(key, None)
-
-    name = "_checkpoint_without_reentrant_generator"  # later versions call its `_impl` directly
-    with in_this_thread(checkpoint, f"{name}_impl" if hasattr(checkpoint, f"{name}_impl") else name, tagged):
         yield

@@ -21,6 +21,7 @@ from torch._inductor.virtualized import V
 from torch.utils import _pytree as pytree
 
 from explorer.torch_internals.scheduler.schedule import Buffer, Schedule, ScheduledCall
+from explorer.torch_internals.wrapped_ops import wrapped_name
 
 _CHECKS = ("mark_reuse", "realize_hint", "mark_buffer_mutated", "realize_input", "run_node")
 _NO_KERNEL = (ir.MultiOutput, ir.AssertScalar, ir.DynamicScalar, ir.SetSourceTensorKernel)
@@ -130,7 +131,7 @@ class SchedulerWatcher:
     def _buffer_names(self, graph: Any) -> dict[fx.Node, set[str]]:
         names = {node: {node.name} for node in graph.module.graph.find_nodes(op="placeholder")}
         for operation in graph.scheduler.nodes:
-            for buffer in operation.get_outputs():
+            for buffer in (each for each in operation.get_outputs() if not isinstance(each.node, ir.MutationOutput)):
                 names.setdefault(self._owner(buffer.node), set()).update([buffer.get_name(), *buffer.get_aliases()])
         return names
 
@@ -161,6 +162,7 @@ class SchedulerWatcher:
         if isinstance(call, _NO_KERNEL) or getattr(op, "is_view", False) or "empty" in name:
             return None
         node = self._made_by[call.get_operation_name()]
+        name = wrapped_name(node) or name
         has_lowering = not (isinstance(call, ir.FallbackKernel) and node.target in lowering.fallbacks)
         launch = ScheduledCall(
             "library", name, nodes=[node], results=[node], buffers=buffers, has_lowering=has_lowering

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from explorer.errors import choice
-from explorer.graph.ops import Graph
+from explorer.graph.ops import Graph, is_attention
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.launch import Launch
 from explorer.partition.lookup import graph_named
@@ -74,7 +74,7 @@ def kind_named(name: str) -> str:
         return "matmul"
     if name.startswith("aten.") and "convolution" in name:
         return "convolution"
-    return "attention" if "attention" in name or "scaled_dot_product" in name else "eager"
+    return "attention" if is_attention(name) else "eager"
 
 
 def all_groups(grouping: Grouping) -> Groups:

@@ -44,8 +44,10 @@ def _running_order(p: GroupedGraph) -> Iterator[tuple[int, int | None]]:
     firsts = {id_: number for number, id_ in reversed(inside.items())}
     unit = [firsts[inside[n]] if n in inside else n for n in range(len(p.primitives.nodes))]
     order: TopologicalSorter[int] = TopologicalSorter()
-    for own, node in zip(unit, p.primitives.nodes, strict=True):
-        order.add(own, *(unit[source] for source in node.inputs if unit[source] != own))
+    for number, (own, node) in enumerate(zip(unit, p.primitives.nodes, strict=True)):
+        is_outer_view = number in p.partition_of and number not in inside  # its other operands give only a shape
+        sources = node.inputs[:1] if is_outer_view else node.inputs
+        order.add(own, *(unit[source] for source in sources if unit[source] != own))
     order.prepare()
     ready: list[int] = []
     while order.is_active():

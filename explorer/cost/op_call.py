@@ -14,6 +14,7 @@ from torch.utils.flop_counter import flop_registry
 from explorer.graph.ops import specs_of, target_name
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import pytree, schema_of
+from explorer.torch_internals.wrapped_ops import wrapped_call
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,14 +29,26 @@ class OpCall:
 
     @classmethod
     def of(cls, op: fx.Node, nbytes: float) -> OpCall:
-        args, kwargs = fx.map_arg((op.args, op.kwargs), _first_spec)
-        result = pytree.tree_map_only(torch.Tensor, _spec_or_none, op.meta.get("val"))
+        *arguments, value = wrapped_call(op)
+        args, kwargs = fx.map_arg(arguments, _first_spec)
+        result = pytree.tree_map_only(torch.Tensor, _spec_or_none, value)
         return cls(target_name(op), args, kwargs, result, nbytes)
 
     @cached_property
     def name(self) -> str:
         """`mm`"""
         return [*self.op.split("."), self.op][1]
+
+    @cached_property
+    def kind(self) -> str:
+        """`aten.mm`"""
+        return ".".join(self.op.split(".")[:2])
+
+    @cached_property
+    def largest_argument_bytes(self) -> int:
+        """Those of the largest tensor or list of tensors that it takes or gives."""
+        arguments = *self.args, *self.kwargs.values(), self.result
+        return max(sum(spec.nbytes for spec in _specs_in(each)) for each in arguments)
 
     @cached_property
     def operands(self) -> list[TensorSpec]:
@@ -59,12 +72,15 @@ class OpCall:
 
     @cached_property
     def flops(self) -> int:
-        """By torch's own counter, or 0 where it has no formula."""
-        formula = flop_registry.get(getattr(torch.ops.aten, self.name, None))
+        """By torch's own counter, with which a custom op may register. It is 0 where that has no formula."""
+        space, _, name = self.kind.partition(".")
+        formula = flop_registry.get(getattr(getattr(torch.ops, space), name, None)) if name else None
+        if not formula:
+            return 0
         args, kwargs, result = pytree.tree_map_only(
             TensorSpec, meta_tensor, (self.args, dict(self.kwargs), self.result)
         )
-        return formula(*args, **kwargs, out_val=result) if formula else 0
+        return formula(*args, **kwargs, out_val=result)  # type: ignore[no-any-return]
 
     def changed(self, change: Callable[[TensorSpec], TensorSpec]) -> OpCall:
         """With each tensor changed, and the traffic scaled to match."""

@@ -12,15 +12,18 @@ from torch import fx
 from explorer.capture.runtime.writes import in_place
 from explorer.cost.calibration import DEFAULT_CARD, Calibration, calibration_for
 from explorer.cost.eager_work import eager_work
+from explorer.cost.eager_writes import bytes_in_eager
+from explorer.cost.flex_work import flex_work
 from explorer.cost.fused_work import Body, fused_work
 from explorer.cost.groups import Group, group_of, kind_named, launches_in
 from explorer.cost.launches import gives_tensor
-from explorer.cost.library_work import attention_work, convolution_work, matmul_work
+from explorer.cost.library_work import arithmetic, attention_work, convolution_work, matmul_work
 from explorer.cost.op_call import OpCall
 from explorer.cost.traffic import as_eager, eager_bytes
+from explorer.cost.unpriced import Unpriced, launches_nothing, unknown_kind, unpriced_call
 from explorer.cost.work import Work, channels_last
 from explorer.graph.cards import Card
-from explorer.graph.ops import kind_name, producer, specs_of
+from explorer.graph.ops import FLEX_ATTENTION, kind_name, producer, specs_of
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.launch import Launch
 from explorer.primitives.memory import value_bytes
@@ -29,6 +32,8 @@ from explorer.primitives.memory import value_bytes
 def work_of(subject: OpCall | Body, card: Card, matmul_tf32: bool, convolution_tf32: bool) -> list[Work]:
     if isinstance(subject, Body):
         return [fused_work(subject, card)]
+    if subject.kind in FLEX_ATTENTION:
+        return [flex_work(subject, card)]
     is_plain = subject.overload and subject.results and all(spec.numel for spec in subject.operands[:2])
     match kind_named(subject.op.rpartition(".")[0]) if is_plain else "eager":
         case "matmul":
@@ -37,7 +42,18 @@ def work_of(subject: OpCall | Body, card: Card, matmul_tf32: bool, convolution_t
             return convolution_work(subject, card, convolution_tf32)
         case "attention":
             return [attention_work(subject, card)]
+    if launches_nothing(subject) or unknown_kind(subject):
+        return []
+    if not subject.overload and subject.flops:
+        return [_counted_work(subject, card, matmul_tf32)]
     return [eager_work(subject, card)]
+
+
+def _counted_work(call: OpCall, card: Card, tf32: bool) -> Work:
+    """A custom op that has a FLOP formula is taken to be as efficient as a matrix product."""
+    dtypes = (spec.dtype for spec in (*call.operands, *call.results) if spec.dtype.is_floating_point)
+    units, rate = arithmetic(card, next(dtypes, torch.float32), tf32)
+    return Work.of(["matmul", units, "aligned"], call.bytes / card.bandwidth, call.flops / rate)
 
 
 @dataclass(frozen=True)
@@ -69,6 +85,7 @@ class Priced:
     subject: OpCall | Body
     seconds: float
     kernels: int
+    unpriced: Unpriced | None = None
 
 
 _PRICED: WeakKeyDictionary[GroupedGraph, tuple[Pricing, list[Priced]]] = WeakKeyDictionary()
@@ -86,7 +103,8 @@ def priced_eager(p: GroupedGraph, pricing: Pricing) -> list[Priced]:
     eager = as_eager(p)
     if eager not in _PRICED or _PRICED[eager][0] != pricing:
         members = eager.primitives.members
-        ops = [(op, nbytes) for op, nbytes in eager_bytes(eager).items() if nbytes and gives_tensor(op)]
+        moved = ((op, bytes_in_eager(op, nbytes)) for op, nbytes in eager_bytes(eager).items())
+        ops = [(op, nbytes) for op, nbytes in moved if nbytes and gives_tensor(op)]
         launches = (Launch(tuple(members[op]), None, nbytes, kind_name(op), op) for op, nbytes in ops)
         _PRICED[eager] = pricing, [_priced(eager, launch, pricing) for launch in launches]
     return _PRICED[eager][1]
@@ -103,6 +121,9 @@ def _priced(p: GroupedGraph, launch: Launch, pricing: Pricing) -> Priced:
     if ops and (p.graph.has_gpu or p.graph.device.type == "cuda") and _is_on_host(ops):
         return Priced(group, ops, subject, 0.0, 0)
     works, calibration = pricing.work(_as_dense(subject) if launch.is_dense_copy else subject), pricing.calibration
+    if not works and isinstance(subject, OpCall):
+        unpriced = unpriced_call(subject, p.graph.origins.get(ops[-1].name) if ops else None)
+        return Priced(group, ops, subject, 0.0, 1 if unpriced else 0, unpriced)
     kernels = sum(round(calibration.rates_for(work).kernels) for work in works)
     return Priced(group, ops, subject, sum(map(calibration.seconds, works)), max(kernels, 1))
 

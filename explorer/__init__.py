@@ -6,6 +6,7 @@ from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.kernel import Executor, Kernel
 from explorer.partition.rules import Rules
 from explorer.plan import compare
+from explorer.pretend import dry_run
 from explorer.program import capture, record
 from explorer.results.sweep import Sweep
 from explorer.results.timings import Timings
@@ -21,6 +22,7 @@ __all__ = [
     "capture",
     "compare",
     "compiled_plans",
+    "dry_run",
     "explore",
     "record",
 ]

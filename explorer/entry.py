@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from explorer.cost.calibration import target_named
 from explorer.errors import ExplorerError
-from explorer.graph.cards import card_named
+from explorer.files import PathLike
+from explorer.graph.target import is_dry
 from explorer.partition.rules import Rules, as_rules
 from explorer.plan import Plan
 from explorer.program import Program, capture
@@ -24,7 +26,7 @@ def explore(
     backward: bool = False,
     rules: Rules | None = None,
     recompute: bool = True,
-    gpu: str | None = None,
+    gpu: PathLike | None = None,
     **inputs: Any,
 ) -> Explorer:
     """The widget for `fn_or_module(*args, **inputs)`, or for a program or plan that is already captured.
@@ -43,7 +45,7 @@ def explore(
     program = given.program if isinstance(given, Plan) else given
     subject = program.explored.step.subject
     has_backward = subject.backward or program.explored.step.has_backward
-    is_other_card = gpu is not None and card_named(gpu) != subject.card
+    is_other_card = gpu is not None and target_named(gpu, is_dry=is_dry(subject.card)) != subject.card
     if (
         args
         or kwargs

@@ -9,12 +9,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from explorer.capture.call import callable_name, checked_callable, keyword_names
-from explorer.capture.tracing.card_ops import is_math_attention
+from explorer.capture.card_ops import is_math_attention
+from explorer.capture.dry.run import DryRun
+from explorer.cost.calibration import target_named
 from explorer.errors import ExplorerError, did_you_mean, flag, warn
 from explorer.execute.kernel import OPTION_NAMES
 from explorer.explored import GROUPINGS_KEPT, Explored
+from explorer.files import PathLike
 from explorer.fusers.offered import INDUCTOR, under_rules
-from explorer.graph.cards import card_named
+from explorer.graph.target import Target
 from explorer.measure.jobs import rank_job
 from explorer.measure.status import StatusLine
 from explorer.partition.grouping import Grouping
@@ -34,6 +37,7 @@ class Program:
 
     def __init__(self, step: Step) -> None:
         self.name, self.breaks = step.name, list(step.breaks)
+        self.recompiles, self.stand_ins = list(step.recompiles), list(step.stand_ins)
         self.explored = Explored(step)
         self._plans = functools.lru_cache(GROUPINGS_KEPT)(functools.partial(Plan, self, self.explored))
 
@@ -91,6 +95,14 @@ def _keyword_inputs(fn: Any, typed: Mapping[str, Any], kwargs: Any) -> Any:
     return {**kwargs, **typed}
 
 
+def _card_for(gpu: PathLike | None) -> Target | None:
+    """The one that is named, or else that of the dry run."""
+    dry_run = DryRun.current
+    if gpu is None:
+        return dry_run.card if dry_run else None
+    return target_named(gpu, is_dry=bool(dry_run and dry_run.is_used))
+
+
 def capture(
     fn_or_module: Callable[..., Any],
     /,
@@ -98,7 +110,7 @@ def capture(
     kwargs: Mapping[str, Any] | None = None,
     backward: bool = False,
     recompute: bool = True,
-    gpu: str | None = None,
+    gpu: PathLike | None = None,
     **inputs: Any,
 ) -> Program:
     """Trace `fn_or_module(*args, **inputs)` without running it or changing anything.
@@ -106,11 +118,11 @@ def capture(
     kwargs: more keyword inputs, for a name that is also a setting.
     backward: also capture the backward graph.
     recompute: let backward compute cheap values again instead of saving them.
-    gpu: a card such as "H100". CPU or meta inputs are traced as that card would trace them, with no GPU here.
+    gpu: a card such as "H100", or a calibration file. CPU or meta inputs are traced as that card would trace them.
     """
     inputs = _keyword_inputs(fn_or_module, inputs, kwargs)
     fn = checked_callable(fn_or_module, args, inputs)
-    card = None if gpu is None else card_named(gpu)
+    card = _card_for(gpu)
     subject = Subject(fn, args, dict(inputs), flag("backward", backward), flag("recompute", recompute), card)
     step = Step.capture(subject)
     if step.device.type == "meta" and any(map(is_math_attention, step.graphs["forward"].ops)):
@@ -126,5 +138,5 @@ def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
 
     It takes what `capture` cannot: a branch on data, a growing cache, an optimizer, a call of `backward()`.
     """
-    subject = Subject(checked_callable(fn, args, kwargs), args, kwargs)
+    subject = Subject(checked_callable(fn, args, kwargs), args, kwargs, card=_card_for(None))
     return Program(Step.record(subject))

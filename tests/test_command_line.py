@@ -95,7 +95,7 @@ def test_a_training_script_is_recorded_and_stopped_and_keeps_its_checkpoints(tmp
         "training loop at train.py:17",
         "accumulate over 3 passes",
         "net.py:11: It branches on tensor data",
-        "train.py:21: It reads tensor data",
+        "the script calls torch.compile",
         "Predicted for the A100",
         "matmul",
         "1. ",

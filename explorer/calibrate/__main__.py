@@ -14,12 +14,13 @@ import torch
 
 from explorer.calibrate import samples, timing
 from explorer.calibrate.fit import fitted
+from explorer.calibrate.host import host_samples
 from explorer.calibrate.programs import Draw
 from explorer.cost.calibration import DEFAULT_CARD, calibration_for
 from explorer.errors import ExplorerError
 from explorer.files import as_path, write_text
 
-SECONDS = 42
+SECONDS = 52
 LARGEST = 2**26  # elements of a tensor
 _BYTES_FOR_EACH = 400  # of those elements, since several programs are held at once
 
@@ -34,7 +35,7 @@ def measure(path: Path) -> None:
 
     parts: list[tuple[str, Callable[[], Iterable[samples.Sample]]]] = [
         ("hardware", timing.hardware_samples),
-        ("host", lambda: timing.host_samples(draw(0))),
+        ("host", lambda: host_samples("cuda")),
         ("fused", lambda: timing.fused_samples(draw, 33, 3.5)),
         *((family.name, functools.partial(eager, at)) for at, family in enumerate(timing.FAMILIES)),
     ]

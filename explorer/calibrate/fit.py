@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 import re
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy
 
+from explorer.calibrate.host import fitted_host
 from explorer.calibrate.samples import Sample
 from explorer.calibrate.subjects import body_of, op_calls
-from explorer.cost.calibration import DEFAULT_CARD, Calibration, Host, Rates
+from explorer.cost.calibration import DEFAULT_CARD, Calibration, Rates
 from explorer.cost.fused_work import Body
-from explorer.cost.groups import kind_named
 from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import work_of
 from explorer.cost.work import Work
@@ -28,7 +28,6 @@ _PULL = 0.1  # towards the guess: a factor of e away costs as much as one sample
 _OUTLIER = 0.15
 _FASTEST = math.log(0.9)  # of the data sheet's time for the bytes, which only the cache can beat
 _STAGES = {"transposes": re.compile("(?i)nchwTo|ToNchw"), "bias": re.compile("^(add|sum)$")}  # by the kernel's name
-_OPS_IN_A_GRAPH_CALL = 4  # about what checking the inputs and entering a compiled graph costs
 
 
 class Point(NamedTuple):
@@ -111,26 +110,6 @@ def _least_squares(points: Sequence[Point], guess: numpy.ndarray, pull: float) -
         return float(misfit + pull**2 * ((logs - guess) ** 2).sum())
 
     return min((descend(guess + shift) for shift in (0, *(4 * identity[1:-1]), 3 * identity[1:-1].sum(0))), key=loss)
-
-
-def fitted_host(samples: Sequence[Sample]) -> Host:
-    """Least squares on the eager programs. What the compiled one has left over is its partitions'."""
-    eager = [sample for sample in samples if sample["family"] == "host" and "ops" in sample]
-    counts = numpy.array([_host_counts(sample) for sample in eager]) / [[sample["seconds"]] for sample in eager]
-    costs = numpy.linalg.lstsq(counts, numpy.ones(len(eager)))[0].clip(0)
-    op, view, matmul, library, autograd = (float(f"{cost:.3g}") for cost in costs)
-    compiled = next(sample for sample in samples if "groups" in sample)
-    kinds, graph = Counter[str](compiled["groups"]), _OPS_IN_A_GRAPH_CALL * op
-    left = compiled["seconds"] - graph - kinds["matmul"] * (op + matmul + view)
-    return Host(
-        op, view, matmul, library, float(f"{max(left / kinds['fused'], op):.3g}"), float(f"{graph:.3g}"), autograd
-    )
-
-
-def _host_counts(sample: Sample) -> list[int]:
-    kinds, views = Counter(kind_named(op.rpartition(".")[0]) for op in sample["ops"]), sample["views"]
-    tracked = (kinds.total() + views) * sample["backward"]
-    return [kinds.total(), views, kinds["matmul"], kinds["convolution"] + kinds["attention"], tracked]
 
 
 def fitted(samples: Sequence[Sample], known: Mapping[str, Rates]) -> Calibration:

@@ -212,29 +212,3 @@ def attention(draw: Draw, _number: int, dtype: torch.dtype | None = None, masks:
     else:
         settings["is_causal"] = queries == keys and draw.random() < 0.5
     return functools.partial(F.scaled_dot_product_attention, **settings), (q, k, v)
-
-
-def host_bound(draw: Draw) -> list[Program]:
-    """So small that the GPU waits for each launch."""
-    draw.dtype = draw.half
-    x, w, image, filters = (
-        draw.tensor(1, 2, 64, 64),
-        draw.tensor(64, 64),
-        draw.tensor(1, 8, 8, 8),
-        draw.tensor(8, 8, 1, 1),
-    )
-    layers: list[Program] = [
-        (lambda x, y: (x * y + 1).tanh(), (x, x)),
-        (lambda x: x.transpose(2, 3).unsqueeze(0).squeeze(0).relu(), (x,)),
-        (lambda x, w: F.linear(x, w), (x, w)),
-        (lambda x, w, b: F.layer_norm(F.gelu(F.linear(x, w, b)) + x, (64,), b, b), (x, w, draw.tensor(64))),
-        (lambda x: F.scaled_dot_product_attention(x, x, x), (x,)),
-        (lambda x, w: F.conv2d(x, w).relu(), (image, filters)),
-    ]
-    return [(functools.partial(_repeated, fn), inputs) for fn, inputs in layers]
-
-
-def _repeated(layer: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
-    for _ in range(12):
-        x = layer(x, *others)
-    return x

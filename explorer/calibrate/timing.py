@@ -29,13 +29,11 @@ from explorer.measure.hardware import hardware_of
 from explorer.measure.op_timer import OpTimer
 from explorer.partition.rules import Rules
 from explorer.primitives.lowered import Subject
-from explorer.program import capture
 from explorer.step.step import Step
 from explorer.torch_internals import pytree
 
 THREADS = 8  # a first call mostly waits for cuDNN to compile, and cuDNN's plans belong to the thread that made them
 CACHES = ("cold", "warm") * 2
-HOST_REPEATS = 9
 
 
 @contextlib.contextmanager
@@ -165,31 +163,6 @@ def hardware_samples() -> Iterator[Sample]:
     found = torch.cuda.get_device_properties(device)
     sizes = {"sms": found.multi_processor_count, "memory": found.total_memory, "l2_bytes": found.L2_cache_size}
     yield {"family": "hardware", **vars(hardware_of(device)), **sizes, "capability": (found.major, found.minor)}
-
-
-def host_samples(draw: Draw) -> Iterator[Sample]:
-    """The host's time to queue each program. They come first, since the profiler slows later launches down."""
-    found = programs.host_bound(draw)
-    for (fn, inputs), backward in itertools.product(found, (False, True)):
-        step = step_of(fn, inputs, backward)
-        with OpTimer() as timer:
-            step()
-        ops = [call["op"] for call in timer.calls]
-        yield {"family": "host", "backward": backward, "ops": ops, "views": timer.views, "seconds": _host_time(step)}
-    fn, inputs = found[3]
-    plan = capture(fn, *inputs).partition()
-    seconds = _host_time(step_of(plan.compile(), inputs, backward=False))
-    yield {"family": "host", "groups": [group.kind for group in plan.groups()], "seconds": seconds}
-
-
-def _host_time(step: Callable[[], Any]) -> float:
-    def once() -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        step()
-        return time.perf_counter() - start
-
-    return sorted(once() for _ in range(HOST_REPEATS))[HOST_REPEATS // 2]
 
 
 def _filled(spec: TensorSpec) -> torch.Tensor:

@@ -9,15 +9,16 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from explorer.cost.groups import KINDS
 from explorer.cost.work import Work
 from explorer.errors import ExplorerError
-from explorer.files import as_path
+from explorer.files import PathLike, as_path
 from explorer.graph.cards import Card, card_named
+from explorer.graph.target import Target
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_CARD = "H100"
 SHIPPED = Path(__file__).with_name("calibrations")
 
@@ -47,6 +48,8 @@ class Host(NamedTuple):
     partition: float
     graph: float
     autograd: float  # more for each op and view that autograd records or runs
+    listed: float  # more for each tensor of an op that takes lists, with the optimizer's Python around it
+    backward: float  # for a step that runs its backward: autograd's change of thread, and the optimizer's start
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +77,19 @@ class Calibration:
 
 def calibration_for(gpu: object) -> Calibration:
     """`gpu` is a card, its name, or the path of a file that `python -m explorer.calibrate` wrote."""
-    if isinstance(gpu, os.PathLike) or (isinstance(gpu, str) and gpu.strip().lower().endswith(".json")):
-        return _loaded(as_path(gpu))
-    return _shipped(card_named(gpu))
+    if isinstance(gpu, Target):
+        return calibration_for(gpu.calibration or gpu.name)
+    return _loaded(as_path(gpu)) if _is_file(gpu) else _shipped(card_named(gpu))
+
+
+def target_named(gpu: Any, *, is_dry: bool = False) -> Target:
+    """The card to trace for. `gpu` is as in `calibration_for`."""
+    file = as_path(gpu).absolute() if _is_file(gpu) else None
+    return Target(**vars(calibration_for(gpu).card), calibration=file, is_dry=is_dry)
+
+
+def _is_file(gpu: object) -> TypeGuard[PathLike]:
+    return isinstance(gpu, os.PathLike) or (isinstance(gpu, str) and gpu.strip().lower().endswith(".json"))
 
 
 @functools.cache
@@ -88,8 +101,8 @@ def _shipped(card: Card) -> Calibration:
 def _loaded(path: Path) -> Calibration:
     try:
         data = json.loads(path.read_bytes())
-        if data["format"] != FORMAT:
-            raise ValueError(f"its format is {data['format']!r}, and this package reads {FORMAT}")
+        if data["format"] not in (1, FORMAT):
+            raise ValueError(f"its format is {data['format']!r}, and this package reads 1 and {FORMAT}")
         sheet = dict(data["card"])
         name, capability, tf32 = str(sheet.pop("name")), _numbers(sheet.pop("capability")), sheet.pop("tf32_flops")
         if not all(_numbers(sheet.values())):
@@ -98,12 +111,20 @@ def _loaded(path: Path) -> Calibration:
         rates = {name: Rates(*_numbers(each)) for name, each in data["rates"].items()}
         if missing := {*KINDS, "transposes", "bias"} - rates.keys():
             raise KeyError(min(missing))
-        return Calibration(card, rates, Host(*_numbers(data["host"])), dict(data["versions"]))
+        return Calibration(card, rates, _host_in(data), dict(data["versions"]))
     except OSError as error:
         raise ExplorerError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ExplorerError(f"{path} is not a calibration from `python -m explorer.calibrate`: {cause}.") from None
+
+
+def _host_in(data: Mapping[str, Any]) -> Host:
+    """Format 1 timed no whole steps. What only they show is the default card's host's."""
+    costs = _numbers(data["host"])
+    if data["format"] == 1:
+        costs += calibration_for(DEFAULT_CARD).host[-2:]
+    return Host(*costs)
 
 
 def _numbers(values: Any) -> list[Any]:

@@ -65,7 +65,8 @@ class Dependence:
         if run.forward is not None:
             forward, known = self._followed[run.forward]
             bases |= {node: known[saved] for node, saved in zip(graph.inputs, forward.saved, strict=False)}
-        elif graph.is_compiled and reads_update(graph.inputs, run):  # Dynamo makes constants of an optimizer's tensors
+        elif graph.is_compiled and any(held.kind in (GRADIENTS, OPTIMIZER) for held in run.memory.values()):
+            # Dynamo makes constants of an optimizer's tensors, and eager's own ops have other names for them.
             bases |= {node: Basis.WEIGHTS for node in graph.inputs if node.name not in run.memory}
         self._followed.append((graph, bases))
         for node in graph.nodes[:-1]:

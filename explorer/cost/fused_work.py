@@ -57,7 +57,7 @@ class Body:
             for node in members
             if (step := node.step)
         ]
-        outputs = [node.spec for node in members if node.is_returned or not inside.issuperset(node.users)]
+        outputs = [nodes[number].spec for number in positions if primitives.is_written(number, inside)]
         return cls(list(filter(None, map(spec, given))), parts, outputs, nbytes, loop)
 
     def moving(self, nbytes: float) -> Body:

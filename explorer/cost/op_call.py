@@ -70,6 +70,18 @@ class OpCall:
         arguments = schema_of(self.overload).arguments if self.overload else ()
         return {each.name: value for each, value in zip(arguments, self.args, strict=False)} | dict(self.kwargs)
 
+    @property
+    def is_transfer(self) -> bool:
+        """Whether it copies between the host and a GPU, which takes no kernel."""
+        if self.name not in ("_to_copy", "copy", "copy_") or not (self.operands and self.results):
+            return False
+        return {self.operands[-1].device.type, self.results[0].device.type} == {"cpu", "cuda"}
+
+    @property
+    def takes_lists(self) -> bool:
+        """Whether it does the same to each of a list of tensors, as an optimizer's ops do."""
+        return self.name.startswith(("_foreach", "_amp_foreach", "_fused_adam", "_fused_sgd", "_fused_adagrad"))
+
     @cached_property
     def flops(self) -> int:
         """By torch's own counter, with which a custom op may register. It is 0 where that has no formula."""

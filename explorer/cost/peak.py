@@ -152,9 +152,10 @@ class _Walk:
                 for source in node.inputs:
                     if regions[source].base not in inside:
                         use(source)
-                if node.is_returned or not inside.issuperset(node.users):
+                if p.primitives.is_written(number, inside):
                     for result in (number, *(user for user in node.users if not node.step and nodes[user].is_getitem)):
-                        use(result)
+                        if (block := use(result)) and result in p.primitives.takes_over and block.first == self._now:
+                            block.first += 1  # until then its memory is counted as the operand's
         for number in given[len(kept) :]:  # whoever passed them still holds them
             use(number)
         for cast in _cached_casts(run, graph) if self._eager else ():

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from explorer.cost.eager_side import eager_side
 from explorer.cost.fit import fit_notes, room_on
 from explorer.cost.groups import KINDS
 from explorer.cost.memory_use import Alive, Memory, MemoryUse
+from explorer.cost.notes import notes_on
 from explorer.cost.peak import memory_use
 from explorer.cost.pricing import Priced, Pricing
-from explorer.cost.timeline import events_of, step_seconds
-from explorer.graph.ops import kind_name
+from explorer.cost.timeline import Event, events_of, step_seconds
+from explorer.cost.unpriced import Unpriced, unpriced_in
 from explorer.graph.runs import MEMORY_KINDS
 from explorer.partition.grouping import Grouping
-from explorer.wording import counted, format_bytes, format_seconds
+from explorer.wording import format_bytes, format_seconds
 
-HOST_BOUND = 1.1  # a step this much longer than its kernels has the GPU waiting
-_SHARE_NOTED = 0.05
+HOST_BOUND = 1.25  # a step this much longer than the GPU's work is the host's to shorten
+HOST_RANGE = (0.6, 1.5)  # how many times as long as the calibration's host a fast one and a slow one are taken to be
 KIND_NAMES = dict(zip(KINDS, ("matmul", "convolution", "attention", "fused", "other eager"), strict=True))
-_DIFFERS_ON_A_GPU = re.compile("attention|safe_softmax|bernoulli|dropout|_norm")
-_NO_CARD = (
-    "These ops were not traced for a GPU, where attention, dropout and norms differ. "
-    "For a GPU's own ops, capture with gpu=, or record on a GPU."
-)
-_UNKNOWN_CARD = "The program's own GPU is not a known card. `python -m explorer.calibrate` measures it."
+LIMITS = {"gpu": "the GPU", "host": "the host"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,11 +31,13 @@ class Prediction:
 
     kinds: kernel time by the kind of group.
     wall: from one call to the next in a loop, on a host like the calibration's.
+    wall_range: the same on a fast host, and on a slow one.
     limit: "gpu", or "host" if the GPU waits for its launches.
     calibrated: whether this card was measured. If not, its data sheet is used.
     memory: `peak_bytes` by kind. `alive` has the tensors that make it up, largest first.
     batch: the first dimension of the first data that meets a weight, or None if none does.
     largest_batch: the largest that fits on the card, less 5% and 1 GiB for fragmentation and the CUDA context.
+    unpriced: the ops whose cost we do not know, and which are in no total.
     """
 
     gpu: str
@@ -52,6 +50,8 @@ class Prediction:
     eager_launches: int
     wall: float
     eager_wall: float
+    wall_range: tuple[float, float]
+    eager_wall_range: tuple[float, float]
     limit: str
     eager_limit: str
     peak_bytes: int
@@ -63,6 +63,7 @@ class Prediction:
     batch: int | None
     largest_batch: int | None
     eager_largest_batch: int | None
+    unpriced: tuple[Unpriced, ...]
     notes: tuple[str, ...]
 
     @property
@@ -76,6 +77,10 @@ class Prediction:
         return {"provenance": "predicted", **fields}
 
     def __repr__(self) -> str:
+        return "\n".join([self.table(), *self.notes])
+
+    def table(self) -> str:
+        """Its figures as text, without the notes."""
         rows: list[tuple[str, ...]] = [("", "eager", "this plan")]
         rows.append(("kernel time", format_seconds(self.eager), format_seconds(self.fused)))
         for kind, name in KIND_NAMES.items():
@@ -85,7 +90,7 @@ class Prediction:
         rows += [
             ("launches", f"{self.eager_launches:,}", f"{self.launches:,}"),
             ("wall time", format_seconds(self.eager_wall), format_seconds(self.wall)),
-            ("limited by", *({"gpu": "the GPU", "host": "the host"}[each] for each in (self.eager_limit, self.limit))),
+            ("limited by", *(LIMITS[each] for each in (self.eager_limit, self.limit))),
             ("peak memory", format_bytes(self.eager_peak_bytes), format_bytes(self.peak_bytes)),
         ]
         for kind in MEMORY_KINDS:
@@ -94,8 +99,8 @@ class Prediction:
         if self.largest_batch is not None and self.eager_largest_batch is not None:
             rows.append(("batch", *[f"{self.batch:,}"] * 2))
             rows.append(("largest batch", f"{self.eager_largest_batch:,}", f"{self.largest_batch:,}"))
-        lines = [f"{name:<14}{eager:>10}{plan:>11}" for name, eager, plan in rows]
-        return "\n".join([f"{self.label[0].upper()}{self.label[1:]}, not measured", *lines, *self.notes])
+        lines = [f"{name:<13} {eager:>10} {plan:>10}" for name, eager, plan in rows]
+        return "\n".join([f"{self.label[0].upper()}{self.label[1:]}, not measured", *lines])
 
 
 def label_of(gpu: str, calibrated: bool) -> str:
@@ -103,20 +108,18 @@ def label_of(gpu: str, calibrated: bool) -> str:
 
 
 def predict(grouping: Grouping, pricing: Pricing) -> Prediction:
-    calibration, sides, notes = pricing.calibration, dict[str, Any](), []
-    for prefix, eager in (("", False), ("eager_", True)):
-        events = events_of(grouping, pricing, eager)
-        launched = [event.cause for event in events if isinstance(event.cause, Priced)]
+    calibration, sides = pricing.calibration, dict[str, Any]()
+    own, eager = events_of(grouping, pricing), events_of(grouping, pricing, eager=True)
+    for prefix, events in (("", own), ("eager_", eager)):
+        launched = _launched(events)
         kinds = {kind: sum((each.seconds for each in launched if each.group.kind == kind), 0.0) for kind in KINDS}
-        if not eager:
-            notes += _uncompiled_note(grouping, launched)
-        seconds, wall = sum(kinds.values()), step_seconds(events)
-        sides["eager" if eager else "fused"] = seconds
         sides |= {
+            "eager" if prefix else "fused": sum(kinds.values()),
             f"{prefix}kinds": kinds,
             f"{prefix}launches": sum(each.kernels for each in launched),
-            f"{prefix}wall": wall,
-            f"{prefix}limit": "host" if wall > HOST_BOUND * seconds else "gpu",
+            f"{prefix}wall": step_seconds(events),
+            f"{prefix}wall_range": tuple(step_seconds(events, slowness) for slowness in HOST_RANGE),
+            f"{prefix}limit": _limit(events),
         }
     card = calibration.card
     eager_use, use = memory_uses(grouping, pricing)
@@ -128,28 +131,39 @@ def predict(grouping: Grouping, pricing: Pricing) -> Prediction:
             f"{prefix}largest_batch": each.largest_batch(room_on(card)),
         }
     batch = use.batch.size if use.batch else None
-    notes += [*_notes(grouping), *fit_notes(card, eager_use, use)]
-    return Prediction(card.name, calibration.is_measured, **sides, batch=batch, notes=tuple(notes))
+    notes = [*notes_on(grouping, _launched(own)), *fit_notes(card, eager_use, use)]
+    notes += _host_notes({"In eager": eager, "Under this plan": own})
+    return Prediction(
+        card.name,
+        calibration.is_measured,
+        **sides,
+        batch=batch,
+        unpriced=unpriced_in(_launched(own)),
+        notes=tuple(notes),
+    )
 
 
 def memory_uses(grouping: Grouping, pricing: Pricing) -> tuple[MemoryUse, MemoryUse]:
     """Eager's memory over the step, and the plan's."""
-    return memory_use(grouping, pricing, eager=True), memory_use(grouping, pricing, eager=False)
+    return memory_use(eager_side(grouping), pricing, eager=True), memory_use(grouping, pricing, eager=False)
 
 
-def _uncompiled_note(grouping: Grouping, launched: Sequence[Priced]) -> list[str]:
-    """Says how much of the plan's kernel time no fuser can change, if that is worth knowing."""
-    outside = [each for each in launched if not grouping.graphs[each.group.graph].graph.is_compiled]
-    share = sum(each.seconds for each in outside) / (sum(each.seconds for each in launched) or 1)
-    if share < _SHARE_NOTED:
-        return []
-    return [
-        f"Not compiled: {counted(len(outside), 'op')} outside Dynamo's graphs, with {share:.0%} of the kernel time."
-    ]
+def _launched(events: Sequence[Event]) -> list[Priced]:
+    return [event.cause for event in events if isinstance(event.cause, Priced)]
 
 
-def _notes(grouping: Grouping) -> list[str]:
-    graphs = [p.graph for p in grouping.graphs.values()]
-    if any(graph.device.type == "cuda" for graph in graphs):
-        return [] if grouping.card else [_UNKNOWN_CARD]
-    return [_NO_CARD] if any(_DIFFERS_ON_A_GPU.search(kind_name(op)) for graph in graphs for op in graph.ops) else []
+def _limit(events: Sequence[Event], slowness: float = 1.0) -> str:
+    return "host" if step_seconds(events, slowness) > HOST_BOUND * sum(event.gpu for event in events) else "gpu"
+
+
+def _host_notes(sides: Mapping[str, Sequence[Event]]) -> list[str]:
+    """A sentence for each side whose limit is not the same on every host."""
+    notes = []
+    for subject, events in sides.items():
+        if len({_limit(events, slowness) for slowness in HOST_RANGE}) > 1:
+            fastest, slowest = (format_seconds(step_seconds(events, slowness)) for slowness in HOST_RANGE)
+            notes.append(
+                f"{subject} the limit depends on the host. A step takes from {fastest} on a fast one, where the GPU "
+                f"sets the pace, to {slowest} on a slow one, where the host does."
+            )
+    return notes

@@ -6,15 +6,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from explorer.capture.dynamo.breaks import Break
 from explorer.cost.calibration import Host
+from explorer.cost.eager_side import eager_side
 from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
 from explorer.cost.traffic import as_eager
-from explorer.graph.ops import backward_name, is_view
+from explorer.graph.ops import is_view
 from explorer.partition.grouping import GroupedGraph, Grouping
 
 WAIT_SECONDS = 10e-6  # to copy a number to the host, and to start the idle GPU again
+REPLAY_GAP = 1e-6  # between two kernels of a CUDA graph
+# Bytes a second between the host and an H100, on PCIe 5. A copy that blocks is taken to be of unpinned memory.
+_PINNED_RATE, _PAGED_RATE = 32e9, 13e9
 
 
 class Event(NamedTuple):
@@ -27,47 +33,72 @@ class Event(NamedTuple):
 
 
 def events_of(grouping: Grouping, pricing: Pricing, eager: bool = False) -> list[Event]:
-    host = pricing.calibration.host
+    grouping, host = eager_side(grouping) if eager else grouping, pricing.calibration.host
     entering = 0.0 if eager else host.graph
     following: dict[str | None, list[Event]] = defaultdict(list)  # a break is reached each time that its graph runs
     for found in grouping.breaks:
         if found.reads_data:
             following[found.after].append(Event(host.op, WAIT_SECONDS, True, found))
         following[found.after].append(Event(entering * max(len(found.ends), 1), cause=found))
+    trains = any(run.forward is not None or run.backward_ticks or run.is_assumed for run in grouping.runs)
     by_graph = {}
     for name, p in grouping.graphs.items():
-        launches = priced_eager(p, pricing) if eager else priced(p, pricing)
-        has_backward = p.graph.is_compiled and backward_name(p.graph.forward_name) in grouping.graphs
-        autograd = host.autograd if eager and has_backward else 0.0
-        by_graph[name] = [*_graph_events(as_eager(p) if eager else p, launches, host, autograd), *following[name]]
-    return [Event(entering), *following[None], *(event for run in grouping.runs for event in by_graph[run.graph])]
+        if eager or not p.graph.is_compiled:
+            launches = priced_eager(p, pricing) if eager else priced(p, pricing)
+            events = _graph_events(as_eager(p) if eager else p, launches, host, host.autograd * trains, 0.0)
+        else:
+            events = _graph_events(p, priced(p, pricing), host, 0.0, p.fuser.launch_seconds(host.op, host.partition))
+            events = replayed(events, host) if p.fuser.replays else events
+        by_graph[name] = [*events, *following[name]]
+    start = Event(entering + host.backward * (trains and not grouping.step.leaves_backward))
+    return [start, *following[None], *(event for run in grouping.runs for event in by_graph[run.graph])]
 
 
-def step_seconds(events: Sequence[Event]) -> float:
-    """From one call to the next in a loop. With nothing to wait for, the slower of the two sets the pace."""
+def replayed(events: Iterable[Event], host: Host) -> list[Event]:
+    """The same kernels as one CUDA graph."""
+    return [Event(host.graph), *(event._replace(host=0.0, gpu=event.gpu + REPLAY_GAP) for event in events)]
+
+
+def step_seconds(events: Sequence[Event], slowness: float = 1.0) -> float:
+    """From one call to the next in a loop. With nothing to wait for, the slower of the two sets the pace.
+
+    slowness: how many times as long as the calibration's the host takes.
+    """
     waits = [at for at, event in enumerate(events) if event.waits]
     if not waits:
-        return max(sum(event.host for event in events), sum(event.gpu for event in events))
+        return max(slowness * sum(event.host for event in events), sum(event.gpu for event in events))
     host = gpu = 0.0
     for event in (*events[waits[-1] + 1 :], *events[: waits[-1] + 1]):
-        host += event.host
+        host += slowness * event.host
         gpu = max(gpu, host) + event.gpu
         host = gpu if event.waits else host
     return gpu
 
 
-def _graph_events(p: GroupedGraph, launches: Sequence[Priced], host: Host, autograd: float) -> Iterable[Event]:
+def _graph_events(
+    p: GroupedGraph, launches: Sequence[Priced], host: Host, autograd: float, fused: float
+) -> Iterable[Event]:
+    """`autograd` is what it adds to each op and view, and `fused` is the host's time for a fused kernel."""
     views = sum(is_view(op) and not p.partitions_with(op) for op in p.graph.ops)
     shared = views * (host.view + autograd) / max(len(launches), 1)
     extra = {"matmul": host.matmul, "convolution": host.library, "attention": host.library}
     for each in launches:
-        own = host.partition if each.group.kind == "fused" else host.op + extra.get(each.group.kind, 0.0) + autograd
-        yield Event(own + shared, each.seconds, _is_download(each), each)
+        call = each.subject
+        if not isinstance(call, OpCall):
+            yield Event((fused or host.op) + shared, each.seconds, False, each)
+            continue
+        own = host.op + extra.get(each.group.kind, 0.0) + shared
+        own += host.listed * len(call.operands) if call.takes_lists else autograd
+        if call.is_transfer:
+            blocks = not call.named.get("non_blocking")
+            seconds = WAIT_SECONDS * blocks + call.results[0].nbytes / (_PAGED_RATE if blocks else _PINNED_RATE)
+            yield Event(own, seconds, blocks, each)
+        else:
+            yield Event(own, each.seconds, bool(each.kernels) and _has_size_from_data(call), each)
 
 
-def _is_download(each: Priced) -> bool:
-    call = each.subject
-    if not (isinstance(call, OpCall) and call.name == "_to_copy" and call.operands and call.results):
-        return False
-    is_download = (call.operands[0].device.type, call.results[0].device.type) == ("cuda", "cpu")
-    return is_download and not call.kwargs.get("non_blocking")
+def _has_size_from_data(call: OpCall) -> bool:
+    """Such an op reads that size back before it can make its result."""
+    if call.name == "index":
+        return any(spec.dtype == torch.bool for spec in call.operands[1:])
+    return torch.Tag.dynamic_output_shape in getattr(call.overload, "tags", ())

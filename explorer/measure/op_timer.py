@@ -21,13 +21,11 @@ class OpTimer(TorchDispatchMode):
     def __init__(self, recorder: KernelRecorder | None = None, label: Hashable = None, cold: bool = False) -> None:
         super().__init__()
         self.calls: list[dict[str, Any]] = []
-        self.views = 0
         self._recorder, self._label, self._cold = recorder, label, cold
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op.is_view:
-            self.views += 1
             return op(*args, **kwargs)
         if self._recorder:
             if self._cold:

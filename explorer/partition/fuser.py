@@ -120,6 +120,15 @@ class Fuser(ABC, Generic[Grouped, Whole]):
         """This fuser with these `toggles` set, and no others."""
         return self
 
+    @property
+    def replays(self) -> bool:
+        """Whether each of its graphs is replayed as a CUDA graph."""
+        return False
+
+    def launch_seconds(self, eager_op: float, partition: float) -> float:
+        """The host's time to launch one of its kernels, given that for an eager op and for one of our partitions."""
+        return partition
+
     def takes(self, option: str) -> bool:
         """Whether an option of `Plan.benchmark` applies to its plans."""
         return True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from torch import fx
@@ -47,6 +47,8 @@ class Node:
 class PrimitiveGraph:
     """Nodes are numbered in graph order."""
 
+    takes_over: frozenset[int] = frozenset()  # the nodes that a kernel writes over an operand that it no longer needs
+
     def __init__(self, graph: Graph, lowered: Mapping[fx.Node, Verdict]) -> None:
         self.graph = graph
         self.nodes: list[Node] = []
@@ -70,6 +72,11 @@ class PrimitiveGraph:
                 self.value[op] = first
                 self._add(Node(op, None, tuple(self.value[arg] for arg in op.all_input_nodes), is_result=True))
             self.members[op] = range(first, len(self.nodes))
+
+    def is_written(self, number: int, kernel: Set[int]) -> bool:
+        """Whether a kernel of these nodes has to write one of them to memory."""
+        node = self.nodes[number]
+        return node.is_returned or any(user not in kernel for user in node.users)
 
     def part(
         self, kept: Collection[fx.Node], zeros: Collection[fx.Node], absent: Collection[fx.Node]

@@ -17,6 +17,7 @@ from explorer.capture.tracing.on_card import pretending
 from explorer.capture.tracing.trace import Capture, trace
 from explorer.graph.cards import Card
 from explorer.graph.ops import Graph, backward_name, digest
+from explorer.graph.target import is_dry
 from explorer.primitives.support import Verdict, verdicts_of
 
 
@@ -76,7 +77,7 @@ class LoweredCapture:
 
 
 def lower(call: Call, *, backward: bool, recompute: bool, card: Card | None = None) -> LoweredCapture:
-    pretended = None if any(tensor.is_cuda for tensor in call.tensors) else card
+    pretended = None if any(tensor.is_cuda for tensor in call.tensors) and not is_dry(card) else card
     capture, call = trace(call, backward=backward, recompute=recompute, card=pretended)
     with pretending(pretended), torch.autocast("cuda", enabled=False) if pretended else contextlib.nullcontext():
         verdicts = {name: verdicts_of(graph) for name, graph in capture.graphs.items()}

@@ -37,14 +37,20 @@ class _Message:
 class Request(_Message):
     """What the user asked for."""
 
-    command: list[str]  # the script and its arguments
+    command: list[str]  # the script, or -m and a module, and then its arguments
     python: list[str]  # the interpreter and its flags
     prefix: str  # of the environment that has this package
     gpu: str | None  # as typed
+    is_dry: bool  # that card is not here
     wants_page: bool
     wants_json: bool
     downloads: str  # Hugging Face's cache
     asker: int  # the command's process
+
+    @property
+    def script(self) -> str:
+        """The file or the module."""
+        return self.command[self.command[0] == "-m"]
 
 
 @dataclass(frozen=True)

@@ -27,13 +27,13 @@ _UNREMARKABLE = re.compile(
 )
 
 
-def launch(command: Sequence[str], page: Path | None, gpu: str | None, wants_json: bool) -> int:
+def launch(command: Sequence[str], page: Path | None, gpu: str | None, is_dry: bool, wants_json: bool) -> int:
     """Run the script with its writes held back, print the report, and give the exit status."""
     if SCRATCH_VARIABLE in os.environ:
         raise ExplorerError("This is already a script that `python -m explorer` runs.")
     flags = [flag for flag in sys.orig_argv[1 : -len(sys.argv)] if re.fullmatch(r"-(u|s|O+)", flag)]
     python = [sys.executable, *flags]
-    request = Request(list(command), python, sys.prefix, gpu, bool(page), wants_json, _hub_cache(), os.getpid())
+    request = Request(list(command), python, sys.prefix, gpu, is_dry, bool(page), wants_json, _hub_cache(), os.getpid())
     scratch = make_scratch()
     try:
         request.send(scratch)
@@ -72,7 +72,7 @@ def _interrupting(scratch: str) -> Iterator[list[int]]:
 
 
 def _conclude(scratch: str, request: Request, page: Path | None) -> int:
-    ending, name = Ending.read(scratch), Path(request.command[0]).name
+    ending, name = Ending.read(scratch), Path(request.script).name
     held_back = _as_shown([path for path in ending.held_back if not _UNREMARKABLE.match(path)])
     new_files = _as_shown(ending.new_files)
     files = report.about_files(held_back, new_files)
@@ -89,7 +89,7 @@ def _conclude(scratch: str, request: Request, page: Path | None) -> int:
     if found.figures is None:
         raise ExplorerError(" ".join([how, str(found.error), *files]))
     if request.wants_json:
-        facts = {"script": request.command[0], "stopped": stopped, "recorded": found.recorded, "notes": found.notes}
+        facts = {"script": request.script, "stopped": stopped, "recorded": found.recorded, "notes": found.notes}
         facts |= {"held_back": held_back, "new_files": new_files, "page": page and str(page)}
         print(how, *files, file=sys.stderr)
         print(json.dumps({"format": 1, **facts, **found.figures}, indent=1), flush=True)

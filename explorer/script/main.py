@@ -15,11 +15,8 @@ _OURS = str(Path(__file__).parents[1]) + os.sep
 
 def main() -> int:
     session = current_session()
-    sys.argv = list(session.request.command)
-    script = os.path.abspath(sys.argv[0])
-    sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(script))]
     try:
-        runpy.run_path(script, run_name="__main__")
+        _run(*session.request.command)
     except SystemExit as leaving:
         if leaving.code not in (0, None):
             session.abandon()
@@ -30,6 +27,16 @@ def main() -> int:
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     session.finish()
     return 0
+
+
+def _run(script: str, *arguments: str) -> None:
+    is_module = script == "-m"
+    sys.argv = list(arguments) if is_module else [script, *arguments]
+    sys.path[: not sys.flags.safe_path] = [os.getcwd() if is_module else os.path.dirname(os.path.realpath(script))]
+    if is_module:
+        runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(os.path.abspath(script), run_name="__main__")
 
 
 def _print_as_python_would(error: BaseException) -> None:

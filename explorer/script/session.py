@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import traceback
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
-import torch
-
-from explorer.cost.calibration import DEFAULT_CARD, calibration_for
+from explorer.capture.dry.run import DryRun
+from explorer.capture.dynamo.as_written import OwnCompiles
+from explorer.cost.calibration import DEFAULT_CARD, target_named
 from explorer.errors import ExplorerError
-from explorer.graph.cards import Card
-from explorer.script import report
+from explorer.graph.target import Target
 from explorer.script.exchange import SCRATCH_VARIABLE, Finding, Request, Stop
+from explorer.script.found import FoundStep
 from explorer.script.joining import stop_with
-from explorer.script.watch import FoundStep, Watch
+from explorer.script.report import Report
+from explorer.script.watch import Watch
+from explorer.torch_internals.dispatch import foreach_by_default
 
-_ON_THE_CPU = "The script ran with no GPU, so whatever it does only on CUDA, such as CUDA autocast, was not seen."
-
-
-def card_for(gpu: str | None) -> Card | None:
-    """The card to trace for, or None for the script's own."""
-    return None if gpu is None and torch.cuda.is_available() else calibration_for(gpu or DEFAULT_CARD).card
+_DRY = "This was a dry run: nothing on the card was computed, so any loss that the script printed is a stand-in."
+_ON_THE_HOST = "The script put nothing on the card. It ran on the CPU, and is priced as if it were on the card."
 
 
 @functools.cache
@@ -36,20 +34,29 @@ def current_session() -> Session:
 class Session:
     def __init__(self, scratch: str) -> None:
         self._scratch, self.request = scratch, Request.read(scratch)
-        torch.compile = _without_inductor(torch.compile)
-        # The card is looked up late: the script may yet choose its GPUs, or fork.
-        self._watch = Watch(functools.partial(card_for, self.request.gpu), self._stop).__enter__()
+        self._changes = contextlib.ExitStack()  # they last as long as the process
+        if self.request.is_dry:
+            self._changes.enter_context(DryRun(target_named(self.request.gpu or DEFAULT_CARD, is_dry=True)))
+        self._changes.enter_context(OwnCompiles())
+        self._changes.enter_context(foreach_by_default())  # as on the card that a script on the host is priced for
+        self._watch = Watch(self._card, self._stop).__enter__()
         atexit.register(self.finish)
 
     def finish(self) -> None:
-        """Record the model of a process that ends before it is stopped."""
+        """Report on a process that ends before it is stopped."""
         self.abandon()
         if self._watch.saw_a_model:
-            Finding(**self._found(self._watch.model_step())).send(self._scratch)
+            Finding(**self._found(self._watch.last_finding())).send(self._scratch)
 
     def abandon(self) -> None:
         atexit.unregister(self.finish)
         self._watch.__exit__()
+
+    def _card(self) -> Target | None:
+        """The card to trace for, or None for the script's own."""
+        if DryRun.current and DryRun.current.is_used:
+            return DryRun.current.card
+        return target_named(self.request.gpu or DEFAULT_CARD) if self.request.gpu or DryRun.current else None
 
     def _stop(self, step: FoundStep | ExplorerError) -> NoReturn:
         try:
@@ -62,26 +69,16 @@ class Session:
     def _found(self, step: FoundStep | ExplorerError) -> dict[str, Any]:
         if isinstance(step, ExplorerError):
             return {"error": str(step)}
-        found: dict[str, Any] = {"recorded": step.what, "notes": list(step.notes)}
-        if not torch.cuda.is_available():
-            found["notes"].append(_ON_THE_CPU)
+        found: dict[str, Any] = {"recorded": step.what}
         try:
-            plan = step.program.partition()
-            found["figures"] = (report.as_data if self.request.wants_json else report.as_text)(plan, self.request.gpu)
+            report = Report(step, self.request.gpu)
+            found["notes"] = report.notes
+            if DryRun.current:
+                report.notes.append(_DRY if DryRun.current.is_used else _ON_THE_HOST)
+            found["figures"] = report.as_data() if self.request.wants_json else report.as_text()
             if self.request.wants_page:
                 path = os.path.join(self._scratch, f"{os.getpid()}.html")
-                found["page"] = str(plan.save_html(path, gpu=self.request.gpu))
+                found["page"] = str(report.plan.save_html(path, gpu=self.request.gpu))
         except ExplorerError as error:
             found["error"] = str(error)
         return found
-
-
-def _without_inductor(compile_: Callable[..., Any]) -> Any:
-    """A compiled model would take minutes to start, and would hide its graphs."""
-
-    def compile_or_not(model: Any = None, **options: Any) -> Any:
-        if options.get("backend", "inductor") != "inductor":  # as torch's own control flow ops ask
-            return compile_(model, **options)
-        return compile_or_not if model is None else model
-
-    return compile_or_not

@@ -10,7 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from explorer.capture.dry.reads import StandIn
 from explorer.capture.dynamo.breaks import Break, Breaks
+from explorer.capture.dynamo.recompiles import Recompile
 from explorer.capture.recording.assumed_backward import with_assumed_backward
 from explorer.capture.recording.listener import CallListener, GraphRun, Stretch
 from explorer.capture.recording.tape import Tape
@@ -30,14 +32,17 @@ class Heard(NamedTuple):
     runs: tuple[Run, ...]
     breaks: tuple[Break, ...]
     fingerprint: str
+    recompiles: tuple[Recompile, ...] = ()
+    stand_ins: tuple[StandIn, ...] = ()
 
 
 class Assembly:
-    """Whoever records the call fills `captures` and `passing`, both by the name of a forward graph."""
+    """Whoever records the call fills `captures`, `updates` and `passing`, all by the name of a forward graph."""
 
     def __init__(self, listener: CallListener, breaks: Breaks) -> None:
         self._listener, self._breaks = listener, breaks
         self.captures: dict[str, LoweredCapture] = {}
+        self.updates: dict[str, Graph] = {}  # what eager runs in place of an optimizer's graph
         self.passing: dict[str, set[int]] = defaultdict(set)  # the places of the inputs that the call itself made
 
     def heard(self, card: torch.device | None) -> Heard:
@@ -75,7 +80,8 @@ class Assembly:
                 lowered, passing = self.captures[item.name], self.passing[item.name]
                 forward = lowered.graphs[item.name]
                 inputs = frozenset(node.name for node in forward.inputs if input_position(node) in passing)
-                graphs |= {**lowered.graphs, item.name: replace(forward, passing_inputs=inputs)}
+                eager = self.updates.get(item.name, forward.eager)
+                graphs |= {**lowered.graphs, item.name: replace(forward, passing_inputs=inputs, eager=eager)}
                 verdicts |= lowered.verdicts
                 name = item.name
             else:

@@ -11,13 +11,17 @@ import torch
 from torch import fx
 
 from explorer.capture.call import Autocast, callable_name
+from explorer.capture.dry.reads import StandIn
 from explorer.capture.dynamo.breaks import Break
+from explorer.capture.dynamo.recompiles import Recompile
 from explorer.errors import ExplorerError
 from explorer.graph.cards import Card, card_named
 from explorer.graph.ops import Graph, device_of
 from explorer.graph.runs import Run
+from explorer.graph.target import is_dry
 from explorer.primitives.lowered import LoweredCapture, Subject, lower_subject
 from explorer.primitives.support import Verdict
+from explorer.step.assembly import Heard
 from explorer.step.recording import Recording
 from explorer.step.runs import captured_runs
 
@@ -28,6 +32,7 @@ class Step:
 
     whole: if it was captured, the one trace that stands in for the call.
     recording: if it was recorded, what runs its Python again and hands over each of its graphs.
+    plain: the same call with no Dynamo, if it was heard so too. Libraries run other ops then, and those are eager's.
     """
 
     subject: Subject
@@ -39,6 +44,9 @@ class Step:
     autocast: Autocast
     whole: LoweredCapture | None = None
     recording: Recording | None = None
+    recompiles: tuple[Recompile, ...] = ()
+    stand_ins: tuple[StandIn, ...] = ()
+    plain: Step | None = None
 
     __deepcopy__ = Graph.__deepcopy__
 
@@ -59,8 +67,11 @@ class Step:
     def record(cls, subject: Subject, names: Mapping[str, str] | None = None) -> Step:
         """Call the subject once. With the `names` of an earlier recording, the same graphs keep their names."""
         recording = Recording(subject, names)
-        heard = recording.call_once()
-        return cls(subject, *heard, recording.autocast, recording=recording)
+        return cls.heard_by(recording, recording.call_once())
+
+    @classmethod
+    def heard_by(cls, recording: Recording, heard: Heard) -> Step:
+        return cls(recording.subject, **heard._asdict(), autocast=recording.autocast, recording=recording)
 
     @property
     def name(self) -> str:
@@ -88,6 +99,11 @@ class Step:
         return any(run.is_assumed for run in self.runs)
 
     def check_not_pretended(self) -> None:
+        if is_dry(self.subject.card):
+            raise ExplorerError(
+                f"This program comes from a dry run, so its tensors have no values and it cannot run. Its predictions "
+                f"for the {self.subject.card} need no run. To measure it, capture or record it on a real GPU."
+            )
         if self.whole and self.whole.pretended:
             raise ExplorerError(
                 f'This program was traced as on a GPU (gpu="{self.whole.pretended}"), and its inputs are not on one, '

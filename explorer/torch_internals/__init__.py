@@ -16,6 +16,7 @@ import torch._refs.special
 from torch import nn
 from torch._decomp import decomposition_table
 from torch._inductor import inductor_prims
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -37,6 +38,7 @@ __all__ = [
     "TorchDispatchMode",
     "decomposition_table",
     "pytree",
+    "suggest_memory_format",
 ]
 
 Boxed = Callable[[list[Any]], Sequence[Any]]  # takes a list, and empties it so that inputs can be freed early

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
+import os
 import re
 import threading
 import traceback
@@ -26,6 +28,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch._dynamo.utils import get_fake_value
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.optimizer import OptimizerVariable
+from torch.nn.parallel import DistributedDataParallel
 
 from explorer.torch_internals.fake_cuda import in_this_thread
 from explorer.torch_internals.guards import missing_guards_added
@@ -82,7 +85,7 @@ def under_dynamo(
     """
     _forget_earlier_runs()
     context: Any = torch._dynamo.optimize(backend)
-    convert, compile_frame = context.callback, convert_frame._compile
+    convert = context.callback
     sizes_seen: Any = defaultdict(pgo.CodeState)  # shared, they would make the user's torch.compile dynamic
 
     found: list[tuple[str, Stack]] = []  # in the frame being compiled
@@ -94,7 +97,7 @@ def under_dynamo(
     def log_break(_translator: Any, _options: Any, reason: str = "", **details: Any) -> None:
         report(reason, details.get("user_stack") or _stack_of(details.get("exc")))
 
-    def compile_or_report(code: types.CodeType, *args: Any, **kwargs: Any) -> Any:
+    def compile_or_report(compile_frame: Any, code: types.CodeType, *args: Any, **kwargs: Any) -> Any:
         _compiled_by_us.append(weakref.ref(code))
         try:
             return compile_frame(code, *args, **kwargs)
@@ -111,7 +114,7 @@ def under_dynamo(
             _compiling_alone(),
             torch._dynamo.config.patch(_SETTINGS),
             mock.patch.object(pgo, "_CODE_STATE", sizes_seen),
-            mock.patch.object(convert_frame, "_compile", compile_or_report),
+            mock.patch.object(convert_frame, "_compile", functools.partial(compile_or_report, convert_frame._compile)),
             mock.patch.object(symbolic_convert.InstructionTranslatorBase, "log_graph_break", log_break),
             mock.patch.object(builder, "get_fake_value", _fake_value_or_break),
             missing_guards_added(),
@@ -131,6 +134,38 @@ def under_dynamo(
 
 
 @contextlib.contextmanager
+def in_place_of_inductor(
+    backend: Callable[[fx.GraphModule, dict[str, Any]], Any], on_break: Callable[[str, Stack, str | None], None]
+) -> Iterator[None]:
+    """Whatever `torch.compile` would hand to Inductor goes to `backend`, with Inductor's settings for it.
+
+    Afterwards Dynamo has forgotten those functions, so that their next calls are really compiled.
+    """
+    translator = symbolic_convert.InstructionTranslatorBase
+    compiled: list[types.CodeType] = []
+
+    def compile_graph(wrapper: Any, module: fx.GraphModule, *_inputs: Any, **_settings: Any) -> Any:
+        compiled.append(symbolic_convert.InstructionTranslator.current_tx().f_code)
+        return backend(module, dict(wrapper.config))
+
+    def log_break(own: Any, _options: Any, reason: str = "", **details: Any) -> None:
+        abandoned = own.output.root_tx.f_code.co_name if re.search("(?i)skipping (the rest|frame)", reason) else None
+        on_break(reason, details.get("user_stack") or _stack_of(details.get("exc")), abandoned)
+
+    try:
+        with (
+            mock.patch.object(torch._TorchCompileInductorWrapper, "__call__", compile_graph),
+            mock.patch.object(translator, "log_graph_break", log_break),
+            mock.patch.object(DistributedDataParallel, "_get_active_ddp_module", lambda: None),  # Dynamo would split
+            mock.patch("torch._inductor.async_compile.maybe_warm_pool", lambda: None),
+        ):
+            yield
+    finally:
+        for code in compiled:
+            eval_frame.reset_code(code)
+
+
+@contextlib.contextmanager
 def optimizers_kept() -> Iterator[None]:
     """Dynamo makes a CUDA optimizer capturable and moves its step counts to the card, which slows it in eager."""
     ordinary: dict[int, tuple[torch.optim.Optimizer, dict[str, Any]]] = {}
@@ -145,6 +180,11 @@ def optimizers_kept() -> Iterator[None]:
                 state.update({"step": state["step"].cpu()} if torch.is_tensor(state.get("step")) else {})
 
 
+def traced_optimizers() -> list[torch.optim.Optimizer]:
+    """Those that Dynamo has made capturable in this thread's `optimizers_kept`."""
+    return [optimizer for optimizer, _ in (getattr(_recording, "optimizers", None) or {}).values()]
+
+
 @contextlib.contextmanager
 def _compiling_alone() -> Iterator[None]:
     """Dynamo's own lock comes too late for our patches. It notes the optimizers for `optimizers_kept`."""
@@ -157,13 +197,22 @@ def _compiling_alone() -> Iterator[None]:
                     ordinary[id(group)] = value, group
             initialize(variable, value, *args, **kwargs)
 
-        trace_rules.get_torch_obj_rule_map()  # it is made once, and must list torch's functions and not our patches
+        list_torchs_functions()
         with mock.patch.object(OptimizerVariable, "__init__", noting), random_state_never_set():
             yield
 
 
+def list_torchs_functions() -> None:
+    """Torch makes its lists of them once. Call this before any is replaced, or a list would have the stand-in."""
+    torch.overrides.get_testing_overrides()
+    torch.overrides.get_overridable_functions()
+    torch.overrides._get_tensor_methods()
+    trace_rules.get_tensor_method()
+    trace_rules.get_torch_obj_rule_map()
+
+
 def is_scaffolding(file: str) -> bool:
-    return file in (__file__, contextlib.__file__) or file.startswith(torch._dynamo.__path__[0])
+    return file == contextlib.__file__ or file.startswith((os.path.dirname(__file__), torch._dynamo.__path__[0]))
 
 
 def _fake_value_or_break(*args: Any, **kwargs: Any) -> Any:

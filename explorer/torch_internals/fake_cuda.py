@@ -25,39 +25,53 @@ from explorer.torch_internals.card_caches import card_forgotten
 from explorer.torch_internals.card_properties import properties
 
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
+_HOST = torch.device("cpu")
 _Key = torch._C.DispatchKey
 # Each is one op on CUDA, and a composite on the meta device.
-_WHOLE = [getattr(torch.ops.aten, name).default for name in ("_fused_rms_norm", "silu_backward", "mish_backward")]
+WHOLE_ON_CUDA = [
+    getattr(torch.ops.aten, name).default for name in ("_fused_rms_norm", "silu_backward", "mish_backward")
+]
 _DEVICE = torch.ops.prim.device.default
 
 
 @contextlib.contextmanager
-def fakes_on_cuda(card: Any, composites: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """Every fake tensor made inside is on `card`, a row of the table of cards.
+def fakes_on_cuda(
+    card: Any, composites: Mapping[Any, Callable[..., Any]], *, keeps_host: bool = False
+) -> Iterator[None]:
+    """Every fake tensor made inside is on `card`, a row of the table of cards. With `keeps_host`, the CPU's are not.
 
     `composites` replace the ops that look at the device in C++.
     """
     new, dispatch = FakeTensor.__new__, FakeTensor.__torch_dispatch__.__func__  # type: ignore[attr-defined]
 
+    def for_python(device: Any) -> torch.device:
+        return _HOST if keeps_host and torch.device(device).type == "cpu" else CUDA
+
+    def for_cpp(device: Any) -> torch.device:
+        return META if for_python(device) == CUDA else _HOST
+
     def made(cls: Any, mode: Any, elem: Any, device: Any, *args: Any, **kwargs: Any) -> FakeTensor:
-        tensor = new(cls, mode, elem, META, *args, **kwargs)
-        tensor.fake_device = CUDA
+        tensor = new(cls, mode, elem, for_cpp(device), *args, **kwargs)
+        tensor.fake_device = device
         return tensor
 
     def assigned(tensor: FakeTensor, name: str, value: Any) -> None:  # the fake of a view is given the real device
-        torch.Tensor.__setattr__(tensor, name, CUDA if name == "fake_device" else value)
+        torch.Tensor.__setattr__(tensor, name, for_python(value) if name == "fake_device" else value)
 
-    def dispatched(cls: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
-        return META if func is _DEVICE else dispatch(cls, func, *args, **kwargs)
+    def device_in_cpp(args: Any) -> torch.device:
+        return META if args[0].fake_mode.in_kernel_invocation else for_cpp(args[0].fake_device)
+
+    def dispatched(cls: Any, func: Any, types: Any, args: Any = (), *rest: Any, **kwargs: Any) -> Any:
+        return device_in_cpp(args) if func is _DEVICE else dispatch(cls, func, types, args, *rest, **kwargs)
 
     with (
         card_forgotten(),
         mock.patch.object(FakeTensor, "__new__", staticmethod(made)),
         mock.patch.object(FakeTensor, "__torch_dispatch__", classmethod(dispatched)),
         mock.patch.object(FakeTensor, "__setattr__", assigned),
-        mock.patch.object(FakeTensor, "is_cuda", True),
+        mock.patch.object(FakeTensor, "is_cuda", property(lambda tensor: tensor.fake_device == CUDA)),
         mock.patch.object(FakeTensor, "is_meta", False),
-        mock.patch.dict(fake_tensor._DISPATCH_META_HANDLERS, {_DEVICE: lambda _: META}),
+        mock.patch.dict(fake_tensor._DISPATCH_META_HANDLERS, {_DEVICE: device_in_cpp}),
         mock.patch.object(fake_tensor, "init_gpu_context", lambda _: None),
         mock.patch.object(FakeTensorMode, "cache", {}),
         in_this_thread(torch.cuda, "get_device_properties", lambda device=None: properties(card)),
@@ -66,18 +80,19 @@ def fakes_on_cuda(card: Any, composites: Mapping[Any, Callable[..., Any]]) -> It
         mock.patch.object(torch._C, "_conv_determine_backend_memory_format", _cudnn_memory_format),
         meta_gradients(),
         overridden(
-            _Key.AutogradMeta, {**composites, **{op: functools.partial(op._op_dk, _Key.Autograd) for op in _WHOLE}}
+            _Key.AutogradMeta,
+            {**composites, **{op: functools.partial(op._op_dk, _Key.Autograd) for op in WHOLE_ON_CUDA}},
         ),
         contextlib.ExitStack() as stack,
     ):
-        for op in _WHOLE:
+        for op in WHOLE_ON_CUDA:
             stack.enter_context(mock.patch.object(op, "decompose", lambda *_, **__: NotImplemented))
         yield
 
 
 def is_pretending() -> bool:
     """Inside `fakes_on_cuda`, where torch.cuda describes the named card."""
-    return FakeTensor.is_cuda is True
+    return "is_cuda" in vars(FakeTensor)
 
 
 @contextlib.contextmanager
@@ -109,9 +124,13 @@ def in_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> It
 def retarget(graph: fx.Graph) -> None:
     """C++ has written its own idea of the device into the ops that make tensors."""
     for node in graph.nodes:
-        if any(isinstance(value, torch.device) and value != CUDA for value in (*node.args, *node.kwargs.values())):
-            moved = fx.node.map_aggregate((node.args, node.kwargs), lambda v: CUDA if type(v) is torch.device else v)
-            node.args, node.kwargs = moved  # type: ignore[assignment, misc]
+        device = CUDA if getattr(node.meta.get("val"), "device", CUDA) != _HOST else _HOST
+        if any(isinstance(value, torch.device) and value != device for value in (*node.args, *node.kwargs.values())):
+            node.args, node.kwargs = _on(device, (node.args, node.kwargs))
+
+
+def _on(device: torch.device, arguments: Any) -> Any:
+    return fx.node.map_aggregate(arguments, lambda value: device if type(value) is torch.device else value)
 
 
 def _cudnn_memory_format(input: torch.Tensor, weight: torch.Tensor, _backend: Any) -> torch.memory_format:
@@ -136,19 +155,23 @@ def cuda_autocast() -> Iterator[None]:
         stack.enter_context(in_this_thread(torch.cuda, "is_bf16_supported", lambda *_, **__: True))
         stack.enter_context(torch.autocast("cuda", dtype, enabled=bool(outer)))
         stack.enter_context(torch._C._IncludeDispatchKeyGuard(_Key.AutocastCUDA))
-        stack.enter_context(overridden(_Key.AutocastCUDA, {op: functools.partial(_cast, op) for op in _autocast_ops()}))
+        stack.enter_context(overridden(_Key.AutocastCUDA, {op: _autocast_kernel(op) for op in autocast_ops()}))
         yield
 
 
 @functools.cache
-def _autocast_ops() -> list[Any]:
+def autocast_ops() -> list[Any]:
     names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
     paths = (name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::"))
     return [getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in paths]
 
 
-def _cast(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Asks torch's own autocast what it would call, by showing it probes in place of the tensors."""
+def _autocast_kernel(op: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: run_autocast(op, args, kwargs, lambda tensor, dtype: tensor.to(dtype))
+
+
+def run_autocast(op: Any, args: Any, kwargs: Any, cast: Callable[[torch.Tensor, torch.dtype], torch.Tensor]) -> Any:
+    """Asks torch's own autocast what it would call, by showing it probes in place of the tensors, and calls that."""
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode():
         probes = tree_map_only(torch.Tensor, lambda tensor: _Probe(tensor, tensor.dtype), (args, kwargs))
         try:
@@ -157,7 +180,7 @@ def _cast(op: Any, *args: Any, **kwargs: Any) -> Any:
         except _Called as called:
             op, *probes = called.args
     with torch._C._DisableAutocast():
-        args, kwargs = tree_map_only(_Probe, lambda probe: probe.tensor.to(probe.dtype), probes)
+        args, kwargs = tree_map_only(_Probe, lambda probe: cast(probe.tensor, probe.dtype), probes)
         return op(*args, **kwargs)
 
 
@@ -170,7 +193,7 @@ class _Probe(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, tensor: torch.Tensor, dtype: torch.dtype) -> Any:
-        probe = torch.Tensor._make_wrapper_subclass(cls, tensor.shape, dtype=dtype, device=CUDA)
+        probe = torch._C.TensorBase._make_wrapper_subclass(cls, tensor.shape, dtype=dtype, device=CUDA)
         probe.tensor = tensor
         return probe
 

@@ -13,3 +13,7 @@ cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 safe_softmax = torch.ops.aten._safe_softmax
+cudnn_rnn = torch.ops.aten._cudnn_rnn
+cudnn_rnn_backward = torch.ops.aten._cudnn_rnn_backward
+update_scale = torch.ops.aten._amp_update_scale_
+read_scalar = torch.ops.aten._local_scalar_dense

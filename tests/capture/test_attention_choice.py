@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.torch_version import TorchVersion
 
 import explorer
-from explorer.capture.tracing.attention_choice import attention_backend
+from explorer.capture.attention_choice import attention_backend
 from explorer.graph.cards import card_named
 
 

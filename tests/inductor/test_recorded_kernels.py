@@ -13,7 +13,7 @@ from inductor.kernel_cases import CASES, MODELS, PROGRAMS
 from inductor.record_kernels import autocast
 
 import explorer
-from explorer.capture.tracing.attention_choice import attention_backend
+from explorer.capture.attention_choice import attention_backend
 from explorer.graph.cards import card_named
 
 LINES = Path(__file__).with_name("recorded_kernels.jsonl").read_text().splitlines()

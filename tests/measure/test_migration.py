@@ -81,6 +81,7 @@ def test_a_field_that_every_release_wrote_is_not_filled_in(tmp_path):
 
 def test_a_calibration_keeps_every_value_and_predicts():
     path = SAVED / "4e06f62" / "calibration.json"
-    assert json.loads(calibration_for(path).to_json()) == json.loads(path.read_text())
+    saved, now = json.loads(path.read_text()), json.loads(calibration_for(path).to_json())
+    assert now == saved | {"format": 2, "host": [*saved["host"], *calibration_for("H100").host[-2:]]}
     prediction = explorer.capture(lambda x: x.sin().cos(), torch.randn(1024, 1024)).partition().predict(path)
     assert prediction.gpu == "H200" and 0 < prediction.fused < prediction.eager

@@ -21,14 +21,14 @@ from explorer.capture.tracing.frames import origin_on_stack
 from explorer.capture.tracing.tracer import MAX_OPS
 from explorer.graph.ops import backward_name
 from explorer.graph.origin import Origin
+from explorer.torch_internals import private_ops
 from explorer.torch_internals.dispatch import (
-    OpListener,
+    PlainOps,
     backward_pass_number,
     next_node_number,
     node_number,
     nodes_since,
     running_node,
-    unheard,
 )
 from explorer.torch_internals.dynamo import never_compile
 from explorer.torch_internals.storages import accumulated_leaf, hearing_resizes
@@ -64,11 +64,15 @@ class Stretch:
     backward_ticks: list[int] = field(default_factory=list)
 
 
-class CallListener(OpListener):
-    """While it is entered, `timeline` grows. Make it as the call starts. Only names are taken from `state`."""
+class CallListener(PlainOps):
+    """While it is entered, `timeline` grows. Make it as the call starts. Only names are taken from `state`.
 
-    def __init__(self, state: PythonState) -> None:
+    hears_reads: note each `.item()` on a GPU, for a call that does not run under Dynamo, whose breaks would.
+    """
+
+    def __init__(self, state: PythonState, *, hears_reads: bool = False) -> None:
         super().__init__()
+        self._hears_reads = hears_reads
         self.allocations = Allocations()
         self.owners = Owners(self.allocations)
         self.timeline: list[GraphRun | Stretch] = []
@@ -102,7 +106,7 @@ class CallListener(OpListener):
         given = list(map(self.allocations.shared, {id(tensor): tensor for tensor in tensors}.values()))
         run, first_node = GraphRun(name, self.allocations.tick(), inputs=given), next_node_number()
         self.timeline.append(run)
-        with unheard():
+        with self.paused():
             outputs = graph(*inputs)
         self.allocations.tick()
         run.results = [self.allocations.shared(tensor, is_new=True) for tensor in dense_tensors(outputs)]
@@ -125,7 +129,16 @@ class CallListener(OpListener):
         finally:
             self._cause = _IN_PYTHON
 
-    def heard(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if self._hears_reads and op is private_ops.read_scalar.default and args[0].is_cuda:
+            host = torch.device("cpu")  # it is a download of one number
+            self._hear(private_ops.to_copy.default, args, {"device": host}, torch.empty((), device=host))
+        else:
+            self._hear(op, args, kwargs, result)
+        return result
+
+    def _hear(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         with self._lock:
             node, is_in_backward = running_node(), backward_pass_number() >= 0
             self.owners.look(is_in_backward=is_in_backward)

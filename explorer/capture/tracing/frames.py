@@ -37,7 +37,7 @@ def origin_on_stack(frame: FrameType | None, name_of: Callable[[object], ModuleN
             module = name_of(frame.f_locals.get("self")) or module
         if frame.f_code is fx.Interpreter.run.__code__:
             replayed = frame.f_locals["self"].module
-        elif frame.f_code is MODULE_CALL_CODE or is_scaffolding(file) or file.startswith(_INTERNALS):
+        elif frame.f_code is MODULE_CALL_CODE or is_scaffolding(file):
             pass
         elif not is_torchs(file):
             user = user or (file, frame.f_lineno)

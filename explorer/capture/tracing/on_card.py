@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from explorer.capture.tracing.card_ops import card_ops
+from explorer.capture.card_ops import card_ops
+from explorer.capture.dry.run import dry_run_again
 from explorer.graph.cards import Card
+from explorer.graph.target import is_dry
 from explorer.torch_internals import pytree
+from explorer.torch_internals.dry.placement import is_valueless
 from explorer.torch_internals.dynamo import compile_lock
 from explorer.torch_internals.fake_cuda import CUDA, cuda_autocast, fakes_on_cuda, never_moved
 
@@ -23,7 +26,9 @@ _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_ten
 def pretending(card: Card | None) -> Iterator[None]:
     """Makes fake tensors act as on the card. That affects every thread, so no other trace may run meanwhile."""
     with compile_lock, contextlib.ExitStack() as stack:
-        if card:
+        if is_dry(card):
+            stack.enter_context(dry_run_again(card))
+        elif card:
             stack.enter_context(fakes_on_cuda(card, card_ops(card)))
             stack.enter_context(cuda_autocast())
         yield
@@ -64,3 +69,22 @@ def _with_tensors(index: Any) -> Any:
         return tuple(map(_with_tensors, index))
     is_numbers = isinstance(index, (list, range)) and all(isinstance(n, int) for n in pytree.tree_leaves(list(index)))
     return torch.tensor(index, dtype=None if index else torch.long) if is_numbers else index
+
+
+class OnDryCard(TorchFunctionMode):
+    """Shows the user's code CUDA tensors where a dry run would. The host's stay the host's."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "__get__" and getattr(func.__self__, "__name__", "") in _ANSWERS and is_valueless(args[0]):
+            return _ANSWERS[func.__self__.__name__]
+        if name in ("__getitem__", "__setitem__"):
+            args = (args[0], _with_tensors(args[1]), *args[2:])
+        return func(*args, **(kwargs or {}))
+
+
+def as_on(card: Card | None) -> contextlib.AbstractContextManager[Any]:
+    """The mode for the user's code while it is traced for a card."""
+    if card is None:
+        return contextlib.nullcontext()
+    return OnDryCard() if is_dry(card) else OnCard()

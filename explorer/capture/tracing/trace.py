@@ -32,13 +32,14 @@ from explorer.capture.state.walk import Seen
 from explorer.capture.state.watcher import Interrupts, Watcher
 from explorer.capture.tracing.aot import AotTrace
 from explorer.capture.tracing.no_backward import History, HistoryTrace
-from explorer.capture.tracing.on_card import OnCard
+from explorer.capture.tracing.on_card import as_on
 from explorer.capture.tracing.tensor_facts import TensorFacts
 from explorer.capture.tracing.tracer import MAX_OPS, Retrace, SharedTensors, Tracer, too_many_ops
 from explorer.errors import ExplorerError, warn
 from explorer.graph.cards import Card
 from explorer.graph.ops import Graph
 from explorer.graph.origin import Origin
+from explorer.graph.target import is_dry
 from explorer.torch_internals import Boxed, is_tensor_view, is_traced, mark_as_parameter, pytree
 from explorer.torch_internals.dynamo import compile_lock, pretend_compiling
 from explorer.torch_internals.threads import around_backward, function_inputs_mapped, tracing_alone
@@ -208,7 +209,7 @@ class _Attempt:
         else:
             self.outside.note_objects(self.watcher.footprint, call.state, self.start)
             self.outside.note_modes(self.watcher.footprint, self.backward)
-        if unwatched:
+        if unwatched and not is_dry(self.aot.card):  # it could not run anyway
             warn(would_go_stale(unwatched))
         has_changed = self._has_changed(call)
         is_outdated = has_changed and not self._has_key_of(call)
@@ -236,8 +237,7 @@ class _Attempt:
         self.outside.unwatched.clear()
         context = contextvars.copy_context()
         try:
-            on_card = OnCard() if self.tracer.is_on_card else contextlib.nullcontext()
-            with on_card, self.tracer, self.watcher.watching() if is_watched else contextlib.nullcontext():
+            with as_on(self.aot.card), self.tracer, self.watcher.watching() if is_watched else contextlib.nullcontext():
                 result = context.run(copies.of(self.call.fn), *args, **kwargs)
             self._check_private()
             self._check_grad_mode()

@@ -9,14 +9,14 @@ from explorer.capture.dynamo.breaks import Break
 from explorer.cost.advice.fusion import is_fusible
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, readers_of, results_of, source_of
-from explorer.cost.prediction import HOST_BOUND
+from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced
-from explorer.cost.timeline import Event, events_of, step_seconds
+from explorer.cost.timeline import REPLAY_GAP, Event, events_of, step_seconds
 from explorer.explain.sequence import reason_of
 from explorer.graph.ops import specs_of
 from explorer.primitives.memory import value_bytes
 
-REPLAY_GAP = 1e-6  # between two kernels of a CUDA graph
+_WAITING = 1.1  # a step this much longer than its kernels has the GPU waiting
 _KEEP = "Keep the value on the GPU: choose with `torch.where`, and read it for logging only every few steps."
 
 
@@ -27,7 +27,7 @@ def waits_and_breaks(plan: PricedPlan) -> Iterator[Advice]:
         if not found.is_routine:
             others = [event for event in events if event.cause is not found]
             fused = _lost_fusion(plan, found)
-            is_gpu_bound = step_seconds(others) <= HOST_BOUND * plan.seconds
+            is_gpu_bound = step_seconds(others) <= _WAITING * plan.seconds
             waiting = wall - step_seconds(others)
             seconds, clock = waiting + fused * is_gpu_bound, "wall" if waiting or not fused else "kernel"
             cure = f"The host waits here for the GPU. {_KEEP}" if found.reads_data else "Move the line out of the step."
@@ -42,7 +42,7 @@ def waits_and_breaks(plan: PricedPlan) -> Iterator[Advice]:
                 clock,
                 graph,
             )
-    for each in dict.fromkeys(event.cause for event in events if event.waits and isinstance(event.cause, Priced)):
+    for each in dict.fromkeys(filter(None, map(_download, events))):
         others = [event._replace(waits=False) if event.cause is each else event for event in events]
         text = f"This copy to the CPU makes the host wait for the GPU. {_KEEP}"
         source, seconds = plan.source(plan.graph_of(each), each.ops), wall - step_seconds(others)
@@ -59,8 +59,8 @@ def launches(plan: PricedPlan) -> Iterator[Advice]:
             count += event.cause.kernels
             event = event._replace(host=0.0, gpu=event.gpu + REPLAY_GAP)
         replayed.append(event)
-    is_download = any(event.waits and isinstance(event.cause, Priced) for event in events)
-    if count and wall > HOST_BOUND * plan.seconds and not is_download:
+    is_download = any(map(_download, events))
+    if count and not plan.grouping.fuser.replays and wall > _WAITING * plan.seconds and not is_download:
         text = (
             f"The host cannot launch these {count:,} kernels as fast as the GPU runs them. Replay them as a CUDA "
             'graph, with `plan.compile(cuda_graph=True)` or `torch.compile(mode="reduce-overhead")`.'
@@ -69,6 +69,13 @@ def launches(plan: PricedPlan) -> Iterator[Advice]:
         yield Advice(
             "launches", text, plan.source(first, first.ops), wall - step_seconds(replayed), "", "wall", first.name
         )
+
+
+def _download(event: Event) -> Priced | None:
+    """The copy to the host that the event waits for, if it is one."""
+    if not (event.waits and isinstance(event.cause, Priced) and isinstance(call := event.cause.subject, OpCall)):
+        return None
+    return event.cause if call.is_transfer and call.results[0].device.type == "cpu" else None
 
 
 def _lost_fusion(plan: PricedPlan, found: Break) -> float:

@@ -21,7 +21,7 @@ from explorer.fusers.inductor.parts import Parts
 from explorer.fusers.inductor.reasons import log_of
 from explorer.fusers.inductor.remedy import OptionSearch
 from explorer.fusers.inductor.scheduling import scheduled
-from explorer.fusers.inductor.settings import TOGGLES, Settings, checked_settings
+from explorer.fusers.inductor.settings import REPLAYS, TOGGLES, Settings, checked_settings
 from explorer.graph.spec import TensorSpec
 from explorer.measure.benchmark import PeerPlan
 from explorer.measure.experiments import Experiment, time_peer
@@ -39,7 +39,10 @@ _MAX_LINES = 16
 
 @dataclass(frozen=True)
 class Inductor(Fuser):
+    """`settings` are those of `toggles`. `others` are the rest of what a script passed to torch.compile."""
+
     settings: Settings = ()
+    others: tuple[tuple[str, Any], ...] = ()
 
     name = "inductor"
     labels = Labels(
@@ -60,7 +63,14 @@ class Inductor(Fuser):
         return dict(self.settings)
 
     def with_options(self, options: Mapping[str, Any]) -> Inductor:
-        return Inductor(checked_settings(options))
+        return Inductor(checked_settings(options), self.others)
+
+    @property
+    def replays(self) -> bool:
+        return bool(dict(self.others).get(REPLAYS))
+
+    def launch_seconds(self, eager_op: float, partition: float) -> float:
+        return eager_op
 
     def takes(self, option: str) -> bool:
         return option in ("cuda_graph", "in_process")
@@ -72,7 +82,7 @@ class Inductor(Fuser):
     def title(self, step: Step) -> str:
         device = step.device.type
         target = f"the {step.card}" if step.card else "the CPU" if device == "cpu" else device
-        options = f", with {as_arguments(self.options)}" if self.options else ""
+        options = f", with {as_arguments(given)}" if (given := self.options | dict(self.others)) else ""
         return f"by Inductor {torch.__version__} for {target}{options}"
 
     def described(self) -> dict[str, Any]:
@@ -82,7 +92,9 @@ class Inductor(Fuser):
         return [repr(self.settings)]
 
     def group(self, step: Step, earlier: Sequence[Grouping] = (), progress: Progress | None = None) -> Grouping:
-        return Grouping(step, self, scheduled(step, self, progress))
+        return Grouping(
+            step, self, scheduled(step, self, self.options | dict(self.others) | {REPLAYS: False}, progress)
+        )
 
     def launches(self, p: GroupedGraph) -> Sequence[Launch]:
         return log_of(p).launches

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
@@ -58,6 +58,15 @@ class Parts(PrimitiveGraph):
                 self.value[ours] = next(iter(self._read(theirs, None)), self._members[producer(ours)][-1])
                 self.nodes[self.value[ours]].is_returned = True
         self.members = dict(self._members)
+        reusing = (
+            each.node for launch in schedule.launches for each in launch.stores if each.name in schedule.in_place
+        )
+        self.takes_over = frozenset(number for number in map(self.stored_at, reusing) if number is not None)
+
+    def is_written(self, number: int, kernel: Set[int]) -> bool:
+        """An op that Inductor removed reads nothing."""
+        node = self.nodes[number]
+        return node.is_returned or any(user not in kernel and self.sources[user] for user in node.users)
 
     def stored_at(self, node: fx.Node) -> int | None:
         """The number of the node that writes the value of one of Inductor's to memory."""

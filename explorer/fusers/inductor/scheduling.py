@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import itertools
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 from explorer.capture.call import Call, autocasting
+from explorer.capture.dry.run import dry_run_again
 from explorer.capture.recording.spent_call import SpentCall
 from explorer.collector import collector_paused
 from explorer.errors import ExplorerError, ExplorerWarning
@@ -21,7 +24,9 @@ _REPORTS, _BACKWARD_REPORTS = 6, 3  # how often one compilation reports
 
 
 @collector_paused()
-def scheduled(step: Step, fuser: Fuser, progress: Progress | None) -> dict[str, GroupedGraph]:
+def scheduled(
+    step: Step, fuser: Fuser, config: Mapping[str, Any], progress: Progress | None
+) -> dict[str, GroupedGraph]:
     if step.device.type == "meta":
         raise ExplorerError('Inductor compiles for a device, and meta is none. Capture with a card: gpu="H100".')
     compiled = [graph for graph in step.graphs.values() if graph.is_compiled]
@@ -36,10 +41,9 @@ def scheduled(step: Step, fuser: Fuser, progress: Progress | None) -> dict[str, 
         if not graph.is_compiled:
             graphs[name] = uncompiled(graph, step.verdicts[name])
         elif not graph.is_backward:
-            spent = _call_of(step, name)
-            with autocasting(spent.autocast):
+            with dry_run_again(step.subject.card), autocasting((spent := _call_of(step, name)).autocast):
                 traced = through_inductor(
-                    spent.again(), backward=spent.backward, card=step.subject.card, options=fuser.options, report=report
+                    spent.again(), backward=spent.backward, card=step.subject.card, options=config, report=report
                 )
             sides = {"forward": name, "backward": backward_name(name)}
             unfused = {

@@ -9,6 +9,7 @@ from explorer.errors import ExplorerError, flag, unknown_setting
 from explorer.partition.fuser import Toggle
 
 Settings = tuple[tuple[str, bool | int], ...]  # sorted, and under their names in Inductor's config
+REPLAYS = "triton.cudagraphs"
 
 
 TOGGLES = {

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from explorer.capture.call import Call
+from explorer.capture.dry.run import outside_dry_run
 from explorer.capture.refusals import Refusal
 from explorer.capture.tracing.aot import AotTrace, FlatFn
 from explorer.capture.tracing.trace import trace_as_compiled
@@ -39,7 +40,8 @@ def through_inductor(
         # A torch that has moved one of its private names must break this and nothing else.
         from explorer.torch_internals.scheduler.compile import compile_without_building, load_patterns
 
-        load_patterns()
+        with outside_dry_run():
+            load_patterns()
     except Exception as error:
         raise _failure(error) from error
     report("Tracing the program")

@@ -71,6 +71,7 @@ class Schedule:
     refusals: dict[tuple[int, int], str] = field(default_factory=dict)
     stored: dict[fx.Node, str] = field(default_factory=dict)
     names: dict[fx.Node, set[str]] = field(default_factory=dict)  # of the buffers from which each value can be read
+    in_place: set[str] = field(default_factory=set)  # the buffers that a kernel writes over one that it reads
     no_source: str | None = None  # why the code generator failed
 
     @cached_property

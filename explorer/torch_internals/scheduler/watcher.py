@@ -67,6 +67,7 @@ class SchedulerWatcher:
             on_scheduled()
             _note_sources(graph, {node: own[0] for node, own in launches.items()})
             _note_partial_sums(graph, launches)
+            _note_in_place(graph, found.in_place)
 
         try:
             with _wrapped(graph, "_update_scheduler", read):
@@ -271,6 +272,16 @@ def _note_partial_sums(graph: GraphLowering, launches: dict[Any, list[ScheduledC
             launch.buffers = frozenset([name])
 
     graph.wrapper_code.generate_workspace_allocation = allocated  # type: ignore[method-assign, assignment]
+
+
+def _note_in_place(graph: GraphLowering, names: set[str]) -> None:
+    reuse = graph.wrapper_code.codegen_inplace_reuse
+
+    def reused(read: Any, written: Any) -> None:
+        reuse(read, written)
+        names.add(written.get_name())
+
+    graph.wrapper_code.codegen_inplace_reuse = reused  # type: ignore[method-assign, assignment]
 
 
 def _note_sources(graph: GraphLowering, launches: dict[Any, ScheduledCall]) -> None:

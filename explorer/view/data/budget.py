@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from explorer.cost.advice.ranking import advice_for
+from explorer.cost.eager_side import eager_side
 from explorer.cost.groups import KINDS
-from explorer.cost.prediction import KIND_NAMES, predict
+from explorer.cost.prediction import KIND_NAMES, LIMITS, predict
 from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
 from explorer.cost.traffic import as_eager
 from explorer.files import PathLike
@@ -55,7 +56,8 @@ def budget(shown: ShownGraph, card: PathLike | None = None) -> Json:
     grouping = shown.grouping
     pricing = Pricing.of(grouping, card)
     found, graphs = predict(grouping, pricing), grouping.graphs.values()
-    eager = [_Line(as_eager(p).graph, each) for p in graphs for each in priced_eager(p, pricing)]
+    in_eager = eager_side(grouping).graphs.values()
+    eager = [_Line(as_eager(p).graph, each) for p in in_eager for each in priced_eager(p, pricing)]
     plan = [_Line(p.graph, each) for p in graphs for each in priced(p, pricing)]
     title, names = places_of([(line.origin, line.seconds) for line in (*eager, *plan)])
     places = list(dict.fromkeys(names.values()))
@@ -65,7 +67,6 @@ def budget(shown: ShownGraph, card: PathLike | None = None) -> Json:
         found = [_row(line, grouping, places.index(names[line.origin]), times) for line in lines if line.seconds]
         return sorted(_checks_joined(found, grouping), key=lambda row: -row["predicted"])
 
-    limits = {"gpu": "the GPU", "host": "the host"}
     return {
         "card": found.gpu,
         "cards": CARD_NAMES,
@@ -73,7 +74,7 @@ def budget(shown: ShownGraph, card: PathLike | None = None) -> Json:
         "facts": [
             ["Launches", f"{found.eager_launches:,} → {found.launches:,}"],
             ["Wall time", f"{format_seconds(found.eager_wall)} → {format_seconds(found.wall)}"],
-            ["Limited by", " → ".join(dict.fromkeys([limits[found.eager_limit], limits[found.limit]]))],
+            ["Limited by", " → ".join(dict.fromkeys([LIMITS[found.eager_limit], LIMITS[found.limit]]))],
             ["Peak memory", f"{format_bytes(found.eager_peak_bytes)} → {format_bytes(found.peak_bytes)}"],
         ],
         "notes": found.notes,
@@ -99,12 +100,14 @@ def advice(
 
 
 def _row(line: _Line, grouping: Grouping, place: int, measured: Mapping[tuple[str, int | str], float]) -> Json:
-    group, drawn = line.priced.group, grouping.graphs[line.graph.name].graph.origins
+    group, plain = line.priced.group, grouping.step.plain
+    is_drawn = not (plain and any(line.graph.module is graph.module for graph in plain.graphs.values()))
+    drawn = grouping.graphs[line.graph.name].graph.origins if is_drawn else {}
     seconds = measured.get((group.graph, next(iter(group.ops), "") if group.partition is None else group.partition))
     name = next(iter(group.ops), group.role) if group.partition is None else f"P{group.partition}"
     module = line.origin.module if line.origin else ""
     return {
-        "graph": group.graph,
+        "graph": group.graph if is_drawn else next(iter(grouping.graphs)),
         "kind": KINDS.index(group.kind),
         "place": place,
         "partition": group.partition,

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend
 
-from explorer.capture.tracing.attention_choice import ALIGNMENT, attention_backend, needs_gradients
+from explorer.capture.attention_choice import ALIGNMENT, attention_backend, needs_gradients
 from explorer.graph.cards import Card
 from explorer.torch_internals import private_ops
 

@@ -1,0 +1,95 @@
+"""The ops that only CUDA runs, and the shapes of what they give. Those that a trace needs too are in `card_ops`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from explorer.torch_internals import private_ops, suggest_memory_format
+
+aten = torch.ops.aten
+_RNN_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")  # in cuDNN's order
+_KEPT_FOR_BACKWARD = (1, 1, 5, 6)  # values for each hidden unit and step, by mode
+
+
+def cuda_composites() -> dict[Any, Callable[..., Any]]:
+    """What CUDA calls in place of each op."""
+    kernels: dict[Any, Callable[..., Any]] = {aten.dropout.default: _dropout}
+    for mode, name in enumerate(_RNN_MODES):
+        kernels[getattr(aten, name).input] = functools.partial(_padded_rnn, mode)
+        kernels[getattr(aten, name).data] = functools.partial(_packed_rnn, mode)
+    return kernels
+
+
+def _dropout(x: Tensor, p: float, train: bool) -> Any:
+    if train and 0 < p < 1 and x.numel():
+        return torch.native_dropout(x, p, train)[0]
+    return x * 0 if train and p == 1 else x
+
+
+def _padded_rnn(mode: int, x: Tensor, *settings: Any) -> Any:
+    return _rnn(mode, x, [], *settings)
+
+
+def _packed_rnn(mode: int, x: Tensor, batch_sizes: Tensor, *settings: Any) -> Any:
+    return _rnn(mode, x, batch_sizes.tolist(), *settings)
+
+
+def _rnn(
+    mode: int,
+    x: Tensor,
+    batch_sizes: list[int],
+    state: Tensor | Sequence[Tensor],
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool = False,
+) -> Any:
+    states = [state] if isinstance(state, Tensor) else list(state)
+    if torch.is_autocast_enabled("cuda"):
+        dtype = torch.get_autocast_dtype("cuda")
+        x, states, weights = x.to(dtype), [each.to(dtype) for each in states], [each.to(dtype) for each in weights]
+    hidden, cell = states[-1].shape[-1], states[1] if len(states) > 1 else None
+    projected = states[0].shape[-1] if states[0].shape[-1] != hidden else 0
+    per_layer = len(weights) // layers // (1 + bidirectional)
+    settings = mode, hidden, projected, layers, batch_first, dropout, train, bidirectional, batch_sizes, None
+    return private_ops.cudnn_rnn(x, weights, per_layer, None, states[0], cell, *settings)[: 1 + len(states)]
+
+
+def _rnn_results(input: Tensor, hx: Tensor, cx: Tensor | None, mode: int, hidden_size: int, **named: Any) -> Any:
+    directions, steps = 1 + named["bidirectional"], input.numel() // input.shape[-1]
+    output = input.new_empty(*input.shape[:-1], hx.shape[-1] * directions)
+    kept = named["train"] * steps * named["num_layers"] * directions * hidden_size * _KEPT_FOR_BACKWARD[mode]
+    reserve = input.new_empty(kept * input.itemsize, dtype=torch.uint8)
+    return output, torch.empty_like(hx), input.new_empty(0 if cx is None else cx.shape), reserve, input.new_empty(0)
+
+
+def _rnn_gradients(input: Tensor, weight: Sequence[Tensor], hx: Tensor, cx: Tensor | None, **_named: Any) -> Any:
+    inputs = (None if each is None else torch.empty_like(each) for each in (input, hx, cx))
+    return *inputs, [torch.empty_like(each) for each in weight]
+
+
+def _convolution_gradients(
+    input: Tensor, weight: Tensor, bias_sizes: Sequence[int], output_mask: Sequence[bool], **_named: Any
+) -> Any:
+    """cuDNN gives channels_last if either operand has it."""
+    formats = [suggest_memory_format(each) for each in (input, weight)]
+    layout = next((each for each in formats if each != torch.contiguous_format), torch.contiguous_format)
+    gradients = [torch.empty_like(each, memory_format=layout) for each in (input, weight)]
+    gradients.append(input.new_empty(bias_sizes or 0))
+    return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, output_mask, strict=True))
+
+
+# Each takes its op's arguments by name.
+RESULTS: dict[Any, Callable[..., Any]] = {
+    private_ops.cudnn_rnn.default: _rnn_results,
+    private_ops.cudnn_rnn_backward.default: _rnn_gradients,
+    aten.convolution_backward.default: _convolution_gradients,
+}

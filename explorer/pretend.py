@@ -1,0 +1,23 @@
+"""`dry_run`, in which a card seems to be there."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from explorer.capture.dry.run import DryRun
+from explorer.capture.dynamo.as_written import OwnCompiles
+from explorer.cost.calibration import DEFAULT_CARD, target_named
+from explorer.files import PathLike
+
+
+@contextlib.contextmanager
+def dry_run(gpu: PathLike = DEFAULT_CARD) -> Iterator[None]:
+    """Inside it, "cuda" works at any size with no GPU. What is put there has shapes, and nothing is computed.
+
+    gpu: a card's name, or a file from `python -m explorer.calibrate`.
+
+    What stays on the host is real. `capture` and `record` are for this card, and afterwards torch is as it was.
+    """
+    with DryRun(target_named(gpu, is_dry=True)), OwnCompiles():
+        yield

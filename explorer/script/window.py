@@ -1,0 +1,48 @@
+"""Records one of a script's steps where it runs, from one moment to another, whoever's loop it is in."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from explorer.capture.call import callable_name, whole_state
+from explorer.errors import ExplorerError
+from explorer.graph.cards import Card
+from explorer.primitives.lowered import Subject
+from explorer.step.recording import RecordedCall, Recording
+from explorer.step.step import Step
+from explorer.torch_internals.threads import compiled_functions_eager
+
+# What goes through Dynamo in a window.
+NOTHING, AS_WRITTEN, MODELS = "nothing", "what the script compiles", "each model that the script calls"
+
+
+class Window:
+    """It is open from when it is made. `model` gives the step its name, and its modules theirs."""
+
+    def __init__(self, model: Callable[..., Any], card: Card | None, compiles: str) -> None:
+        def step(called: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+            return called(*args, **kwargs)
+
+        step.__name__, self.compiles = callable_name(model), compiles
+        self._recording = Recording(Subject(step, (), {}, card=card))
+        self._call = RecordedCall(self._recording, whole_state(model, (), {}), hears_reads=True)
+        self._changes = contextlib.ExitStack()
+        if compiles == NOTHING:
+            self._changes.enter_context(compiled_functions_eager())
+        self._changes.enter_context(self._call)
+
+    def call(self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Make the script's call of a model."""
+        return self._call.under_dynamo((model, args, kwargs), {}) if self.compiles == MODELS else model(*args, **kwargs)
+
+    def close(self) -> None:
+        self._changes.close()
+
+    def step(self) -> Step | ExplorerError:
+        """What ran while it was open."""
+        try:
+            return Step.heard_by(self._recording, self._call.heard())
+        except ExplorerError as error:
+            return error

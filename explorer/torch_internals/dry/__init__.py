@@ -1,0 +1,1 @@
+"""The changes to torch that make a card seem to be there. C++ sees meta tensors, and Python CUDA's."""

@@ -1,0 +1,102 @@
+"""Hears when Dynamo compiles a function again, and reads its guards to see whether it will."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import types
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch._dynamo import convert_frame
+from torch._dynamo.guards import DictGuardManager, strip_local_scope
+from torch.utils._pytree import tree_map
+
+_REASONS, _COMPILE = convert_frame.get_and_maybe_log_recompilation_reasons, convert_frame._compile
+_ON_A_NUMBER = re.compile(r"(\S+) == (-?\d[\d.e+-]*)\s+#")
+_PLACE = re.compile(r"# ([^#\n]+?\.py|<[^>]+>):(\d+) in \S+")
+
+
+class FailedGuard(NamedTuple):
+    """A guard of the function `code` that does not hold, with the file and line that it came from if Dynamo says.
+
+    compiled: how many times the function had been compiled, or 0 if it is the next call that will fail.
+    """
+
+    code: types.CodeType
+    guard: str
+    place: tuple[str, int] | None
+    compiled: int
+
+
+def recompile_limit() -> int:
+    return torch._dynamo.config.recompile_limit  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def recompiles_heard(hear: Callable[[FailedGuard], None]) -> Iterator[None]:
+    """Only the innermost of these blocks hears."""
+
+    def reasons(entries: Any, frame: Any, *args: Any, **kwargs: Any) -> list[str]:
+        found = _REASONS(entries, frame, *args, **kwargs)
+        own = [reason for reason in found if "BACKEND_MATCH" not in reason]
+        if own and not kwargs.get("skip_logging"):
+            hear(_failed(frame.f_code, own[0].partition(": ")[2], len(own)))
+        return found
+
+    with mock.patch.object(convert_frame, "get_and_maybe_log_recompilation_reasons", reasons):
+        yield
+
+
+class NumberGuards:
+    """The guards on numbers of the frames that are compiled while `noting`. `lasting` has the ids of what to keep."""
+
+    def __init__(self, lasting: Container[int]) -> None:
+        self._lasting = lasting
+        self._frames: list[tuple[types.CodeType, Any, dict[str, Any]]] = []
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        def compile_frame(code: types.CodeType, globals_: Any, locals_: Any, *args: Any, **kwargs: Any) -> Any:
+            result = _COMPILE(code, globals_, locals_, *args, **kwargs)
+            if result.guarded_code:
+                kept = {name: self._lasting_part(value) for name, value in locals_.items()}
+                self._frames.append((code, result.guarded_code.guard_manager, kept))
+            return result
+
+        with mock.patch.object(convert_frame, "_compile", compile_frame):
+            yield
+
+    def failing(self) -> Iterator[FailedGuard]:
+        """Those that do not hold any more, since the call itself has changed their numbers."""
+        for code, guards, locals_ in self._frames:
+            for text in _guard_texts(guards.root):
+                if found := _ON_A_NUMBER.match(text):
+                    with contextlib.suppress(Exception):  # it is about a value that was not kept
+                        now = eval(found[1], dict(guards.global_scope), {"L": locals_})
+                        if type(now) in (int, float) and now != float(found[2]):
+                            yield _failed(code, strip_local_scope(text), 0)
+
+    def _lasting_part(self, value: Any) -> Any:
+        """An activation that was kept would count as memory of the step's."""
+        if id(value) not in self._lasting and type(value) in (tuple, list, dict):
+            return tree_map(self._lasting_part, value, is_leaf=lambda part: part is not value)
+        return value if id(value) in self._lasting and not isinstance(value, torch.Tensor) else None
+
+
+def _guard_texts(manager: Any) -> Iterator[str]:
+    yield from (text for guard in manager.get_leaf_guards() for text in guard.verbose_code_parts())
+    if isinstance(manager, DictGuardManager):
+        children = [child for pair in manager.get_key_value_managers().values() for child in pair if child]
+    else:
+        children = manager.get_child_managers()
+    for child in children:
+        yield from _guard_texts(child)
+
+
+def _failed(code: types.CodeType, text: str, compiled: int) -> FailedGuard:
+    place = _PLACE.search(text)
+    guard = text.partition("\n")[0].partition("  #")[0].strip()
+    return FailedGuard(code, guard, (place[1], int(place[2])) if place else None, compiled)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+import torch
+
 from explorer.capture.dry.run import DryRun
 from explorer.capture.dynamo.as_written import OwnCompiles
 from explorer.cost.calibration import DEFAULT_CARD, target_named
@@ -19,5 +21,15 @@ def dry_run(gpu: PathLike = DEFAULT_CARD) -> Iterator[None]:
 
     What stays on the host is real. `capture` and `record` are for this card, and afterwards torch is as it was.
     """
-    with DryRun(target_named(gpu, is_dry=True)), OwnCompiles():
+    with DryRun(target_named(gpu, is_dry=True)), OwnCompiles(), _default_device_kept():
         yield
+
+
+@contextlib.contextmanager
+def _default_device_kept() -> Iterator[None]:
+    before = torch.get_default_device()
+    try:
+        yield
+    finally:
+        if torch.get_default_device() != before:
+            torch.set_default_device(None if before.type == "cpu" else before)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from explorer.capture.call import Call, callable_name
+from explorer.capture.dry.run import check_outside_dry_run
 from explorer.capture.dynamo.graph import DynamoGraph
 from explorer.capture.stand_in import StandsIn
 from explorer.errors import ExplorerError, warn
@@ -60,6 +61,7 @@ class CompiledStep(StandsIn):
         return [partition for each in self._latest for partition in each.partitions]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        check_outside_dry_run()
         whole = self._whole
         if (whole and whole.is_plain) or self._must_run_original():
             return self.original(*args, **kwargs)

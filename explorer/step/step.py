@@ -12,6 +12,7 @@ from torch import fx
 
 from explorer.capture.call import Autocast, callable_name
 from explorer.capture.dry.reads import StandIn
+from explorer.capture.dry.run import check_outside_dry_run
 from explorer.capture.dynamo.breaks import Break
 from explorer.capture.dynamo.recompiles import Recompile
 from explorer.errors import ExplorerError
@@ -104,6 +105,7 @@ class Step:
                 f"This program comes from a dry run, so its tensors have no values and it cannot run. Its predictions "
                 f"for the {self.subject.card} need no run. To measure it, capture or record it on a real GPU."
             )
+        check_outside_dry_run()
         if self.whole and self.whole.pretended:
             raise ExplorerError(
                 f'This program was traced as on a GPU (gpu="{self.whole.pretended}"), and its inputs are not on one, '

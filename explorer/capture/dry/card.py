@@ -11,6 +11,7 @@ from torch import Tensor
 
 from explorer.capture.dry import contents
 from explorer.capture.dry.cuda_ops import RESULTS
+from explorer.capture.dry.mixing import check_devices
 from explorer.capture.dry.reads import StandIn, stand_ins_here
 from explorer.torch_internals import private_ops, pytree
 from explorer.torch_internals.dispatch import (
@@ -22,7 +23,11 @@ from explorer.torch_internals.dispatch import (
     written_arguments,
 )
 from explorer.torch_internals.dry.kernels import decompositions
+from explorer.torch_internals.dry.leaving import LARGE
+from explorer.torch_internals.dry.moves import note_card
 from explorer.torch_internals.dry.placement import CardMemory, is_on_card, is_valueless, storage_of, truthfully
+from explorer.torch_internals.dry.tensors import pinned
+from explorer.torch_internals.dry.weights import Weights
 from explorer.torch_internals.fake_cuda import META
 
 aten = torch.ops.aten
@@ -33,28 +38,32 @@ _SHAPED_BY_DATA = (aten.bincount.default, aten.unique_consecutive.default)  # be
 class AbsentCard(PlainOps):
     """`stand_ins` grows with each read of a made-up value."""
 
-    def __init__(self, memory: CardMemory) -> None:
+    def __init__(self, memory: CardMemory, weights: Weights) -> None:
         super().__init__()
-        self.memory, self.is_there = memory, True
+        self.memory, self._weights, self.is_there = memory, weights, True
         self.stand_ins: list[StandIn] = []
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self.is_there:
             return op(*args, **kwargs)
         if kwargs.get("pin_memory"):
-            kwargs = {**kwargs, "pin_memory": False}
+            return pinned(self.run(op, args, {**kwargs, "pin_memory": False}))
         operands, kind = flat_tensors(args, kwargs), getattr(kwargs.get("device"), "type", None)
         valueless = list(filter(is_valueless, operands))
         if not valueless and (kind not in ("cuda", "meta") or any(each.is_cuda for each in operands)):
             return op(*args, **kwargs)
         # C++ names the meta device for the card. Outside backward, a script may mean the meta device itself.
-        is_for_card = kind == "cuda" or running_node() is not None or any(map(is_on_card, valueless))
+        is_upload = op is private_ops.to_copy.default and not valueless
+        is_for_card = kind == "cuda" or is_upload or running_node() is not None or any(map(is_on_card, valueless))
         with truthfully():
             if kind == "cuda":
+                note_card(kwargs["device"].index)
                 kwargs = {**kwargs, "device": META}
             result = self._on_card(op, args, kwargs, operands) if is_for_card or not valueless else op(*args, **kwargs)
+            results = flat_tensors([result], {})
+            self._weights.follow(operands, results)
             if is_for_card and not getattr(op, "is_view", False):
-                for tensor in (*valueless, *filter(is_valueless, flat_tensors([result], {}))):
+                for tensor in (*valueless, *filter(is_valueless, results)):
                     self.memory.place(storage_of(tensor))
         return result
 
@@ -62,8 +71,10 @@ class AbsentCard(PlainOps):
         tags = getattr(op, "tags", None)
         if tags is None or op.is_view or torch.Tag.inplace_view in tags or op is private_ops.unsafe_view.default:
             return op(*args, **kwargs)
+        check_devices(op, args, kwargs, operands)
         written = flat_tensors([], written_arguments(op, args, kwargs))
         if op is aten.copy_.default and not is_valueless(args[0]):
+            self._weights.note_download(args[1], args[0])
             return args[0].copy_(self._read(args[1]))
         if getattr(kwargs.get("device"), "type", None) == "cpu":
             return self._download(op, args, kwargs)
@@ -122,7 +133,8 @@ class AbsentCard(PlainOps):
         # The system gives zeros without using memory, so a checkpoint of a large model takes none.
         zeros = torch.from_numpy(numpy.zeros(like.nbytes, numpy.uint8)).untyped_storage()
         result = torch.empty(0, dtype=like.dtype, device="cpu").set_(zeros, 0, like.shape, like.stride())
-        return result.copy_(values) if contents.is_followed(args[0]) or result.numel() < 2**16 else result
+        self._weights.note_download(args[0], result)
+        return result.copy_(values) if contents.is_followed(args[0]) or result.numel() < LARGE else result
 
     def _read(self, tensor: Tensor) -> Tensor:
         self._note_read([tensor])

@@ -63,6 +63,8 @@ def on_host(tensor: Tensor) -> Tensor:
 
 def run_on_host(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = pytree.tree_map_only(Tensor, on_host, (args, kwargs))
+    if op is torch.ops.aten.histc.default:  # only CUDA counts integers
+        return op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
     return op(*args, **kwargs | ({"device": _HOST} if "device" in kwargs else {}))
 
 

@@ -87,9 +87,34 @@ def _convolution_gradients(
     return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, output_mask, strict=True))
 
 
+def _per_channel(input: Tensor, **_named: Any) -> Tensor:
+    return input.new_empty(input.shape[1], dtype=torch.promote_types(input.dtype, torch.float32))
+
+
+def _statistics(**named: Any) -> Any:
+    return _per_channel(**named), _per_channel(**named)
+
+
+def _like_input(input: Tensor, **_named: Any) -> Tensor:
+    return torch.empty_like(input)
+
+
+def _reduced_gradients(input: Tensor, weight: Tensor | None, input_g: bool, **named: Any) -> Any:
+    sums = _statistics(input=input) if input_g else (None, None)
+    wanted = named["weight_g"], named["bias_g"]
+    return *sums, *(torch.empty_like(weight) if each and weight is not None else None for each in wanted)
+
+
 # Each takes its op's arguments by name.
 RESULTS: dict[Any, Callable[..., Any]] = {
     private_ops.cudnn_rnn.default: _rnn_results,
     private_ops.cudnn_rnn_backward.default: _rnn_gradients,
     aten.convolution_backward.default: _convolution_gradients,
+    aten.sparse_mask.default: lambda self, mask: mask.clone(),
+    # SyncBatchNorm's
+    aten.batch_norm_stats.default: _statistics,
+    aten.batch_norm_gather_stats_with_counts.default: _statistics,
+    aten.batch_norm_elemt.default: _like_input,
+    aten.batch_norm_backward_reduce.default: _reduced_gradients,
+    aten.batch_norm_backward_elemt.default: _like_input,
 }

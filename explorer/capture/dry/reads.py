@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import ast
-import functools
-import linecache
+import dis
+import itertools
 import sys
 import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 
+from explorer.capture.dry.uses import Read, uses_of
 from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals.dynamo import is_scaffolding
 
 _OURS = tuple(str(Path(__file__).parents[2] / folder) for folder in ("capture", "torch_internals", "step", "script"))
 _PASSES_IT_ON = ("_tensor.py", "_device.py", "overrides.py", "_ops.py", "_compile.py")  # files of torch's
-_TAKE_SIZES = frozenset(
-    {"range", "view", "reshape", "split", "narrow", "expand", "repeat", "topk", "pad", "arange", "one_hot"}
-    | {prefix + name for prefix in ("", "new_") for name in ("zeros", "ones", "empty", "full", "rand", "randn")}
-)
-_Function = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 
 
 @dataclass(frozen=True)
@@ -38,63 +33,34 @@ class StandIn:
 
 
 def stand_ins_here(use: str | None = None) -> list[StandIn]:
-    """For the read that is being made. Unless its `use` is known, it is found in the code that reads."""
-    stack = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
-    places = [place for place in stack if not (place[0].startswith((*_OURS, "<eval_with")) or is_scaffolding(place[0]))]
-    reader = next(place for place in places if not (is_torchs(place[0]) and place[0].endswith(_PASSES_IT_ON)))
-    shown = next((place for place in places if not is_torchs(place[0])), reader)
-    uses = [(reader[1], use)] if use else _uses(*reader) or [(reader[1], "value")]
-    return [StandIn(str(Origin.at(shown[0], line if shown == reader else shown[1])), how) for line, how in uses]
+    """For the read that is being made. Unless its `use` is known, it is found in the code that reads, and its callers."""
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = [frame for frame in stack if not _is_in_between(frame.f_code.co_filename)]
+    if use:
+        return [_shown(frames, frames[0].f_lineno, use)]
+    found = []
+    for depth, frame in enumerate(frames):
+        uses, is_returned = uses_of(_read_in(frame))
+        found += [_shown(frames[depth:], line, how) for line, how in uses]
+        if not is_returned:
+            break
+    return found or [_shown(frames, frames[0].f_lineno, "value")]
 
 
-@functools.cache
-def _uses(file: str, line: int) -> list[tuple[int, str]]:
-    """The lines that branch or take a size from what a line reads, or from a variable that it is assigned to."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:  # a notebook's cell may hold more than Python
-        return []
-    scope = [node for node in ast.walk(tree) if isinstance(node, _Function) and _holds(node, line)][-1]
-    tainted: set[str] = set()
-
-    def rests_on_it(expression: ast.AST) -> bool:
-        nodes = list(ast.walk(expression))
-        return any(_is_read(node, line) or (isinstance(node, ast.expr) and _name(node) in tainted) for node in nodes)
-
-    assignments = [node for node in ast.walk(scope) if isinstance(node, (ast.Assign, ast.AugAssign, ast.NamedExpr))]
-    for assignment in sorted(assignments, key=lambda node: (node.lineno < line, node.lineno)):
-        if rests_on_it(assignment.value):
-            targets = assignment.targets if isinstance(assignment, ast.Assign) else [assignment.target]
-            tainted.update(_name(each) for target in targets for each in getattr(target, "elts", [target]))
-    tainted.discard("")
-    return sorted({(part.lineno, use) for part, use in _deciding(scope) if rests_on_it(part)})
+def _is_in_between(file: str) -> bool:
+    is_ours = file.startswith((*_OURS, "<eval_with")) or is_scaffolding(file)
+    return is_ours or (is_torchs(file) and file.endswith(_PASSES_IT_ON))
 
 
-def _deciding(scope: ast.AST) -> Iterator[tuple[ast.expr, str]]:
-    """Each expression that decides a branch or a shape."""
-    for node in ast.walk(scope):
-        if isinstance(node, (ast.If, ast.While, ast.IfExp, ast.Assert)):
-            yield node.test, "branch"
-        elif isinstance(node, ast.comprehension):
-            yield from ((test, "branch") for test in node.ifs)
-        elif isinstance(node, ast.Slice):
-            yield from ((bound, "shape") for bound in (node.lower, node.upper, node.step) if bound)
-        elif isinstance(node, ast.Call) and _name(node.func).rpartition(".")[2] in _TAKE_SIZES:
-            yield from ((argument, "shape") for argument in node.args)
+def _read_in(frame: FrameType) -> Read:
+    code = frame.f_code
+    _, end_line, _, end_column = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
+    instruction = dis.opname[code.co_code[frame.f_lasti]]
+    is_test = "JUMP" in instruction or instruction == "TO_BOOL"
+    return Read(code.co_filename, frame.f_lineno, (end_line, end_column), is_test)
 
 
-def _is_read(node: ast.AST, line: int) -> bool:
-    if not (isinstance(node, ast.Call) and _holds(node, line)):
-        return False
-    return getattr(node.func, "attr", _name(node.func)) in ("item", "tolist", "cpu", "to", "float", "int", "bool")
-
-
-def _holds(node: ast.AST, line: int) -> bool:
-    return bool(getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", line))
-
-
-def _name(node: ast.expr) -> str:
-    """`self.best`, or nothing for any other kind of expression."""
-    if isinstance(node, ast.Attribute):
-        return f"{_name(node.value)}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else ""
+def _shown(frames: list[FrameType], line: int, use: str) -> StandIn:
+    """`line` is in the first frame. If that is torch's, the line that called torch is named."""
+    shown = next((frame for frame in frames if not is_torchs(frame.f_code.co_filename)), frames[0])
+    return StandIn(str(Origin.at(shown.f_code.co_filename, line if shown is frames[0] else shown.f_lineno)), use)

@@ -6,16 +6,21 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, ClassVar, NoReturn
 
+import torch
+
 from explorer.capture.card_ops import card_ops
 from explorer.capture.dry.card import AbsentCard
 from explorer.capture.dry.cuda_ops import cuda_composites
 from explorer.capture.dry.reads import StandIn
 from explorer.errors import ExplorerError
 from explorer.graph.target import Target
-from explorer.torch_internals.dry.cuda_module import cuda_answered
+from explorer.torch_internals.dry.cuda_module import cuda_answered, real_cuda_kept
 from explorer.torch_internals.dry.kernels import dispatching
+from explorer.torch_internals.dry.leaving import leaving_the_card
+from explorer.torch_internals.dry.moves import moves_to_card
 from explorer.torch_internals.dry.placement import CardMemory
 from explorer.torch_internals.dry.tensors import tensors_on_cuda
+from explorer.torch_internals.dry.weights import Weights
 from explorer.torch_internals.dynamo import list_torchs_functions
 from explorer.torch_internals.fake_cuda import fakes_on_cuda
 from explorer.torch_internals.triton_kernels import triton_launches_as_ops
@@ -28,7 +33,8 @@ class DryRun:
 
     def __init__(self, card: Target) -> None:
         self.card = card
-        self._ops = AbsentCard(CardMemory(_workspace_bytes(card)))
+        self.weights = Weights()
+        self._ops = AbsentCard(CardMemory(_workspace_bytes(card)), self.weights)
         self._changes = contextlib.ExitStack()
 
     @property
@@ -46,12 +52,18 @@ class DryRun:
             raise ExplorerError(f"This is already a dry run, on the {DryRun.current.card}. End that one first.")
         composites, memory = card_ops(self.card), self._ops.memory
         list_torchs_functions()
+        has_real_tensors = torch.cuda.is_initialized()
         with contextlib.ExitStack() as changes:
+            changes.enter_context(real_cuda_kept())
             changes.enter_context(fakes_on_cuda(self.card, composites, keeps_host=True))
             changes.enter_context(cuda_answered(self.card, memory, _refuse_graph))
             changes.enter_context(tensors_on_cuda(memory))
+            changes.enter_context(moves_to_card(memory))
+            changes.enter_context(leaving_the_card(memory, self.weights))
             changes.enter_context(triton_launches_as_ops())
-            changes.enter_context(dispatching(self._ops, composites | cuda_composites(), memory))
+            changes.enter_context(
+                dispatching(self._ops, composites | cuda_composites(), memory, has_real_tensors=has_real_tensors)
+            )
             self._changes = changes.pop_all()
         DryRun.current, self._ops.is_there = self, True
         return self
@@ -59,6 +71,12 @@ class DryRun:
     def __exit__(self, *_error: object) -> None:
         DryRun.current, self._ops.is_there = None, False
         self._changes.close()
+
+
+def check_outside_dry_run() -> None:
+    """For what launches real kernels, which must never be given the card's tensors."""
+    if DryRun.current:
+        raise ExplorerError("A plan cannot be compiled, run or timed inside a dry run. Do that after the block.")
 
 
 @contextlib.contextmanager

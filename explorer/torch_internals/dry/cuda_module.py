@@ -27,6 +27,7 @@ _ZEROS = (
     *("current_device", "current_device_index", "current_device_idx", "_exchange_device", "_maybe_exchange_device"),
     *("initial_seed", "utilization", "_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"),
 )
+_NVTX = ("range_push", "range_pop", "range_start", "range_end", "mark")
 _RNG_STATE_BYTES = 16
 _GENERATOR = torch.Generator
 
@@ -118,7 +119,7 @@ def cuda_answered(card: Any, memory: CardMemory, refuse_graph: Callable[..., Any
     with (
         replaced((cuda, cuda.memory, cuda.random, cuda.graphs, accelerator, accelerator.memory), functions),
         replaced((torch._C,), in_cpp),
-        replaced((cuda.nvtx,), dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), id)),
+        replaced((cuda.nvtx,), dict.fromkeys(_NVTX, answering(0))),
         replaced((cuda.CUDAGraph,), {"__new__": refuse_graph}),
         replaced(
             (torch.backends.cuda, torch.backends.cudnn), dict.fromkeys(("is_built", "is_available"), lambda: True)
@@ -128,3 +129,13 @@ def cuda_answered(card: Any, memory: CardMemory, refuse_graph: Callable[..., Any
         mock.patch.object(torch.version, "cuda", torch.version.cuda or "12.8"),
     ):
         yield
+
+
+@contextlib.contextmanager
+def real_cuda_kept() -> Iterator[None]:
+    """C++ initializes CUDA only once, and in a dry run that does nothing. So a real GPU is initialized afterwards."""
+    try:
+        yield
+    finally:
+        if torch.cuda.is_available():
+            torch.cuda.init()

@@ -18,7 +18,7 @@ from explorer.torch_internals.dispatch import flat_tensors, taken_off
 from explorer.torch_internals.dry.patches import replaced
 from explorer.torch_internals.dry.placement import CardMemory, is_traced, is_valueless, storage_of
 from explorer.torch_internals.dynamo import never_compile
-from explorer.torch_internals.fake_cuda import META, WHOLE_ON_CUDA, autocast_ops, run_autocast
+from explorer.torch_internals.fake_cuda import CUDA, META, WHOLE_ON_CUDA, autocast_ops, run_autocast
 
 aten = torch.ops.aten
 Kernels = Mapping[Any, Callable[..., Any]]
@@ -39,7 +39,9 @@ def _fall_through() -> torch.library.Library:
 
 
 @contextlib.contextmanager
-def dispatching(mode: TorchDispatchMode, composites: Kernels, memory: CardMemory) -> Iterator[None]:
+def dispatching(
+    mode: TorchDispatchMode, composites: Kernels, memory: CardMemory, *, has_real_tensors: bool
+) -> Iterator[None]:
     """`mode` runs every op. `composites` replace the ops that look at the device in C++."""
     _fall_through()
     start = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
@@ -64,8 +66,11 @@ def dispatching(mode: TorchDispatchMode, composites: Kernels, memory: CardMemory
         for op in {*autocasts, *composites}:
             kernel = functools.partial(_as_on_cuda, op, cast if op in autocasts else None, composites.get(op))
             library.impl(op, kernel, _KEY_NAME, with_keyset=True)
-        for op in (aten.empty.memory_format, aten.empty_strided.default):
+        # A real GPU's kernels allocate with these too, and must never be given a meta tensor.
+        for op in () if has_real_tensors else (aten.empty.memory_format, aten.empty_strided.default):
             library.impl(op, functools.partial(_empty, op, memory), _KEY_NAME)
+        for op in () if torch._C._has_cuda else (aten.to.device, aten.to.dtype_layout):
+            library.impl(op, functools.partial(_to_first_card, op), _KEY_NAME)
         for op in WHOLE_ON_CUDA:
             library.impl(op, functools.partial(op._op_dk, torch._C.DispatchKey.Autograd), "AutogradMeta")
         yield
@@ -121,5 +126,15 @@ def _empty(op: Any, memory: CardMemory, /, *args: Any, **kwargs: Any) -> Any:
     return tensor
 
 
-for _kernel in (_as_on_cuda, _empty):
+def _to_first_card(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Where "cuda" has no index, C++ would ask for the current card, which a build without CUDA refuses."""
+
+    def indexed(value: Any) -> Any:
+        return CUDA if type(value) is torch.device and value.type == "cuda" and value.index is None else value
+
+    with torch._C._ExcludeDispatchKeyGuard(_ONLY_KEY):
+        return op(*map(indexed, args), **{name: indexed(value) for name, value in kwargs.items()})
+
+
+for _kernel in (_as_on_cuda, _empty, _to_first_card):
     never_compile(_kernel)

@@ -1,4 +1,4 @@
-"""Has the card's tensors say that they are CUDA's, and takes a script's tensors to the card and back."""
+"""Has the card's tensors say that they are CUDA's."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from explorer.torch_internals.dry.patches import answering, replaced
 from explorer.torch_internals.dry.placement import (
@@ -21,54 +20,31 @@ from explorer.torch_internals.dry.placement import (
     is_valueless,
     seems_on_card,
     storage_of,
-    truthfully,
 )
 from explorer.torch_internals.dynamo import never_compile
 from explorer.torch_internals.fake_cuda import CUDA, META
 
 _BASE: Any = torch._C.TensorBase
 _ANSWERS = {"device": CUDA, "is_cuda": True, "is_meta": False}
-_OLD_TYPES = {
-    "Float": torch.float32,
-    "Double": torch.float64,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Long": torch.int64,
-    "Int": torch.int32,
-    "Byte": torch.uint8,
-    "Bool": torch.bool,
-}
-_REPR, _REDUCE = Tensor.__repr__, Tensor.__reduce_ex__
 
 
 @contextlib.contextmanager
 def tensors_on_cuda(memory: CardMemory) -> Iterator[None]:
     attributes: dict[str, Any] = {name: _Answer(name, answer) for name, answer in _ANSWERS.items()}
     methods: dict[str, Callable[..., Any]] = {
-        "to": _to,
-        "cuda": _cuda,
-        "type": _type,
-        "type_as": _type_as,
-        "new_tensor": _new_tensor,
         "get_device": lambda self: 0 if seems_on_card(self) else _BASE.get_device(self),
         "data_ptr": _data_ptr,
-        "pin_memory": _pin_memory,
+        "pin_memory": pinned,
         "is_pinned": lambda self, device=None: hasattr(storage_of(self), "is_pinned_for_card"),
         "record_stream": answering(None),
-        "__repr__": _repr,
-        "__reduce_ex__": _without_values,
     }
     functions: dict[str, Callable[..., Any]] = {
         "_has_compatible_shallow_copy_type": functools.partial(_can_share, torch._has_compatible_shallow_copy_type),
         "_group_tensors_by_device_and_dtype": functools.partial(_grouped, torch._C._group_tensors_by_device_and_dtype),
     }
-    old_types: dict[str, Any] = {
-        f"{name}Tensor": _OldType(f"{name}Tensor", dtype) for name, dtype in _OLD_TYPES.items()
-    }
     with (
         mock.patch.multiple(Tensor, data=_Data(), **attributes),
         mock.patch.object(Tensor, "_make_wrapper_subclass", staticmethod(functools.partial(_wrapper, memory))),
-        mock.patch.multiple(torch.cuda, **old_types),
         replaced((Tensor,), methods),
         replaced((torch.UntypedStorage,), _storage_methods(memory)),
         replaced((torch, torch._C), functions),
@@ -130,83 +106,16 @@ def _can_share(real: Callable[..., bool], tensor: Tensor, other: Tensor) -> bool
     return _crosses(tensor, other) or real(tensor, other)
 
 
-def _to(self: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
-    if args and isinstance(args[0], Tensor) and seems_on_card(args[0]):
-        args = (CUDA, args[0].dtype, *args[1:])
-    if len(args) > 3:
-        args, copy = args[:3], args[3]
-    named: list[Any] = [value for value in (*args[:1], kwargs.get("device")) if type(value) in (str, int, torch.device)]
-    if not named:
-        return _BASE.to(self, *args, copy=copy, **kwargs)
-    kind = "cuda" if isinstance(named[0], int) else torch.device(named[0]).type
-    if kind == "meta" and seems_on_card(self):
-        with _disable_current_modes():
-            return _BASE.to(self, *args, copy=True, **kwargs)
-    if kind == "cuda":
-        device = META if is_on_card(self) or is_traced(self) else CUDA
-        args, kwargs = (args, {**kwargs, "device": device}) if "device" in kwargs else ((device, *args[1:]), kwargs)
-    return _BASE.to(self, *args, copy=copy, **kwargs)
-
-
-def _cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
-    return _to(self, CUDA, non_blocking=non_blocking, **kwargs)
-
-
-def _type_as(self: Tensor, other: Tensor) -> Any:
-    return _to(self, other) if seems_on_card(other) else _BASE.type_as(self, other)
-
-
-def _type(self: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if dtype is None:
-        return _BASE.type(self).replace("meta", "cuda") if seems_on_card(self) else _BASE.type(self)
-    if isinstance(dtype, str) and dtype.startswith("torch.cuda."):
-        dtype = getattr(torch.cuda, dtype.rpartition(".")[2])
-    return _to(self, CUDA, dtype.dtype) if isinstance(dtype, _OldType) else _BASE.type(self, dtype, *args, **kwargs)
-
-
-class _OldType:
-    """Stands in for a type such as `torch.cuda.FloatTensor`."""
-
-    is_cuda = True
-
-    def __init__(self, name: str, dtype: torch.dtype) -> None:
-        self._on_host, self.dtype = getattr(torch, name), dtype
-
-    def __call__(self, *args: Any, **_device: Any) -> Any:
-        return _to(self._on_host(*args), CUDA)
-
-    def __instancecheck__(self, value: object) -> bool:
-        return isinstance(value, Tensor) and value.is_cuda and value.dtype == self.dtype
-
-
-def _new_tensor(self: Tensor, data: Any, **kwargs: Any) -> Any:
-    """On the meta device it would lose its values."""
-    return _BASE.new_tensor(self, data, **({"device": CUDA} if seems_on_card(self) else {}) | kwargs)
-
-
 def _data_ptr(self: Tensor) -> int:
     """Libraries tell tied weights by it."""
     storage = storage_of(self) if seems_on_card(self) else None
     return _BASE.data_ptr(self) + (0 if storage is None else address_on_card(storage))  # type: ignore[no-any-return]
 
 
-def _pin_memory(self: Tensor, device: Any = None) -> Tensor:
+def pinned(self: Tensor, device: Any = None) -> Tensor:
     if not is_traced(self):
         vars(storage_of(self))["is_pinned_for_card"] = True
     return self
-
-
-def _repr(self: Tensor, **kwargs: Any) -> str:
-    if not seems_on_card(self):
-        return _REPR(self, **kwargs)
-    with truthfully():
-        return _REPR(self, **kwargs).replace("device='meta'", f"device='{CUDA}'")
-
-
-def _without_values(self: Tensor, protocol: Any) -> Any:
-    """It is pickled as a meta tensor, so that no made-up value is written."""
-    with truthfully():
-        return _REDUCE(self, protocol)
 
 
 def _wrapper(memory: CardMemory, cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -238,4 +147,9 @@ def _storage_methods(memory: CardMemory) -> dict[str, Callable[..., Any]]:
             memory.place(self)
         return self
 
-    return {"to": moved, "resize_": resized, "data_ptr": lambda self: address_on_card(self) or data_ptr(self)}
+    return {
+        "to": moved,
+        "cuda": lambda self, device=None, non_blocking=False: moved(self, device=CUDA),
+        "resize_": resized,
+        "data_ptr": lambda self: address_on_card(self) or data_ptr(self),
+    }

@@ -1,0 +1,95 @@
+"""A branch or a shape that rests on a made-up value is named, at the line that is marked here."""
+
+import inspect
+import re
+
+import pytest
+import torch
+
+import explorer
+from explorer.capture.dry.run import DryRun
+
+
+def implicit(x):
+    if x.sum() > 3:  # branch
+        x = x + 1
+    return x
+
+
+def through_numpy(x):
+    values = x.detach().cpu().numpy()
+    worst = values.max()
+    if len(values) > 1 and values.shape[0] > 1:
+        print(worst)
+    if worst > 3:  # branch
+        x = x + 1
+    return x
+
+
+def printed(x):
+    if x.ndim:
+        print(x, f"{x.sum():.2f}", x.sum().item())
+    print(x.mean().item() if float(x.ndim) else "")
+    return x + 1
+
+
+def sized(x):
+    count = int(x.sum())
+    y = x[:count]  # shape
+    z = x[x > 0]  # shape
+    return y, z, x[: x.argmax()]  # shape
+
+
+def _evaluate(x):
+    return x.mean().item()
+
+
+def returned(x):
+    losses = []
+    losses.append(_evaluate(x))
+    if losses[-1] < 0:  # branch
+        x = x + 1
+    return x
+
+
+def looped(x):
+    for value in x.tolist():
+        if value < 0:  # branch
+            x = x + 1
+    return x
+
+
+def known(x):
+    if torch.arange(3, device="cuda").sum() > 1:
+        x = x + 1
+    return x
+
+
+PROGRAMS = [implicit, through_numpy, printed, sized, returned, looped, known]
+
+
+def marked(program):
+    lines, first = inspect.getsourcelines(program)
+    return {(at, found[1]) for at, line in enumerate(lines, first) if (found := re.search(r"# (branch|shape)", line))}
+
+
+def named(stand_ins):
+    return {(int(re.search(r"\.py:(\d+)", each.source)[1]), each.use) for each in stand_ins if each.use != "value"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def card():
+    with explorer.dry_run("H100"):
+        yield
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_in_eager(program):
+    earlier = len(DryRun.current.stand_ins)
+    program(torch.randn(4, device="cuda"))
+    assert named(DryRun.current.stand_ins[earlier:]) == marked(program)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_in_a_recording(program):
+    assert named(explorer.record(program, torch.randn(4, device="cuda")).stand_ins) == marked(program)

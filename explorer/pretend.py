@@ -11,6 +11,8 @@ from explorer.capture.dry.run import DryRun
 from explorer.capture.dynamo.as_written import OwnCompiles
 from explorer.cost.calibration import DEFAULT_CARD, target_named
 from explorer.files import PathLike
+from explorer.measure.weights_held import weights_held_back
+from explorer.torch_internals.dry.process_group import process_group_ended
 
 
 @contextlib.contextmanager
@@ -20,8 +22,10 @@ def dry_run(gpu: PathLike = DEFAULT_CARD) -> Iterator[None]:
     gpu: a card's name, or a file from `python -m explorer.calibrate`.
 
     What stays on the host is real. `capture` and `record` are for this card, and afterwards torch is as it was.
+    Files change only when the block ends, and not at all if it saved weights.
     """
-    with DryRun(target_named(gpu, is_dry=True)), OwnCompiles(), _default_device_kept():
+    run = DryRun(target_named(gpu, is_dry=True))
+    with run, OwnCompiles(), _default_device_kept(), process_group_ended(), weights_held_back(run.weights):
         yield
 
 

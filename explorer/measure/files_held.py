@@ -73,7 +73,7 @@ def files_held(scratch: Path | None = None) -> Iterator[None]:
     if is_held():
         yield
         return
-    _hide_from_dynamo()
+    hide_from_dynamo()
     hold = _StepsHold(scratch)
     with contextlib.ExitStack() as undo:
         _hold_open_objects(hold, undo)
@@ -82,7 +82,7 @@ def files_held(scratch: Path | None = None) -> Iterator[None]:
 
 
 @functools.cache
-def _hide_from_dynamo() -> None:
+def hide_from_dynamo() -> None:
     Intercepted.__call__ = torch.compiler.disable(Intercepted.__call__)  # type: ignore[method-assign]
 
 

@@ -98,14 +98,26 @@ def hold_in_process(hold: Hold) -> None:
 
 
 @contextlib.contextmanager
-def held_in_thread(hold: Hold | None) -> Iterator[None]:
-    """Hold back this thread's writes, or with None let them through."""
-    _retain()
-    before, _holds.current = _holds.current, hold
+def held_in_process(hold: Hold) -> Iterator[None]:
+    """Hold back every thread's writes, for a while."""
+    hold_in_process(hold)
     try:
         yield
     finally:
-        _holds.current = before
+        _Holds.current = None
+        _release()
+
+
+@contextlib.contextmanager
+def held_in_thread(hold: Hold | None) -> Iterator[None]:
+    """Hold back this thread's writes, or with None let them through."""
+    _retain()
+    before, _holds.current = vars(_holds).copy(), hold
+    try:
+        yield
+    finally:
+        del _holds.current  # or the thread would miss a later hold on the process
+        vars(_holds).update(before)
         _release()
 
 
@@ -163,6 +175,8 @@ class Intercepted:
 def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, under this thread's hold on whichever thread calls it."""
     hold = _holds.current
+    if hold is _Holds.current:
+        return function
     _retain()
 
     def held(*args: Any, **kwargs: Any) -> Any:
@@ -238,11 +252,12 @@ def _replace_in(replacements: Mapping[str, Callable[..., Any]], module: types.Mo
 
 def _rebind(functions: Sequence[Intercepted]) -> None:
     """In every module, since `from os import replace` may have run already."""
-    _swap_globals({id(each.original): each for each in functions})
-    _undo.callback(_swap_globals, {id(each): each.original for each in functions})
+    swap_globals({id(each.original): each for each in functions})
+    _undo.callback(swap_globals, {id(each): each.original for each in functions})
 
 
-def _swap_globals(new: Mapping[int, Any]) -> None:
+def swap_globals(new: Mapping[int, Any]) -> None:
+    """Replace values, by their ids, in every module."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), types.ModuleType):
             names = object.__getattribute__(module, "__dict__")  # a lazy module would load itself

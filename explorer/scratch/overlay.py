@@ -137,6 +137,9 @@ class Overlay:
             raise _error(errno.EEXIST)
         return self._place_for(entry)
 
+    def making_folder(self, entry: Entry) -> str:
+        return self.creating(entry)
+
     def changing(self, path: str) -> str | None:
         """For a change of mode, owner or times. None means that it is to be skipped."""
         if self.is_writable(path):

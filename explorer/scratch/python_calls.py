@@ -92,6 +92,9 @@ class PythonCalls:
     def create(self, original: Original, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
         return original(self.overlay.creating(self.entry(path, dir_fd, follow=False)), *args, **kwargs)
 
+    def mkdir(self, original: Original, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
+        return original(self.overlay.making_folder(self.entry(path, dir_fd, follow=False)), *args, **kwargs)
+
     def symlink(self, original: Original, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
         return self.create(partial(original, src), dst, *args, **kwargs)
 
@@ -170,6 +173,13 @@ class PythonCalls:
         flags = {"r": os.O_RDONLY, "w": REWRITING}.get(mode, UPDATING)
         return self.native(1, "name", flags, original, file, name, mode, *args, **kwargs)
 
+    def numpy_text(self, original: Original, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        """NumPy keeps Python's own `open` in a table."""
+        if "://" in os.fsdecode(path) or not (mode[0] in "wa" or self.test(os.stat, path)):
+            return original(path, mode, *args, **kwargs)
+        flags = {"r": os.O_RDONLY, "w": REWRITING}.get(mode[0], UPDATING)
+        return self.native(0, "path", flags, original, path, mode, *args, **kwargs)
+
     def _listing(self, path: Any) -> dict[Any, str]:
         folder = path_of(path) if isinstance(path, int) else self.overlay.reading(self.entry(path or os.curdir))
         spelled = os.fsencode if isinstance(path, bytes) else str
@@ -190,7 +200,8 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     **_of_os("open", PythonCalls.open),
     **_of_os("stat lstat readlink chdir statvfs getxattr listxattr", PythonCalls.read),
     **_of_os("access", PythonCalls.test),
-    **_of_os("mkdir mkfifo mknod", PythonCalls.create),
+    **_of_os("mkdir", PythonCalls.mkdir),
+    **_of_os("mkfifo mknod", PythonCalls.create),
     **_of_os("symlink", PythonCalls.symlink),
     **_of_os("chmod lchmod fchmod chown lchown fchown chflags lchflags utime setxattr removexattr", PythonCalls.change),
     **_of_os("truncate ftruncate", PythonCalls.truncate),
@@ -204,6 +215,7 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     **{name: _native(*how) for name, how in _NATIVE.items()},
     "tempfile:gettempdir": PythonCalls.temporary_folder,
     "sqlite3:connect": PythonCalls.sqlite,
+    "numpy.lib._datasource:open": PythonCalls.numpy_text,
     "h5py:File.__init__": PythonCalls.hdf5,
 }
 if sys.platform == "win32":  # where these go straight to the system

@@ -46,6 +46,7 @@ def state_of_torch():
         "default": torch.get_default_device(),
         "cards": (cuda.is_available(), cuda.device_count(), torch.accelerator.is_available()),
         "kind": torch._utils._get_available_device_type(),
+        "module": torch.get_device_module(),
         "triton": torch.utils._triton.has_triton(),
     }
 
@@ -54,7 +55,7 @@ def state_of_torch():
 def test_torch_is_as_it_was(fails):
     before = state_of_torch()
     with contextlib.suppress(ZeroDivisionError), explorer.dry_run("H100"):
-        torch.utils._triton.has_triton.cache_clear()
+        assert torch.get_device_module() is torch.cuda
         torch.utils._triton.has_triton()
         _, step, x = training()
         step(x)
@@ -107,9 +108,9 @@ def test_inductors_plan_and_the_page_are_alike_inside_and_after(tmp_path):
         model, step, x = training()
         programs = [explorer.capture(model, x, backward=True), explorer.record(step, x)]
         later = [explorer.capture(model, x, backward=True), explorer.record(step, x)]
-        inside = [len(program.inductor().groups) for program in programs]
+        inside = [len(program.inductor().groups()) for program in programs]
         programs[1].partition().save_html(tmp_path / "inside.html")
-    assert [len(program.inductor().groups) for program in later] == inside
+    assert [len(program.inductor().groups()) for program in later] == inside
     later[1].partition().save_html(tmp_path / "after.html")
     assert all("H100" in (tmp_path / name).read_text() for name in ("inside.html", "after.html"))
 
@@ -117,7 +118,7 @@ def test_inductors_plan_and_the_page_are_alike_inside_and_after(tmp_path):
 def test_a_real_plan_does_not_run_inside():
     x = torch.ones(4)
     plan = explorer.capture(lambda x: x.sin() + 1, x).partition()
-    compiled = plan.compile(executor="torch")
+    compiled = plan.compile(executor="aten")
     with explorer.dry_run("H100"):
         for run in (lambda: compiled(x), plan.compile, plan.benchmark):
             with pytest.raises(explorer.ExplorerError, match="dry run"):

@@ -11,13 +11,15 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import explorer
+from explorer.capture.dry.run import DryRun
+from explorer.cost.calibration import target_named
 
 CUDA = torch.device("cuda", 0)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def card():
-    with explorer.dry_run("H100"):
+    with DryRun(target_named("H100", is_dry=True)):
         yield
 
 

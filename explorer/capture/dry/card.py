@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from explorer.capture.dry import contents
+from explorer.capture.dry.collectives import run_collective
 from explorer.capture.dry.cuda_ops import RESULTS
 from explorer.capture.dry.mixing import check_devices
 from explorer.capture.dry.reads import StandIn, stand_ins_here
@@ -26,6 +27,7 @@ from explorer.torch_internals.dry.kernels import decompositions
 from explorer.torch_internals.dry.leaving import LARGE
 from explorer.torch_internals.dry.moves import note_card
 from explorer.torch_internals.dry.placement import CardMemory, is_on_card, is_valueless, storage_of, truthfully
+from explorer.torch_internals.dry.process_group import is_in_ddp
 from explorer.torch_internals.dry.tensors import pinned
 from explorer.torch_internals.dry.weights import Weights
 from explorer.torch_internals.fake_cuda import META
@@ -46,6 +48,9 @@ class AbsentCard(PlainOps):
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self.is_there:
             return op(*args, **kwargs)
+        if getattr(op, "namespace", None) == "c10d":
+            with self:
+                return run_collective(op, args, kwargs)
         if kwargs.get("pin_memory"):
             return pinned(self.run(op, args, {**kwargs, "pin_memory": False}))
         operands, kind = flat_tensors(args, kwargs), getattr(kwargs.get("device"), "type", None)
@@ -55,6 +60,7 @@ class AbsentCard(PlainOps):
         # C++ names the meta device for the card. Outside backward, a script may mean the meta device itself.
         is_upload = op is private_ops.to_copy.default and not valueless
         is_for_card = kind == "cuda" or is_upload or running_node() is not None or any(map(is_on_card, valueless))
+        is_for_card = is_for_card or is_in_ddp()
         with truthfully():
             if kind == "cuda":
                 note_card(kwargs["device"].index)

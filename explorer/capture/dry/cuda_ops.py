@@ -18,7 +18,7 @@ _KEPT_FOR_BACKWARD = (1, 1, 5, 6)  # values for each hidden unit and step, by mo
 
 def cuda_composites() -> dict[Any, Callable[..., Any]]:
     """What CUDA calls in place of each op."""
-    kernels: dict[Any, Callable[..., Any]] = {aten.dropout.default: _dropout}
+    kernels: dict[Any, Callable[..., Any]] = {aten.dropout.default: _dropout, aten.ctc_loss.Tensor: _ctc_loss}
     for mode, name in enumerate(_RNN_MODES):
         kernels[getattr(aten, name).input] = functools.partial(_padded_rnn, mode)
         kernels[getattr(aten, name).data] = functools.partial(_packed_rnn, mode)
@@ -29,6 +29,11 @@ def _dropout(x: Tensor, p: float, train: bool) -> Any:
     if train and 0 < p < 1 and x.numel():
         return torch.native_dropout(x, p, train)[0]
     return x * 0 if train and p == 1 else x
+
+
+def _ctc_loss(log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, *rest: Any) -> Any:
+    lengths = (each.reshape(-1).tolist() for each in (input_lengths, target_lengths))
+    return aten.ctc_loss.IntList(log_probs, targets, *lengths, *rest)
 
 
 def _padded_rnn(mode: int, x: Tensor, *settings: Any) -> Any:

@@ -13,17 +13,22 @@ _TAKE_SIZES = frozenset(
     | {prefix + name for prefix in ("", "new_") for name in ("zeros", "ones", "empty", "full", "rand", "randn")}
 )
 _GIVE_NO_VALUE = frozenset({"shape", "size", "ndim", "dim", "numel", "dtype", "device", "len", "isinstance", "print"})
+_READS = frozenset({"item", "tolist", "cpu", "to", "float", "int", "bool"})
 _KEEP_IT = frozenset({"append", "extend", "add", "update"})
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class Read(NamedTuple):
-    """end: the line and column at which the expression ends. is_test: Python itself asked if a tensor is true."""
+    """An expression that reads from the card.
+
+    end: the line and column at which it ends, if they are known.
+    is_test: Python itself asked whether a tensor is true.
+    """
 
     file: str
     line: int
-    end: tuple[int | None, int | None]
-    is_test: bool
+    end: tuple[int | None, int | None] = (None, None)
+    is_test: bool = False
 
 
 @functools.cache
@@ -110,10 +115,12 @@ def _called(node: ast.AST) -> str:
 
 
 def _ends_at(node: ast.expr, read: Read) -> bool:
+    if read.end[1] is None:
+        return _called(node) in _READS and _holds(node, read.line)
     return (node.end_lineno, node.end_col_offset) == read.end and not isinstance(node, (ast.Name, ast.Constant))
 
 
-def _holds(node: ast.stmt, line: int) -> bool:
+def _holds(node: ast.stmt | ast.expr, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or line)
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -28,6 +30,7 @@ _ZEROS = (
     *("initial_seed", "utilization", "_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"),
 )
 _NVTX = ("range_push", "range_pop", "range_start", "range_end", "mark")
+_REMEMBER_THE_CARD = ("torch.utils._triton", "transformers.utils.import_utils", "accelerate.utils.imports")
 _RNG_STATE_BYTES = 16
 _GENERATOR = torch.Generator
 
@@ -117,6 +120,7 @@ def cuda_answered(card: Any, memory: CardMemory, refuse_graph: Callable[..., Any
     in_cpp |= dict.fromkeys(("_cuda_resetPeakMemoryStats", "_accelerator_emptyHostCache"), answering(None))
     torch._C._ensureCUDADeviceGuardSet()  # C++ asks for the current device where "cuda" has no index
     with (
+        _answers_forgotten(),
         replaced((cuda, cuda.memory, cuda.random, cuda.graphs, accelerator, accelerator.memory), functions),
         replaced((torch._C,), in_cpp),
         replaced((cuda.nvtx,), dict.fromkeys(_NVTX, answering(0))),
@@ -129,6 +133,23 @@ def cuda_answered(card: Any, memory: CardMemory, refuse_graph: Callable[..., Any
         mock.patch.object(torch.version, "cuda", torch.version.cuda or "12.8"),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _answers_forgotten() -> Iterator[None]:
+    """Torch and the libraries on it ask anew whether there is a card, inside and again afterwards."""
+
+    def forget() -> None:
+        modules = filter(None, map(sys.modules.get, _REMEMBER_THE_CARD))
+        for value in [torch.get_device_module, *(each for module in modules for each in vars(module).values())]:
+            if type(value) is functools._lru_cache_wrapper:
+                value.cache_clear()
+
+    forget()
+    try:
+        yield
+    finally:
+        forget()
 
 
 @contextlib.contextmanager

@@ -51,7 +51,8 @@ def _without_values(weights: Weights, self: Tensor, protocol: Any) -> Any:
     """It is pickled as a meta tensor, which takes no room, and which a dry run loads to its card."""
     if not (seems_on_card(self) or (weights.is_host_copy(self) and self.numel() >= LARGE)):
         return _REDUCE(self, protocol)
-    weights.have_left |= self.numel() > 1
+    if self.numel() > 1:
+        weights.note_leaving()
     if type(self) is not Tensor or self.layout != torch.strided:
         with truthfully():
             return _REDUCE(self, protocol)

@@ -31,7 +31,7 @@ _OLD_TYPES = {
     "Bool": torch.bool,
 }
 _FACTORIES = (
-    *("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "linspace", "eye"),
+    *("tensor", "as_tensor", "asarray", "empty", "zeros", "ones", "full", "arange", "linspace", "eye"),
     *("rand", "randn", "randint", "randperm", "empty_like", "zeros_like", "ones_like"),
 )
 

@@ -43,6 +43,8 @@ def is_on_card(tensor: torch.Tensor) -> bool:
     """Whether a dry run has put it on its card. That stays so once the dry run has ended."""
     if not is_valueless(tensor) or is_traced(tensor):
         return False
+    if (shard := getattr(tensor, "_local_tensor", None)) is not None:  # a DTensor
+        return is_on_card(shard)
     storage = storage_of(tensor)
     return storage is None or address_on_card(storage) is not None
 

@@ -109,7 +109,7 @@ def _can_share(real: Callable[..., bool], tensor: Tensor, other: Tensor) -> bool
 def _data_ptr(self: Tensor) -> int:
     """Libraries tell tied weights by it."""
     storage = storage_of(self) if seems_on_card(self) else None
-    return _BASE.data_ptr(self) + (0 if storage is None else address_on_card(storage))  # type: ignore[no-any-return]
+    return _BASE.data_ptr(self) + (0 if storage is None else address_on_card(storage) or 0)  # type: ignore[no-any-return]
 
 
 def pinned(self: Tensor, device: Any = None) -> Tensor:

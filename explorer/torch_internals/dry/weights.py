@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import time
 import weakref
 from collections.abc import Sequence
 
@@ -17,7 +18,7 @@ class Weights:
     """What is made from weights alone counts too: a cast, a shard, an average, an optimizer's state."""
 
     def __init__(self) -> None:
-        self.have_left = False
+        self.left_at: float | None = None  # when the first did
         self._on_host: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def follow(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
@@ -27,9 +28,12 @@ class Weights:
             for tensor in results:
                 _mark(tensor)
 
+    def note_leaving(self) -> None:
+        self.left_at = self.left_at or time.time()
+
     def note_download(self, source: Tensor, copy: Tensor) -> None:
         if source.numel() > 1 and source.is_floating_point() and _is_weight(source):
-            self.have_left = True
+            self.note_leaving()
             if (storage := storage_of(copy)) is not None and storage.nbytes() == copy.nbytes:
                 self._on_host.add(storage)
 

@@ -68,8 +68,8 @@ class Deferred(Overlay):
         sources = {source for *_, source in changes if source and not self._is_scratch(source)}
         moved = {source for source in sources if self._child(*os.path.split(source))[0] != source}
         places, copied = _Places(), {}
-        for source in moved:  # it is set aside, since another file may be about to take its name
-            places.move(source, f"{places.now(source)}.{uuid.uuid4().hex}")
+        for old in moved:  # it is set aside, since another file may be about to take its name
+            places.move(old, f"{places.now(old)}.{uuid.uuid4().hex}")
         for folder, name, source in changes:
             path = os.path.join(places.now(folder), name)
             is_rewritten = source and self._is_scratch(source) and _is_file(source) and _is_file(path)

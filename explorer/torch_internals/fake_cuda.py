@@ -18,7 +18,7 @@ from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from explorer.torch_internals.autograd import meta_gradients, overridden
 from explorer.torch_internals.card_caches import card_forgotten
@@ -119,6 +119,14 @@ def in_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> It
             yield
     finally:
         replacement = original  # a module that was imported meanwhile may have kept the patch
+
+
+def with_tensors(index: Any) -> Any:
+    """An index with its lists of numbers as tensors. Indexing would make meta tensors behind the tracer's back."""
+    if isinstance(index, tuple):
+        return tuple(map(with_tensors, index))
+    is_numbers = isinstance(index, (list, range)) and all(isinstance(n, int) for n in tree_leaves(list(index)))
+    return torch.tensor(index, dtype=None if index else torch.long) if is_numbers else index
 
 
 def retarget(graph: fx.Graph) -> None:

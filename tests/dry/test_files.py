@@ -56,7 +56,10 @@ SAVES = {
 }
 
 
-@pytest.mark.parametrize("how", SAVES)
+QUICK = ("torch", "pickle", "numpy")
+
+
+@pytest.mark.parametrize("how", [pytest.param(how, marks=[] if how in QUICK else pytest.mark.slow) for how in SAVES])
 def test_a_save_changes_no_file(how):
     before = files()
     with pytest.warns(explorer.ExplorerWarning, match="held back.*run/last/model.npy"), explorer.dry_run("H100"):

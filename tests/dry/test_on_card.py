@@ -50,6 +50,7 @@ WAYS = {
     "index": lambda: torch.randn(2, 3, device="cuda:0"),
     "int": lambda: torch.empty(2, 3, device=0),
     "to int": lambda: torch.ones(2, 3).to(0),
+    "module to int": lambda: nn.Linear(3, 2).to(0).weight,
     "to keywords": lambda: torch.ones(2, 3).to(device="cuda", dtype=torch.half, non_blocking=True),
     "to tensor": lambda: torch.ones(2, 3).to(ones(1)),
     "cuda": lambda: torch.ones(2, 3).cuda(0, non_blocking=True),
@@ -219,6 +220,8 @@ LAYERS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_forward_and_backward(name):
+    if name == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     layer, shape = LAYERS[name]
     y = layer(x := torch.randn(3, 3, 4, device="cuda", requires_grad=True))
     y.sum().backward()
@@ -244,6 +247,11 @@ def test_each_expert_gets_an_equal_share():
         assert len(F.one_hot(chosen, 4).permute(2, 1, 0)[expert].nonzero()) == 8
     ordered = chosen.flatten()[chosen.flatten().argsort()]
     assert ordered.unique_consecutive(return_counts=True)[1].tolist() == [8] * 4
+
+
+def test_dynamo_takes_a_list_as_an_index_and_a_number_as_a_card():
+    program = explorer.record(lambda x: x.sin()[:, [-1]] + torch.ones(4, 1, device=0), ones(4, 4))
+    assert not program.breaks
 
 
 def test_printing():

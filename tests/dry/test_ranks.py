@@ -26,6 +26,10 @@ def group(monkeypatch):
     assert not dist.is_initialized()
 
 
+def slow(case):
+    return pytest.param(case, marks=pytest.mark.slow)
+
+
 def layers():
     return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))).cuda()
 
@@ -63,13 +67,14 @@ def test_every_rank_is_taken_to_be_like_this_one(group):
     assert mesh["shards"].get_group().size() == 4
 
 
-@pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True, "gradient_as_bucket_view": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, slow({"find_unused_parameters": True, "gradient_as_bucket_view": True})])
 def test_ddp_reduces_every_gradient(group, options):
     cost = cost_of(DistributedDataParallel(layers(), device_ids=[0], **options))
     assert exchanged(cost, "allreduce") == pytest.approx(WEIGHT_BYTES, abs=16)
     assert cost.eager_memory.weights == WEIGHT_BYTES
 
 
+@pytest.mark.slow
 def test_sync_batch_norm(group):
     model = nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(nn.Linear(WIDTH, 4), nn.BatchNorm1d(4))).cuda()
     assert exchanged(cost_of(DistributedDataParallel(model, device_ids=[0])), "allgather") == RANKS * 9 * 4
@@ -86,12 +91,12 @@ def wrapped_by_layer(model):
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=0)
 
 
-@pytest.mark.parametrize("shard", [sharded_by_layer, wrapped_by_layer])
+@pytest.mark.parametrize("shard", [sharded_by_layer, slow(wrapped_by_layer)])
 def test_fsdp_keeps_a_shard(group, shard):
     cost = cost_of(shard(layers()))
     assert exchanged(cost, "reduce_scatter") == WEIGHT_BYTES
     assert exchanged(cost, "allgather") == 2 * WEIGHT_BYTES
-    assert cost.eager_memory.optimizer == 2 * WEIGHT_BYTES / RANKS
+    assert cost.eager_memory.optimizer == pytest.approx(2 * WEIGHT_BYTES / RANKS, abs=4 * 512)  # and four counters
     assert cost.eager_memory.weights < WEIGHT_BYTES
 
 

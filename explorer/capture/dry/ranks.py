@@ -16,9 +16,11 @@ from unittest import mock
 import torch
 
 from explorer.scratch.imports import AfterImport
-from explorer.torch_internals.dry.patches import replaced
+from explorer.torch_internals.dry.patches import answering, replaced
 from explorer.torch_internals.dry.process_group import fake_process_groups
+from explorer.torch_internals.fake_cuda import CUDA
 
+_FSDP_SETUP = "torch.distributed.fsdp._init_utils"
 _FIRST = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "TORCHELASTIC_RESTART_COUNT")
 
 
@@ -30,6 +32,8 @@ def one_rank() -> Iterator[None]:
             changes.enter_context(replaced((launcher,), {"launch_agent": _launch}))
 
         def number_cards_in(fsdp: ModuleType) -> None:
+            """A torch that was built without CUDA does not take FSDP's `torch.device(0)` for a card."""
+            changes.enter_context(replaced((sys.modules[_FSDP_SETUP],), {"_get_compute_device": answering(CUDA)}))
             wrapper = fsdp.FullyShardedDataParallel
             changes.enter_context(replaced((wrapper,), {"__init__": functools.partial(_wrap, wrapper.__init__)}))
 
@@ -42,7 +46,6 @@ def one_rank() -> Iterator[None]:
 
 
 def _wrap(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """A torch that was built without CUDA does not take FSDP's `device_id=0` for a card."""
     if isinstance(kwargs.get("device_id"), int):
         kwargs["device_id"] = torch.device("cuda", kwargs["device_id"])
     init(*args, **kwargs)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dis
-import itertools
+import functools
 import linecache
 import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from torch import fx
@@ -73,7 +73,8 @@ def _places() -> Iterator[_Place]:
             yield _Place(Read(origin.file, origin.line), owner_of(Path(origin.file).stem, origin.file) is Owner.USER)
         elif not _is_in_between(file):
             is_in_program |= not is_torchs(file)
-            yield _Place(_read_in(frame), owner_of(frame.f_globals.get("__name__"), file) is Owner.USER)
+            read = _read_at(frame.f_code, file, frame.f_lasti, frame.f_lineno)
+            yield _Place(read, owner_of(frame.f_globals.get("__name__"), file) is Owner.USER)
 
 
 def _is_in_between(file: str) -> bool:
@@ -91,12 +92,17 @@ def _origin_in_graph(frame: FrameType) -> Origin | None:
     return next((dynamo_origin(node.meta) for node in frame.f_locals["self"].graph.nodes if node.name == name), None)
 
 
-def _read_in(frame: FrameType) -> Read:
-    code = frame.f_code
-    _, end_line, _, end_column = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
-    instruction = dis.opname[code.co_code[frame.f_lasti]]
-    is_test = "JUMP" in instruction or instruction == "TO_BOOL"
-    return Read(code.co_filename, frame.f_lineno, (end_line, end_column), is_test)
+@functools.lru_cache(1024)
+def _read_at(code: CodeType, file: str, offset: int, line: int) -> Read:
+    """`file` is given since equal code may come from two files."""
+    instructions = list(dis.get_instructions(code))
+    at = max(at for at, each in enumerate(instructions) if each.offset <= offset)
+    if instructions[at].opname == "TO_BOOL":  # Dynamo gives a line only to the jump that follows
+        at += 1
+    where = instructions[at].positions or dis.Positions()
+    if "JUMP" in instructions[at].opname:
+        return Read(file, where.lineno or line, is_test=True)
+    return Read(file, line, (where.end_lineno, where.end_col_offset))
 
 
 def _shown(places: list[_Place], line: int, use: str) -> StandIn:

@@ -57,6 +57,7 @@ class Stream(contextlib.AbstractContextManager["Stream"]):
     """Nothing runs, so nothing waits."""
 
     device, device_index, stream_id, cuda_stream, priority = CUDA, 0, 0, 0, 0
+    device_type = torch.autograd.DeviceType.CUDA.value
 
     def __init__(self, *_args: Any, **_kwargs: Any) -> None:
         pass

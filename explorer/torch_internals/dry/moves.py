@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -17,7 +18,7 @@ from explorer.errors import warn
 from explorer.torch_internals.dry.patches import replaced
 from explorer.torch_internals.dry.placement import CardMemory, is_on_card, is_traced, seems_on_card, storage_of
 from explorer.torch_internals.dynamo import never_compile
-from explorer.torch_internals.fake_cuda import CUDA, META
+from explorer.torch_internals.fake_cuda import CUDA, META, with_tensors
 
 _BASE: Any = torch._C.TensorBase
 _OLD_TYPES = {
@@ -52,6 +53,7 @@ def moves_to_card(memory: CardMemory) -> Iterator[None]:
     with (
         mock.patch.multiple(torch.cuda, **old_types),
         replaced((Tensor,), methods),
+        mock.patch.multiple(FakeTensor, __getitem__=_get_item, __setitem__=_set_item),
         contextlib.nullcontext() if torch._C._has_cuda else _numbers_as_cards(),
     ):
         yield
@@ -68,14 +70,27 @@ def _numbers_as_cards() -> Iterator[None]:
     _device_constructors()  # it lists torch's own, once
     factories = {name: _taking_numbers(getattr(torch, name)) for name in _FACTORIES}
     for_jit = {id(factory): f"aten::{name}" for name, factory in factories.items()}
-    with mock.patch.dict(torch.jit._builtins._get_builtin_table(), for_jit), mock.patch.multiple(torch, **factories):
+    with (
+        mock.patch.dict(torch.jit._builtins._get_builtin_table(), for_jit),
+        mock.patch.multiple(torch, **factories),
+        replaced((torch._C._nn,), {"_parse_to": functools.partial(_parse_to, torch._C._nn._parse_to)}),
+    ):
         yield
+
+
+def _parse_to(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For `Module.to`."""
+    if args and type(args[0]) is int:
+        args = (_as_device(args[0]), *args[1:])
+    if type(kwargs.get("device")) is int:
+        kwargs["device"] = _as_device(kwargs["device"])
+    return real(*args, **kwargs)
 
 
 def _taking_numbers(original: Callable[..., Tensor]) -> Any:
     def factory(*args: Any, **kwargs: Any) -> Tensor:
         if type(kwargs.get("device")) is int:
-            kwargs["device"] = torch.device("cuda", kwargs["device"])
+            kwargs["device"] = _as_device(kwargs["device"])
         return original(*args, **kwargs)
 
     never_compile(factory)
@@ -139,6 +154,14 @@ class _OldType:
 def _new_tensor(self: Tensor, data: Any, **kwargs: Any) -> Any:
     """On the meta device it would lose its values."""
     return _BASE.new_tensor(self, data, **({"device": CUDA} if seems_on_card(self) else {}) | kwargs)
+
+
+def _get_item(self: Tensor, index: Any) -> Any:
+    return _BASE.__getitem__(self, with_tensors(index))
+
+
+def _set_item(self: Tensor, index: Any, value: Any) -> None:
+    _BASE.__setitem__(self, with_tensors(index), value)
 
 
 def _new(memory: CardMemory, self: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -35,7 +35,11 @@ def fake_process_groups() -> Iterator[None]:
             distributed_c10d._world.pg_map[group] = asked, store  # what `get_backend` says
         return group, store
 
-    functions = {"_new_process_group_helper": make_fake_group, "rendezvous": _meet_nobody}
+    functions: dict[str, Any] = {
+        "_new_process_group_helper": make_fake_group,
+        "rendezvous": _meet_nobody,
+        "_get_default_timeout": answering(dist.default_pg_timeout),  # it warns where there is no NCCL
+    }
     with replaced((distributed_c10d,), functions), replaced((dist,), {"is_nccl_available": answering(True)}):
         yield
 
@@ -71,12 +75,12 @@ def finished_work(tensors: list[torch.Tensor]) -> Any:
     """What a collective op returns."""
     future: Any = torch.futures.Future()
     future.set_result(tensors)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 
 def ranks_summed(group: Any, reduction: Any) -> int:
     """How many times its own value a rank gets from a reduction, if all ranks are alike. Takes an op's arguments."""
-    is_sum = reduction is not None and reduction.op() == int(dist.ReduceOp.SUM)
+    is_sum = reduction is not None and reduction.op() == dist.ReduceOp.SUM.value
     return dist.ProcessGroup.unbox(group).size() if is_sum else 1
 
 

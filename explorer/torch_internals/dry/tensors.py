@@ -32,7 +32,7 @@ _ANSWERS = {"device": CUDA, "is_cuda": True, "is_meta": False}
 def tensors_on_cuda(memory: CardMemory) -> Iterator[None]:
     attributes: dict[str, Any] = {name: _Answer(name, answer) for name, answer in _ANSWERS.items()}
     methods: dict[str, Callable[..., Any]] = {
-        "get_device": lambda self: 0 if seems_on_card(self) else _BASE.get_device(self),
+        "get_device": _get_device,
         "data_ptr": _data_ptr,
         "pin_memory": pinned,
         "is_pinned": lambda self, device=None: hasattr(storage_of(self), "is_pinned_for_card"),
@@ -104,6 +104,10 @@ def _crosses(tensor: Tensor, other: Tensor) -> bool:
 def _can_share(real: Callable[..., bool], tensor: Tensor, other: Tensor) -> bool:
     """If so, `Module.to` keeps each parameter, and with it tied weights and an optimizer that was made earlier."""
     return _crosses(tensor, other) or real(tensor, other)
+
+
+def _get_device(self: Tensor) -> Any:
+    return 0 if seems_on_card(self) else _BASE.get_device(self)
 
 
 def _data_ptr(self: Tensor) -> int:

@@ -24,7 +24,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 SCRIPTS = Path(__file__).with_name("scripts")
 TUNED_ON = (
     *("gpt", "gpt --compile", "llama_checkpointed", "resnet_amp", "small_policy"),
-    *("vision mobilenet_v2", "vision efficientnet_b0", "vision resnet18 --batch 256 --channels-last --compile"),
+    *("vision mobilenet_v2", "vision efficientnet_b0"),
+    *("vision mobilenet_v2 --batch 32 --channels-last", "vision efficientnet_b0 --batch 32 --channels-last"),
+    *("vision resnet18 --batch 256 --channels-last --compile",),
     *("bert_trainer", "unet_lightning", "llama_generate", "llama_generate --new 1", "lstm", "dcgan", "recommender"),
     *("language roberta --batch 32", "language mixtral"),
 )

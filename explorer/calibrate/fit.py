@@ -26,6 +26,8 @@ _FIRST_GUESS = Rates(1.2, 1.5, 1, 0.01, 2e-6, 1)
 _FEWEST = 4  # samples for a class of its own. Fused kernels are slow to compile, and make do with two
 _PULL = 0.1  # towards the guess: a factor of e away costs as much as one sample that is 10% off
 _OUTLIER = 0.15
+# A step's total is mostly its long kernels, so a long sample weighs as this power of its time, up to a limit.
+_LENGTH_COUNTS, _HEAVIEST = 0.3, 3
 _FASTEST = math.log(0.9)  # of the data sheet's time for the bytes, which only the cache can beat
 _STAGES = {"transposes": re.compile("(?i)nchwTo|ToNchw"), "bias": re.compile("^(add|sum)$")}  # by the kernel's name
 
@@ -89,6 +91,7 @@ def _least_squares(points: Sequence[Point], guess: numpy.ndarray, pull: float) -
     """Gauss-Newton on the logarithms, from several starts, with less weight on the samples that fit worst."""
     terms = numpy.array([point.work[1:] for point in points])
     measured, identity = numpy.log([point.seconds for point in points]), numpy.eye(len(guess))
+    weights = numpy.exp(_LENGTH_COUNTS * (measured - measured.mean())).clip(1, _HEAVIEST)
 
     def errors(logs: numpy.ndarray) -> tuple[numpy.ndarray, numpy.ndarray]:
         squares, fixed = (terms * numpy.exp(logs[:-1])) ** 2, numpy.exp(logs[-1])
@@ -99,14 +102,14 @@ def _least_squares(points: Sequence[Point], guess: numpy.ndarray, pull: float) -
     def descend(logs: numpy.ndarray) -> numpy.ndarray:
         for _ in range(40):
             error, slopes = errors(logs)
-            weighted = slopes.T / numpy.hypot(1, error / _OUTLIER)
+            weighted = weights * slopes.T / numpy.hypot(1, error / _OUTLIER)
             curvature = weighted @ slopes + (pull**2 + 0.01) * identity
             logs = logs - numpy.linalg.solve(curvature, weighted @ error + pull**2 * (logs - guess)).clip(-0.5, 0.5)
             logs[0] = max(logs[0], _FASTEST)
         return logs
 
     def loss(logs: numpy.ndarray) -> float:
-        misfit = 2 * _OUTLIER**2 * numpy.hypot(1, errors(logs)[0] / _OUTLIER).sum()
+        misfit = 2 * _OUTLIER**2 * (weights * numpy.hypot(1, errors(logs)[0] / _OUTLIER)).sum()
         return float(misfit + pull**2 * ((logs - guess) ** 2).sum())
 
     return min((descend(guess + shift) for shift in (0, *(4 * identity[1:-1]), 3 * identity[1:-1].sum(0))), key=loss)

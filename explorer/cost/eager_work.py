@@ -11,18 +11,22 @@ from explorer.cost.op_call import OpCall
 from explorer.cost.work import CLOCK, Work, inner_dim, is_channels_last, is_dense, reduces_inner
 from explorer.graph.cards import Card
 from explorer.graph.spec import TensorSpec
+from explorer.torch_internals import pytree
 
 _FAMILIES = {
-    "foreach": "foreach.*|fused_(adam|sgd).*",
+    "foreach": "(amp_)?foreach.*|fused_(adam|sgd|adagrad).*",
     "fill": "(new_)?(zeros|ones|full)(_like)?|fill|zero|scalar_tensor|arange",
     "pointwise": "to_copy|clone|copy|masked_fill|where|.*(silu|gelu|threshold|tanh|sigmoid|swish|elu|dropout)_backward",
     "reduction": "sum|mean|a?max|a?min|argm..|var|std|var_mean|prod|any|all|linalg_vector_norm",
     "batch_norm": ".*batch_norm.*",
     "rows": ".*(softmax|layer_norm|rms_norm|group_norm).*|cum.*|topk|sort",
     "lookup": "embedding|index|index_select|unsafe_index",
+    "bags": "embedding_bag.*",
     "window": ".*pool.*|upsample.*",
 }
+_CHUNK, _TENSORS_IN_A_LAUNCH = 65536, 128
 _SPLIT = 160  # a longer reduction is shared among more blocks
+_VOCABULARY = 12288  # a longer row does not fit in a block's shared memory, so softmax reads it again
 _SORTED_LOOKUPS = 3072  # above this many indices, an embedding's backward sorts them
 
 
@@ -33,12 +37,46 @@ def eager_work(call: OpCall, card: Card) -> Work:
     specs = call.results if family in ("lookup", "fill") else [*call.operands, *call.results]
     specs = call.operands[1:] if name.startswith(("scatter", "index_")) and family == "other" else specs
     specs = call.operands if name == "embedding_dense_backward" else specs
+    specs = call.results if name in ("gather", "take") else specs
     elements = max((spec.numel for spec in specs), default=0)
     words, rows, length = _shape_of(call, family, name, elements) if elements and call.overload else ([], 0, 0)
-    elements = sum(spec.numel for spec in call.results) if family == "foreach" else elements * ("nll" not in name)
-    nbytes = call.bytes * (3 if name == "safe_softmax" else 1)  # it then looks for rows that are wholly masked
-    terms = nbytes / card.bandwidth, elements / card.float_flops, rows / card.sms / CLOCK, length / CLOCK
+    if family == "foreach":
+        elements = sum(spec.numel for spec in pytree.tree_leaves(call.args[0]))
+    elif family == "bags" and call.overload:
+        elements = _looked_up(call)
+    elif "nll" in name:
+        elements = 0
+    terms = (
+        _bytes_of(call, family, name) / card.bandwidth,
+        elements / card.float_flops,
+        rows / card.sms / CLOCK,
+        length / CLOCK,
+    )
     return Work.of(["eager", family, *words], *terms)
+
+
+def _bytes_of(call: OpCall, family: str, name: str) -> float:
+    """What its kernels move, where that is not each operand and result once."""
+    if name == "safe_softmax":  # it then looks for rows that are wholly masked
+        return 3 * call.bytes
+    if name.startswith("nll_loss") and "backward" in name:  # it fills its result, and reads only the shape of its input
+        return call.results[0].nbytes
+    if family == "bags" and call.overload:
+        return call.results[0].nbytes + _looked_up(call) * call.operands[0].dtype.itemsize
+    if family == "foreach" and call.name.endswith("_"):
+        lists = [
+            sum(spec.nbytes for spec in arg if isinstance(spec, TensorSpec))
+            for arg in call.args
+            if isinstance(arg, list)
+        ]
+        written = sum(lists) - lists[1] if name.startswith("fused") else lists[0]  # all but the gradients
+        return sum(lists) + written
+    return call.bytes
+
+
+def _looked_up(call: OpCall) -> int:
+    """The elements that bags of embeddings gather, or that their gradient scatters."""
+    return call.named["indices"].numel * call.operands[0].shape[-1]  # type: ignore[no-any-return]
 
 
 def _shape_of(call: OpCall, family: str, name: str, elements: int) -> tuple[list[str], float, float]:
@@ -46,7 +84,7 @@ def _shape_of(call: OpCall, family: str, name: str, elements: int) -> tuple[list
     x, named = [*call.operands, *call.results][0], call.named
     layout = "last" if is_channels_last(x) else "first"
     if family == "pointwise":
-        return [_access(call), name], 0, 0
+        return [_access(call), _width(call.results[0] if call.results else x), name], 0, 0
     if family == "reduction":
         rows = max(call.results[0].numel, 1)
         side = "whole" if rows == 1 else "inner" if reduces_inner(x, named.get("dim")) else "outer"
@@ -57,17 +95,23 @@ def _shape_of(call: OpCall, family: str, name: str, elements: int) -> tuple[list
         layout = "last" if inner_dim(x) == 1 - len(x.shape) else "first"
         is_training = named.get("training", named.get("train", "no_training" not in name))
         side = "backward" if "backward" in name else "forward" if is_training else "eval"
-        library = "cudnn" if x.dtype == torch.float32 else "native"
+        library = {torch.float32: "cudnn", torch.float16: "cudnn_half"}.get(x.dtype, "native")
         return [layout, side, library], channels, elements / channels * (layout == "first" and side != "eval")
     if family == "rows":
         length, is_inner = _row_length(x, named)
         size = "outer" if not is_inner else "short" if length <= 128 else "medium" if length <= 2048 else "long"
-        return [name.replace("safe_", ""), size], elements / max(length, 1), length
+        size = "long vocabulary" if size == "long" and length > _VOCABULARY and "softmax" in name else size
+        return [name.replace("safe_", ""), *size.split(), _width(x)], elements / max(length, 1), length
     if family == "lookup":
         indices = max(spec.numel for spec in call.operands[1:] or [x])
         return ["few" if indices <= 16 else "many"], indices, 0
+    if family == "foreach":  # a block takes one chunk of one tensor, and a launch only so many tensors
+        return [name], 0, math.ceil(len(call.operands) / _TENSORS_IN_A_LAUNCH) * min(elements, _CHUNK) / 16
+    if family == "bags":
+        return ["backward" if "backward" in name else "forward"], named["indices"].numel, 0
     if family == "window":
-        return [name, layout], 0, math.prod(x.shape[:2])
+        is_atomic = name.startswith("adaptive") and "backward" in name and x.numel > call.results[0].numel
+        return ["atomic" if is_atomic and layout == "first" else name, layout], 0, math.prod(x.shape[:2])
     if name.startswith("nll_loss"):
         return [name], 0, named["target"].numel
     if name == "embedding_dense_backward":
@@ -77,6 +121,10 @@ def _shape_of(call: OpCall, family: str, name: str, elements: int) -> tuple[list
         is_fine = name == "stack" and named.get("dim", 0) in (-1, len(x.shape))
         return ["cat", "interleaved" if is_fine else "dense" if all(map(is_dense, call.operands)) else "strided"], 0, 0
     return [name], 0, 0
+
+
+def _width(x: TensorSpec) -> str:
+    return f"{8 * x.dtype.itemsize}bit"
 
 
 def _row_length(x: TensorSpec, named: dict) -> tuple[int, bool]:
@@ -90,7 +138,7 @@ def _row_length(x: TensorSpec, named: dict) -> tuple[int, bool]:
 
 def _access(call: OpCall) -> str:
     """Only operands that are all laid out alike get the vectorised kernel."""
-    specs = [spec for spec in (*call.results, *call.operands) if spec.numel > 1]
+    specs = [spec for spec in (*call.results, *call.operands[call.name == "copy_" :]) if spec.numel > 1]
     large = [spec for spec in specs if 4 * spec.span >= specs[0].numel]
     if len({inner_dim(spec) for spec in large}) > 1:
         return "transposed"
@@ -98,7 +146,11 @@ def _access(call: OpCall) -> str:
         return "strided"
     if len({spec.dtype for spec in specs} - {torch.bool}) < 2:
         return "dense"
-    return "narrowing" if call.name == "_to_copy" and specs[0].dtype.itemsize < specs[1].dtype.itemsize else "cast"
+    return (
+        "narrowing"
+        if call.name in ("_to_copy", "copy_") and specs[0].dtype.itemsize < specs[1].dtype.itemsize
+        else "cast"
+    )
 
 
 def _layout(spec: TensorSpec) -> list[tuple[int, int]]:

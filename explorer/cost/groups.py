@@ -14,6 +14,7 @@ from explorer.partition.lookup import graph_named
 from explorer.wording import counted, format_bytes, listed
 
 KINDS = ("matmul", "convolution", "attention", "fused", "eager")
+RECURRENT = ("aten._cudnn_rnn", "aten._cudnn_rnn_backward")
 _MATMULS = frozenset(
     f"aten.{name}"
     for name in "mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation _int_mm _scaled_mm _grouped_mm".split()  # noqa: SIM905
@@ -70,7 +71,7 @@ class Groups(list[Group]):
 
 
 def kind_named(name: str) -> str:
-    if name in _MATMULS:
+    if name in _MATMULS or name in RECURRENT:
         return "matmul"
     if name.startswith("aten.") and "convolution" in name:
         return "convolution"

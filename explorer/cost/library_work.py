@@ -12,6 +12,7 @@ from explorer.graph.cards import Card
 from explorer.graph.spec import TensorSpec
 
 ALIGNMENT = 16  # bytes: what the tensor cores' fastest kernels load at once
+_STEP = 1e-5  # seconds: about what one step of a recurrent layer takes at the least
 
 
 def arithmetic(card: Card, dtype: torch.dtype, tf32: bool) -> tuple[str, float]:
@@ -45,7 +46,7 @@ def matmul_work(call: OpCall, card: Card, tf32: bool) -> Work:
     flops = (call.flops or 2 * batch * m * n * k) * (4 if a.dtype.is_complex else 1)
     odd = misaligned_sizes(call) if units != "float" else ()
     loads = min((math.gcd(size * a.dtype.itemsize, ALIGNMENT) for size in odd), default=ALIGNMENT)
-    tiles = batch * rounded_up(m, 64) * rounded_up(n, 64) / 64**2
+    tiles = batch * math.prod(rounded_up(size, 16 if batch > 1 and size <= 32 else 64) for size in (m, n)) / 64**2
     padding = tiles * 64**2 / max(batch * m * n, 1)
     words = ["matmul", units, "misaligned" if odd else "aligned", f"by {loads}", "batched" if batch > 1 else "single"]
     terms = (
@@ -54,7 +55,9 @@ def matmul_work(call: OpCall, card: Card, tf32: bool) -> Work:
         tiles / card.sms / CLOCK,
         (k if batch > 1 else math.sqrt(k)) / CLOCK,
     )
-    return Work.of([*words, "thin" if min(m, n) <= 8 else "wide"], *terms)
+    if call.name == "_grouped_mm":
+        words[2:] = ["grouped"]
+    return Work.of([*words, "vector" if min(m, n) == 1 else "thin" if min(m, n) <= 8 else "wide"], *terms)
 
 
 def convolution_work(call: OpCall, card: Card, tf32: bool) -> list[Work]:
@@ -69,19 +72,44 @@ def convolution_work(call: OpCall, card: Card, tf32: bool) -> list[Work]:
     forward = OpCall("aten.convolution.default", (x, weight, None, [], [], [], named["transposed"]), {}, y, 0)
     flops, moved = sum(wanted) * forward.flops, sum(wanted) * (x.nbytes + y.nbytes + weight.nbytes) / card.bandwidth
     bias = [Work.of(["bias", side, layout], y.nbytes / card.bandwidth, y.numel / card.float_flops)] * has_bias
-    if groups > 1 and inner == 1:  # one rate for both, since too few are timed to tell two apart
-        return [Work.of(["convolution", "depthwise", layout, side], 0, flops / card.float_flops + moved / 2), *bias]
+    if groups > 1 and inner == 1:
+        library = "cudnn" if layout == "last" or x.dtype == torch.float16 else "native"
+        words = ["convolution", "depthwise", layout, side, library, stride]
+        inputs = (x if is_backward and wanted[0] else y).numel * window / card.float_flops
+        return [Work.of(words, moved, flops / card.float_flops, inputs, y.numel / y.shape[1] / CLOCK), *bias]
 
     units, rate = arithmetic(card, x.dtype, tf32)
     form = "grouped" if groups > 1 else "stem" if inner < 8 else "1x1" if (window, stride) == (1, "plain") else "dense"
     outer = weight.shape[0] // groups
     flops *= rounded_up(outer, 64) / outer * rounded_up(inner, 64 if is_backward and wanted[0] else 8) / inner
     elements = (sum(wanted) * y.numel + is_backward * x.numel) / card.float_flops
-    terms = moved, flops / rate, elements * (form != "1x1"), math.sqrt(inner * window) / CLOCK
-    own = Work.of(["convolution", form, side, stride, units, layout], *terms)
+    terms = moved, flops / rate, elements, math.sqrt(inner * window) / CLOCK
     is_product = form == "1x1" and not math.prod(x.shape[2:]) * x.dtype.itemsize % ALIGNMENT
-    transposes = [Work.of(["transposes", side, form], 2 * moved, elements)] * (layout == "first" and not is_product)
+    variant = stride if form != "1x1" else "aligned" if is_product or layout == "last" else "misaligned"
+    own = Work.of(["convolution", form, side, units, layout, variant], *terms)
+    transposes = [Work.of(["transposes", side, form, units, stride], 2 * moved, elements)] * (
+        layout == "first" and not is_product
+    )
     return [own, *transposes, *bias]
+
+
+def recurrent_steps(call: OpCall) -> int:
+    """How many times cuDNN goes from one hidden state to the next, over all layers and directions."""
+    named = call.named
+    length = len(named["batch_sizes"]) or named["input"].shape[named["batch_first"]]
+    return length * named["num_layers"] * (1 + named["bidirectional"])  # type: ignore[no-any-return]
+
+
+def recurrent_work(call: OpCall, card: Card, tf32: bool) -> Work:
+    """Each step reads the recurrent weights again, and waits for the one before it."""
+    named, is_backward = call.named, "backward" in call.name
+    x, weights, steps = named["input"], named["weight"], recurrent_steps(call)
+    units, rate = arithmetic(card, x.dtype, tf32)
+    flops = 2 * (1 + is_backward) * x.numel / x.shape[-1] * sum(weight.numel for weight in weights)
+    memory = steps * weights[1].nbytes / card.bandwidth
+    return Work.of(
+        ["matmul", "recurrent", "backward" if is_backward else "forward", units], memory, flops / rate, 0, steps * _STEP
+    )
 
 
 def attention_work(call: OpCall, card: Card) -> Work:

@@ -15,9 +15,16 @@ from explorer.cost.eager_work import eager_work
 from explorer.cost.eager_writes import bytes_in_eager
 from explorer.cost.flex_work import flex_work
 from explorer.cost.fused_work import Body, fused_work
-from explorer.cost.groups import Group, group_of, kind_named, launches_in
+from explorer.cost.groups import RECURRENT, Group, group_of, kind_named, launches_in
 from explorer.cost.launches import gives_tensor
-from explorer.cost.library_work import arithmetic, attention_work, convolution_work, matmul_work
+from explorer.cost.library_work import (
+    arithmetic,
+    attention_work,
+    convolution_work,
+    matmul_work,
+    recurrent_steps,
+    recurrent_work,
+)
 from explorer.cost.op_call import OpCall
 from explorer.cost.traffic import as_eager, eager_bytes
 from explorer.cost.unpriced import Unpriced, launches_nothing, unknown_kind, unpriced_call
@@ -36,6 +43,8 @@ def work_of(subject: OpCall | Body, card: Card, matmul_tf32: bool, convolution_t
         return [flex_work(subject, card)]
     is_plain = subject.overload and subject.results and all(spec.numel for spec in subject.operands[:2])
     match kind_named(subject.op.rpartition(".")[0]) if is_plain else "eager":
+        case "matmul" if subject.kind in RECURRENT:
+            return [recurrent_work(subject, card, convolution_tf32)]
         case "matmul":
             return [matmul_work(subject, card, matmul_tf32)]
         case "convolution" if "transposed" in subject.named:
@@ -126,6 +135,8 @@ def _priced(p: GroupedGraph, launch: Launch, pricing: Pricing) -> Priced:
         unpriced = unpriced_call(subject, p.graph.origins.get(ops[-1].name) if ops else None)
         return Priced(group, ops, subject, 0.0, 1 if unpriced else 0, unpriced)
     kernels = sum(round(calibration.rates_for(work).kernels) for work in works)
+    if isinstance(subject, OpCall) and subject.kind in RECURRENT:
+        kernels = 2 * recurrent_steps(subject)  # a product and the gates
     return Priced(group, ops, subject, sum(map(calibration.seconds, works)), max(kernels, 1))
 
 

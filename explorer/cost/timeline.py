@@ -11,6 +11,7 @@ import torch
 from explorer.capture.dynamo.breaks import Break
 from explorer.cost.calibration import Host
 from explorer.cost.eager_side import eager_side
+from explorer.cost.groups import RECURRENT
 from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
 from explorer.cost.traffic import as_eager
@@ -19,6 +20,7 @@ from explorer.partition.grouping import GroupedGraph, Grouping
 
 WAIT_SECONDS = 10e-6  # to copy a number to the host, and to start the idle GPU again
 REPLAY_GAP = 1e-6  # between two kernels of a CUDA graph
+_CUDNN_LAUNCH = 0.8  # of an eager op's time on the host, for each kernel of a recurrent layer
 # Bytes a second between the host and an H100, on PCIe 5. A copy that blocks is taken to be of unpinned memory.
 _PINNED_RATE, _PAGED_RATE = 32e9, 13e9
 
@@ -89,6 +91,8 @@ def _graph_events(
             continue
         own = host.op + extra.get(each.group.kind, 0.0) + shared
         own += host.listed * len(call.operands) if call.takes_lists else autograd
+        if call.kind in RECURRENT:
+            own += _CUDNN_LAUNCH * host.op * each.kernels
         if call.is_transfer:
             blocks = not call.named.get("non_blocking")
             seconds = WAIT_SECONDS * blocks + call.results[0].nbytes / (_PAGED_RATE if blocks else _PINNED_RATE)

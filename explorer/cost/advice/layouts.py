@@ -10,6 +10,7 @@ import torch
 
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving
+from explorer.cost.groups import RECURRENT
 from explorer.cost.library_work import arithmetic, matrices, misaligned_sizes
 from explorer.cost.work import channels_last, is_channels_last, rounded_up
 from explorer.graph.spec import TensorSpec
@@ -41,6 +42,8 @@ def alignment(plan: PricedPlan) -> Iterator[Advice]:
     by_size: dict[int, list[Saving]] = defaultdict(list)
     pricing = plan.pricing
     for each, call in plan.calls("matmul"):
+        if call.kind in RECURRENT:
+            continue
         units, _ = arithmetic(pricing.calibration.card, matrices(call)[0].dtype, pricing.matmul_tf32)
         sizes = {size for spec in call.operands for size in spec.shape[-2:]}
         if units != "float" and (odd := misaligned_sizes(call) & sizes):

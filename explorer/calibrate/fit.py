@@ -45,6 +45,8 @@ def points_of(samples: Sequence[Sample], card: Card) -> Iterator[Point]:
     subjects: list[OpCall | Body] = [*op_calls(ops), *(body_of(sample["recipe"]) for sample in fused)]
     for sample, subject in zip([*ops, *fused], subjects, strict=True):
         works = work_of(subject, card, matmul_tf32=sample["family"] == "tf32", convolution_tf32=True)
+        if not works:  # it is unpriced
+            continue
         cold, warm = (_by_stage(sample[cache], works) for cache in ("cold", "warm"))
         yield from (
             Point(work, math.sqrt(sum(cold[work]) * sum(warm[work])), len(warm[work])) for work in warm if cold[work]

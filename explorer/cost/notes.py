@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from explorer.cost.flex_work import flex_notes
+from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced
 from explorer.cost.unpriced import unpriced_in, unpriced_notes
 from explorer.graph.ops import kind_name
@@ -20,6 +21,10 @@ _NO_CARD = (
     "These ops were not traced for a GPU, where attention, dropout and norms differ. "
     "For a GPU's own ops, capture with gpu=, or record in a dry run or on a GPU."
 )
+_CUDNN_PLANS = (
+    "cuDNN's attention makes a plan for each new length of a cache, which is not in the wall time. That took 54 ms "
+    "a step on an H100's host. A static cache, or `torch.backends.cuda.enable_cudnn_sdp(False)`, avoids it."
+)
 _UNKNOWN_CARD = "The program's own GPU is not a known card. `python -m explorer.calibrate` measures it."
 
 
@@ -27,7 +32,17 @@ def notes_on(grouping: Grouping, launched: Sequence[Priced]) -> list[str]:
     step = grouping.step
     notes = [*unpriced_notes(unpriced_in(launched)), *_uncompiled(grouping, launched), *_card(grouping)]
     notes += flex_notes(each.subject for each in launched)
+    if any(map(_decodes_with_cudnn, launched)):
+        notes.append(_CUDNN_PLANS)
     return [*notes, *_recompiles(step), *_stand_ins(step)]
+
+
+def _decodes_with_cudnn(launch: Priced) -> bool:
+    """One query over many keys, of which the next step has one more."""
+    call = launch.subject
+    if not (isinstance(call, OpCall) and call.name == "_scaled_dot_product_cudnn_attention"):
+        return False
+    return call.operands[0].shape[-2] == 1 < call.operands[1].shape[-2]
 
 
 def _uncompiled(grouping: Grouping, launched: Sequence[Priced]) -> list[str]:

@@ -22,7 +22,7 @@ _ARITHMETIC = re.compile(
     r"|fft_.*|.*[cp]dist.*|euclidean_dist|.*ctc_loss.*|trilinear|compute_linear_combination"
     r"|conv_.*|.*_conv[23]d.*|slow_conv.*|.*pack_mm.*|.*_linear(_backward)?|sparse_.*mm.*|cslt_.*|s(sp)?addmm|hspmm"
     r"|scaled_(grouped_)?mm.*|foreach_mm|native_multi_head_attention|transformer_.*|triton_.*|mkldnn_rnn.*"
-    r"|kthvalue|(nan)?median|mode|unique.*|isin|multinomial|multi(label)?_margin_loss.*"
+    r"|kthvalue|(nan)?median|mode|unique.*|multi(label)?_margin_loss.*"
     r")"
 )
 

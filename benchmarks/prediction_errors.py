@@ -82,8 +82,8 @@ def measured(run: samples.Sample, side: str, clock: str) -> float:
 def held(run: samples.Sample, plan: Any) -> int:
     """With what the first step allocated for good: the output's gradient, or the optimizer's state."""
     graphs = [p.graph for p in plan.grouping.graphs.values()]
-    if graphs[0].held_bytes is not None:
-        return sum(graph.held_bytes or 0 for graph in graphs)
+    if plan.grouping.step.recording:
+        return sum(each.nbytes for each in plan.grouping.runs[0].held if not each.made)
     seeds = (node for graph in graphs for node in graph.inputs if node.name.startswith("tangents"))
     return run["held"] + sum(map(value_bytes, seeds))  # type: ignore[no-any-return]
 

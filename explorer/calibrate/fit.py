@@ -24,7 +24,7 @@ from explorer.graph.cards import Card, card_named
 
 _FIRST_GUESS = Rates(1.2, 1.5, 1, 0.01, 2e-6, 1)
 _FEWEST = 4  # samples for a class of its own. Fused kernels are slow to compile, and make do with two
-_PULL = 0.1  # towards the guess: a factor of e away costs as much as one sample that is 10% off
+_PULL = 0.2  # towards the guess: a factor of e away costs as much as one sample that is 20% off
 _OUTLIER = 0.15
 # A step's total is mostly its long kernels, so a long sample weighs as this power of its time, up to a limit.
 _LENGTH_COUNTS, _HEAVIEST = 0.3, 3
@@ -82,7 +82,7 @@ def fitted_rates(points: Sequence[Point], known: Mapping[str, Rates]) -> dict[st
             guess += (
                 numpy.log(known[name][:-1]) - numpy.log(known[parent][:-1]) if {name, parent} <= known.keys() else 0
             )
-            logs = _least_squares(members[name], guess, _PULL * (3 if name in known else 1)) if is_enough else guess
+            logs = _least_squares(members[name], guess, _PULL * (1.5 if name in known else 1)) if is_enough else guess
             kernels = statistics.median([point.kernels for point in members[name]] or [known[name].kernels])
             rates[name] = Rates._make([*(float(f"{value:.3g}") for value in numpy.exp(logs)), kernels])
     del rates[""]

@@ -101,7 +101,8 @@ def _shape_of(call: OpCall, family: str, name: str, elements: int) -> tuple[list
         length, is_inner = _row_length(x, named)
         size = "outer" if not is_inner else "short" if length <= 128 else "medium" if length <= 2048 else "long"
         size = "long vocabulary" if size == "long" and length > _VOCABULARY and "softmax" in name else size
-        return [name.replace("safe_", ""), *size.split(), _width(x)], elements / max(length, 1), length
+        width = [_width(x)] if "softmax" in name or "norm" in name else []  # too few of the others are timed
+        return [name.replace("safe_", ""), *size.split(), *width], elements / max(length, 1), length
     if family == "lookup":
         indices = max(spec.numel for spec in call.operands[1:] or [x])
         return ["few" if indices <= 16 else "many"], indices, 0

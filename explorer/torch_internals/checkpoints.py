@@ -98,7 +98,7 @@ def _marking(
     finally:
         for key in ("recompute", "ac_graph_id"):
             fx_traceback.get_current_meta().pop(key, None)
-    own = list(itertools.islice(reversed(nodes), len(nodes) - earlier))
+    own: list[fx.Node] = list(itertools.islice(reversed(nodes), len(nodes) - earlier))
     own = [node for node in own if node.op == "call_function"]
     for node in own:
         node.meta.setdefault("recompute", checkpoint.CheckpointPolicy.PREFER_RECOMPUTE)

@@ -29,7 +29,8 @@ class ExplorerWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the line that called into the package."""
     modules = (frame.f_globals.get("__name__", "explorer") for frame, _ in traceback.walk_stack(sys._getframe()))
-    levels = (level for level, name in enumerate(modules, 1) if name.partition(".")[0] not in ("explorer", "torch"))
+    between = ("explorer", "torch", "contextlib")
+    levels = (level for level, name in enumerate(modules, 1) if name.partition(".")[0] not in between)
     warnings.warn(message, ExplorerWarning, stacklevel=next(levels, 1))
 
 

@@ -22,7 +22,7 @@ def dry_run(gpu: PathLike = DEFAULT_CARD) -> Iterator[None]:
     gpu: a card's name, or a file from `python -m explorer.calibrate`.
 
     What stays on the host is real. `capture` and `record` are for this card, and afterwards torch is as it was.
-    Files change only when the block ends, and not at all if it saved weights.
+    Changes to files wait until the block ends. If it saved weights, only its logs and plots are kept.
     """
     run = DryRun(target_named(gpu, is_dry=True))
     with run, OwnCompiles(), _default_device_kept(), process_group_ended(), weights_held_back(run.weights):

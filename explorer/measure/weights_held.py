@@ -1,7 +1,7 @@
 """Keeps a dry run's made-up weights from the user's files.
 
 A save begins by emptying or deleting files, before any tensor is seen. So every change waits in an overlay until the
-block ends. It is made then, unless the block saved weights.
+block ends. It is made then, unless the block saved weights or would replace a checkpoint.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from typing import Any, NoReturn
 
 from explorer.errors import warn
 from explorer.measure.files_held import hide_from_dynamo
-from explorer.scratch.deferred import Deferred
+from explorer.scratch.deferred import LOGS, Deferred
 from explorer.scratch.interception import COMPILERS, Hold, held_in_process, innermost_caller, is_held
 from explorer.scratch.overlay import CannotHold, delete_scratch, make_scratch
 from explorer.scratch.python_calls import path_of
 from explorer.torch_internals.dry.weights import Weights
-from explorer.wording import counted, listed
+from explorer.wording import listed
 
 _MOST_NAMED = 8
 # They write only caches, downloads and our own results. Each is let through if it is the nearest caller of all these.
@@ -32,6 +32,7 @@ _LET_THROUGH = (
     *("datasets", "filelock", "matplotlib.font_manager", "multiprocessing.util", "multiprocessing.heap"),
 )
 _SAVE = ("torch.serialization", "safetensors", "numpy.lib", "explorer.capture")
+_CHECKPOINTS = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".bin", ".distcp")
 _NO_WEIGHTS = re.compile(r".*(\.(png|jpe?g|gif|pdf|svg|mp4|wav|db|sqlite3?)$|tfevents)", re.IGNORECASE)
 _ROW_OF_STAND_INS = re.compile(rb"([01]\.0+(e\+00)?[\s,\[\]]+){8}")
 _SAMPLE_BYTES = 1 << 16
@@ -58,34 +59,51 @@ def weights_held_back(weights: Weights) -> Iterator[None]:
         if not is_held():  # as under `python -m explorer`
             hide_from_dynamo()
             stack.callback(delete_scratch, scratch := make_scratch())
-            stack.callback(_conclude, overlay := Deferred(scratch), weights)
+            overlay = Deferred(scratch)
+            stack.push(lambda error, *_: _conclude(overlay, weights, has_failed=error is not None))
             stack.enter_context(held_in_process(_BlocksHold(overlay)))
         yield
 
 
-def _conclude(overlay: Deferred, weights: Weights) -> None:
+def _conclude(overlay: Deferred, weights: Weights, *, has_failed: bool) -> None:
     written = set(overlay.written())
     still_open = _open_among(written) if written else []
     for file, _ in still_open:
         file.flush()
-    since = (path for path in written if weights.left_at and os.stat(path).st_ctime > weights.left_at - _TICK)
-    if not any(map(_may_hold_weights, since)):
+    later = (path for path in written if weights.left_at and os.stat(path).st_ctime > weights.left_at - _TICK)
+    saved = set(filter(_may_hold_weights, later))
+    if saved:
+        cause, wanted = "saved weights, which are made up", set(filter(_is_result, written - saved))
+    elif any(_is_checkpoint(path, has_failed) for path in overlay.replaced()):
+        cause, wanted = "would have replaced or deleted a checkpoint", written
+    else:
         _carry_over(still_open, overlay.apply())
         return
-    paths = [os.path.relpath(path) if path.startswith(os.getcwd()) else path for path in overlay.held_back()]
-    overlay.discard()
+    changed, added = overlay.held_back(), overlay.add_only(wanted)
+    _carry_over(still_open, added)
+    paths = [path.removeprefix(os.path.join(os.getcwd(), "")) for path in changed if path not in added.values()]
     more = [f"{len(paths) - _MOST_NAMED} more"] if len(paths) > _MOST_NAMED else []
-    warn(
-        f"The dry run saved weights, which are made up, so its changes to {counted(len(paths), 'file')} were held "
-        f"back: {listed([*paths[:_MOST_NAMED], *more])}."
-    )
+    warn(f"The dry run {cause}, so its changes to these files were held back: {listed([*paths[:_MOST_NAMED], *more])}.")
+
+
+def _is_result(path: str) -> bool:
+    """Whether it is no part of a checkpoint, as a tokenizer's .txt or a trainer's .json is."""
+    return bool(_NO_WEIGHTS.match(os.path.basename(path))) or (path.endswith(LOGS) and not path.endswith(".txt"))
+
+
+def _is_checkpoint(path: str, has_failed: bool) -> bool:
+    """A block that failed may have emptied a file of any name, and not yet come to the weights."""
+    if os.path.isdir(path):
+        return any(name.endswith(_CHECKPOINTS) for *_, names in os.walk(path) for name in names)
+    return path.endswith(_CHECKPOINTS) or (has_failed and os.path.isfile(path) and _may_hold_weights(path))
 
 
 def _may_hold_weights(path: str) -> bool:
     with open(path, "rb") as file:
         sample = file.read(_SAMPLE_BYTES)
     is_binary = b"\0" in sample or sample.startswith(b"\x80")  # as a pickle starts
-    return not _NO_WEIGHTS.match(os.path.basename(path)) and bool(is_binary or _ROW_OF_STAND_INS.search(sample))
+    is_weights = is_binary or path.endswith(_CHECKPOINTS) or _ROW_OF_STAND_INS.search(sample)
+    return bool(is_weights) and not _NO_WEIGHTS.match(os.path.basename(path))
 
 
 def _open_among(paths: set[str]) -> list[tuple[Any, str]]:
@@ -101,7 +119,7 @@ def _open_among(paths: set[str]) -> list[tuple[Any, str]]:
 
 def _carry_over(files: Sequence[tuple[Any, str]], real: Mapping[str, str]) -> None:
     """A file that the block left open, such as a log, goes on in the real one."""
-    for descriptor, path in {file.fileno(): path for file, path in files}.items():
+    for descriptor, path in {file.fileno(): path for file, path in files if path in real}.items():
         with open(real[path], "r+b", buffering=0) as file:
             file.seek(os.lseek(descriptor, 0, os.SEEK_CUR))
             os.dup2(file.fileno(), descriptor, inheritable=False)

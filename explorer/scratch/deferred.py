@@ -7,11 +7,12 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from explorer.scratch.overlay import Entry, Overlay
 
-_LOGS = (".log", ".out", ".txt", ".csv", ".tsv", ".jsonl")
+# What is appended to one is written at once, so that it can be watched, and survives a crash.
+LOGS = (".log", ".out", ".txt", ".csv", ".tsv", ".jsonl")
 
 
 class Deferred(Overlay):
@@ -20,35 +21,31 @@ class Deferred(Overlay):
     def __init__(self, root: str) -> None:
         super().__init__(root)
         self.temporary = os.path.realpath(tempfile.gettempdir())  # what is made there may be wanted afterwards too
-        self.new_folders: list[str] = []
+        self._new_folders: list[str] = []
 
     def is_writable(self, path: str) -> bool:
         return super().is_writable(path) or "__pycache__" in path.split(os.sep)
 
     def making_folder(self, entry: Entry) -> str:
-        if entry.path is not None or not self.is_untouched(entry):
+        if entry.path is not None or not self._is_untouched(entry):
             return self.creating(entry)
-        self.new_folders.append(self.name_of(entry))
-        return self.name_of(entry)
+        self._new_folders.append(self._name_of(entry))
+        return self._name_of(entry)
 
     def opening(self, entry: Entry, flags: int) -> str:
-        if flags & os.O_APPEND and self.is_log(entry.name) and self.is_untouched(entry):
-            return self.name_of(entry)
+        if flags & os.O_APPEND and entry.name.endswith(LOGS) and self._is_untouched(entry):
+            return self._name_of(entry)
         return super().opening(entry, flags)
 
     def changing(self, path: str) -> str | None:
         """A mode, a time or a write to a file that was open already is let through."""
         return path
 
-    def is_log(self, path: str) -> bool:
-        """What is appended to one is written at once, so that it can be watched, and survives a crash."""
-        return path.endswith(_LOGS)
-
-    def is_untouched(self, entry: Entry) -> bool:
+    def _is_untouched(self, entry: Entry) -> bool:
         """Whether the name means the same with the overlay and without it."""
-        return not entry.is_redirected and (entry.path is not None) == os.path.lexists(self.name_of(entry))
+        return not entry.is_redirected and (entry.path is not None) == os.path.lexists(self._name_of(entry))
 
-    def name_of(self, entry: Entry) -> str:
+    def _name_of(self, entry: Entry) -> str:
         return os.path.join(entry.folder, entry.name)
 
     def written(self) -> Iterator[str]:
@@ -57,10 +54,22 @@ class Deferred(Overlay):
             source for *_, source in self._all_changes() if source and self._is_scratch(source) and _is_file(source)
         )
 
-    def discard(self) -> None:
-        for folder in reversed(self.new_folders):
-            with contextlib.suppress(OSError):  # something was let through to it
+    def replaced(self) -> list[str]:
+        """The real paths that would be rewritten, moved or deleted."""
+        paths = (os.path.join(folder, name) for folder, name, _ in self._all_changes() if not self._is_scratch(folder))
+        return list(filter(os.path.lexists, paths))
+
+    def add_only(self, wanted: Iterable[str]) -> dict[str, str]:
+        """Of all the changes, make only those of the `wanted` files that are new. Gives what `apply` does."""
+        paths = {source: self.shown(source) for source in wanted}
+        new = {source: path for source, path in paths.items() if not os.path.lexists(path)}
+        for source, path in new.items():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            shutil.copy2(source, path)
+        for folder in reversed(self._new_folders):
+            with contextlib.suppress(OSError):  # it is not empty
                 os.rmdir(folder)
+        return new
 
     def apply(self) -> dict[str, str]:
         """Make every change. Gives the path that each file of the scratch folder now has."""

@@ -80,9 +80,26 @@ def test_logs_and_our_own_files_outlast_a_save_and_an_error():
         with open("notes.txt", "a") as log:
             log.write(", and more")
         torch.save(model, "out/model.pt")
+        Path("losses.csv").write_text("1")
+        torch.hub.download_url_to_file(Path("notes.txt").absolute().as_uri(), "download", progress=False)
         raise KeyError
     assert os.listdir("out") == ["plan.json"] and json.loads(Path("out/plan.json").read_text())
-    assert Path("notes.txt").read_text() == "the real notes.txt, and more"
+    assert Path("notes.txt").read_text() == Path("download").read_text() == "the real notes.txt, and more"
+    assert Path("losses.csv").read_text() == "1"
+
+
+@pytest.mark.parametrize("name", ["model.pt", "model.pkl"])
+def test_a_save_that_fails_empties_no_checkpoint(name):
+    pickled([1], name)
+    before = files()
+    with (
+        pytest.warns(explorer.ExplorerWarning, match=name),
+        pytest.raises(TypeError, match="lock"),
+        explorer.dry_run("H100"),
+    ):
+        Path("results.json").write_text("{}")
+        pickled([threading.Lock(), nn.Linear(4, 4).cuda()], name)
+    assert files() == before | {"results.json": b"{}"}
 
 
 def tidy(results):

@@ -250,8 +250,10 @@ def test_each_expert_gets_an_equal_share():
 
 
 def test_dynamo_takes_a_list_as_an_index_and_a_number_as_a_card():
-    program = explorer.record(lambda x: x.sin()[:, [-1]] + torch.ones(4, 1, device=0), ones(4, 4))
-    assert not program.breaks
+    def step(x):
+        return x.sin()[:, [-1]] + torch.ones(4, 1, device=0) + torch.tensor([2.0], device=x.device)
+
+    assert not explorer.record(step, ones(4, 4)).breaks
 
 
 def test_printing():

@@ -100,6 +100,18 @@ def test_fsdp_keeps_a_shard(group, shard):
     assert cost.eager_memory.weights < WEIGHT_BYTES
 
 
+@pytest.mark.slow
+def test_a_sharded_checkpoint_loads_again(tmp_path):
+    from torch.distributed import checkpoint
+
+    with pytest.warns(explorer.ExplorerWarning, match="distcp"), explorer.dry_run("H100"):
+        dist.init_process_group("nccl", rank=0, world_size=RANKS)
+        state = sharded_by_layer(layers()).state_dict()
+        checkpoint.save(state, checkpoint_id=tmp_path / "last")
+        checkpoint.load(state, checkpoint_id=tmp_path / "last")
+    assert not list(tmp_path.iterdir())
+
+
 def test_spawn_runs_rank_0_alone():
     seen = []
     with explorer.dry_run("H100"):

@@ -21,6 +21,7 @@ from explorer.torch_internals.dry.process_group import fake_process_groups
 from explorer.torch_internals.fake_cuda import CUDA
 
 _FSDP_SETUP = "torch.distributed.fsdp._init_utils"
+_CHECKS_PLAN = "_validate_global_plan"
 _FIRST = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "TORCHELASTIC_RESTART_COUNT")
 
 
@@ -37,11 +38,19 @@ def one_rank() -> Iterator[None]:
             wrapper = fsdp.FullyShardedDataParallel
             changes.enter_context(replaced((wrapper,), {"__init__": functools.partial(_wrap, wrapper.__init__)}))
 
+        def allow_gaps_in(planner: ModuleType) -> None:
+            """A sharded checkpoint has only this rank's shards, so each plan gets the verdict on an empty one."""
+            verdict = getattr(planner, _CHECKS_PLAN)([], planner.Metadata({}))
+            dedup = planner.dedup_save_plans  # it would share this rank's shards out among the others
+            functions = {_CHECKS_PLAN: answering(verdict), "dedup_save_plans": lambda plans, *_: dedup(plans, True)}
+            changes.enter_context(replaced((planner,), functions))
+
         spawn = importlib.import_module("torch.multiprocessing.spawn")
         changes.enter_context(replaced((spawn, torch.multiprocessing), {"start_processes": _spawn}))
         changes.enter_context(fake_process_groups())
         changes.callback(AfterImport("torch.distributed.launcher.api", replace_in).cancel)
         changes.callback(AfterImport("torch.distributed.fsdp", number_cards_in).cancel)
+        changes.callback(AfterImport("torch.distributed.checkpoint.default_planner", allow_gaps_in).cancel)
         yield
 
 

@@ -12,7 +12,10 @@ _TAKE_SIZES = frozenset(
     {"range", "view", "reshape", "split", "narrow", "expand", "repeat", "topk", "pad", "arange", "one_hot"}
     | {prefix + name for prefix in ("", "new_") for name in ("zeros", "ones", "empty", "full", "rand", "randn")}
 )
-_GIVE_NO_VALUE = frozenset({"shape", "size", "ndim", "dim", "numel", "dtype", "device", "len", "isinstance", "print"})
+_GIVE_NO_VALUE = frozenset(
+    {"shape", "size", "ndim", "dim", "numel", "nelement", "len", "nbytes", "itemsize", "element_size", "data_ptr"}
+    | {"dtype", "device", "layout", "is_contiguous", "is_floating_point", "is_cuda", "isinstance", "print"}
+)
 _READS = frozenset({"item", "tolist", "cpu", "to", "float", "int", "bool"})
 _KEEP_IT = frozenset({"append", "extend", "add", "update"})
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)

@@ -18,7 +18,7 @@ from explorer.torch_internals.dispatch import flat_tensors, taken_off
 from explorer.torch_internals.dry.patches import replaced
 from explorer.torch_internals.dry.placement import CardMemory, is_traced, is_valueless, storage_of
 from explorer.torch_internals.dynamo import never_compile
-from explorer.torch_internals.fake_cuda import CUDA, META, WHOLE_ON_CUDA, autocast_ops, run_autocast
+from explorer.torch_internals.fake_cuda import META, WHOLE_ON_CUDA, autocast_ops, run_autocast
 
 aten = torch.ops.aten
 Kernels = Mapping[Any, Callable[..., Any]]
@@ -69,8 +69,8 @@ def dispatching(
         # A real GPU's kernels allocate with these too, and must never be given a meta tensor.
         for op in () if has_real_tensors else (aten.empty.memory_format, aten.empty_strided.default):
             library.impl(op, functools.partial(_empty, op, memory), _KEY_NAME)
-        for op in () if torch._C._has_cuda else (aten.to.device, aten.to.dtype_layout):
-            library.impl(op, functools.partial(_to_first_card, op), _KEY_NAME)
+        for op in (aten.to.device, aten.to.dtype_layout):
+            library.impl(op, functools.partial(_to_device, op), _KEY_NAME, with_keyset=True)
         for op in WHOLE_ON_CUDA:
             library.impl(op, functools.partial(op._op_dk, torch._C.DispatchKey.Autograd), "AutogradMeta")
         yield
@@ -126,15 +126,16 @@ def _empty(op: Any, memory: CardMemory, /, *args: Any, **kwargs: Any) -> Any:
     return tensor
 
 
-def _to_first_card(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Where "cuda" has no index, C++ would ask for the current card, which a build without CUDA refuses."""
+def _to_device(op: Any, keys: Any, /, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """C++ would ask a driver which card "cuda" is, and a tracer would really upload a small constant."""
 
-    def indexed(value: Any) -> Any:
-        return CUDA if type(value) is torch.device and value.type == "cuda" and value.index is None else value
+    def named(value: Any) -> Any:
+        if type(value) is not torch.device or value.type != "cuda":
+            return value
+        return META if is_traced(tensor) else torch.device("cuda", value.index or 0)
 
-    with torch._C._ExcludeDispatchKeyGuard(_ONLY_KEY):
-        return op(*map(indexed, args), **{name: indexed(value) for name, value in kwargs.items()})
+    return _as_on_cuda(op, None, None, keys, tensor, *map(named, args), **{k: named(v) for k, v in kwargs.items()})
 
 
-for _kernel in (_as_on_cuda, _empty, _to_first_card):
+for _kernel in (_as_on_cuda, _empty, _to_device):
     never_compile(_kernel)

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -54,6 +54,7 @@ def moves_to_card(memory: CardMemory) -> Iterator[None]:
         mock.patch.multiple(torch.cuda, **old_types),
         replaced((Tensor,), methods),
         mock.patch.multiple(FakeTensor, __getitem__=_get_item, __setitem__=_set_item),
+        mock.patch.object(FakeTensorMode, "avoid_device_init", True),  # or it would really upload a small constant
         contextlib.nullcontext() if torch._C._has_cuda else _numbers_as_cards(),
     ):
         yield

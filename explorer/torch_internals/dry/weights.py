@@ -32,7 +32,7 @@ class Weights:
         self.left_at = self.left_at or time.time()
 
     def note_download(self, source: Tensor, copy: Tensor) -> None:
-        if source.numel() > 1 and source.is_floating_point() and _is_weight(source):
+        if source.numel() > 1 and _is_weight(source):
             self.note_leaving()
             if (storage := storage_of(copy)) is not None and storage.nbytes() == copy.nbytes:
                 self._on_host.add(storage)

@@ -77,7 +77,7 @@ def fakes_on_cuda(
         in_this_thread(torch.cuda, "get_device_properties", lambda device=None: properties(card)),
         in_this_thread(torch.cuda, "current_device", lambda: 0),
         in_this_thread(torch.backends.cudnn, "is_acceptable", lambda _: False),  # an RNN would repack its weights
-        mock.patch.object(torch._C, "_conv_determine_backend_memory_format", _cudnn_memory_format),
+        mock.patch.object(torch._C, "_conv_determine_backend_memory_format", cudnn_memory_format),
         meta_gradients(),
         overridden(
             _Key.AutogradMeta,
@@ -141,7 +141,8 @@ def _on(device: torch.device, arguments: Any) -> Any:
     return fx.node.map_aggregate(arguments, lambda value: device if type(value) is torch.device else value)
 
 
-def _cudnn_memory_format(input: torch.Tensor, weight: torch.Tensor, _backend: Any) -> torch.memory_format:
+def cudnn_memory_format(input: torch.Tensor, weight: torch.Tensor, _backend: Any = None) -> torch.memory_format:
+    """A convolution gives channels_last if either operand has it."""
     formats = [suggest_memory_format(tensor) for tensor in (input, weight) if tensor.dtype != torch.float64]
     return next((each for each in formats if each != torch.contiguous_format), torch.contiguous_format)
 

@@ -237,6 +237,14 @@ def test_sparse_embeddings(kind):
     assert table.weight.grad.is_sparse and table.weight.grad.device == CUDA
 
 
+def test_results_are_laid_out_as_cudas_are():
+    x = ones(2, 4, 3, 3).to(memory_format=torch.channels_last).requires_grad_()
+    assert nn.Conv2d(4, 4, 3, padding=1).cuda()(x).stride() == x.stride()
+    y = nn.BatchNorm2d(4).cuda()(x)
+    assert torch.autograd.grad(y, x, ones(2, 4, 3, 3))[0].stride() == x.stride()
+    assert torch.autograd.grad(F.layer_norm(x, (3,)), x, torch.ones_like(x))[0].is_contiguous()
+
+
 def test_each_expert_gets_an_equal_share():
     x = torch.randn(16, 8, device="cuda")
     chosen = nn.Linear(8, 4).cuda()(x).softmax(-1).topk(2).indices

@@ -10,10 +10,15 @@ import torch
 from torch import Tensor
 
 from explorer.torch_internals import private_ops, suggest_memory_format
+from explorer.torch_internals.fake_cuda import cudnn_memory_format
 
 aten = torch.ops.aten
 _RNN_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")  # in cuDNN's order
 _KEPT_FOR_BACKWARD = (1, 1, 5, 6)  # values for each hidden unit and step, by mode
+_NORM_LAYOUTS: dict[Any, Callable[[Tensor], torch.memory_format]] = {
+    aten.native_batch_norm_backward.default: suggest_memory_format,
+    aten.native_layer_norm_backward.default: lambda _: torch.contiguous_format,
+}
 
 
 def cuda_composites() -> dict[Any, Callable[..., Any]]:
@@ -81,12 +86,23 @@ def _rnn_gradients(input: Tensor, weight: Sequence[Tensor], hx: Tensor, cx: Tens
     return *inputs, [torch.empty_like(each) for each in weight]
 
 
+def _convolution(input: Tensor, weight: Tensor, **named: Any) -> Tensor:
+    result = aten.convolution.default(input, weight, *named.values())
+    return torch.empty_like(result, memory_format=cudnn_memory_format(input, weight))
+
+
+def _norm_gradients(op: Any, layout_of: Callable[[Tensor], torch.memory_format], **named: Any) -> Any:
+    """The meta kernel lays the input's gradient out like the output's."""
+    gradient, *others = op(*named.values())
+    if gradient is not None:
+        gradient = torch.empty_like(gradient, memory_format=layout_of(named["input"]))
+    return gradient, *others
+
+
 def _convolution_gradients(
     input: Tensor, weight: Tensor, bias_sizes: Sequence[int], output_mask: Sequence[bool], **_named: Any
 ) -> Any:
-    """cuDNN gives channels_last if either operand has it."""
-    formats = [suggest_memory_format(each) for each in (input, weight)]
-    layout = next((each for each in formats if each != torch.contiguous_format), torch.contiguous_format)
+    layout = cudnn_memory_format(input, weight)
     gradients = [torch.empty_like(each, memory_format=layout) for each in (input, weight)]
     gradients.append(input.new_empty(bias_sizes or 0))
     return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, output_mask, strict=True))
@@ -115,6 +131,8 @@ RESULTS: dict[Any, Callable[..., Any]] = {
     private_ops.cudnn_rnn.default: _rnn_results,
     private_ops.cudnn_rnn_backward.default: _rnn_gradients,
     aten.convolution_backward.default: _convolution_gradients,
+    aten.convolution.default: _convolution,
+    **{op: functools.partial(_norm_gradients, op, layout_of) for op, layout_of in _NORM_LAYOUTS.items()},
     aten.sparse_mask.default: lambda self, mask: mask.clone(),
     # SyncBatchNorm's
     aten.batch_norm_stats.default: _statistics,

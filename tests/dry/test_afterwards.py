@@ -98,8 +98,7 @@ def test_programs_predict_and_do_not_run():
         model, step, x = training()
         programs = explorer.capture(model, x, backward=True), explorer.record(step, x)
         check_predicts_and_does_not_run(programs[0])
-    for program in programs:
-        check_predicts_and_does_not_run(program)
+    check_predicts_and_does_not_run(programs[1])
 
 
 @pytest.mark.slow

@@ -35,6 +35,14 @@ def by_default():
         torch.set_default_device(None)
 
 
+def by_default_type():
+    torch.set_default_tensor_type("torch.cuda.FloatTensor")
+    try:
+        return torch.zeros(2, 3)
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
+
+
 def within_device():
     with torch.device("cuda"):
         return torch.tensor([[1.0] * 3] * 2) + torch.randn(2, 3)
@@ -57,6 +65,7 @@ WAYS = {
     "current": lambda: torch.ones(2, 3).to(torch.cuda.current_device()),
     "accelerator": lambda: torch.ones(2, 3).to(torch.accelerator.current_accelerator()),
     "default": by_default,
+    "default type": by_default_type,
     "with": within_device,
     "tensor": lambda: torch.tensor([[1, 2, 3]] * 2, device="cuda"),
     "as_tensor": lambda: torch.as_tensor(numpy.ones((2, 3)), device="cuda"),

@@ -124,6 +124,8 @@ def test_a_second_card_is_counted_as_the_first():
         for on_second in (lambda: torch.ones(1, device="cuda:1"), lambda: torch.ones(1).cuda().cuda(1)):
             with pytest.warns(explorer.ExplorerWarning, match="cuda:1 is counted as cuda:0"):
                 assert on_second().is_cuda
+        with pytest.warns(explorer.ExplorerWarning, match="cuda:2 is counted"):
+            torch.cuda.set_device(2)
 
 
 SCRIPT = """

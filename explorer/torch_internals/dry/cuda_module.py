@@ -20,7 +20,7 @@ from explorer.torch_internals.dry.placement import CardMemory
 from explorer.torch_internals.fake_cuda import CUDA
 
 _DO_NOTHING = (
-    *("_lazy_init", "_lazy_call", "init", "set_device", "set_device_index", "set_device_idx", "set_stream"),
+    *("_lazy_init", "_lazy_call", "init", "set_device_index", "set_device_idx", "set_stream"),
     *("synchronize", "empty_cache", "ipc_collect", "set_per_process_memory_fraction", "set_sync_debug_mode"),
     *("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all"),
     "reset_accumulated_memory_stats",

@@ -53,6 +53,10 @@ def moves_to_card(memory: CardMemory) -> Iterator[None]:
     with (
         mock.patch.multiple(torch.cuda, **old_types),
         replaced((Tensor,), methods),
+        replaced(
+            (torch,), {"set_default_tensor_type": functools.partial(_set_default_type, torch.set_default_tensor_type)}
+        ),
+        replaced((torch.cuda,), {"set_device": _set_device}),
         mock.patch.multiple(FakeTensor, __getitem__=_get_item, __setitem__=_set_item),
         mock.patch.object(FakeTensorMode, "avoid_device_init", True),  # or it would really upload a small constant
         contextlib.nullcontext() if torch._C._has_cuda else _numbers_as_cards(),
@@ -102,6 +106,11 @@ def _as_device(named: Any) -> torch.device:
     return torch.device("cuda", named) if isinstance(named, int) else torch.device(named)
 
 
+def _set_device(device: Any) -> None:
+    if device != -1:  # which torch takes for no change
+        note_card(_as_device(device).index)
+
+
 def _to(self: Tensor, *args: Any, **kwargs: Any) -> Any:
     if args and isinstance(args[0], Tensor):
         args = (CUDA if seems_on_card(args[0]) else args[0].device, args[0].dtype, *args[1:])
@@ -132,9 +141,19 @@ def _type_as(self: Tensor, other: Tensor) -> Any:
 def _type(self: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if dtype is None:
         return _BASE.type(self).replace("meta", "cuda") if seems_on_card(self) else _BASE.type(self)
-    if isinstance(dtype, str) and dtype.startswith("torch.cuda."):
-        dtype = getattr(torch.cuda, dtype.rpartition(".")[2])
+    dtype = _type_named(dtype)
     return _to(self, CUDA, dtype.dtype) if isinstance(dtype, _OldType) else _BASE.type(self, dtype, *args, **kwargs)
+
+
+def _type_named(kind: Any) -> Any:
+    is_cudas = isinstance(kind, str) and kind.startswith("torch.cuda.")
+    return getattr(torch.cuda, kind.rpartition(".")[2]) if is_cudas else kind
+
+
+def _set_default_type(real: Callable[[Any], None], kind: Any) -> None:
+    kind = _type_named(kind)
+    torch.set_default_device(CUDA if isinstance(kind, _OldType) else None)
+    real(kind.on_host if isinstance(kind, _OldType) else kind)
 
 
 class _OldType:
@@ -143,10 +162,10 @@ class _OldType:
     is_cuda = True
 
     def __init__(self, name: str, dtype: torch.dtype) -> None:
-        self._on_host, self.dtype = getattr(torch, name), dtype
+        self.on_host, self.dtype = getattr(torch, name), dtype
 
     def __call__(self, *args: Any, **_device: Any) -> Any:
-        return _to(self._on_host(*args), CUDA)
+        return _to(self.on_host(*args), CUDA)
 
     def __instancecheck__(self, value: object) -> bool:
         return isinstance(value, Tensor) and value.is_cuda and value.dtype == self.dtype

@@ -35,7 +35,7 @@ def tensors_on_cuda(memory: CardMemory) -> Iterator[None]:
         "get_device": _get_device,
         "data_ptr": _data_ptr,
         "pin_memory": pinned,
-        "is_pinned": lambda self, device=None: hasattr(storage_of(self), "is_pinned_for_card"),
+        "is_pinned": _is_pinned,
         "record_stream": answering(None),
     }
     functions: dict[str, Callable[..., Any]] = {
@@ -114,6 +114,10 @@ def _data_ptr(self: Tensor) -> int:
     """Libraries tell tied weights by it."""
     storage = storage_of(self) if seems_on_card(self) else None
     return _BASE.data_ptr(self) + (0 if storage is None else address_on_card(storage) or 0)  # type: ignore[no-any-return]
+
+
+def _is_pinned(self: Tensor, device: Any = None) -> bool:
+    return hasattr(storage_of(self), "is_pinned_for_card")
 
 
 def pinned(self: Tensor, device: Any = None) -> Tensor:

@@ -11,8 +11,10 @@ import gc
 import io
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
+from unittest import mock
 
 from explorer.errors import warn
 from explorer.measure.files_held import hide_from_dynamo
@@ -62,6 +64,18 @@ def weights_held_back(weights: Weights) -> Iterator[None]:
             overlay = Deferred(scratch)
             stack.push(lambda error, *_: _conclude(overlay, weights, has_failed=error is not None))
             stack.enter_context(held_in_process(_BlocksHold(overlay)))
+            stack.enter_context(_temporary_files_deleted())
+        yield
+
+
+@contextlib.contextmanager
+def _temporary_files_deleted() -> Iterator[None]:
+    """A NamedTemporaryFile keeps the real `os.unlink` as a default argument, and that would miss the overlay."""
+    with contextlib.ExitStack() as stack:
+        for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
+            if defaults := getattr(method, "__defaults__", None):
+                held = tuple(os.unlink if each == os.unlink else each for each in defaults)
+                stack.enter_context(mock.patch.object(method, "__defaults__", held))
         yield
 
 

@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import shutil
+import tempfile
 import threading
 from pathlib import Path
 
@@ -116,6 +117,8 @@ def tidy(results):
     shutil.rmtree("new/gone")
     os.rename("new", "newer")
     os.symlink("newer", "latest")
+    with tempfile.TemporaryDirectory(dir="."), tempfile.NamedTemporaryFile(dir=".") as file:
+        file.write(b"gone")
 
 
 def test_a_block_that_saves_no_weights_leaves_what_it_would_have(tmp_path_factory):

@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.cuda.nccl
 
 from explorer.torch_internals.card_properties import properties
 from explorer.torch_internals.dry.patches import answering, replaced
@@ -31,6 +32,7 @@ _ZEROS = (
 )
 _NVTX = ("range_push", "range_pop", "range_start", "range_end", "mark")
 _REMEMBER_THE_CARD = ("torch.utils._triton", "transformers.utils.import_utils", "accelerate.utils.imports")
+_NCCL_VERSION = 2, 27, 5
 _RNG_STATE_BYTES = 16
 _GENERATOR = torch.Generator
 
@@ -125,6 +127,7 @@ def cuda_answered(card: Any, memory: CardMemory, refuse_graph: Callable[..., Any
         replaced((cuda, cuda.memory, cuda.random, cuda.graphs, accelerator, accelerator.memory), functions),
         replaced((torch._C,), in_cpp),
         replaced((cuda.nvtx,), dict.fromkeys(_NVTX, answering(0))),
+        replaced((cuda.nccl,), {"version": answering(_NCCL_VERSION)}),
         replaced((cuda.CUDAGraph,), {"__new__": refuse_graph}),
         replaced(
             (torch.backends.cuda, torch.backends.cudnn), dict.fromkeys(("is_built", "is_available"), lambda: True)

@@ -157,6 +157,8 @@ def in_place_of_inductor(
             mock.patch.object(torch._TorchCompileInductorWrapper, "__call__", compile_graph),
             mock.patch.object(translator, "log_graph_break", log_break),
             mock.patch.object(DistributedDataParallel, "_get_active_ddp_module", lambda: None),  # Dynamo would split
+            # It only decides a hint in the log, and imports what a CPU-only torch lacks.
+            mock.patch("torch._dynamo.variables.optimizer._is_static_for_cudagraphs", lambda _: True),
             mock.patch("torch._inductor.async_compile.maybe_warm_pool", lambda: None),
         ):
             yield
@@ -236,6 +238,27 @@ def _forget_earlier_runs() -> None:
     for code in (*skipped, *filter(None, (ref() for ref in _compiled_by_us))):
         eval_frame.reset_code(code)
     _compiled_by_us.clear()
+
+
+def run_for_capture(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Run one of Dynamo's graphs node by node. A `with` block is two nodes there, and no error leaves one open."""
+    interpreter = _WithoutInferenceMode(module)
+    try:
+        return interpreter.run(*inputs)
+    except BaseException:
+        for value in reversed(interpreter.env.values()):  # each is dropped once its block has ended
+            if isinstance(value, (torch.set_grad_enabled, torch.autocast)):
+                value.__exit__(None, None, None)
+        raise
+
+
+class _WithoutInferenceMode(fx.Interpreter):
+    """It only turns gradients off. A trace fails in that mode, whose end would then bring back the trace's keys."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.autograd.grad_mode._enter_inference_mode:
+            return torch.set_grad_enabled(not args[0])
+        return super().call_function(target, args, kwargs)
 
 
 def break_that_ends(module: fx.GraphModule) -> tuple[str, Stack] | None:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map
 
 _REASONS, _COMPILE = convert_frame.get_and_maybe_log_recompilation_reasons, convert_frame._compile
 _ON_A_NUMBER = re.compile(r"(\S+) == (-?\d[\d.e+-]*)\s+#")
+_ON_NO_ENTRY = re.compile(r"not ___dict_contains\(('\w+'), (\S+)\)")  # as when a counter starts in the class
 _PLACE = re.compile(r"# ([^#\n]+?\.py|<[^>]+>):(\d+) in \S+")
 
 
@@ -73,17 +74,26 @@ class NumberGuards:
         """Those that do not hold any more, since the call itself has changed their numbers."""
         for code, guards, locals_ in self._frames:
             for text in _guard_texts(guards.root):
-                if found := _ON_A_NUMBER.match(text):
-                    with contextlib.suppress(Exception):  # it is about a value that was not kept
-                        now = eval(found[1], dict(guards.global_scope), {"L": locals_})
-                        if type(now) in (int, float) and now != float(found[2]):
-                            yield _failed(code, strip_local_scope(text), 0)
+                with contextlib.suppress(Exception):  # it is about a value that was not kept
+                    if _number_has_changed(text, guards.global_scope, locals_):
+                        yield _failed(code, strip_local_scope(text), 0)
 
     def _lasting_part(self, value: Any) -> Any:
         """An activation that was kept would count as memory of the step's."""
         if id(value) not in self._lasting and type(value) in (tuple, list, dict):
             return tree_map(self._lasting_part, value, is_leaf=lambda part: part is not value)
         return value if id(value) in self._lasting and not isinstance(value, torch.Tensor) else None
+
+
+def _number_has_changed(guard: str, globals_: dict[str, Any], locals_: dict[str, Any]) -> bool:
+    if found := _ON_A_NUMBER.match(guard):
+        source, before = found[1], float(found[2])
+    elif found := _ON_NO_ENTRY.match(guard):
+        source, before = f"{found[2]}[{found[1]}]", None
+    else:
+        return False
+    now = eval(source, dict(globals_), {"L": locals_})
+    return type(now) in (int, float) and now != before
 
 
 def _guard_texts(manager: Any) -> Iterator[str]:
@@ -99,4 +109,5 @@ def _guard_texts(manager: Any) -> Iterator[str]:
 def _failed(code: types.CodeType, text: str, compiled: int) -> FailedGuard:
     place = _PLACE.search(text)
     guard = text.partition("\n")[0].partition("  #")[0].strip()
+    guard = guard.replace("fn.__closure__[0].cell_contents.", "").replace("_orig_mod.", "")
     return FailedGuard(code, guard, (place[1], int(place[2])) if place else None, compiled)

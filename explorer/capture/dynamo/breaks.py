@@ -111,6 +111,8 @@ class Breaks:
 def _reason(message: str, stack: Stack) -> str:
     if re.search(r"optim[/\\]\w+\.py$", stack[-1].filename) and is_torchs(stack[-1].filename):
         return _OPTIMIZER
+    if re.search(r"\.step` in file `.*lr_scheduler\.py|update_in_eager", message):  # a scheduler's wrapper, or ours
+        return _OPTIMIZER
     if "Optimizer.zero_grad" in message:
         return _ZERO_GRAD
     if "`GradScaler." in message:

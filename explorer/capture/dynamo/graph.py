@@ -26,6 +26,7 @@ from explorer.torch_internals.dynamo import (
     is_wrapped_number,
     makes_history,
     never_compile,
+    run_for_capture,
 )
 
 _SCAFFOLDING = {"L", "G", "self", *MODULE_TABLES, "__closure__", "cell_contents", "fn"}
@@ -53,7 +54,7 @@ class DynamoGraph:
     def __call__(self, *inputs: Any) -> Any:
         is_captured = fx_traceback.has_preserved_node_meta()  # the interpreter tells capture each node's source line
         with torch.set_grad_enabled(self._grad_modes[0]):
-            return fx.Interpreter(self._module).run(*inputs) if is_captured else self._module.forward(*inputs)
+            return run_for_capture(self._module, inputs) if is_captured else self._module.forward(*inputs)
 
     def for_dynamo(self, run: Callable[..., Any]) -> Callable[..., Any]:
         """What a backend returns, given a `run` that stands in for this function."""

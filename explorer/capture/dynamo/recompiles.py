@@ -46,7 +46,7 @@ class Recompiles:
             return
         key = code.co_filename, code.co_firstlineno, re.sub(r"[\d.]+", "", failed.guard)
         earlier = self._found.get(key)
-        if earlier and not failed.compiled:
+        if not failed.compiled and (earlier or _source(failed) in (each.source for each in self._found.values())):
             return
         self.count += bool(failed.compiled)
         count, guard = (earlier.count + 1, earlier.guard) if earlier else (int(failed.compiled > 0), failed.guard)
@@ -70,7 +70,7 @@ class Recompiles:
         cause = "its shapes vary" if re.search(r"size|stride|rank mismatch", guard) else "a guard fails"
         limit = f"That reaches the limit of {self._limit} compilations, so new cases run in eager."
         if not reaches_limit:
-            limit = f"The limit of {self._limit} compilations was not reached."
+            limit = f"The limit of {self._limit} compilations had not been reached by then."
         return f"torch.compile recompiled {function} {counted(count, 'time')}, since {cause}: `{guard}`. {limit}"
 
 

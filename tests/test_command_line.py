@@ -67,11 +67,11 @@ x = torch.randn(6, 4, 8)
 """
 
 
-def run(folder, script, *options, arguments=()):
+def run(folder, script, *options, arguments=(), named=("code/train.py",)):
     (folder / "code").mkdir()
     (folder / "code/net.py").write_text(NET)
     (folder / "code/train.py").write_text(script)
-    command = [sys.executable, "-m", "explorer", *options, "code/train.py", *arguments]
+    command = [sys.executable, "-m", "explorer", *options, *named, *arguments]
     variables = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=300)
 
@@ -105,6 +105,7 @@ def test_a_training_script_is_recorded_and_stopped_and_keeps_its_checkpoints(tmp
     assert {(tmp_path / name).read_text() for name in ("last.pt", "best.pt")} == {"a week of training"}
 
 
+@pytest.mark.slow
 def test_a_script_that_fails_in_the_recorded_step_shows_its_own_traceback(tmp_path):
     script = START + "for at in range(9):\n    model(x).sum().backward()\n    1 / (2 - at)\n"
     done = run(tmp_path, script, "-o", "out.html")
@@ -202,3 +203,26 @@ def test_transformers_trainer(tmp_path):
 def test_a_result_that_nothing_reads_is_still_counted(tmp_path):
     script = START + "def main():\n    for row in x.repeat(9, 1, 1):\n        y = model(row)\nmain()\n"
     assert report(tmp_path, script)["prediction"]["kinds"]["matmul"] > 0
+
+
+@pytest.mark.slow
+def test_a_module_with_one_step_and_no_loop_has_its_loss(tmp_path):
+    script = """\
+    optimizer = torch.optim.SGD(model.cuda().parameters(), float(sys.argv[2]))
+    x = x.cuda()
+    (model(x) @ x.mT).sum().backward()
+    optimizer.step()
+    """
+    (tmp_path / "pkg").mkdir()
+    (tmp_path / "pkg/train.py").write_text(START + textwrap.dedent(script))
+    done = run(tmp_path, "", "--json", named=["-m", "pkg.train"], arguments=["--lr", "0.1"])
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert found["as_written"] == "eager" and "one step of training under train.py:7" in found["recorded"]
+    assert "only step" in found["notes"][0]
+
+
+@pytest.mark.slow
+def test_a_script_that_fails_after_its_steps_is_reported_on(tmp_path):
+    loop = "model = torch.compile(model)\nfor _ in range(4):\n    model(x).sum().backward()\nassert False\n"
+    assert "After that step, the script ended with AssertionError." in report(tmp_path, START + loop)["notes"]

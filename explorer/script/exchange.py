@@ -67,6 +67,7 @@ class Interrupt(_Message):
 class Finding(_Message):
     """What a process of the script's recorded as it ended."""
 
+    lead: str = ""  # the text that comes before all else
     recorded: str = ""
     notes: list[str] = field(default_factory=list)
     figures: Any = None  # text, or data for --json

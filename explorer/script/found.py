@@ -3,44 +3,88 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from explorer.capture.dry.run import DryRun
 from explorer.capture.dynamo.as_written import OwnCompiles
 from explorer.errors import ExplorerError
-from explorer.script.window import Window
+from explorer.graph.ops import specs_of
+from explorer.script.loop import Stack
+from explorer.script.model_call import ModelCall
+from explorer.script.window import AS_WRITTEN, NOTHING, Window
 from explorer.step.step import Step
 from explorer.torch_internals import pytree
 from explorer.wording import listed
 
 Shape = tuple[int, ...]
+_FIRST_STEP = "That is the script's only step, so it also makes the optimizer's state, which later steps would hold."
 
 
-@dataclass
+class Inputs(NamedTuple):
+    """The shapes that a model was called with. `chief` is that of its tokens, or else of its first batch of data."""
+
+    chief: Shape
+    shapes: tuple[Shape, ...]
+
+    @classmethod
+    def of(cls, call: ModelCall) -> Inputs:
+        leaves = pytree.tree_leaves((call.args, call.kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and not leaf.is_nested]
+        chief = min(tensors, key=lambda each: (each.ndim < 2, each.is_floating_point()), default=None)
+        return cls(() if chief is None else tuple(chief.shape), tuple(tuple(each.shape) for each in tensors))
+
+
+@dataclass(eq=False)
 class Seen:
-    """One step. `shapes` has that of the first input, for each call of a model in it."""
+    """One step. `calls` has the inputs of each call of a model in it, and `main` those of the main model's."""
 
-    shapes: list[Shape] = field(default_factory=list)
+    calls: list[Inputs] = field(default_factory=list)
+    main: list[Inputs] = field(default_factory=list)
+    weights: set[frozenset[int]] = field(default_factory=set)  # of each model
+    backwards: Counter[object] = field(default_factory=Counter)  # by where they were called
     window: Window | None = None
+    is_recorded: bool = False  # its window gives the step that is reported
+    passes: int = 0  # of the loop
+    skipped: int = 0  # calls that only repeated earlier ones
+    recompiles: int = 0  # in the whole run, as it ended
 
-    def note_call(self, args: Any, kwargs: Any) -> None:
-        tensors = (leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
-        self.shapes += [tuple(tensor.shape) for tensor in tensors if not tensor.is_nested][:1]
+    def note_call(self, call: ModelCall, *, is_main: bool) -> None:
+        self.calls.append(Inputs.of(call))
+        self.weights.add(call.weights)
+        if is_main:
+            self.main.append(self.calls[-1])
+
+    def note_backward(self, stack: Stack) -> None:
+        self.backwards[tuple((frame.f_code, line) for frame, line in stack.items())] += 1
+
+    def close(self) -> None:
+        if self.window:
+            self.window.close()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.calls or self.backwards)
+
+    @property
+    def accumulated(self) -> int:
+        """How many backward passes one line ran."""
+        return max(self.backwards.values(), default=0)
 
     @property
     def size(self) -> int:
-        return sum(map(math.prod, self.shapes))
+        return sum(math.prod(shape) for inputs in self.main for shape in inputs.shapes)
 
     def heard(self) -> Step | None:
         step = self.window and self.window.step()
         return step if isinstance(step, Step) else None
 
     def __str__(self) -> str:
-        return listed(dict.fromkeys(str(list(shape)) for shape in self.shapes))
+        return listed(dict.fromkeys(str(list(inputs.chief)) for inputs in self.main))
 
 
 @dataclass(frozen=True)
@@ -59,55 +103,105 @@ class FoundStep:
 
 
 class History:
-    """The steps so far. The last is the one that is running."""
+    """`steps` are those that have ended."""
 
     def __init__(self) -> None:
-        self.steps = [Seen()]
+        self.steps: list[Seen] = []
+        self.current = Seen()
+
+    def end_step(self) -> None:
+        self.current.recompiles = OwnCompiles.current.recompiles.count if OwnCompiles.current else 0
+        self.steps.append(self.current)
+        self.drop_step()
+
+    def drop_step(self) -> None:
+        self.current.close()
+        self.current = Seen()
+
+    def has_seen(self, call: ModelCall) -> bool:
+        return any(call.weights in seen.weights for seen in (*self.steps, self.current))
+
+    @property
+    def recorded(self) -> Seen | None:
+        return next((seen for seen in reversed(self.steps) if seen.is_recorded), None)
+
+    @property
+    def is_recompiling(self) -> bool:
+        return self.steps[-1].recompiles > self.steps[0].recompiles
 
     @property
     def is_generation(self) -> bool:
-        """A first call that takes whole sequences, and later ones that take one more token each."""
-        if len(self.steps) < 3 or not (self.steps[0].shapes and self.steps[1].shapes and self.steps[0].window):
+        """Inference whose first call takes whole sequences, and whose later steps take one more token each."""
+        if len(self.steps) < 2 or not all(seen.main and not seen.backwards for seen in self.steps):
             return False
-        return self.steps[1].shapes[-1][1:2] == (1,) and self.steps[0].size > self.steps[1].size
-
-    @property
-    def alike(self) -> list[Seen]:
-        """The steps that have ended, and that should have equal shapes."""
-        return [seen for seen in self.steps[int(self.is_generation) : -1] if seen.shapes]
+        first, *later = self.steps
+        return first.calls[0].chief[1:2] > (1,) and all(seen.main[-1].chief[1:2] == (1,) for seen in later)
 
     @property
     def shapes_vary(self) -> bool:
-        """The first step may have had an evaluation before it, so only its last call counts."""
-        return len({seen.shapes[-1] for seen in self.alike}) > 1
+        return not self.is_generation and len({tuple(seen.main) for seen in self._comparable()}) > 1
 
-    def found(self, step: Step | ExplorerError, what: str, notes: list[str], seen: Seen | None) -> Any:
+    def found(
+        self, step: Step | ExplorerError, what: str, notes: list[str], seen: Seen | None
+    ) -> FoundStep | ExplorerError:
         """The finding for a recorded step. `seen` is its place in the history, if it had a window."""
         if isinstance(step, ExplorerError):
             return step
-        others = {}
-        plain = self.steps[1] if len(self.steps) > 2 else Seen()
-        if step.subject.card is None or step.device.type == "cuda":
-            step = replace(step, plain=_if_alike(plain, seen, step))
+        own, others = OwnCompiles.current, {}
+        options = own.options if own else None
+        last = seen or (self.steps[-1] if self.steps else Seen())
+        if last.accumulated > 1:
+            what += f", whose gradients accumulate over {last.accumulated} passes"
+        if last.skipped:
+            notes.append(f"{last.skipped} of its calls of the model repeat an earlier one, and are counted as that.")
+        if seen and seen is self.steps[0]:
+            notes.append(_FIRST_STEP)
         if self.is_generation and (prefill := self.steps[0].heard()):
-            others["prefill"], what = prefill, f"{what}, which is a decode step"
+            others["prefill"], what = prefill, f"{what}, which is the decode step that follows the prefill"
         if self.shapes_vary:
-            smallest, largest = (choose(self.alike, key=lambda each: each.size) for choose in (min, max))
-            notes = [
-                *notes,
-                f"Shapes vary between steps: in {len(self.alike)} steps the model's first input went from {smallest} "
-                f"to {largest}. The recorded step has {seen or self.alike[-1]}.",
-            ]
-            if largest.size > (seen or self.alike[-1]).size and (heard := largest.heard()):
+            notes.append(self._about_shapes(last))
+            largest = max(self._comparable(), key=lambda each: each.size)
+            is_as_written = largest.window and (options is None or largest.window.compiles == AS_WRITTEN)
+            if largest.size > last.size and is_as_written and (heard := largest.heard()):
                 others["largest"] = heard
-        own = OwnCompiles.current
+        elif not (seen or _takes(step, last)):
+            notes.append(f"Shapes vary between steps: the model's input was {last} in the steps before this one.")
+        # On the host the ops heard with no Dynamo are the CPU's, and no better a guide to the card's.
+        if step.recording and step.recording.uses_cuda:
+            step = replace(step, plain=self._plain(step, seen))
         step = replace(step, recompiles=own.recompiles.in_order() if own else ())  # the script's own, and not ours
         if DryRun.current:
             step = replace(step, stand_ins=tuple(dict.fromkeys(DryRun.current.stand_ins)))
-        return FoundStep(step, what, tuple(notes), own.options[-1] if own and own.options else None, others)
+        return FoundStep(step, what, tuple(notes), options, others)
+
+    def _comparable(self) -> list[Seen]:
+        """The steps that should have equal shapes. An evaluation may have come before the first one's own calls."""
+        later = [seen for seen in self.steps[1:] if seen.main]
+        if not later or len(self.steps[0].main) < len(later[0].main):
+            return later
+        return [replace(self.steps[0], main=self.steps[0].main[-len(later[0].main) :]), *later]
+
+    def _plain(self, step: Step, seen: Seen | None) -> Step | None:
+        """A step that was heard with no Dynamo, and had the shapes of `step`. A decode step's cache cannot."""
+        for other in self.steps:
+            if other.window and other.window.compiles == NOTHING:
+                is_alike = (other.calls == seen.calls or self.is_generation) if seen else _takes(step, other)
+                if is_alike:
+                    return other.heard()
+        return None
+
+    def _about_shapes(self, recorded: Seen) -> str:
+        steps = self._comparable()
+        sizes = [seen.size for seen in steps]
+        smallest, largest = (steps[sizes.index(choose(sizes))] for choose in (min, max))
+        growing = ", and was still growing" if len(sizes) > 3 and sizes == sorted(set(sizes)) else ""
+        return (
+            f"Shapes vary between steps: in {len(steps)} steps the model's input went from {smallest} to {largest}"
+            f"{growing}. The recorded step has {recorded}."
+        )
 
 
-def _if_alike(plain: Seen, seen: Seen | None, step: Step) -> Step | None:
-    """The step with no Dynamo, unless it had other shapes, or ran the CPU's ops for a card."""
-    is_on_card = step.recording and step.recording.uses_cuda
-    return plain.heard() if is_on_card and (seen is None or plain.shapes == seen.shapes) else None
+def _takes(step: Step, seen: Seen) -> bool:
+    """Whether a step has tensors of all the shapes that the main model took in another."""
+    shapes = {spec.shape for graph in step.graphs.values() for node in graph.nodes for spec in specs_of(node)}
+    return all(inputs.chief in shapes for inputs in seen.main if inputs.chief)

@@ -95,7 +95,7 @@ def _conclude(scratch: str, request: Request, page: Path | None) -> int:
         print(json.dumps({"format": 1, **facts, **found.figures}, indent=1), flush=True)
     else:
         summary = report.wrapped([f"{how} Recorded {found.recorded}.", *files, *found.notes])
-        text = f"\n{summary}\n\n{found.figures}"
+        text = f"\n{found.lead}\n\n{summary}\n\n{found.figures}"
         print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
     if found.error:
         raise ExplorerError(found.error)

@@ -6,6 +6,8 @@ import ast
 import copy
 import functools
 import linecache
+import sys
+import traceback
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,7 +22,20 @@ from explorer.graph.origin import Origin
 Stack = Mapping[types.FrameType, int]  # the line that each frame was at, innermost first
 
 
-@dataclass(frozen=True, eq=False)
+def stack_now() -> Stack:
+    return {frame: line or 0 for frame, line in traceback.walk_stack(sys._getframe(1))}  # Dynamo's code may have none
+
+
+def is_users(frame: types.FrameType) -> bool:
+    return owner_of(frame.f_globals.get("__name__"), frame.f_code.co_filename) is Owner.USER
+
+
+def users_line(stack: Stack) -> Origin | None:
+    """The innermost that is not in a library."""
+    return next((Origin.at(frame.f_code.co_filename, line) for frame, line in stack.items() if is_users(frame)), None)
+
+
+@dataclass(frozen=True)
 class Loop:
     code: types.CodeType
     node: ast.For | ast.While
@@ -29,29 +44,31 @@ class Loop:
     def around(cls, first: Stack, second: Stack) -> Loop | None:
         """The innermost loop that holds both moments, unless it is a library's."""
         for frame, line in second.items():
-            code = frame.f_code
-            loops = [cls(code, node) for node in _loops_in(code.co_filename) if node.lineno >= code.co_firstlineno]
-            if found := [loop for loop in loops if frame in first and loop.holds(line) and loop.holds(first[frame])]:
-                is_users = owner_of(frame.f_globals.get("__name__"), code.co_filename) is Owner.USER
-                return max(found, key=lambda loop: loop.node.lineno) if is_users else None
+            if found := [loop for loop in cls._holding(frame, line) if frame in first and loop.holds(first[frame])]:
+                return max(found, key=lambda loop: loop.node.lineno) if is_users(frame) else None
         return None
 
+    @classmethod
+    def is_any_in(cls, stack: Stack) -> bool:
+        return any(cls._holding(frame, line) for frame, line in stack.items())
+
+    @classmethod
+    def _holding(cls, frame: types.FrameType, line: int) -> list[Loop]:
+        loops = (cls(frame.f_code, node) for node in _loops_in(frame.f_code.co_filename))
+        return [loop for loop in loops if loop.node.lineno >= frame.f_code.co_firstlineno and loop.holds(line)]
+
     def holds(self, line: int) -> bool:
+        """Whether a line is in the body."""
         return self.node.body[0].lineno <= line <= (self.node.body[-1].end_lineno or 0)
 
-    def tracer(self, on_pass: Callable[[types.FrameType], None], line: int = 0) -> Callable[..., Any]:
-        """A trace function for one frame, now at `line`. It calls `on_pass` just before each pass of the body."""
+    def spans(self, line: int) -> bool:
+        """Whether a line is in the head or the body."""
+        return self.node.lineno <= line <= (self.node.body[-1].end_lineno or 0)
 
-        def trace(frame: types.FrameType, event: str, _argument: Any) -> Callable[..., Any]:
-            nonlocal line
-            if event == "line":
-                before, line = line, frame.f_lineno
-                is_one_line = self.holds(self.node.lineno)
-                if self.holds(line) and (before == line if is_one_line else not self.holds(before)):
-                    on_pass(frame)
-            return trace
-
-        return trace
+    def starts_pass(self, before: int, line: int) -> bool:
+        """Whether a pass starts as Python goes from one line to another."""
+        is_one_line = self.holds(self.node.lineno)
+        return self.holds(line) and (before == line if is_one_line else not self.holds(before))
 
     def body(self, frame: types.FrameType) -> tuple[Callable[..., Any], dict[str, Any]]:
         """A function with the body's own file and lines, and the frame's variables as its keyword arguments."""
@@ -96,11 +113,11 @@ def _can_stand_alone(block: list[ast.stmt]) -> bool:
 
 
 class _AsFunction(ast.NodeTransformer):
-    """To leave the pass is to return."""
+    """To go on to the next pass is to return. The loop's own end is passed over, since a whole step is wanted."""
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, (ast.Break, ast.Continue)):
-            return ast.copy_location(ast.Return(None), node)
+            return ast.copy_location(ast.Pass() if isinstance(node, ast.Break) else ast.Return(None), node)
         if isinstance(node, ast.AnnAssign) and node.value:  # a global takes no annotation
             return ast.copy_location(ast.Assign([node.target], node.value), node)
         return node if isinstance(node, (ast.For, ast.While, ast.FunctionDef)) else self.generic_visit(node)

@@ -19,11 +19,11 @@ def main() -> int:
         _run(*session.request.command)
     except SystemExit as leaving:
         if leaving.code not in (0, None):
-            session.abandon()
+            session.on_failure(f"the status {leaving.code}")
             raise
     except (Exception, KeyboardInterrupt) as error:
-        session.abandon()
         _print_as_python_would(error)
+        session.on_failure(type(error).__name__)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     session.finish()
     return 0

@@ -2,25 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from explorer.capture.call import Autocast, start_of
+from explorer.capture.call import Autocast, autocast_state, start_of
 from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals import pytree
 
 
 @dataclass(frozen=True, eq=False)
 class ModelCall:
-    model: nn.Module
+    """`model` is a module or a compiled function. `weights` has the ids of its parameters, and `size` counts them."""
+
+    model: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     autocast: Autocast
-    rank: tuple[bool, int]  # whether it trains, and its parameters. The model is the call that ranks highest
+    weights: frozenset[int]
+    size: int
+    trains: bool
+
+    @classmethod
+    def of(
+        cls, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], weights: Sequence[torch.Tensor]
+    ) -> ModelCall:
+        size = sum(each.numel() for each in weights if not is_lazy(each))
+        trains = torch.is_grad_enabled() and any(each.requires_grad for each in weights)
+        return cls(model, args, kwargs, autocast_state(), frozenset(map(id, weights)), size, trains)
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """The main model is the one whose call ranks highest."""
+        return self.trains, self.size
+
+    def is_of(self, other: ModelCall) -> bool:
+        """Whether it is one more call like `other`. A compiled optimizer has the weights too, but no inputs."""
+        is_same = self.model is other.model or (self.weights == other.weights and bool(self.args or self.kwargs))
+        return is_same and self.trains >= other.trains
 
     def step(self, trains: bool, optimizer: torch.optim.Optimizer | None) -> Callable[[], Any]:
         model = self.model

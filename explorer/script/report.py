@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from explorer.cost.prediction import LIMITS, Prediction
@@ -29,28 +30,41 @@ class Report:
             self._fuser, left_out = inductor_as_written(found.compiled_with)
             if left_out:
                 self.notes.append(f"Inductor's plan is that without {listed(left_out)}, which would need a real run.")
-        self.plan = self._plan_of(Program(found.step))
+        step = found.step
+        if checks := [each for each in step.stand_ins if each.checks_overflow]:
+            self.notes.append(
+                f"The GradScaler at {checks[0].source} skips an update whose gradients overflow. None is taken to, as "
+                "in nearly every step of a real run."
+            )
+        self._stand_ins = step.stand_ins
+        step = replace(step, stand_ins=tuple(each for each in step.stand_ins if each not in checks))
+        self.plan = self._plan_of(Program(step))
+        self._prediction = self.plan.predict(gpu)
+        self._others = {name: self._plan_of(Program(other)).predict(gpu) for name, other in found.others.items()}
 
-    def as_text(self) -> str:
+    def lead(self) -> str:
+        """What the script costs as it is written, and then the table."""
+        prediction = self._prediction
+        how = "in eager" if self._fuser is None else "with torch.compile"
+        kind = "a decode step" if "prefill" in self._others else "a step"
+        sentences = [f"As written, {how}, {kind} is {prediction.label} to take {self._cost(prediction)}."]
+        sentences += [f"{_OTHER_STEPS[name]} takes {self._cost(other)}." for name, other in self._others.items()]
+        return f"{wrapped(sentences)}\n\n{prediction.table()}\n{wrapped([self._about_columns()])}"
+
+    def details(self) -> str:
         """Breaks that every training step has are only counted, unless they leave some code out."""
         breaks, advice = self.plan.program.breaks, self.plan.advice(self._gpu)
         own = [each for each in breaks if not each.is_routine or each.abandons_function]
         heading = counted(len(own), "graph break") if own else "No graph breaks"
+        if self._fuser is None:
+            heading += " if it were compiled"
         if len(own) < len(breaks):
             heading += f", besides {len(breaks) - len(own)} that every training step has"
         items = [f"{number}. {item}" for number, item in enumerate(advice[:TOP_ADVICE], 1)]
         if len(advice) > TOP_ADVICE:
             items.append(f"And {len(advice) - TOP_ADVICE} more, in the page and in --json.")
-        prediction = self.plan.predict(self._gpu)
-        others = [self._about(name, other) for name, other in self._other_steps().items()]
-        return "\n\n".join(
-            [
-                wrapped([f"{heading}{':' if own else '.'}", *map(str, own)]),
-                f"{wrapped([self._as_written()])}\n{prediction.table()}",
-                *([wrapped([*others, *prediction.notes])] if others or prediction.notes else []),
-                wrapped([advice.headline, *items]),
-            ]
-        )
+        parts = [self._prediction.notes, [f"{heading}{':' if own else '.'}", *map(str, own)], [advice.headline, *items]]
+        return "\n\n".join(map(wrapped, filter(None, parts)))
 
     def as_data(self) -> dict[str, Any]:
         program = self.plan.program
@@ -58,28 +72,31 @@ class Report:
             "as_written": "eager" if self._fuser is None else "torch.compile",
             "breaks": [{"source": b.source, "reason": b.reason, "routine": b.is_routine} for b in program.breaks],
             "recompiles": [vars(each) for each in program.recompiles],
-            "stand_ins": [vars(each) for each in program.stand_ins],
-            "prediction": self.plan.predict(self._gpu).to_dict(),
-            **{name: other.to_dict() for name, other in self._other_steps().items()},
+            "stand_ins": [vars(each) for each in self._stand_ins],
+            "prediction": self._prediction.to_dict(),
+            **{name: other.to_dict() for name, other in self._others.items()},
             "advice": self.plan.advice(self._gpu).to_dict(),
         }
 
     def _plan_of(self, program: Program) -> Plan[Program]:
         return program.partition() if self._fuser is None else program.plan_of(program.explored.grouping(self._fuser))
 
-    def _as_written(self) -> str:
+    def _about_columns(self) -> str:
         if self._fuser is None:
-            return 'As written, the script runs in eager. "This plan" is what our partitioner would make of it.'
-        return f'As written, the script calls torch.compile. "This plan" is its own, {self.plan.grouping.title}.'
+            return (
+                '"Eager" is the script as written. "This plan" is our partitioner\'s, with any optimizer left as it is.'
+            )
+        title = self.plan.grouping.title
+        return f'"This plan" is the script as written: the script calls torch.compile, so it is grouped {title}.'
 
-    def _other_steps(self) -> dict[str, Prediction]:
-        return {name: self._plan_of(Program(step)).predict(self._gpu) for name, step in self._found.others.items()}
-
-    def _about(self, name: str, other: Prediction) -> str:
+    def _cost(self, of: Prediction) -> str:
+        """The figures of the side that the script runs."""
+        wall, kernels, limit, peak = of.wall, of.fused, of.limit, of.peak_bytes
+        if self._fuser is None:
+            wall, kernels, limit, peak = of.eager_wall, of.eager, of.eager_limit, of.eager_peak_bytes
         return (
-            f"{_OTHER_STEPS[name]} is predicted at {format_seconds(other.fused)} of kernel time and "
-            f"{format_seconds(other.wall)} of wall time as written, limited by {LIMITS[other.limit]}, with a peak of "
-            f"{format_bytes(other.peak_bytes)}."
+            f"{format_seconds(wall)}, limited by {LIMITS[limit]}, with {format_seconds(kernels)} of kernel time and a "
+            f"peak of {format_bytes(peak)}"
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from explorer.capture.dry.run import DryRun
 from explorer.capture.dynamo.as_written import OwnCompiles
+from explorer.collector import collector_paused
 from explorer.cost.calibration import DEFAULT_CARD, target_named
 from explorer.errors import ExplorerError
 from explorer.graph.target import Target
@@ -35,6 +36,7 @@ class Session:
     def __init__(self, scratch: str) -> None:
         self._scratch, self.request = scratch, Request.read(scratch)
         self._changes = contextlib.ExitStack()  # they last as long as the process
+        self._late_notes: list[str] = []
         if self.request.is_dry:
             self._changes.enter_context(DryRun(target_named(self.request.gpu or DEFAULT_CARD, is_dry=True)))
         self._changes.enter_context(OwnCompiles())
@@ -48,6 +50,13 @@ class Session:
         if self._watch.saw_a_model:
             Finding(**self._found(self._watch.last_finding())).send(self._scratch)
 
+    def on_failure(self, cause: str) -> None:
+        """A script that fails once it has shown enough, as on a check of its made-up loss, is still reported on."""
+        if self._watch.has_enough:
+            self._late_notes.append(f"After that step, the script ended with {cause}.")
+            self._stop(self._watch.last_finding())
+        self.abandon()
+
     def abandon(self) -> None:
         atexit.unregister(self.finish)
         self._watch.__exit__()
@@ -60,7 +69,8 @@ class Session:
 
     def _stop(self, step: FoundStep | ExplorerError) -> NoReturn:
         try:
-            with ThreadPoolExecutor() as pool:  # a new thread is outside the script's autocast and grad modes
+            # A new thread is outside the script's autocast and grad modes.
+            with ThreadPoolExecutor() as pool, collector_paused():
                 found = pool.submit(self._found, step).result()
         except BaseException:
             found = {"error": traceback.format_exc()}
@@ -73,9 +83,11 @@ class Session:
         try:
             report = Report(step, self.request.gpu)
             found["notes"] = report.notes
+            report.notes += self._late_notes
             if DryRun.current:
                 report.notes.append(_DRY if DryRun.current.is_used else _ON_THE_HOST)
-            found["figures"] = report.as_data() if self.request.wants_json else report.as_text()
+            found["lead"] = report.lead()
+            found["figures"] = report.as_data() if self.request.wants_json else report.details()
             if self.request.wants_page:
                 path = os.path.join(self._scratch, f"{os.getpid()}.html")
                 found["page"] = str(report.plan.save_html(path, gpu=self.request.gpu))

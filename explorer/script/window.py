@@ -6,12 +6,15 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import nn
+
 from explorer.capture.call import callable_name, whole_state
 from explorer.errors import ExplorerError
 from explorer.graph.cards import Card
 from explorer.primitives.lowered import Subject
 from explorer.step.recording import RecordedCall, Recording
 from explorer.step.step import Step
+from explorer.torch_internals.storages import stored_parts
 from explorer.torch_internals.threads import compiled_functions_eager
 
 # What goes through Dynamo in a window.
@@ -28,14 +31,18 @@ class Window:
         step.__name__, self.compiles = callable_name(model), compiles
         self._recording = Recording(Subject(step, (), {}, card=card))
         self._call = RecordedCall(self._recording, whole_state(model, (), {}), hears_reads=True)
+        self.listener = self._call.listener
+        for weight in model.parameters() if isinstance(model, nn.Module) else ():
+            for part in stored_parts(weight):
+                self.listener.allocations.shared(part)  # the step's own, even if it reads only autocast's copy
         self._changes = contextlib.ExitStack()
         if compiles == NOTHING:
             self._changes.enter_context(compiled_functions_eager())
         self._changes.enter_context(self._call)
 
     def call(self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Make the script's call of a model."""
-        return self._call.under_dynamo((model, args, kwargs), {}) if self.compiles == MODELS else model(*args, **kwargs)
+        """Make the script's call of a model as torch.compile would."""
+        return self._call.under_dynamo((model, args, kwargs), {})
 
     def close(self) -> None:
         self._changes.close()
@@ -43,6 +50,6 @@ class Window:
     def step(self) -> Step | ExplorerError:
         """What ran while it was open."""
         try:
-            return Step.heard_by(self._recording, self._call.heard())
+            return Step.heard_by(self._recording, self._call.heard(assumes_backward=False))
         except ExplorerError as error:
             return error

@@ -45,10 +45,10 @@ class Assembly:
         self.updates: dict[str, Graph] = {}  # what eager runs in place of an optimizer's graph
         self.passing: dict[str, set[int]] = defaultdict(set)  # the places of the inputs that the call itself made
 
-    def heard(self, card: torch.device | None) -> Heard:
+    def heard(self, card: torch.device | None, *, assumes_backward: bool) -> Heard:
         """Put together what ran. With a `card`, every tensor is taken to be on it."""
         timeline = self._listener.timeline
-        if not self._listener.heard_backward:
+        if assumes_backward and not self._listener.heard_backward:
             differentiable = {name for name, lowered in self.captures.items() if len(lowered.graphs) > 1}
             timeline = with_assumed_backward(timeline, differentiable, end=self._listener.allocations.now)
         graphs, verdicts, names = self._graphs(timeline, card)

@@ -117,7 +117,8 @@ class RecordedCall:
         with recompiles_heard(self.recompiles.add):
             return self._recording.splitter.call(args, kwargs, self.run_graph, self.breaks.add)
 
-    def heard(self) -> Heard:
+    def heard(self, *, assumes_backward: bool = True) -> Heard:
+        """`assumes_backward`: if no backward pass ran, the caller is taken to run one."""
         subject = self._recording.subject
         if self.is_too_large:
             raise ExplorerError(too_many_ops())
@@ -125,7 +126,7 @@ class RecordedCall:
             raise ExplorerError(f"{callable_name(subject.fn)} ran no tensor op that does work, so it has no graph.")
         self._recording.uses_cuda = self.listener.allocations.uses_cuda
         is_pretended = subject.card and not (is_dry(subject.card) or self._recording.uses_cuda)
-        heard = self.assembly.heard(CUDA if is_pretended else None)
+        heard = self.assembly.heard(CUDA if is_pretended else None, assumes_backward=assumes_backward)
         return heard._replace(recompiles=self.recompiles.in_order(), stand_ins=tuple(dict.fromkeys(self._reads)))
 
     @property

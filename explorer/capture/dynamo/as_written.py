@@ -21,14 +21,15 @@ class OwnCompiles:
     """While it is entered, no kernel is built. `OwnCompiles.current` is the one that is entered, if any.
 
     run_graph: whoever is recording sets it, to be handed each graph as it is reached.
-    options: Inductor's settings, those of the `mode` among them, for each graph that was compiled.
+    options: Inductor's settings, those of the `mode` among them, for the largest graph. None if there has been none.
     """
 
     current: ClassVar[OwnCompiles | None] = None
 
     def __init__(self) -> None:
         self.run_graph: RunGraph | None = None
-        self.options: list[Mapping[str, Any]] = []
+        self.options: Mapping[str, Any] | None = None
+        self._most_nodes = 0
         self.breaks: list[Break] = []
         self.recompiles = Recompiles()
         self._numbers = itertools.count()
@@ -45,7 +46,8 @@ class OwnCompiles:
         self._changes.close()
 
     def _backend(self, module: fx.GraphModule, options: Mapping[str, Any]) -> Callable[..., Any]:
-        self.options.append(options)
+        if len(module.graph.nodes) > self._most_nodes:
+            self.options, self._most_nodes = options, len(module.graph.nodes)
         graph = DynamoGraph(module, f"graph{next(self._numbers)}")
         return graph.for_dynamo(lambda *inputs: self._run(graph, inputs))
 

@@ -92,7 +92,7 @@ class CallListener(PlainOps):
 
     def close(self) -> None:
         """Call it when the call has ended, however it ended."""
-        self._end_stretch()
+        self.end_stretch()
         self._leaving.clear()
         self._undo.close()
         self.allocations.tick()
@@ -101,7 +101,7 @@ class CallListener(PlainOps):
     def run_compiled(self, name: str, graph: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         """Run one of Dynamo's graphs in eager. Its ops, and those of its backward, are its capture's to describe."""
         tensors = dense_tensors(inputs)
-        self._end_stretch(passed_on=tensors)
+        self.end_stretch(passed_on=tensors)
         self.owners.look(is_in_backward=running_node() is not None)
         given = list(map(self.allocations.shared, {id(tensor): tensor for tensor in tensors}.values()))
         run, first_node = GraphRun(name, self.allocations.tick(), inputs=given), next_node_number()
@@ -164,7 +164,7 @@ class CallListener(PlainOps):
         """A compiled backward is one call, so the ops that autograd runs in the middle of it are put after it."""
         number = backward_pass_number()
         if number not in run.backwards:
-            self._end_stretch()
+            self.end_stretch()
             run.backwards[number] = GraphRun(backward_name(run.name), self.allocations.now - 1, run)
             self.timeline.append(run.backwards[number])
         return run.backwards[number]
@@ -198,7 +198,8 @@ class CallListener(PlainOps):
             self._latest_origin = origin
         return origin
 
-    def _end_stretch(self, passed_on: Sequence[torch.Tensor] = ()) -> None:
+    def end_stretch(self, passed_on: Sequence[torch.Tensor] = ()) -> None:
+        """The next op starts a new one."""
         stretch, self._stretch = self._stretch, None
         if stretch and stretch.tape.does_work:
             stretch.allocations = stretch.tape.memory

@@ -1,0 +1,287 @@
+"""Which step of a script the command finds. The scripts run in this process, in a dry run."""
+
+import runpy
+import textwrap
+
+import pytest
+import torch
+
+import explorer
+from explorer.capture.dry.run import DryRun
+from explorer.graph.ops import kind_name
+from explorer.program import Program
+from explorer.script import repeats
+from explorer.script.found import FoundStep
+from explorer.script.patience import Patience
+from explorer.script.report import Report
+from explorer.script.watch import Watch
+
+START = """\
+import torch, torch.nn.functional as F
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = torch.nn.Linear(64, 256), torch.nn.Linear(256, 64)
+    def forward(self, x):
+        return self.b(F.dropout(self.a(x).tanh(), 0.1, self.training))
+model, x = Net().cuda(), torch.randn(512, 64, device="cuda")
+"""
+OPTIMIZER = "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+STEP = """\
+def step(x=x):
+    F.mse_loss(model(x), x).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+class Stopped(BaseException):
+    pass
+
+
+def stop(finding):
+    raise Stopped(finding)
+
+
+@pytest.fixture
+def watched(tmp_path, monkeypatch):
+    monkeypatch.setattr(Patience, "_mentions_training", False)  # it would find the words in this file
+
+    def watch(*parts):
+        script = tmp_path / f"{len(list(tmp_path.iterdir()))}/train.py"
+        script.parent.mkdir()
+        script.write_text(START + "".join(map(textwrap.dedent, parts)))
+        with Watch(lambda: DryRun.current.card, stop) as watch:
+            try:
+                runpy.run_path(str(script), run_name="__main__")
+                finding = watch.last_finding()
+            except Stopped as stopped:
+                (finding,) = stopped.args
+        assert isinstance(finding, FoundStep), finding
+        return finding
+
+    torch.compiler.reset()
+    with explorer.dry_run("H100"):
+        yield watch
+
+
+def predicted(step):
+    return Program(step).partition().predict()
+
+
+def ops_of(step):
+    return [kind_name(op).removeprefix("aten.") for run in step.runs for op in step.graphs[run.graph].ops]
+
+
+def products(step):
+    return sum(name in ("mm", "addmm") for name in ops_of(step))
+
+
+def assert_is_whole_step(found):
+    """Two products forward and three backward, with the loss, on both sides."""
+    assert products(found.step) == products(found.step.plain) == 5
+    assert ops_of(found.step.plain).count("mse_loss") == 1
+    assert any(name.startswith("_foreach_add") for name in ops_of(found.step.plain))
+    prediction = predicted(found.step)
+    assert prediction.kinds["matmul"] == pytest.approx(prediction.eager_kinds["matmul"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for _ in range(1): step()",
+        "for _ in range(2):\n    step()",
+        "for at in range(9):\n    if at == 1:\n        break\n    step()",
+        "for at in range(9):\n    if at == 2:\n        break\n    step()",
+        "def main():\n    for _ in range(1):\n        step()\nmain()",
+        "for at in range(9):\n    step()\n    if at % 100 == 0:\n        model(x)",
+    ],
+    ids=["one", "two", "break_at_one", "break_at_two", "in_function", "sample_after_first"],
+)
+def test_the_step_is_a_whole_and_ordinary_one(loop, watched):
+    found = watched(OPTIMIZER, STEP, loop)
+    assert_is_whole_step(found)
+    assert all(each.is_routine for each in found.step.breaks) and "_foreach_add_" in ops_of(found.step)
+
+
+ACCUMULATING = """\
+while True:
+    for _ in range(8):
+        with torch.autocast("cuda"):
+            loss = F.mse_loss(model(x), x)
+        loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize("how", ["", "model = torch.compile(model)\n"], ids=["eager", "compiled"])
+def test_skipped_passes_cost_what_they_would_have(how, watched, monkeypatch):
+    found = watched(OPTIMIZER, how, ACCUMULATING)
+    assert "accumulate over 8 passes" in found.what and found.notes[0].startswith("5 of its calls")
+    assert products(found.step) == products(found.step.plain) == 40
+    quick = predicted(found.step)
+    monkeypatch.setattr(repeats._Series, "settled", None)
+    monkeypatch.setattr(Watch, "_is_one_pass", False)
+    slow = predicted(watched(OPTIMIZER, how, ACCUMULATING).step)
+    assert (quick.launches, quick.eager_launches) == (slow.launches, slow.eager_launches)
+    assert (quick.eager, quick.fused) == pytest.approx((slow.eager, slow.fused))
+    for side in ("memory", "eager_memory"):
+        assert getattr(quick, side)["activations"] == getattr(slow, side)["activations"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("model(x), x)", "model(x), x) + model.a.weight.square().sum()"),
+        ("model(x), x)", "model(x), model(x))"),
+        ("while", "calls = []\nmodel.register_forward_hook(lambda *_: calls.append(1))\nwhile"),
+    ],
+    ids=["penalty", "two_calls", "hook"],
+)
+def test_a_call_that_does_more_than_repeat_is_not_skipped(change, watched, monkeypatch):
+    monkeypatch.setattr(Watch, "_may_record_a_pass", property(lambda _: False, lambda *_: None), raising=False)
+    assert watched(OPTIMIZER, ACCUMULATING.replace(*change)).notes == ()
+
+
+def test_an_evaluation_before_training_is_skipped(watched, monkeypatch):
+    calls, linear = [], torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda *args: calls.append(1) or linear(*args))
+    monkeypatch.setattr(repeats._Series, "has_changed", lambda _: False)  # this count is state too
+    evaluation = "with torch.no_grad():\n    for _ in range(400):\n        assert model(x).shape == x.shape\n"
+    found = watched(OPTIMIZER, STEP, evaluation, "while True: step()")
+    assert len(calls) < 20 and products(found.step) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "how",
+    [
+        "model = torch.compile(model, dynamic=True)",
+        "model.compile()",
+        "model.b = torch.compile(model.b)",
+        "Net.forward = torch.compile(fullgraph=True)(Net.forward)",
+        "step = torch.compile(step)",
+        "model, optimizer.step = torch.compile(model), torch.compile(optimizer.step)",
+        "model = torch.compile(model.__call__)",
+    ],
+)
+def test_every_way_to_compile_gives_the_whole_step_and_no_recompile(how, watched):
+    found = watched(OPTIMIZER, STEP, how, "\nfor _ in range(5): step()")
+    assert found.compiled_with == {} and found.step.recompiles == ()
+    assert any(graph.is_compiled and graph.is_backward for graph in found.step.graphs.values())
+    assert_is_whole_step(found)
+
+
+def test_the_settings_are_those_of_the_largest_graph(watched):
+    how = """\
+    model = torch.compile(model, mode="reduce-overhead")
+    small = torch.compile(lambda x: x + 1, options={"epilogue_fusion": False})
+    for _ in range(3): step(); small(x)
+    """
+    assert watched(OPTIMIZER, STEP, how).compiled_with == {"triton.cudagraphs": True}
+
+
+def test_a_compile_that_is_turned_off_is_eager(watched):
+    found = watched(OPTIMIZER, STEP, "step = torch.compile(step, disable=True)\nwhile True: step()")
+    assert found.compiled_with is None and any(graph.is_compiled for graph in found.step.graphs.values())
+
+
+def test_an_evaluation_after_some_steps_recompiles(watched):
+    loop = """\
+    model = torch.compile(model)
+    for epoch in range(2):
+        model.train()
+        for _ in range(4):
+            step()
+        model.eval()
+        model(x)
+    """
+    (found,) = watched(OPTIMIZER, STEP, loop).step.recompiles
+    assert "training" in found.guard and found.source == "train.py:7" and not found.reaches_limit
+
+
+def test_shapes_that_vary_reach_the_limit(watched):
+    loop = "model = torch.compile(model, dynamic=False)\nfor rows in range(8, 99): step(x[:rows])"
+    found = watched(OPTIMIZER, STEP, loop)
+    assert [each.reaches_limit for each in found.step.recompiles] == [True]
+    assert "Shapes vary" in found.notes[0] and found.step.plain is None
+
+
+@pytest.mark.parametrize("rows", [[64, 128, 256, 512, 32], [64, 64, 512, 512]], ids=["at_once", "later"])
+def test_both_sides_have_the_same_shapes(rows, watched):
+    found = watched(OPTIMIZER, STEP, f"for rows in {rows}:\n    step(x[:rows].clone())")
+    prediction = predicted(found.step)
+    assert prediction.kinds["matmul"] == pytest.approx(prediction.eager_kinds["matmul"])
+    assert "Shapes vary" in found.notes[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "while True: model(x)",
+        "for _ in range(2): model(x)",
+        "while True:\n    y = x\n    for layer in (model.a, model.b):\n        y = layer(y)",
+        "half = torch.compile(lambda y: y / 2)\nwhile True: half(model(x))",
+    ],
+    ids=["plain", "short", "layer_by_layer", "compiled_helper"],
+)
+def test_an_inference_step_has_no_backward(loop, watched):
+    found = watched(loop)
+    assert "inference" in found.what and products(found.step) == products(found.step.plain) == 2
+
+
+def test_weights_that_autocast_has_cached_are_weights(watched):
+    found = watched("with torch.no_grad(), torch.autocast('cuda'):\n    while True: model(x)")
+    assert predicted(found.step).eager_memory["weights"] >= 2 * 64 * 256 * 4
+
+
+DECODER = """\
+class Decoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = torch.nn.Embedding(99, 64), torch.nn.Linear(64, 99)
+    def forward(self, ids, cache=None):
+        new = self.embed(ids)
+        cache = new if cache is None else torch.cat([cache, new], 1)
+        return self.head(new @ cache.mT @ cache)[:, -1:].argmax(-1), cache
+decoder, ids, cache = Decoder().cuda(), torch.zeros(4, 700, dtype=torch.long, device="cuda"), None
+"""
+LOOP = "for _ in range(50):\n    ids, cache = decoder(ids, cache)\n"
+T5 = """\
+import transformers as t
+config = t.T5Config(vocab_size=99, d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4, decoder_start_token_id=0)
+t.T5ForConditionalGeneration(config).cuda().eval().generate(torch.full((4, 700), 5).cuda(), max_new_tokens=9)
+"""
+
+
+def longest_input_to_a_product(step):
+    ops = (op for graph in step.graphs.values() for op in graph.ops if kind_name(op) in ("aten.mm", "aten.addmm"))
+    return max(op.meta["val"].shape[0] for op in ops)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        DECODER + LOOP,
+        DECODER + "ids, cache = decoder(ids)\n" + LOOP,
+        pytest.param(T5, marks=pytest.mark.slow),
+    ],
+    ids=["prefill_inside", "prefill_outside", "encoder_decoder"],
+)
+def test_prefill_is_told_from_decode(script, watched):
+    found = watched("torch.set_grad_enabled(False)\n", script)
+    torch.set_grad_enabled(True)
+    assert longest_input_to_a_product(found.others["prefill"]) == 4 * 700
+    assert longest_input_to_a_product(found.step) == longest_input_to_a_product(found.step.plain) == 4
+    assert products(found.step) == products(found.step.plain) and found.notes == ()
+
+
+def test_the_report_leads_with_the_cost_as_written(watched):
+    found = watched(OPTIMIZER, STEP, "while True: step()")
+    first = " ".join(Report(found, "H100").lead().partition("\n\n")[0].split())
+    wall = explorer.wording.format_seconds(predicted(found.step).eager_wall)
+    assert first.startswith(f"As written, in eager, a step is predicted for the H100 to take {wall}, limited by")

@@ -114,6 +114,21 @@ def test_inductors_plan_and_the_page_are_alike_inside_and_after(tmp_path):
     assert all("<html" in (tmp_path / name).read_text() for name in ("inside.html", "after.html"))
 
 
+def test_an_earlier_runs_tensors_take_no_memory_in_a_later_one():
+    with explorer.dry_run("H100"):
+        earlier = nn.Linear(2**14, 2**14, device="cuda")
+        earlier(torch.ones(2**14, device="cuda")).sum().backward()
+    with explorer.dry_run("H100"):
+        model = nn.Linear(16, 16, bias=False).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(torch.ones(16, device="cuda")).sum().backward()
+        optimizer.step()
+        program = explorer.record(lambda: optimizer.step())
+    assert not [name for name in program.explored.step.graphs if "uncompiled" in name]
+    memory = program.partition().predict().eager_memory
+    assert memory.weights == 16 * 16 * 4 and memory.other < earlier.weight.nbytes
+
+
 def test_a_real_plan_does_not_run_inside():
     x = torch.ones(4)
     plan = explorer.capture(lambda x: x.sin() + 1, x).partition()

@@ -20,7 +20,7 @@ from explorer.torch_internals.dry.cuda_module import cuda_answered, real_cuda_ke
 from explorer.torch_internals.dry.kernels import dispatching
 from explorer.torch_internals.dry.leaving import leaving_the_card
 from explorer.torch_internals.dry.moves import moves_to_card
-from explorer.torch_internals.dry.placement import CardMemory
+from explorer.torch_internals.dry.placement import CardMemory, is_on_card, storage_of
 from explorer.torch_internals.dry.tensors import tensors_on_cuda
 from explorer.torch_internals.dry.weights import Weights
 from explorer.torch_internals.dynamo import list_torchs_functions
@@ -48,6 +48,10 @@ class DryRun:
     def is_used(self) -> bool:
         """Whether anything is on the card."""
         return self._ops.memory.allocated > _workspace_bytes(self.card)
+
+    def is_left_over(self, tensor: torch.Tensor) -> bool:
+        """Whether another dry run put it on its card, and no op of this one has used it."""
+        return is_on_card(tensor) and not self._ops.memory.holds(storage_of(tensor))
 
     def __enter__(self) -> DryRun:
         if DryRun.current:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from explorer.capture.dry.run import DryRun
 from explorer.capture.recording.allocations import Allocation, Allocations
 from explorer.capture.state.kept import kept_by
 from explorer.graph.runs import GRADIENTS, WEIGHTS
@@ -32,7 +33,7 @@ class Owners:
         for found in [each for each in gc.get_objects() if issubclass(type(each), wanted)]:
             if not issubclass(type(found), torch.Tensor):
                 self._keepers.append(found)
-            for part in stored_parts(found):
+            for part in _parts(found):
                 if part.device.type == "cuda":  # the call may free it without reading it, as it does the last loss
                     cards.add(allocations.watched(part).device)
                 elif type(part) is nn.Parameter:
@@ -58,7 +59,7 @@ class Owners:
 
     def note_gradient(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> list[Allocation]:
         """A sparse gradient's indices are left out, since they are the batch's own memory."""
-        found = [self._allocations.watched(part) for part in stored_parts(gradient) if part.dtype != torch.int64]
+        found = [self._allocations.watched(part) for part in _parts(gradient) if part.dtype != torch.int64]
         for allocation in found:
             allocation.kind, allocation.weight, allocation.maker = GRADIENTS, self._memory_of(leaf), None
         return found
@@ -71,7 +72,7 @@ class Owners:
 
     def _note_kept(self) -> None:
         for tensor, kind, name, weight in kept_by(self._keepers):
-            parts = stored_parts(tensor)
+            parts = _parts(tensor)
             is_trained = bool(parts) and kind == WEIGHTS and tensor.requires_grad and tensor.is_leaf
             if is_trained:
                 self._trained[id(tensor)] = tensor
@@ -88,4 +89,10 @@ class Owners:
             self._gradients[at] = None if weight.grad is None else self.note_gradient(weight, weight.grad)
 
     def _memory_of(self, weight: torch.Tensor | None) -> Allocation | None:
-        return next(map(self._allocations.watched, stored_parts(weight)), None)
+        return next(map(self._allocations.watched, _parts(weight)), None)
+
+
+def _parts(tensor: Any) -> list[torch.Tensor]:
+    """Its stored parts, without what an earlier dry run left and this one has not used."""
+    run = DryRun.current
+    return [part for part in stored_parts(tensor) if not (run and run.is_left_over(part))]

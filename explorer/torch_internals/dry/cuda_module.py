@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import sys
 import time
@@ -121,6 +122,7 @@ def cuda_answered(card: Any, memory: CardMemory, refuse_graph: Callable[..., Any
     in_cpp = {name: functions[name] for name in _ZEROS if name.startswith("_accelerator")}
     in_cpp |= {"_get_accelerator": answering(torch.device("cuda"))}
     in_cpp |= dict.fromkeys(("_cuda_resetPeakMemoryStats", "_accelerator_emptyHostCache"), answering(None))
+    importlib.import_module("torch._inductor.cudagraph_trees")  # it would import what only a CUDA build has
     torch._C._ensureCUDADeviceGuardSet()  # C++ asks for the current device where "cuda" has no index
     with (
         _answers_forgotten(),

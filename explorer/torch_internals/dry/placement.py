@@ -83,6 +83,9 @@ class CardMemory:
         self._sizes[address] = size
         self.peak = max(self.peak, self.allocated)
 
+    def holds(self, storage: torch.UntypedStorage | None) -> bool:
+        return storage is not None and address_on_card(storage) in self._sizes
+
     def reset_peak(self) -> None:
         self.peak = self.allocated
 

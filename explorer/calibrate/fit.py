@@ -25,6 +25,8 @@ from explorer.graph.cards import Card, card_named
 _FIRST_GUESS = Rates(1.2, 1.5, 1, 0.01, 2e-6, 1)
 _FEWEST = 4  # samples for a class of its own. Fused kernels are slow to compile, and make do with two
 _PULL = 0.2  # towards the guess: a factor of e away costs as much as one sample that is 20% off
+_KNOWN_PULL, _SAME_CHIP_PULL = 0.3, 2.0  # the same, where the default card has the class
+_ONLY_A_LAUNCH = 4e-6  # seconds
 _OUTLIER = 0.15
 # A step's total is mostly its long kernels, so a long sample weighs as this power of its time, up to a limit.
 _LENGTH_COUNTS, _HEAVIEST = 0.3, 3
@@ -60,7 +62,7 @@ def _by_stage(kernels: Sequence[tuple[str, float]], works: Sequence[Work]) -> di
     return times
 
 
-def fitted_rates(points: Sequence[Point], known: Mapping[str, Rates]) -> dict[str, Rates]:
+def fitted_rates(points: Sequence[Point], known: Mapping[str, Rates], known_pull: float) -> dict[str, Rates]:
     """A class's first guess is the class above it, moved as far as the two are apart in the `known` rates."""
     members: dict[str, list[Point]] = defaultdict(list)
     above: dict[str, str] = {}
@@ -82,7 +84,7 @@ def fitted_rates(points: Sequence[Point], known: Mapping[str, Rates]) -> dict[st
             guess += (
                 numpy.log(known[name][:-1]) - numpy.log(known[parent][:-1]) if {name, parent} <= known.keys() else 0
             )
-            logs = _least_squares(members[name], guess, _PULL * (1.5 if name in known else 1)) if is_enough else guess
+            logs = _least_squares(members[name], guess, known_pull if name in known else _PULL) if is_enough else guess
             kernels = statistics.median([point.kernels for point in members[name]] or [known[name].kernels])
             rates[name] = Rates._make([*(float(f"{value:.3g}") for value in numpy.exp(logs)), kernels])
     del rates[""]
@@ -94,6 +96,9 @@ def _least_squares(points: Sequence[Point], guess: numpy.ndarray, pull: float) -
     terms = numpy.array([point.work[1:] for point in points])
     measured, identity = numpy.log([point.seconds for point in points]), numpy.eye(len(guess))
     weights = numpy.exp(_LENGTH_COUNTS * (measured - measured.mean())).clip(1, _HEAVIEST)
+
+    if max(point.seconds for point in points) < _ONLY_A_LAUNCH:  # such samples say nothing of a large kernel
+        return numpy.append(guess[:-1], numpy.median(measured))
 
     def errors(logs: numpy.ndarray) -> tuple[numpy.ndarray, numpy.ndarray]:
         squares, fixed = (terms * numpy.exp(logs[:-1])) ** 2, numpy.exp(logs[-1])
@@ -120,7 +125,8 @@ def _least_squares(points: Sequence[Point], guess: numpy.ndarray, pull: float) -
 def fitted(samples: Sequence[Sample], known: Mapping[str, Rates]) -> Calibration:
     hardware = next(sample for sample in samples if sample["family"] == "hardware")
     card = _card_of(hardware)
-    rates = fitted_rates(list(points_of(samples, card)), known)
+    is_same_chip = card.capability == card_named(DEFAULT_CARD).capability
+    rates = fitted_rates(list(points_of(samples, card)), known, _SAME_CHIP_PULL if is_same_chip else _KNOWN_PULL)
     return Calibration(card, rates, fitted_host(samples), hardware["versions"])
 
 

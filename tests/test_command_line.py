@@ -226,3 +226,17 @@ def test_a_module_with_one_step_and_no_loop_has_its_loss(tmp_path):
 def test_a_script_that_fails_after_its_steps_is_reported_on(tmp_path):
     loop = "model = torch.compile(model)\nfor _ in range(4):\n    model(x).sum().backward()\nassert False\n"
     assert "After that step, the script ended with AssertionError." in report(tmp_path, START + loop)["notes"]
+
+
+@pytest.mark.slow
+def test_clipping_in_a_dry_run_has_no_break(tmp_path):
+    """It needs a new process, in which Dynamo first lists torch's functions as the dry run starts."""
+    loop = """\
+    optimizer = torch.optim.SGD(model.cuda().parameters(), 0.1)
+    while True:
+        model(x.cuda()).sum().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    """
+    found = report(tmp_path, START + textwrap.dedent(loop))
+    assert found["recorded"].startswith("one pass") and all(each["routine"] for each in found["breaks"])

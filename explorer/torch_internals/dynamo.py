@@ -28,6 +28,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch._dynamo.utils import get_fake_value
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.optimizer import OptimizerVariable
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch.nn.parallel import DistributedDataParallel
 
 from explorer.torch_internals.fake_cuda import in_this_thread
@@ -211,6 +212,7 @@ def list_torchs_functions() -> None:
     torch.overrides._get_tensor_methods()
     trace_rules.get_tensor_method()
     trace_rules.get_torch_obj_rule_map()
+    TorchInGraphFunctionVariable._get_handlers()
 
 
 def is_scaffolding(file: str) -> bool:

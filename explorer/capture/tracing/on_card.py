@@ -13,10 +13,9 @@ from explorer.capture.card_ops import card_ops
 from explorer.capture.dry.run import dry_run_again
 from explorer.graph.cards import Card
 from explorer.graph.target import is_dry
-from explorer.torch_internals import pytree
 from explorer.torch_internals.dry.placement import is_valueless
 from explorer.torch_internals.dynamo import compile_lock
-from explorer.torch_internals.fake_cuda import CUDA, cuda_autocast, fakes_on_cuda, never_moved
+from explorer.torch_internals.fake_cuda import CUDA, cuda_autocast, fakes_on_cuda, never_moved, with_tensors
 
 _ANSWERS = {"device": CUDA, "is_cuda": True, "is_cpu": False, "is_meta": False}
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
@@ -52,7 +51,7 @@ class OnCard(TorchFunctionMode):
             args = (args[0], self._actual, *args[2:])
         if name in ("__getitem__", "__setitem__"):
             with never_moved():
-                args = (args[0], _with_tensors(args[1]), *args[2:])
+                args = (args[0], with_tensors(args[1]), *args[2:])
         data = args[1:] if func is torch.Tensor.new_tensor else args
         if func in _FROM_DATA and not any(map(torch.is_tensor, data)):
             kwargs["device"] = "cpu"  # on the meta device it would lose its values
@@ -63,14 +62,6 @@ class OnCard(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _with_tensors(index: Any) -> Any:
-    """An index with its lists of numbers as tensors. Indexing would make meta tensors behind the tracer's back."""
-    if isinstance(index, tuple):
-        return tuple(map(_with_tensors, index))
-    is_numbers = isinstance(index, (list, range)) and all(isinstance(n, int) for n in pytree.tree_leaves(list(index)))
-    return torch.tensor(index, dtype=None if index else torch.long) if is_numbers else index
-
-
 class OnDryCard(TorchFunctionMode):
     """Shows the user's code CUDA tensors where a dry run would. The host's stay the host's."""
 
@@ -79,7 +70,7 @@ class OnDryCard(TorchFunctionMode):
         if name == "__get__" and getattr(func.__self__, "__name__", "") in _ANSWERS and is_valueless(args[0]):
             return _ANSWERS[func.__self__.__name__]
         if name in ("__getitem__", "__setitem__"):
-            args = (args[0], _with_tensors(args[1]), *args[2:])
+            args = (args[0], with_tensors(args[1]), *args[2:])
         return func(*args, **(kwargs or {}))
 
 

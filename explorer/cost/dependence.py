@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from explorer.cost.groups import kind_named
-from explorer.graph.ops import Graph, is_getitem, is_view, kind_name, producer
+from explorer.cost.groups import RECURRENT, kind_named
+from explorer.cost.op_call import OpCall
+from explorer.graph.ops import Graph, is_attention, is_getitem, is_view, kind_name, producer
 from explorer.graph.runs import GRADIENTS, OPTIMIZER, WEIGHTS, Held, Run, results_of
 
 aten = torch.ops.aten
@@ -33,22 +34,38 @@ Bases = dict[fx.Node, Basis]
 
 
 class Batch(NamedTuple):
-    """The first data that meets a weight. Its first dimension is taken to be the batch."""
+    """The first data that meets a weight. What grows with its first dimension, `size`, grows with the batch."""
 
     size: int
     shape: tuple[int, ...]
+    is_second: bool = False  # its sequences come first
+
+    @property
+    def samples(self) -> int:
+        return self.shape[self.is_second]
 
 
 def batch_of(runs: Iterable[tuple[Run, Graph]]) -> Batch | None:
-    dependence = Dependence(None)
+    dependence, runs = Dependence(None), list(runs)
     for run, graph in runs:
         bases = dependence.follow(run, graph)
         for op in graph.ops:
             if bases[op] == Basis.DATA and _is_layer(op) and Basis.WEIGHTS in map(bases.get, op.all_input_nodes):
                 data = [node for node in op.all_input_nodes if bases[node] == Basis.DATA]
                 if data and (shape := _shape(_as_first_made(data[0], bases))) and shape[0]:
-                    return Batch(shape[0], shape)
+                    return Batch(shape[0], shape, _has_sequences_first(shape, {graph for _, graph in runs}))
     return None
+
+
+def _has_sequences_first(shape: tuple[int, ...], graphs: Iterable[Graph]) -> bool:
+    """Whether attention or a recurrent layer takes the first dimension for a length, and the second for the batch."""
+    for op in (op for graph in graphs for op in graph.ops if op.all_input_nodes):
+        first = _shape(op.all_input_nodes[0])
+        if kind_name(op) == RECURRENT[0] and not OpCall.of(op, 0).named["batch_first"] and first[:2] == shape[:2]:
+            return len(first) == 3
+        if is_attention(kind_name(op)) and len(first) == 4:
+            return shape[:2] == (first[2], first[0])
+    return False
 
 
 class Dependence:

@@ -125,7 +125,7 @@ class MemoryUse:
         spare = room - (self.by_kind.sum(0) - growing)
         if (spare < 0).any():
             return 0
-        return int((spare[growing > 0] / growing[growing > 0]).min() * self.batch.size)
+        return int((spare[growing > 0] / growing[growing > 0]).min() * self.batch.samples)
 
     @cached_property
     def _growing(self) -> numpy.ndarray:

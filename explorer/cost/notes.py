@@ -71,9 +71,14 @@ def _recompiles(step: Step) -> list[str]:
 
 
 def _stand_ins(step: Step) -> list[str]:
-    notes = []
+    notes, checks = [], [each for each in step.stand_ins if each.checks_overflow]
+    if checks:
+        notes.append(
+            f"The GradScaler at {checks[0].source} branches on whether gradients overflow. Here none does, as in "
+            "nearly every step of a real run."
+        )
     for use, outcome in (("branch", "may go the other way"), ("shape", "may have another size")):
-        if sources := [each.source for each in step.stand_ins if each.use == use]:
+        if sources := [each.source for each in step.stand_ins if each.use == use and each not in checks]:
             notes.append(
                 f"A {use} rests on a stand-in for a value that was not computed, at {listed(sources)}. "
                 f"A real run {outcome}."

@@ -35,7 +35,7 @@ class Prediction:
     limit: "gpu", or "host" if the GPU waits for its launches.
     calibrated: whether this card was measured. If not, its data sheet is used.
     memory: `peak_bytes` by kind. `alive` has the tensors that make it up, largest first.
-    batch: the first dimension of the first data that meets a weight, or None if none does.
+    batch: that of the first data that meets a weight, or None if none does.
     largest_batch: the largest that fits on the card, less 5% and 1 GiB for fragmentation and the CUDA context.
     unpriced: the ops whose cost we do not know, and which are in no total.
     """
@@ -130,7 +130,7 @@ def predict(grouping: Grouping, pricing: Pricing) -> Prediction:
             f"{prefix}alive": tuple(alive for alive, _ in each.alive),
             f"{prefix}largest_batch": each.largest_batch(room_on(card)),
         }
-    batch = use.batch.size if use.batch else None
+    batch = use.batch.samples if use.batch else None
     notes = [*notes_on(grouping, _launched(own)), *fit_notes(card, eager_use, use)]
     notes += _host_notes({"In eager": eager, "Under this plan": own})
     return Prediction(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import textwrap
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from explorer.cost.prediction import LIMITS, Prediction
@@ -30,15 +29,7 @@ class Report:
             self._fuser, left_out = inductor_as_written(found.compiled_with)
             if left_out:
                 self.notes.append(f"Inductor's plan is that without {listed(left_out)}, which would need a real run.")
-        step = found.step
-        if checks := [each for each in step.stand_ins if each.checks_overflow]:
-            self.notes.append(
-                f"The GradScaler at {checks[0].source} skips an update whose gradients overflow. None is taken to, as "
-                "in nearly every step of a real run."
-            )
-        self._stand_ins = step.stand_ins
-        step = replace(step, stand_ins=tuple(each for each in step.stand_ins if each not in checks))
-        self.plan = self._plan_of(Program(step))
+        self.plan = self._plan_of(Program(found.step))
         self._prediction = self.plan.predict(gpu)
         self._others = {name: self._plan_of(Program(other)).predict(gpu) for name, other in found.others.items()}
 
@@ -72,7 +63,7 @@ class Report:
             "as_written": "eager" if self._fuser is None else "torch.compile",
             "breaks": [{"source": b.source, "reason": b.reason, "routine": b.is_routine} for b in program.breaks],
             "recompiles": [vars(each) for each in program.recompiles],
-            "stand_ins": [vars(each) for each in self._stand_ins],
+            "stand_ins": [vars(each) for each in program.stand_ins],
             "prediction": self._prediction.to_dict(),
             **{name: other.to_dict() for name, other in self._others.items()},
             "advice": self.plan.advice(self._gpu).to_dict(),

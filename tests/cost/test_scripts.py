@@ -122,3 +122,13 @@ def test_a_dry_run_lays_results_out_as_the_card_did():
                 result = functools.reduce(getattr, name.split("."), torch.ops)(*args, **sample["kwargs"])
                 tried[name, layouts(result) == layouts(sample["results"])] += 1
     assert tried.total() > 500 and not [(name, count) for (name, is_same), count in tried.items() if not is_same]
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("layer", [nn.GRU, functools.partial(nn.TransformerEncoderLayer, dim_feedforward=64)])
+def test_the_batch_is_found_where_sequences_come_first(layer, batch_first):
+    with explorer.dry_run("H100"):
+        model = layer(64, 4, batch_first=batch_first).cuda()
+        x = torch.empty((20, 35, 64) if batch_first else (35, 20, 64), device="cuda")
+        step = torch.compiler.disable(lambda: model(x)[0].sum().backward())
+        assert explorer.record(lambda: step()).partition().predict().batch == 20

@@ -55,11 +55,13 @@ def dispatching(
         casts.clear()
         clear()
 
-    cast = functools.partial(_cast, casts)
+    cast, keys_of = functools.partial(_cast, casts), torch._ops.key_extractor
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
         replaced((torch,), {"clear_autocast_cache": clear_casts}),
         mock.patch.object(threading.Thread, "_bootstrap_inner", started),
+        # A higher-order op is dispatched in Python, where nothing falls through the key.
+        mock.patch.object(torch._ops, "key_extractor", lambda *args: keys_of(*args) - _ONLY_KEY),
         _in_this_thread(mode),
     ):
         autocasts = set(autocast_ops()) - {aten._cudnn_rnn.default}  # its autocast calls cuDNN

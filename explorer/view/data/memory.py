@@ -40,8 +40,9 @@ def fit(grouping: Grouping, card: PathLike | None) -> Json:
     notes, batch = [note for note in found.notes if note not in warnings], None
     largest = found.eager_largest_batch, found.largest_batch
     if None not in largest and (first := uses[-1].batch):
-        batch = {"size": first.size, "largest": " → ".join(dict.fromkeys(f"{each:,}" for each in largest))}
-        source = f"The batch is taken to be the first dimension of the input {list(first.shape)}."
+        batch = {"size": first.samples, "largest": " → ".join(dict.fromkeys(f"{each:,}" for each in largest))}
+        which = "second" if first.is_second else "first"
+        source = f"The batch is taken to be the {which} dimension of the input {list(first.shape)}."
         notes.insert(0, f"{source} For the largest, {margin_on(gpu)}.")
     peaks = f"{format_bytes(found.eager_peak_bytes)} → {format_bytes(found.peak_bytes)}"
     return {

@@ -9,7 +9,7 @@ QUICK_CASES = 6
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow or lengthy")
     parser.addoption("--quick", action="store_true", help=f"run at most {QUICK_CASES} cases of each test")
 
 
@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(config, items):
         "gpu": no_nvfuser if torch.cuda.is_available() else "needs a CUDA GPU",
         "browser": None if shutil.which("chromium") else "needs Chromium on the PATH",
         "slow": None if config.getoption("--slow") else "slow: pass --slow",
+        "lengthy": None if config.getoption("--slow") else "lengthy: pass --slow",
     }
     for item in items:
         for marker, reason in reasons.items():

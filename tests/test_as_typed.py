@@ -105,6 +105,7 @@ def language_model(device):
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(**LM)), torch.randint(3, 128, (2, 8))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("executor", "device"), [BACKENDS[0], BACKENDS[-1]])
 def test_a_language_model_trains_with_adamw_as_in_eager(executor, device):
     def trainer():

@@ -45,6 +45,7 @@ def test_graph_breaks_train_and_open(backend, device):
     assert sources == {"test_backends.py"}
 
 
+@pytest.mark.lengthy
 def test_a_captured_graph_can_be_benchmarked():
     torch.compile(Branching(), backend="nvprims_aten")(torch.randn(8, 4))
     timings = explorer.compiled_plans()[-1].benchmark(executor="aten")

@@ -105,7 +105,7 @@ def test_a_training_script_is_recorded_and_stopped_and_keeps_its_checkpoints(tmp
     assert {(tmp_path / name).read_text() for name in ("last.pt", "best.pt")} == {"a week of training"}
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_script_that_fails_in_the_recorded_step_shows_its_own_traceback(tmp_path):
     script = START + "for at in range(9):\n    model(x).sum().backward()\n    1 / (2 - at)\n"
     done = run(tmp_path, script, "-o", "out.html")

@@ -116,6 +116,7 @@ while True:
 """
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("how", ["", "model = torch.compile(model)\n"], ids=["eager", "compiled"])
 def test_skipped_passes_cost_what_they_would_have(how, watched, monkeypatch):
     found = watched(OPTIMIZER, how, ACCUMULATING)

@@ -125,7 +125,7 @@ def _open_among(paths: set[str]) -> list[tuple[Any, str]]:
     found = []
     for each in gc.get_objects():
         if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO):
-            with contextlib.suppress(OSError, ValueError):  # it is closed, or has no descriptor
+            with contextlib.suppress(Exception):  # it is closed, or wraps an object that has no descriptor
                 if each.writable() and (path := path_of(each.fileno())) in paths:
                     found.append((each, path))
     return found

@@ -88,6 +88,15 @@ class Hooks:
                 undo.enter_context(mock.patch.object(optimizer, "step", _in_eager(optimizer.step)))
             yield
 
+    @contextlib.contextmanager
+    def _modules_unwatched(self) -> Iterator[None]:
+        watching, nn.Module.__call__ = nn.Module.__call__, _MODULE_CALL
+        try:
+            yield
+        finally:
+            if self._is_started:  # it may have been stopped meanwhile
+                nn.Module.__call__ = watching
+
     def _wrap(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
         original = getattr(owner, name)
 
@@ -110,7 +119,7 @@ class Hooks:
         """A compiled function counts as a model, since Dynamo must not meet our hook on the modules that it calls."""
         if args and isinstance(args[0], types.MethodType) and args[0].__func__ is nn.Module.__call__:
             args = (types.MethodType(_MODULE_CALL, args[0].__self__), *args[1:])  # as generate() compiles a model
-        with _modules_unwatched():
+        with self._modules_unwatched():
             compiled = original(*args, **kwargs)
         if not args or isinstance(compiled, nn.Module) or compiled is args[0]:
             return compiled
@@ -135,7 +144,7 @@ class Hooks:
         return self._on_model(call) if call.weights or uncompiled(module) is not module else original(*args, **kwargs)
 
     def _on_model(self, call: ModelCall) -> Any:
-        with _modules_unwatched(), mock.patch.object(self, "running", call.model):
+        with self._modules_unwatched(), mock.patch.object(self, "running", call.model):
             return self._hearer.on_model(call)
 
     @torch.compiler.disable
@@ -146,7 +155,7 @@ class Hooks:
         is_inner = backward_pass_number() >= 0 or (isinstance(self.running, nn.Module) and not self.has_optimizer)
         is_inner |= any(map(is_traced, dense_tensors((args, kwargs))))  # a compiler's, and not the script's
         run = functools.partial(original, *args, **kwargs)
-        with _modules_unwatched():  # a checkpoint calls them again
+        with self._modules_unwatched():  # a checkpoint calls them again
             if is_inner:
                 return run()
             return self._hearer.on_backward(run, args[0] if is_plain and args and not kwargs.get("inputs") else None)
@@ -163,7 +172,3 @@ def _in_eager(step: Callable[..., Any]) -> Any:
 
     vars(update_in_eager).update((name, value) for name, value in vars(step).items() if name != "__wrapped__")
     return torch.compiler.disable(update_in_eager)
-
-
-def _modules_unwatched() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(nn.Module, "__call__", _MODULE_CALL)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import importlib.util
 import os
+import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
@@ -24,6 +26,7 @@ from explorer.script.watch import Watch
 from explorer.torch_internals.dispatch import foreach_by_default
 
 _DRY = "This was a dry run: nothing on the card was computed, so any loss that the script printed is a stand-in."
+_NO_HUB_KERNELS = "transformers' kernels from the hub were turned off. A real run may use them, and be faster."
 _ON_THE_HOST = "The script put nothing on the card. It ran on the CPU, and is priced as if it were on the card."
 
 
@@ -86,6 +89,8 @@ class Session:
             report.notes += self._late_notes
             if DryRun.current:
                 report.notes.append(_DRY if DryRun.current.is_used else _ON_THE_HOST)
+                if DryRun.current.is_used and "transformers" in sys.modules and importlib.util.find_spec("kernels"):
+                    report.notes.append(_NO_HUB_KERNELS)
             found["lead"] = report.lead()
             found["figures"] = report.as_data() if self.request.wants_json else report.details()
             if self.request.wants_page:

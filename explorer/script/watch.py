@@ -212,9 +212,9 @@ class Watch:
 
     def _on_leaving(self, frame: FrameType, has_failed: bool) -> None:
         """If the loop ends before it has shown enough, its body is run again."""
-        if self._updates:
+        if self._updates and not has_failed:
             self._end_step()
-        elif self._history.current.is_empty:
+        elif has_failed or self._history.current.is_empty:
             self._drop_step()
         if has_failed or not (self._following and self._is_between_steps and self._history.steps[-1].passes <= 1):
             return

@@ -106,6 +106,7 @@ def test_a_compiled_training_step_trains(optimizer):
     torch.testing.assert_close(model.state_dict(), eager_model.state_dict())
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("in_process", [True, False])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_benchmarking_a_training_step_checks_it_and_trains_nothing(in_process, device):

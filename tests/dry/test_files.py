@@ -1,6 +1,7 @@
 """Made-up weights reach no file, and a block that saves none loses nothing."""
 
 import contextlib
+import gzip
 import json
 import logging
 import os
@@ -160,3 +161,11 @@ def test_a_large_checkpoint_takes_no_room_and_loads_again():
             for loaded in (torch.load("a.pt", map_location="cpu"), safetensors.load_file("a.safetensors")):
                 assert loaded.pop("step").item() == 7
                 assert not model.load_state_dict(loaded).missing_keys
+
+
+def test_a_closed_compressed_file_does_not_cost_the_block_its_writes(tmp_path):
+    with gzip.open(tmp_path / "earlier.gz", "wt") as closed:
+        closed.write("kept")
+    with explorer.dry_run("H100"):
+        (tmp_path / "result.json").write_text("{}")
+    assert closed.closed and (tmp_path / "result.json").read_text() == "{}"

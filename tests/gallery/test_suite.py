@@ -169,6 +169,7 @@ def test_a_turn_that_is_taken_during_a_benchmark_locks_others_out(tmp_path):
             fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
+@pytest.mark.lengthy
 def test_a_run_on_the_cpu_survives_a_failing_row(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     broken = Case(("tiny",), "missing", False, None, 512)

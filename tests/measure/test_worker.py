@@ -154,6 +154,7 @@ def test_an_interrupt_kills_the_worker(plan, request):
     assert is_gone(*running)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("in_process", [False, True])
 def test_a_run_has_the_thread_count_of_when_it_was_asked_for(plan, in_process):
     with ThreadPoolExecutor(1) as button:  # a widget's callbacks can have a thread of their own
@@ -222,6 +223,7 @@ print(signal.pthread_sigmask(signal.SIG_BLOCK, []))
 """
 
 
+@pytest.mark.lengthy
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no signal masks")
 def test_an_interrupt_of_a_worker_that_is_still_starting_is_no_crash(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(INTERRUPTS_ITSELF)
@@ -254,6 +256,7 @@ gc.collect()
 """
 
 
+@pytest.mark.lengthy
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGKILL")
 def test_a_worker_that_dies_before_its_call_is_sent_does_not_take_this_process_along():
     done = subprocess.run([sys.executable, "-c", LOSES_ITS_WORKER], capture_output=True, text=True)
@@ -282,6 +285,7 @@ plan.benchmark(executor=Executor("stuck", hold_the_gil))
 """
 
 
+@pytest.mark.lengthy
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can kill a child with its parent")
 def test_a_script_needs_no_guard_and_its_worker_dies_with_it(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)

@@ -12,6 +12,7 @@ from explorer.capture.card_ops import card_ops
 from explorer.capture.dry.card import AbsentCard
 from explorer.capture.dry.checkpoints import sparse_safetensors
 from explorer.capture.dry.cuda_ops import cuda_composites
+from explorer.capture.dry.pretrained import pretrained_on_card
 from explorer.capture.dry.ranks import one_rank
 from explorer.capture.dry.reads import StandIn
 from explorer.errors import ExplorerError
@@ -68,6 +69,7 @@ class DryRun:
             changes.enter_context(leaving_the_card(memory, self.weights))
             changes.enter_context(sparse_safetensors(self.weights))
             changes.enter_context(one_rank())
+            changes.enter_context(pretrained_on_card())
             changes.enter_context(triton_launches_as_ops())
             changes.enter_context(
                 dispatching(self._ops, composites | cuda_composites(), memory, has_real_tensors=has_real_tensors)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import os
 import sys
 import time
@@ -122,7 +121,6 @@ def cuda_answered(card: Any, memory: CardMemory, refuse_graph: Callable[..., Any
     in_cpp = {name: functions[name] for name in _ZEROS if name.startswith("_accelerator")}
     in_cpp |= {"_get_accelerator": answering(torch.device("cuda"))}
     in_cpp |= dict.fromkeys(("_cuda_resetPeakMemoryStats", "_accelerator_emptyHostCache"), answering(None))
-    importlib.import_module("torch._inductor.cudagraph_trees")  # it would import what only a CUDA build has
     torch._C._ensureCUDADeviceGuardSet()  # C++ asks for the current device where "cuda" has no index
     with (
         _answers_forgotten(),
@@ -131,9 +129,7 @@ def cuda_answered(card: Any, memory: CardMemory, refuse_graph: Callable[..., Any
         replaced((cuda.nvtx,), dict.fromkeys(_NVTX, answering(0))),
         replaced((cuda.nccl,), {"version": answering(_NCCL_VERSION)}),
         replaced((cuda.CUDAGraph,), {"__new__": refuse_graph}),
-        replaced(
-            (torch.backends.cuda, torch.backends.cudnn), dict.fromkeys(("is_built", "is_available"), lambda: True)
-        ),
+        replaced((torch.backends.cudnn,), {"is_available": answering(True)}),
         mock.patch.multiple(cuda, Stream=Stream, Event=Event, default_generators=(Generator("cuda"),)),
         mock.patch.object(torch, "Generator", Generator),
         mock.patch.object(torch.version, "cuda", torch.version.cuda or "12.8"),

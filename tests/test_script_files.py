@@ -311,4 +311,4 @@ def test_a_trainer_saves_and_rotates_its_checkpoints(system, tmp_path):
     """
     status, report, errors = run(tmp_path, script, system)
     assert status == 0, errors
-    assert {"model.safetensors", "out/checkpoint-1/model.safetensors", "out/step-1/best.pt"} <= set(report["held_back"])
+    assert {"model.safetensors", "out/checkpoint-2/model.safetensors", "out/step-1/best.pt"} <= set(report["held_back"])

@@ -236,7 +236,8 @@ def test_an_inference_step_has_no_backward(loop, watched):
 
 
 def test_weights_that_autocast_has_cached_are_weights(watched):
-    found = watched("with torch.no_grad(), torch.autocast('cuda'):\n    while True: model(x)")
+    found = watched("with torch.no_grad(), torch.autocast('cuda'):\n    for _ in range(99):\n        model(x)")
+    assert not torch.is_autocast_enabled("cuda")
     assert predicted(found.step).eager_memory["weights"] >= 2 * 64 * 256 * 4
 
 

@@ -90,12 +90,12 @@ class Hooks:
 
     @contextlib.contextmanager
     def _modules_unwatched(self) -> Iterator[None]:
-        watching, nn.Module.__call__ = nn.Module.__call__, _MODULE_CALL
+        watching, nn.Module.__call__ = nn.Module.__call__, _MODULE_CALL  # type: ignore[method-assign]
         try:
             yield
         finally:
             if self._is_started:  # it may have been stopped meanwhile
-                nn.Module.__call__ = watching
+                nn.Module.__call__ = watching  # type: ignore[method-assign]
 
     def _wrap(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
         original = getattr(owner, name)

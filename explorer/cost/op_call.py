@@ -13,7 +13,8 @@ from torch.utils.flop_counter import flop_registry
 
 from explorer.graph.ops import specs_of, target_name
 from explorer.graph.spec import TensorSpec
-from explorer.torch_internals import pytree, schema_of
+from explorer.torch_internals import pytree
+from explorer.torch_internals.dispatch import named_arguments
 from explorer.torch_internals.wrapped_ops import wrapped_call
 
 
@@ -67,8 +68,7 @@ class OpCall:
     @cached_property
     def named(self) -> dict[str, Any]:
         """The arguments that were given, under the schema's names."""
-        arguments = schema_of(self.overload).arguments if self.overload else ()
-        return {each.name: value for each, value in zip(arguments, self.args, strict=False)} | dict(self.kwargs)
+        return named_arguments(self.overload, self.args, self.kwargs) if self.overload else dict(self.kwargs)
 
     @property
     def is_transfer(self) -> bool:

@@ -17,10 +17,11 @@ from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
 from explorer.cost.traffic import as_eager
 from explorer.graph.ops import Graph, is_getitem, is_op, is_view, kind_name, producer, specs_of
 from explorer.graph.origin import Origin
-from explorer.graph.runs import ACTIVATIONS, GRADIENTS, OTHER, WEIGHTS, Held, Run, allocated_bytes
+from explorer.graph.runs import ACTIVATIONS, GRADIENTS, OTHER, WEIGHTS, Held, Run
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.primitives.memory import regions_of, value_bytes
 from explorer.step.step import Step
+from explorer.torch_internals.storages import allocated_bytes
 
 Launches = tuple[GroupedGraph, Sequence[Priced]]
 

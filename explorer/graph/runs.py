@@ -16,12 +16,6 @@ MEMORY_KINDS = WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, OTHER = (
     "activations",
     "other",
 )
-_BLOCK_BYTES = 512
-
-
-def allocated_bytes(nbytes: int) -> int:
-    """What CUDA's caching allocator takes for a request."""
-    return -(-nbytes // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def results_of(forward: Graph) -> tuple[Any, ...]:

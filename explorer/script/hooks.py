@@ -19,8 +19,8 @@ from torch.utils.data import get_worker_info
 
 from explorer.capture.call import whole_state
 from explorer.capture.recording.allocations import dense_tensors
+from explorer.capture.state.code import is_users
 from explorer.graph.origin import Origin
-from explorer.script.loop import is_users
 from explorer.script.model_call import ModelCall, is_torchs_own, traceable_forward
 from explorer.torch_internals import is_traced
 from explorer.torch_internals.dispatch import backward_pass_number

@@ -15,8 +15,7 @@ from typing import Any
 
 import torch
 
-from explorer.capture.state.code import owner_of
-from explorer.capture.state.holders import Owner
+from explorer.capture.state.code import is_users
 from explorer.graph.origin import Origin
 
 Stack = Mapping[types.FrameType, int]  # the line that each frame was at, innermost first
@@ -24,10 +23,6 @@ Stack = Mapping[types.FrameType, int]  # the line that each frame was at, innerm
 
 def stack_now() -> Stack:
     return {frame: line or 0 for frame, line in traceback.walk_stack(sys._getframe(1))}  # Dynamo's code may have none
-
-
-def is_users(frame: types.FrameType) -> bool:
-    return owner_of(frame.f_globals.get("__name__"), frame.f_code.co_filename) is Owner.USER
 
 
 def users_line(stack: Stack) -> Origin | None:

@@ -15,10 +15,11 @@ from explorer.capture.recording.listener import CallListener, GraphRun, Stretch
 from explorer.capture.runtime.writes import memory_of
 from explorer.capture.state.kept import kept_by
 from explorer.graph.ops import Graph, is_op, producer, specs_of
-from explorer.graph.runs import GRADIENTS, OTHER, WEIGHTS, Held, Run, allocated_bytes, results_of
+from explorer.graph.runs import GRADIENTS, OTHER, WEIGHTS, Held, Run, results_of
 from explorer.primitives.lowered import LoweredCapture, Subject
 from explorer.primitives.memory import value_bytes
 from explorer.torch_internals.autograd import input_position
+from explorer.torch_internals.storages import allocated_bytes
 
 _UNUSED = "not used by the step"
 

@@ -1,4 +1,4 @@
-"""Finds the storages behind tensors and modules, and hears when one is resized."""
+"""Finds the storages behind tensors and modules, says what one takes on a card, and hears when one is resized."""
 
 from __future__ import annotations
 
@@ -12,6 +12,13 @@ from torch import nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from explorer.torch_internals.dynamo import never_compile
+
+_BLOCK_BYTES = 512
+
+
+def allocated_bytes(nbytes: int) -> int:
+    """What CUDA's caching allocator takes for a request."""
+    return -(-nbytes // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def stored_parts(tensor: Any) -> list[torch.Tensor]:

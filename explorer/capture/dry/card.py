@@ -14,7 +14,7 @@ from explorer.capture.dry.collectives import run_collective
 from explorer.capture.dry.cuda_ops import RESULTS
 from explorer.capture.dry.mixing import check_devices
 from explorer.capture.dry.reads import StandIn, stand_ins_here
-from explorer.torch_internals import private_ops, pytree
+from explorer.torch_internals import decomposition_table, private_ops, pytree
 from explorer.torch_internals.dispatch import (
     PlainOps,
     flat_tensors,
@@ -23,7 +23,6 @@ from explorer.torch_internals.dispatch import (
     running_node,
     written_arguments,
 )
-from explorer.torch_internals.dry.kernels import decompositions
 from explorer.torch_internals.dry.leaving import LARGE
 from explorer.torch_internals.dry.moves import note_card
 from explorer.torch_internals.dry.placement import CardMemory, is_on_card, is_valueless, storage_of, truthfully
@@ -107,8 +106,8 @@ class AbsentCard(PlainOps):
         try:
             return op(*args, **kwargs)
         except NotImplementedError:  # it has no meta kernel
-            if op in decompositions:
-                return decompositions[op](*args, **kwargs)
+            if op in decomposition_table:
+                return decomposition_table[op](*args, **kwargs)
             if written_arguments(op, args, kwargs):
                 raise
             return _uploaded(contents.run_on_host(op, args, kwargs), made_up=True)

@@ -17,12 +17,11 @@ from torch import fx
 
 from explorer.capture.dry.uses import Read, uses_of
 from explorer.capture.dynamo.graph import dynamo_origin
-from explorer.capture.state.code import owner_of
+from explorer.capture.state.code import is_capturing, is_users, owner_of
 from explorer.capture.state.holders import Owner
 from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals.dynamo import is_scaffolding
 
-_OURS = tuple(str(Path(__file__).parents[2] / folder) for folder in ("capture", "torch_internals", "step", "script"))
 _RECORDS = str(Path(__file__).parents[2] / "step")
 _GRAPH = "<eval_with"  # how fx names the code of a graph
 _PASSES_IT_ON = ("_tensor.py", "_device.py", "overrides.py", "_ops.py", "_compile.py")  # files of torch's
@@ -74,11 +73,11 @@ def _places() -> Iterator[_Place]:
         elif not _is_in_between(file):
             is_in_program |= not is_torchs(file)
             read = _read_at(frame.f_code, file, frame.f_lasti, frame.f_lineno)
-            yield _Place(read, owner_of(frame.f_globals.get("__name__"), file) is Owner.USER)
+            yield _Place(read, is_users(frame))
 
 
 def _is_in_between(file: str) -> bool:
-    is_ours = file.startswith((*_OURS, _GRAPH)) or is_scaffolding(file)
+    is_ours = is_capturing(file) or file.startswith(_GRAPH) or is_scaffolding(file)
     return is_ours or (is_torchs(file) and file.endswith(_PASSES_IT_ON))
 
 

@@ -6,14 +6,12 @@ import re
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from explorer.capture.state.code import is_capturing
 from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals.dynamo import is_scaffolding
 from explorer.torch_internals.recompiles import FailedGuard, recompile_limit
 from explorer.wording import counted
-
-_OURS = tuple(str(Path(__file__).parents[2] / folder) for folder in ("capture", "torch_internals", "step", "script"))
 
 
 @dataclass(frozen=True)
@@ -84,4 +82,4 @@ def _source(failed: FailedGuard) -> str:
 def _is_not_the_users(file: str) -> bool:
     """Dynamo names torch's files from inside its folder."""
     is_shortened = file.startswith(("nn/", "optim/", "_dynamo/", "utils/_", "autograd/"))
-    return is_torchs(file) or is_shortened or is_scaffolding(file) or file.startswith(_OURS)
+    return is_torchs(file) or is_shortened or is_scaffolding(file) or is_capturing(file)

@@ -10,7 +10,7 @@ import site
 import sys
 import sysconfig
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from explorer.capture.state.holders import Owner
@@ -19,6 +19,7 @@ from explorer.graph.origin import is_torchs
 _PACKAGES = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *site.getsitepackages())
 _PYTHON = sysconfig.get_path("stdlib")
 _OURS = str(Path(__file__).parents[2])
+_CAPTURING = tuple(str(Path(_OURS, folder)) for folder in ("capture", "torch_internals", "step", "script"))
 # These change by themselves or from other threads, and no tensor's value depends on them.
 _PLUMBING = (
     *("IPython", "ipykernel", "zmq", "traitlets", "tqdm", "rich", "_pytest", "debugpy", "coverage", "numpy"),
@@ -146,6 +147,15 @@ def owner_of(module: object, file: str | None = None) -> Owner | None:
     if not file or file.startswith("<"):  # generated code belongs to the module that it was made for
         file = "" if module == "__main__" else getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     return _owner(module, file or "")
+
+
+def is_users(frame: FrameType) -> bool:
+    return owner_of(frame.f_globals.get("__name__"), frame.f_code.co_filename) is Owner.USER
+
+
+def is_capturing(file: str) -> bool:
+    """Whether it is one of our files that stand on the stack while a program is captured."""
+    return file.startswith(_CAPTURING)
 
 
 def is_ours(module: object) -> bool:

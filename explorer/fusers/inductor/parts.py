@@ -36,9 +36,8 @@ class Parts(PrimitiveGraph):
         self._members: dict[fx.Node, list[int]] = {op: [] for op in graph.nodes}
         self._numbers: dict[fx.Node, dict[Place, int]] = defaultdict(dict)
         self._writer = {node: at for at, launch in enumerate(schedule.launches) for node in launch.results}
-        self._overwriter: dict[
-            fx.Node, int
-        ] = {}  # the call that last wrote a value in place, and whose own result nothing reads
+        # The call that last wrote a value in place, and whose own result nothing reads.
+        self._overwriter: dict[fx.Node, int] = {}
         places = _places(schedule)
         placed = {op for node in places for op in owners.get(node, ())}
         for node in schedule.graph.nodes:

@@ -11,7 +11,6 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from explorer.torch_internals.dispatch import flat_tensors, taken_off
@@ -22,7 +21,6 @@ from explorer.torch_internals.fake_cuda import META, WHOLE_ON_CUDA, autocast_ops
 
 aten = torch.ops.aten
 Kernels = Mapping[Any, Callable[..., Any]]
-decompositions: Kernels = decomposition_table
 
 # A key above autograd that torch keeps for modes and never uses. Only a thread that includes it comes to its kernels.
 _KEY_NAME = "TESTING_ONLY_GenericMode"

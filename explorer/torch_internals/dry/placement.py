@@ -12,9 +12,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from explorer.torch_internals.storages import allocated_bytes
+
 _BASE = torch._C.TensorBase
 _is_meta, _storage = _BASE.is_meta.__get__, _BASE.untyped_storage  # type: ignore[attr-defined]
-_BLOCK = 512  # bytes: what CUDA's caching allocator rounds up to
 # No processor maps such an address, so native code that is given one cannot reach real memory.
 _ADDRESSES = itertools.count(1 << 62, 1 << 40)
 _thread = threading.local()
@@ -78,7 +79,7 @@ class CardMemory:
         address = address_on_card(storage) or vars(storage).setdefault("address_on_card", next(_ADDRESSES))
         if address not in self._sizes:
             weakref.finalize(storage, self._free, address).atexit = False
-        size = -(-storage.nbytes() // _BLOCK) * _BLOCK
+        size = allocated_bytes(storage.nbytes())
         self.allocated += size - self._sizes.get(address, 0)
         self._sizes[address] = size
         self.peak = max(self.peak, self.allocated)

@@ -44,7 +44,7 @@ def tensors_on_cuda(memory: CardMemory) -> Iterator[None]:
     }
     with (
         mock.patch.multiple(Tensor, data=_Data(), **attributes),
-        mock.patch.object(Tensor, "_make_wrapper_subclass", staticmethod(functools.partial(_wrapper, memory))),
+        mock.patch.object(Tensor, "_make_wrapper_subclass", staticmethod(_wrapper)),
         replaced((Tensor,), methods),
         replaced((torch.UntypedStorage,), _storage_methods(memory)),
         replaced((torch, torch._C), functions),
@@ -126,7 +126,7 @@ def pinned(self: Tensor, device: Any = None) -> Tensor:
     return self
 
 
-def _wrapper(memory: CardMemory, cls: type, *args: Any, **kwargs: Any) -> Any:
+def _wrapper(cls: type, *args: Any, **kwargs: Any) -> Any:
     """A subclass such as DTensor gives C++ the device that its inner tensor names."""
     if kwargs.get("device") != CUDA:
         return _BASE._make_wrapper_subclass(cls, *args, **kwargs)

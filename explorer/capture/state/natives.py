@@ -47,6 +47,7 @@ _HARMLESS = {
     "io": {"write", "writelines", "flush", "isatty", "text_encoding"},  # a log
 }
 _NOT_FOREIGN = (*sys.stdlib_module_names, "pybind11_builtins")
+_FUNCTION_RECORD = "pybind11_detail_function_record"  # a function's `__self__`: the function itself is judged
 _LOCKS = ("lock", "RLock", "SemLock")
 _SLOTS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.GetSetDescriptorType)
 _ADDRESSES = re.compile(r"[&zZOPX]")
@@ -98,6 +99,8 @@ def why_opaque(value: Any) -> str | None:
     if issubclass(base, Iterator) or base is contextvars.Context or (base is memoryview and not has_plain_bytes(value)):
         return f"uses a {base.__name__}, which cannot be watched"
     if base is threading.local or is_lock(value) or has_plain_bytes(value):
+        return None
+    if kind.__name__.startswith(_FUNCTION_RECORD):
         return None
     if any(_package(each.__module__) == "torch" for each in kind.__mro__):
         return None

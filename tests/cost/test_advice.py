@@ -104,8 +104,8 @@ def test_tf32_is_advised_only_while_it_is_off_and_the_card_has_it(request):
 
 
 def test_attention_that_torch_cannot_fuse_is_not_called_written_by_hand():
-    three = [meta(64, 2048, 64) for _ in "qkv"]
-    (advice,) = plan_of(F.scaled_dot_product_attention, *three).advice()
+    five_dimensional = [meta(2, 4, 8, 2048, 64) for _ in "qkv"]  # newer versions of torch fuse three
+    (advice,) = plan_of(F.scaled_dot_product_attention, *five_dimensional).advice()
     assert "found no fused kernel" in advice.text
     with pytest.warns(explorer.ExplorerWarning, match="meta device"):
         assert not plan_of(F.scaled_dot_product_attention, *QKV, gpu=None).advice()

@@ -33,6 +33,16 @@ class Origin:
         in_cell = path.parent.name.startswith("ipykernel_") or file.startswith("<ipython-input")
         return cls(file, line, _cell_title(file) if in_cell else path.name, module)
 
+    @property
+    def is_in_file(self) -> bool:
+        """Whether its code came from a file, and not from a notebook's cell or a string."""
+        return self.title == PurePath(self.file).name and not self.file.startswith("<")
+
+    @property
+    def path(self) -> str:
+        """`/home/me/model.py:12`, which an editor can open. Code that is in no file goes by its title."""
+        return f"{os.path.abspath(self.file)}:{self.line}" if self.is_in_file else str(self)
+
     def file_lines(self) -> list[str]:
         # All code from eval and exec has this one name, under which Python 3.13.0 keeps the command of `python -c`.
         return [] if self.file == "<string>" else linecache.getlines(self.file)

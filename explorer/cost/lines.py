@@ -143,15 +143,15 @@ def _backward_calls(grouping: Grouping) -> Counter[tuple[str, str]]:
 def _parts(
     graph: Graph, ops: list[fx.Node], op_bytes: dict[str, int]
 ) -> Iterator[tuple[Origin | None, tuple[str, ...], float]]:
-    """A group's ops by origin, each with its fraction of the group."""
-    weights: dict[Origin | None, dict[str, int]] = defaultdict(dict)
+    """A group's ops by origin and callers, each with its fraction of the group."""
+    weights: dict[tuple[Origin | None, object], dict[str, int]] = defaultdict(dict)
     for op in [op for op in ops if not is_view(op)] or ops:
         origin = graph.origins.get(op.name)
         # Eager does not run what backward recomputes, so such an op is taken to read as much as it writes.
         nbytes = op_bytes.get(op.name) or 2 * value_bytes(op)
-        weights[origin if origin and origin.line else None][op.name] = max(nbytes, 1)
+        weights[(origin, origin.callers) if origin and origin.line else (None, ())][op.name] = max(nbytes, 1)
     total = sum(sum(own.values()) for own in weights.values())
-    for origin, own in weights.items():
+    for (origin, _), own in weights.items():
         yield origin, tuple(own), sum(own.values()) / total
     if not ops:
         yield None, (), 1.0

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import linecache
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import PurePath
 
 import torch
+
+from explorer.graph.source_file import SourceFile, source_file
 
 _TORCH = f"{PurePath(torch.__file__).parent}{os.sep}"
 _TRITON_LAUNCHER = os.sep.join(("", "triton", "runtime", ""))
@@ -20,18 +23,37 @@ def is_torchs(file: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Where an op was called. `title` is the file's base name, or the notebook cell."""
+    """Where an op was called. `title` is the file's base name, or the notebook cell.
+
+    callers: the file and line of each call that led there, outermost first and without torch's.
+    layer: the class of `module` if that is one of torch's own, such as "Linear".
+    """
 
     file: str
     line: int
     title: str
-    module: str = ""
+    module: str
+    source: SourceFile = field(compare=False, repr=False)
+    callers: tuple[tuple[str, int], ...] = field(compare=False, repr=False)
+    layer: str = field(compare=False, repr=False)
 
     @classmethod
-    def at(cls, file: str, line: int, module: str = "") -> Origin:
+    def at(
+        cls, file: str, line: int, module: str = "", callers: Iterable[tuple[str, int]] = (), kind: type = object
+    ) -> Origin:
+        """The origin at a line of the file as it is now. `kind` is the module's class."""
         path = PurePath(file)
         in_cell = path.parent.name.startswith("ipykernel_") or file.startswith("<ipython-input")
-        return cls(file, line, _cell_title(file) if in_cell else path.name, module)
+        layer = kind.__name__ if module and kind.__module__.startswith("torch.") else ""
+        return cls(
+            file,
+            line,
+            _cell_title(file) if in_cell else path.name,
+            module,
+            source_file(file),
+            _shared(tuple(callers)),
+            layer,
+        )
 
     @property
     def is_in_file(self) -> bool:
@@ -43,13 +65,8 @@ class Origin:
         """`/home/me/model.py:12`, which an editor can open. Code that is in no file goes by its title."""
         return f"{os.path.abspath(self.file)}:{self.line}" if self.is_in_file else str(self)
 
-    def file_lines(self) -> list[str]:
-        # All code from eval and exec has this one name, under which Python 3.13.0 keeps the command of `python -c`.
-        return [] if self.file == "<string>" else linecache.getlines(self.file)
-
     def text(self) -> str:
-        lines = self.file_lines()
-        return lines[self.line - 1].strip() if 0 < self.line <= len(lines) else ""
+        return self.source.text(self.line).strip()
 
     def quoted(self) -> str:
         """The place and, if it can be read, the line itself."""
@@ -58,6 +75,12 @@ class Origin:
 
     def __str__(self) -> str:
         return f"{self.title}:{self.line}"
+
+
+@lru_cache(maxsize=1024)
+def _shared(callers: tuple[tuple[str, int], ...]) -> tuple[tuple[str, int], ...]:
+    """One copy for all the ops that have these callers."""
+    return callers
 
 
 def _cell_title(file: str) -> str:

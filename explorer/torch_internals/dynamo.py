@@ -24,6 +24,7 @@ from torch._dynamo import convert_frame, pgo, symbolic_convert, trace_rules
 from torch._dynamo.backends.registry import register_backend
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TorchDynamoException, TorchRuntimeError, unimplemented
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import get_fake_value
 from torch._dynamo.variables import builder
@@ -213,6 +214,11 @@ def list_torchs_functions() -> None:
     trace_rules.get_tensor_method()
     trace_rules.get_torch_obj_rule_map()
     TorchInGraphFunctionVariable._get_handlers()
+
+
+def is_resumed(code: types.CodeType) -> bool:
+    """Whether it is the rest of a function after a graph break. Its caller is that function, still at the break."""
+    return code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
 
 
 def is_scaffolding(file: str) -> bool:

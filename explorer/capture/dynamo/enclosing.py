@@ -2,40 +2,59 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Mapping
-from types import MappingProxyType
+from types import FrameType, MappingProxyType
 from typing import NamedTuple
 
 from torch import nn
 
+from explorer.capture.state.code import is_capturing
+from explorer.graph.origin import is_torchs
 from explorer.torch_internals import MODULE_CALL_CODE
-from explorer.torch_internals.dynamo import uncompiled
+from explorer.torch_internals.dynamo import is_resumed, uncompiled
 
 
 class Enclosing(NamedTuple):
     """The path of the module that runs a graph, and by their ids the paths of all the modules in its model.
 
     One graph serves every layer of a kind, so in `path` the number of a repeated layer is `*`.
+    `callers` are the lines that led to the function which the graph is of.
     """
 
     path: str = ""
     paths: Mapping[int, str] = MappingProxyType({})
+    callers: tuple[tuple[str, int], ...] = ()
+
+
+def callers_on_stack(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
+    """The lines that called the innermost function outside torch, outermost first."""
+    lines, is_left_at_break = [], False
+    while frame:
+        file = frame.f_code.co_filename
+        if not (is_torchs(file) or is_capturing(file)):
+            if not is_left_at_break:
+                lines.append((file, frame.f_lineno))
+            is_left_at_break = is_resumed(frame.f_code)
+        frame = frame.f_back
+    return tuple(reversed(lines[1:]))
 
 
 def enclosing_now() -> Enclosing:
     """Reads it from the modules that are being called on this thread."""
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is MODULE_CALL_CODE)
     running = [uncompiled(frame.f_locals["self"]) for frame in frames]  # innermost first
+    callers = callers_on_stack(sys._getframe())
     if not running:
-        return Enclosing()
+        return Enclosing(callers=callers)
     paths = {id(module): path for path, module in running[-1].named_modules()}
     exact = next(paths[id(module)] for module in running if id(module) in paths)
     general = _with_stars(running[-1], exact)
     for key, path in paths.items():
         if f"{path}.".startswith(f"{exact}."):
             paths[key] = general + path.removeprefix(exact)
-    return Enclosing(general, paths)
+    return Enclosing(general, paths, callers)
 
 
 def _with_stars(model: nn.Module, path: str) -> str:

@@ -96,7 +96,11 @@ def dynamo_origin(meta: Mapping[str, Any], enclosing: Enclosing | None = None) -
     file, line = next((frame for frame in reversed(frames) if not is_torchs(frame[0])), frames[-1])
     if is_scaffolding(file):  # a module of torch's own, called directly
         file, line = frames[-1]
-    return Origin.at(file, int(line), _module_path(meta.get("nn_module_stack") or {}, enclosing or Enclosing()))
+    enclosing = enclosing or Enclosing()
+    inlined = [(name, int(number)) for name, number in frames if not is_torchs(name)][:-1]
+    modules = meta.get("nn_module_stack") or {}
+    _, kind = next(reversed(modules.values()), ("", object))
+    return Origin.at(file, int(line), _module_path(modules, enclosing), (*enclosing.callers, *inlined), kind)
 
 
 def _module_path(stack: Mapping[str, tuple[str, type]], enclosing: Enclosing) -> str:

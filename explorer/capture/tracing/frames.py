@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.fx import traceback as fx_traceback
 
-from explorer.capture.dynamo.enclosing import Enclosing, enclosing_now
+from explorer.capture.dynamo.enclosing import Enclosing, callers_on_stack, enclosing_now
 from explorer.capture.dynamo.graph import dynamo_origin
 from explorer.capture.state.module_names import ModuleName
 from explorer.graph.origin import Origin, is_torchs
@@ -28,13 +28,17 @@ def origin_on_stack(frame: FrameType | None, name_of: Callable[[object], ModuleN
     """
     user = layer = other = replayed = None
     module: ModuleName | None = None
+    kind: type = object
     while frame and frame.f_code.co_filename.startswith((_CAPTURE, _INTERNALS)):
         frame = frame.f_back
+    callers = callers_on_stack(frame)
     while frame and not frame.f_code.co_filename.startswith(_CAPTURE):
         file = frame.f_code.co_filename
         is_module = frame.f_code is MODULE_CALL_CODE or frame.f_code.co_name == "forward"  # as a checkpoint calls it
         if is_module and (module is None or module.is_helper):  # a helper's ops are its caller's
-            module = name_of(frame.f_locals.get("self")) or module
+            called = frame.f_locals.get("self")
+            if name := name_of(called):
+                module, kind = name, type(called)
         if frame.f_code is fx.Interpreter.run.__code__:
             replayed = frame.f_locals["self"].module
         elif frame.f_code is MODULE_CALL_CODE or is_scaffolding(file):
@@ -50,7 +54,7 @@ def origin_on_stack(frame: FrameType | None, name_of: Callable[[object], ModuleN
     if from_dynamo := dynamo_origin(fx_traceback.get_current_meta(), enclosing):
         return from_dynamo
     place = user or layer or other
-    return Origin.at(*place, module.path if module else "") if place else None
+    return Origin.at(*place, module.path if module else "", callers, kind) if place else None
 
 
 def _enclosing_of(graph: fx.GraphModule) -> Enclosing:

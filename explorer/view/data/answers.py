@@ -116,7 +116,7 @@ def _places(graph: Graph) -> dict[tuple[str, int], int]:
 
 def _source(graph: Graph, origin: Origin) -> Json:
     places = _places(graph)
-    known = origin.file_lines()
+    known = origin.source.lines
     numbers = range(max(origin.line - CONTEXT_LINES, 1), min(origin.line + CONTEXT_LINES, len(known)) + 1)
     if origin.line not in numbers:  # the file cannot be read, or has changed
         numbers, texts = range(origin.line, origin.line + 1), [""]

@@ -78,7 +78,8 @@ class Plan(Generic[AnyProgram]):
     def why(self, op: str, other: str | None = None, *, graph: str | None = None) -> Answer:
         """Why `op` runs where it does, or why it does not share a partition with `other`, and what would change that.
 
-        An op is given by its name, or by a kind ("aten.silu") or a line ("model.py:12") that only one op has.
+        An op is given by its name, or by a kind ("aten.silu") that only one op has. A line ("model.py:12") or a
+        module ("layers.0.mlp") stands for its ops that meet the other's.
         graph: such as "forward" or "backward". By default, the first that has the ops.
         """
         return why(self.grouping, [op] if other is None else [op, other], graph, self._explored.grouping)

@@ -11,13 +11,17 @@ from torch import fx
 
 from explorer.errors import ExplorerError, did_you_mean
 from explorer.graph.ops import Graph, is_getitem, label, producer
+from explorer.partition.places import at_line, in_module
 from explorer.partition.rules import SELECTORS, Rules, as_selector, names_for
 from explorer.wording import listed
 
 
 class Found(NamedTuple):
+    """The ops that a word means in one graph. `place` is the line or the module, if the word names one."""
+
     graph: Graph
-    op: fx.Node
+    ops: list[fx.Node]
+    place: str = ""
 
 
 def graph_named(graphs: Collection[str], name: object) -> str:
@@ -34,34 +38,24 @@ def graph_named(graphs: Collection[str], name: object) -> str:
     raise ExplorerError(f"graph={name!r} is not one of this program's: {listed(graphs)}.{did_you_mean(word, graphs)}")
 
 
-def find_ops(graphs: Mapping[str, Graph], words: Collection[object], graph: str | None) -> tuple[str, list[fx.Node]]:
-    """The first graph that holds all of `words`, forward graphs first, and the op that each means there.
+def find_ops(graphs: Mapping[str, Graph], words: Sequence[object], graph: str | None) -> list[Found]:
+    """What each word means in the first graph that holds them all, or else on its own side of a graph break.
 
-    A word is an op's name, or else a kind or a `file:line` that only one op has. `forward_1:mul` names its graph too.
+    A word is an op's name, a kind that only one op has, a `file:line` or a module. `forward_1:mul` names its graph too.
     """
     names = _forward_first(graphs) if graph is None else [graph_named(graphs, graph)]
-    found = [_matches(graphs, names, word) for word in words]
-    shared = [name for name in names if all(name in matches for matches in found)]
-    if not shared:
-        places = listed(f"{word!r} is in {next(iter(matches))}" for word, matches in zip(words, found, strict=True))
-        raise ExplorerError(f"{places}. The two graphs run at different times, so their ops never fuse.")
-    name = shared[0]
-    return name, [_only(graphs[name], word, matches[name]) for word, matches in zip(words, found, strict=True)]
-
-
-def ops_across_graphs(graphs: Mapping[str, Graph], words: Sequence[object]) -> list[Found] | None:
-    """The two ops, if `words` mean ops on different sides of a graph break."""
-    if len(words) != 2:
-        return None
-    found = [_matches(graphs, _forward_first(graphs), word) for word in words]
-    first, second = (graphs[next(iter(matches))] for matches in found)
+    matches = [_matches(graphs, names, word) for word in words]
+    firsts = [next(iter(each.values())) for each in matches]
+    shared = [name for name in names if all(name in each for each in matches)]
     # A backward graph reuses the names of forward ops, so it counts only where a word needs it.
-    needs_backward = first.is_backward or second.is_backward
-    shared = [name for name in found[0] if name in found[1] and (needs_backward or not graphs[name].is_backward)]
-    if shared or first.forward_name == second.forward_name:
-        return None
-    sides = zip((first, second), words, found, strict=True)
-    return [Found(graph, _only(graph, word, matches[graph.name])) for graph, word, matches in sides]
+    needs_backward = any(each.graph.is_backward for each in firsts)
+    is_apart = not any(needs_backward or not graphs[name].is_backward for name in shared)
+    if is_apart and len({each.graph.forward_name for each in firsts}) > 1:
+        return list(map(_checked, words, firsts))
+    if not shared:
+        places = listed(f"{word!r} is in {each.graph.name}" for word, each in zip(words, firsts, strict=True))
+        raise ExplorerError(f"{places}. The two graphs run at different times, so their ops never fuse.")
+    return [_checked(word, each[shared[0]]) for word, each in zip(words, matches, strict=True)]
 
 
 def names_repeat(graphs: Collection[str]) -> bool:
@@ -84,14 +78,14 @@ def _forward_first(graphs: Mapping[str, Graph]) -> list[str]:
     return sorted(graphs, key=lambda name: graphs[name].is_backward)
 
 
-def _only(graph: Graph, word: object, ops: list[fx.Node]) -> fx.Node:
-    if len(ops) > 1:
-        options = listed(label(graph, op) for op in ops)
-        raise ExplorerError(f"{str(word)!r} fits {len(ops)} ops: {options}. Name one of them.")
-    return ops[0]
+def _checked(word: object, found: Found) -> Found:
+    if not found.place and len(found.ops) > 1:
+        options = listed(label(found.graph, op) for op in found.ops)
+        raise ExplorerError(f"{str(word)!r} fits {len(found.ops)} ops: {options}. Name one of them.")
+    return found
 
 
-def _matches(graphs: Mapping[str, Graph], names: list[str], word: object) -> dict[str, list[fx.Node]]:
+def _matches(graphs: Mapping[str, Graph], names: list[str], word: object) -> dict[str, Found]:
     text = as_selector(word)
     if prefix := re.fullmatch(r"((?:for|back)ward(?:_\d+)?)\s*:\s*(\D.*)", text):
         name, text = graph_named(graphs, prefix[1]), as_selector(prefix[2])
@@ -99,9 +93,8 @@ def _matches(graphs: Mapping[str, Graph], names: list[str], word: object) -> dic
             raise ExplorerError(f"{word!r} names {name}, and graph= names {names[0]}. Leave one of them out.")
         names = [name]
     graphs = {name: graphs[name] for name in names}
-    for match in (_by_name, _by_kind, _by_line):
-        if found := {name: ops for name, graph in graphs.items() if (ops := match(graph, text))}:
-            return found
+    if found := _found(graphs, text, str(word)):
+        return found
     for graph in graphs.values():
         for node in graph.inputs:
             if text in (node.name, graph.input_labels[node.name].lower()):
@@ -110,9 +103,19 @@ def _matches(graphs: Mapping[str, Graph], names: list[str], word: object) -> dic
     place = (
         f"the {next(iter(graphs))} graph" if len(graphs) == 1 else "either graph" if len(graphs) == 2 else "any graph"
     )
-    lines = dict.fromkeys(str(origin) for graph in graphs.values() for origin in graph.origins.values())
-    hint = _hint(text, lines if ":" in text else _selectors_in(graphs))
-    raise ExplorerError(f"There is no op {word!r} in {place}.{hint}")
+    raise ExplorerError(f"There is no op {word!r} in {place}.{_place_hint(graphs, text)}")
+
+
+def _found(graphs: Mapping[str, Graph], text: str, typed: str) -> dict[str, Found]:
+    """An op comes before a module of the same name, unless the name is a kind that several ops have."""
+    ops: dict[str, list[fx.Node]] = {}
+    for match in (_by_name, _by_kind):
+        ops = ops or {name: own for name, graph in graphs.items() if (own := match(graph, text))}
+    is_one_op = len(next(iter(ops.values()), ())) == 1
+    if not is_one_op and (found := at_line(graphs, text) or in_module(graphs, text)):
+        place = re.sub(r".*[/\\]", "", typed).strip()
+        return {name: Found(graphs[name], own, place) for name, own in found.items()}
+    return {name: Found(graphs[name], own) for name, own in ops.items()}
 
 
 def _by_name(graph: Graph, text: str) -> list[fx.Node]:
@@ -126,10 +129,19 @@ def _by_kind(graph: Graph, text: str) -> list[fx.Node]:
     return [op for op in graph.ops if not kinds.isdisjoint(names_for(op))]
 
 
-def _by_line(graph: Graph, text: str) -> list[fx.Node]:
-    place = re.fullmatch(r"(?:.*[/\\])?(.+?)\s*:\s*(\d+)", text)
-    wanted = f"{place[1]}:{place[2]}" if place else None
-    return [op for op in graph.ops if op.name in graph.origins and str(graph.origins[op.name]).lower() == wanted]
+def _place_hint(graphs: Mapping[str, Graph], text: str) -> str:
+    """The lines with ops that are nearest a line, or the names that are most like a word."""
+    origins = [origin for graph in graphs.values() for origin in graph.origins.values()]
+    if ":" not in text:
+        paths = {origin.module for origin in origins if origin.module}
+        endings = {path.split(".", depth)[-1] for path in paths for depth in range(path.count(".") + 1)}
+        return _hint(text, _selectors_in(graphs) | dict.fromkeys(sorted(endings)))
+    file, _, line = re.sub(r".*[/\\]", "", text).rpartition(":")
+    numbers = {origin.line: origin for origin in origins if origin.title.lower() == file}
+    if not (numbers and line.isdecimal()):
+        return _hint(text, dict.fromkeys(map(str, origins)))
+    nearest = sorted(sorted(numbers, key=lambda number: abs(number - int(line)))[:2])
+    return f" The nearest with ops: {listed(numbers[number].quoted() for number in nearest)}."
 
 
 def _selectors_in(graphs: Mapping[str, Graph]) -> dict[str, None]:

@@ -100,7 +100,7 @@ def test_ways_to_name_an_op(word):
         ("digama", None, "Did you mean 'digamma'"),
         ("qqq", None, "It has _softmax, sin"),
         ("aten.sin", None, "fits 2 ops: sin .* and sin_1"),
-        (f"test_why.py:{LINE + 2}", None, "fits 3 ops"),
+        (f"test_why.py:{LINE + 3}", None, r"nearest with ops: .*`return y.sin"),
         ("x", None, "an input, not an op. It is read by _softmax"),
         ("sin", "backward", "backward=True"),
         ("sin", "forwards", "Did you mean 'forward'"),

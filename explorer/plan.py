@@ -11,6 +11,7 @@ from explorer.comparison import Comparison
 from explorer.cost.advice.item import Ranked
 from explorer.cost.advice.ranking import advice_for
 from explorer.cost.groups import Groups, all_groups
+from explorer.cost.payoff import payoffs_for
 from explorer.cost.prediction import Prediction, predict
 from explorer.cost.pricing import Pricing
 from explorer.cost.saved import Saved, all_saved
@@ -82,7 +83,8 @@ class Plan(Generic[AnyProgram]):
         module ("layers.0.mlp") stands for its ops that meet the other's.
         graph: such as "forward" or "backward". By default, the first that has the ops.
         """
-        return why(self.grouping, [op] if other is None else [op, other], graph, self._explored.grouping)
+        words, regroup = [op] if other is None else [op, other], self._explored.grouping
+        return why(self.grouping, words, graph, regroup, payoffs_for(self.grouping, regroup))
 
     def cuts(self) -> list[Cut]:
         """Every edge that enters or leaves a partition from or to another op, costliest first."""

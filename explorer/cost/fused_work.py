@@ -12,6 +12,7 @@ from explorer.graph.cards import Card
 from explorer.graph.ops import specs_of
 from explorer.graph.recipe import RecipeStep
 from explorer.graph.spec import TensorSpec
+from explorer.partition.launch import Launch
 from explorer.primitives.graph import PrimitiveGraph
 
 _REDUCTIONS = frozenset({"sum", "amax", "amin", "prod", "var", "var_mean"})
@@ -24,6 +25,10 @@ _SLOW = frozenset(
 INTERLEAVING = 4  # nvFuser runs a stack on the last dimension as three kernels, and passes its values between them
 _SLOW_COST = 8  # additions
 _HELD = 65536  # elements of a row that a block keeps between two passes
+# A block waits for memory at each turn of its loop, however idle the rest of the card is. One block took 5,453 µs
+# for 12,295 turns on an H100. This is that wait less what the rate of its class adds.
+_TURN_SECONDS = 0.4e-6
+_FIRST_TURNS = 12  # these are in a kernel's fixed time
 
 
 class Part(NamedTuple):
@@ -41,15 +46,16 @@ class Body:
     outputs: Sequence[TensorSpec]
     bytes: float
     loop: float = math.inf  # the elements that it goes over, if a fuser has said that it is one kernel
+    turns: int = 0  # as in `Launch`
 
     @classmethod
-    def of(cls, primitives: PrimitiveGraph, numbers: Sequence[int], nbytes: float, loop: float = math.inf) -> Body:
-        nodes, inside = primitives.nodes, set(numbers)
+    def of(cls, primitives: PrimitiveGraph, launch: Launch) -> Body:
+        nodes, inside = primitives.nodes, set(launch.numbers)
 
         def spec(number: int) -> TensorSpec | None:
             return nodes[number].spec if nodes[number].step or specs_of(nodes[number].op) else None
 
-        positions = {number: at for at, number in enumerate(n for n in sorted(numbers) if nodes[n].step)}
+        positions = {number: at for at, number in enumerate(n for n in sorted(inside) if nodes[n].step)}
         members = [nodes[number] for number in positions]
         given = dict.fromkeys(source for node in members for source in node.inputs if source not in inside)
         parts = [
@@ -58,7 +64,7 @@ class Body:
             if (step := node.step)
         ]
         outputs = [nodes[number].spec for number in positions if primitives.is_written(number, inside)]
-        return cls(list(filter(None, map(spec, given))), parts, outputs, nbytes, loop)
+        return cls(list(filter(None, map(spec, given))), parts, outputs, launch.bytes, launch.loop_size, launch.turns)
 
     def moving(self, nbytes: float) -> Body:
         return replace(self, bytes=nbytes)
@@ -70,7 +76,8 @@ def fused_work(body: Body, card: Card) -> Work:
     words, read_again = _passes(body) if body.loop == math.inf else (["pointwise"], 0)
     if body.loop == math.inf:
         read_again += sum(INTERLEAVING * part.step.spec.nbytes for part in body.parts if _interleaves(part))
-    return Work.of(["fused", *words], (body.bytes + read_again) / card.bandwidth, sum(costs) / card.float_flops)
+    memory = max((body.bytes + read_again) / card.bandwidth, (body.turns - _FIRST_TURNS) * _TURN_SECONDS)
+    return Work.of(["fused", *words], memory, sum(costs) / card.float_flops)
 
 
 def _passes(body: Body) -> tuple[list[str], float]:

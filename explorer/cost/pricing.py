@@ -126,7 +126,7 @@ def _priced(p: GroupedGraph, launch: Launch, pricing: Pricing) -> Priced:
         subject = OpCall.of(launch.call, launch.bytes)
         subject = subject.changed(channels_last) if launch.is_channels_last else subject
     else:
-        subject = Body.of(p.primitives, launch.numbers, launch.bytes, launch.loop_size)
+        subject = Body.of(p.primitives, launch)
     is_transfer = isinstance(subject, OpCall) and subject.is_transfer
     if is_transfer or (ops and (p.graph.has_gpu or p.graph.device.type == "cuda") and _is_on_host(ops)):
         return Priced(group, ops, subject, 0.0, 0)

@@ -13,6 +13,7 @@ from explorer.explain.boundary import are_fused, links, meetings, working_ops
 from explorer.explain.remedy import remedy_for
 from explorer.explain.sequence import breaks_between, place_of, position_of, reason_of, running_order
 from explorer.graph.ops import is_op, label
+from explorer.partition.fuser import Payoffs
 from explorer.partition.grouping import Fuser, GroupedGraph, Grouping, Search
 from explorer.partition.lookup import Found, find_ops, names_repeat
 from explorer.partition.rules import Rules
@@ -27,7 +28,7 @@ class Answer:
 
     together: whether the ops share a partition, or whether the one op is in any.
     path: the ops that keep them apart, in order.
-    rules, change: rules under which they were seen to fuse, and the difference in words.
+    rules, change: rules under which they were seen to fuse in a faster step, and the difference in words.
     options: in place of `rules` for Inductor's plan, the keywords of `program.inductor`.
     """
 
@@ -44,7 +45,13 @@ class Answer:
         return self.text
 
 
-def why(grouping: Grouping, words: Sequence[object], graph: str | None, regroup: Callable[[Fuser], Grouping]) -> Answer:
+def why(
+    grouping: Grouping,
+    words: Sequence[object],
+    graph: str | None,
+    regroup: Callable[[Fuser], Grouping],
+    payoffs: Payoffs,
+) -> Answer:
     """Explain one or two ops, lines or modules. If they are apart, search for a setting that fuses them."""
     graphs = {name: p.graph for name, p in grouping.graphs.items()}
     found = find_ops(graphs, words, graph)
@@ -58,7 +65,8 @@ def why(grouping: Grouping, words: Sequence[object], graph: str | None, regroup:
     answer = _about_one(p, found[0]) if is_one else _about_two(p, *found)
     if not answer.together:
         ops = [op for op in p.graph.ops if op.name in answer.ops]
-        fix = remedy_for(grouping, p, ops, p.fuser.remedies(p, Search(lambda fuser: regroup(fuser).graphs[name])))
+        remedies = p.fuser.remedies(p, Search(lambda fuser: regroup(fuser).graphs[name]))
+        fix = remedy_for(grouping, p, ops, remedies, payoffs)
         answer = replace(answer, text=f"{answer.text} {fix.sentence}".rstrip(), change=fix.change)
         if fix.fuser:
             answer = replace(answer, rules=fix.fuser.rules, options=fix.fuser.options or None)
@@ -121,7 +129,13 @@ def _named(found: Found, op: fx.Node) -> str:
 def _together(p: GroupedGraph, ops: Sequence[fx.Node], shared: list[int], both: str) -> str:
     if len(ops) == 1:
         return p.fuser.reason_for(p, ops[0])
+<<<<<<< HEAD
     sentence = f"{both} are fused together in {partition_names(shared)}."
+=======
+    if beside := p.fuser.side_by_side(p, *ops):
+        return beside
+    sentence = f"{label(p.graph, ops[0])} and {label(p.graph, ops[1])} are fused together in {partition_names(shared)}."
+>>>>>>> e7271ce (Suggest a setting only where the step gets faster, and add combo kernels)
     return " ".join([sentence, *(p.fuser.reason_for(p, op) for op in ops if len(p.partitions_with(op)) > 1)])
 
 

@@ -11,7 +11,7 @@ from torch import fx
 from explorer.cost.launches import launches_of
 from explorer.cost.traffic import partitioned_bytes
 from explorer.graph.ops import Graph, label
-from explorer.partition.fuser import Labels, Remedy
+from explorer.partition.fuser import Labels, Pays, Remedy
 from explorer.partition.grouping import Fuser, GroupedGraph, Grouping, Search
 from explorer.partition.launch import Launch
 from explorer.primitives.support import UNCOMPILED, Verdict
@@ -62,7 +62,7 @@ class NoFuser(Fuser):
     def remedies(self, p: GroupedGraph, search: Search) -> NoFuser:
         return self
 
-    def find(self, ops: Sequence[fx.Node]) -> Remedy:
+    def find(self, ops: Sequence[fx.Node], pays: Pays = lambda _: True) -> Remedy:
         return Remedy("No setting changes that, since torch.compile and our plans get only Dynamo's graphs.")
 
     def replay(self, p: GroupedGraph) -> list[Any]:

@@ -60,9 +60,21 @@ class Remedy(NamedTuple):
     change: str | None = None
 
 
+class Payoff(NamedTuple):
+    """What another setting does to the whole step's predicted time. `figures` says it in words."""
+
+    is_faster: bool
+    is_slower: bool
+    figures: str
+
+
+Pays = Callable[["Fuser[Any, Any]"], bool]
+Payoffs = Callable[["Fuser[Any, Any]"], Payoff]
+
+
 class Remedies(Protocol):
-    def find(self, ops: Sequence[fx.Node]) -> Remedy:
-        """Search for a setting that fuses one or two ops, which are in graph order."""
+    def find(self, ops: Sequence[fx.Node], pays: Pays = ...) -> Remedy:
+        """Search for a setting that fuses one or two ops, which are in graph order. One that `pays` comes first."""
 
 
 @dataclass(frozen=True)
@@ -199,6 +211,10 @@ class Fuser(ABC, Generic[Grouped, Whole]):
     def shares_call(self, p: Grouped, first: fx.Node, last: fx.Node) -> bool:
         """Whether it rewrote both ops into one library call."""
         return False
+
+    def side_by_side(self, p: Grouped, first: fx.Node, last: fx.Node) -> str:
+        """For two ops of one partition that share its launch and nothing more, sentences that say so."""
+        return ""
 
     @abstractmethod
     def remedies(self, p: Grouped, search: Search[Grouped]) -> Remedies:

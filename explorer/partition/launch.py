@@ -19,6 +19,7 @@ class Launch:
     call: a library call as the fuser has it, perhaps padded or rewritten.
     role: what it does, if it runs no op of the program's or only serves a kernel.
     loop_size: how many values it goes through, if the fuser knows.
+    turns: how often each block of threads goes round a loop over the values that it reduces.
     is_dense_copy: it copies as fast as if its operand were dense.
     """
 
@@ -29,5 +30,6 @@ class Launch:
     call: fx.Node | None = None
     role: str = ""
     loop_size: float = math.inf
+    turns: int = 0
     is_channels_last: bool = False
     is_dense_copy: bool = False

@@ -76,7 +76,7 @@ def test_a_refusal_has_plain_words_and_the_raw_reason():
     plan = on_card(fn, rows(48, 96)).inductor()
     answer = plan.why("sum_1", "amax")
     assert "Inductor: " in answer.text and "reduction of 96 × 48" in answer.text
-    assert answer.options is None
+    assert answer.options == {"combo_kernels": True}
     assert "exp (test_inductor_plan.py" in plan.why("exp").text and "recomputed in P0 and P1" in plan.why("exp").text
 
 
@@ -89,7 +89,7 @@ def test_a_setting_is_suggested_only_after_it_fused_the_ops():
     }
     assert program.inductor(**answer.options).why("sin", "cos").together
     other = program.inductor().why("sin", "exp")
-    assert other.options is None and "Nothing that was tried" in other.text
+    assert other.options == {"combo_kernels": True} and "To launch them as one kernel" in other.text
 
 
 def test_cuts_made_before_the_scheduler():

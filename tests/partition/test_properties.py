@@ -169,6 +169,12 @@ def test_small_caps_hold_and_are_explained(seed, monkeypatch):
             assert argument_count(p.primitives, members) <= 5
 
 
+def is_faster(program, rules, than):
+    new, old = (program.partition(each).predict() for each in (rules, than))
+    gains = [round(getattr(old, clock) - getattr(new, clock), 13) for clock in ("fused", "wall")]
+    return min(gains) >= 0 < max(gains)
+
+
 def test_why_agrees_with_trying_every_setting(seed):
     rng, program = random.Random(seed), random_program(seed)
     places = {
@@ -191,9 +197,11 @@ def test_why_agrees_with_trying_every_setting(seed):
             assert answer.rules is None
         elif not fusing:
             assert answer.rules is None or (answer.rules.eager and program.partition(answer.rules).why(a, b).together)
+        elif faster := [other for other in fusing if is_faster(program, other, rules)]:
+            assert answer.rules in faster, answer
+            assert distance(answer.rules) == min(map(distance, faster))
         else:
-            assert answer.rules in fusing, answer
-            assert distance(answer.rules) == min(map(distance, fusing))
+            assert (answer.rules, answer.change) == (None, None) and "but the step would be" in answer.text
         assert not answer.path or {a, b} <= set(answer.path)
         assert answer.together or any(words in answer.text for words in ("stays eager: ", "refused", "joins only"))
 
@@ -203,7 +211,9 @@ def test_a_suggestion_that_takes_back_what_ifs_works(seed):
     names = [op.name for op in forward(plan).graph.ops]
     for a, b in [rng.choices(names, k=2) for _ in range(4)]:
         answer = plan.why(a, b)
-        assert answer.together or answer.rules or not plan.program.partition().why(a, b).together
+        is_found = answer.rules or "but the step would be" in answer.text
+        assert answer.together or is_found or not plan.program.partition().why(a, b).together
+        assert answer.rules is None or is_faster(plan.program, answer.rules, plan.rules)
         assert answer.rules is None or plan.program.partition(answer.rules).why(a, b).together
 
 

@@ -15,7 +15,7 @@ from explorer.cost.saved import saved_tensors
 from explorer.explain.outline import program_outline
 from explorer.explain.remedy import remedy_for
 from explorer.fusers.offered import under_rules
-from explorer.partition.fuser import Remedy
+from explorer.partition.fuser import Payoff, Remedy
 
 LINE = branching.__code__.co_firstlineno
 BRANCH, PRINT = f"programs.py:{LINE + 2}", f"programs.py:{LINE + 4}"
@@ -83,9 +83,17 @@ def test_a_remedy_that_keeps_ops_eager_names_their_graph(plan):
     remedy = Remedy(
         f"To fuse them, {change}.", under_rules(explorer.Rules(views="trim", eager=["mul", "views"])), change
     )
-    found = remedy_for(plan.grouping, plan.grouping.graphs["forward_1"], [], SimpleNamespace(find=lambda ops: remedy))
+    found = remedy_for(
+        plan.grouping,
+        plan.grouping.graphs["forward_1"],
+        [],
+        SimpleNamespace(find=lambda ops, pays: remedy),
+        lambda fuser: Payoff(True, False, "by far"),
+    )
     assert found.fuser.rules == explorer.Rules(views="trim", eager=["forward_1:mul", "forward_1:views"])
-    assert found.sentence == 'To fuse them, set views="trim" and add "forward_1:mul", "forward_1:views" to eager.'
+    assert found.sentence.startswith(
+        'To fuse them, set views="trim" and add "forward_1:mul", "forward_1:views" to eager.'
+    )
 
 
 def test_saved_tensors_say_which_graph_keeps_them(plan):

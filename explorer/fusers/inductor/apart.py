@@ -8,10 +8,20 @@ from weakref import WeakKeyDictionary
 from torch import fx
 
 from explorer.explain.paths import path_from, shortest
-from explorer.fusers.inductor.reasons import launch_at, launch_name, log_of, places_of, reason_for, refusal, store
+from explorer.fusers.inductor.phrases import COMBO, NOT_COMBINED
+from explorer.fusers.inductor.reasons import (
+    described,
+    launch_at,
+    launch_name,
+    log_of,
+    places_of,
+    reason_for,
+    refusal,
+    store,
+)
 from explorer.graph.ops import label
 from explorer.partition.grouping import GroupedGraph
-from explorer.wording import arrows
+from explorer.wording import arrows, listed
 
 Feeds = dict[int, dict[int, int]]  # for each launch, those that read it, each with a node that it reads
 _FEEDS: WeakKeyDictionary[GroupedGraph, Feeds] = WeakKeyDictionary()
@@ -22,6 +32,17 @@ def shares_call(p: GroupedGraph, first: fx.Node, last: fx.Node) -> bool:
     return first is not last and any(launch_at(p, place).partition is None for place in shared)
 
 
+def side_by_side(p: GroupedGraph, first: fx.Node, last: fx.Node) -> str:
+    """Say that two ops share only a combo's launch, if that is so."""
+    shared = sorted(set(places_of(p, first)).intersection(places_of(p, last)))
+    for launch in (launch_at(p, place) for place in shared):
+        homes = [{piece for piece in launch.pieces if op in piece.ops} for op in (first, last)]
+        if not all(homes) or homes[0] & homes[1]:
+            return ""
+    both = f"{label(p.graph, first)} and {label(p.graph, last)}"
+    return f"{both} run side by side in {described(p, shared[0])}. {COMBO}"
+
+
 def why_apart(p: GroupedGraph, first: fx.Node, last: fx.Node) -> tuple[list[str], list[fx.Node]]:
     path, log = path_from(first, last), log_of(p)
     pairs = _kernel_pairs(p, first, last)
@@ -29,6 +50,8 @@ def why_apart(p: GroupedGraph, first: fx.Node, last: fx.Node) -> tuple[list[str]
         p.fused_in(first) and p.fused_in(last)
     ):  # one of them has no kernel of Inductor's, and its own reason says so
         return [], path
+    if not path and any(launch_at(p, place).pieces for pair in pairs for place in pair):
+        return [NOT_COMBINED], path  # what lies between two combos may be their other pieces' doing
     feeds = _feeds(p)
     if direct := next((pair for pair in pairs if pair[1] in feeds[pair[0]]), None):
         return [refusal(p, *direct), *store(p, feeds[direct[0]][direct[1]])], path
@@ -39,11 +62,13 @@ def why_apart(p: GroupedGraph, first: fx.Node, last: fx.Node) -> tuple[list[str]
         return [sentence, reason_for(p, blocker)], path
     if asked := next((pair for pair in pairs if pair in log.refusals), None):
         return [refusal(p, *asked)], path
-    if way_round := shortest([pairs[0][0]], {pairs[0][1]}, feeds.__getitem__):
+    ways_round = (shortest([start], {end}, feeds.__getitem__) for start, end in pairs)
+    if way_round := next(filter(None, ways_round), None):
         names = arrows(launch_name(p, place) for place in way_round)
         return [f"Other kernels lie between them ({names}).", refusal(p, *next(pairwise(way_round)))], path
-    if log.buffers[pairs[0][0]] & log.buffers[pairs[0][1]]:
-        return [refusal(p, *pairs[0])], path
+    if sharing := next((pair for pair in pairs if log.buffers[pair[0]] & log.buffers[pair[1]]), None):
+        names = listed(launch_name(p, place) for place in sharing)
+        return [f"{names} have a tensor in common.", refusal(p, *sharing)], path
     both = f"the kernels of {label(p.graph, first)} and {label(p.graph, last)}"
     if p.fuser.options.get("aggressive_fusion"):
         return [

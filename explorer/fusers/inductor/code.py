@@ -14,7 +14,7 @@ from explorer.wording import format_bytes, listed, partition_names
 class KernelCode:
     """One kernel of Inductor's. `source` is None where it could not be generated.
 
-    kind: "pointwise", "reduction", "scan", "sort" or "foreach".
+    kind: "pointwise", "reduction", "scan", "sort", "foreach" or "combo".
     sizes: how many results it loops over, and for a reduction how many values go into each.
     primitives: the aten ops that it computes, after Inductor's decompositions.
     """

@@ -126,6 +126,9 @@ class Inductor(Fuser):
     def shares_call(self, p: GroupedGraph, first: fx.Node, last: fx.Node) -> bool:
         return apart.shares_call(p, first, last)
 
+    def side_by_side(self, p: GroupedGraph, first: fx.Node, last: fx.Node) -> str:
+        return apart.side_by_side(p, first, last)
+
     def remedies(self, p: GroupedGraph, search: Search) -> OptionSearch:
         return OptionSearch(p, search)
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 from torch import fx
 
 from explorer.fusers.inductor.graphs import OpGraphs
-from explorer.fusers.inductor.log import InductorLaunch, InductorLog
+from explorer.fusers.inductor.log import InductorLaunch, InductorLog, Piece, shape_in_words
 from explorer.fusers.inductor.parts import Parts
 from explorer.fusers.inductor.trace import Traced
 from explorer.partition.grouping import Fuser, GroupedGraph
 from explorer.primitives.memory import value_bytes
 from explorer.primitives.support import GENERATED, LIBRARY, NO_KERNEL, Verdict
-from explorer.torch_internals.scheduler.schedule import Schedule, stamps_in
+from explorer.torch_internals.scheduler.schedule import Schedule, ScheduledCall, stamps_in
 
 
 def grouped_graphs(traced: Traced, unfused: Mapping[str, GroupedGraph], fuser: Fuser) -> dict[str, GroupedGraph]:
@@ -77,16 +77,23 @@ def _launches(parts: Parts, schedule: Schedule) -> tuple[tuple[InductorLaunch, .
             theirs.name,
             call=None if theirs.language or theirs.role else theirs.nodes[0],
             role=theirs.role,
-            loop_size=math.prod(theirs.sizes),
+            loop_size=max(math.prod(each.sizes) for each in theirs.pieces or [theirs]),
+            turns=theirs.turns,
             is_channels_last=theirs.is_channels_last,
             kind=theirs.kind,
             sizes=theirs.sizes,
             has_lowering=theirs.has_lowering,
             language=theirs.language,
             source=theirs.source,
+            pieces=tuple(_piece(each, parts, numbers) for each in theirs.pieces),
         )
         launches.append(launch)
     return tuple(launches), tuple(partitions)
+
+
+def _piece(theirs: ScheduledCall, parts: Parts, numbers: list[int]) -> Piece:
+    own = frozenset(parts.nodes[number].op for number in numbers if parts.sources[number] in theirs.nodes)
+    return Piece(shape_in_words(theirs.kind, theirs.sizes), own)
 
 
 def _verdict(op: fx.Node, parts: Parts, launches: tuple[InductorLaunch, ...]) -> Verdict:

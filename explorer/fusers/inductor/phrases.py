@@ -35,6 +35,11 @@ STORES = {
     "mark_buffer_mutated": "a tensor that it reads is about to be overwritten",
     "realize_input": "a library call or the graph's caller needs it in memory",
 }
+COMBO = "A combo's pieces share a launch and no data: each has its own blocks of threads, and does its own reads."
+NOT_COMBINED = (
+    "Neither feeds the other, but a combo takes only a few kernels, which have as many others before them and the same "
+    "kind of loop. A very large one is left alone."
+)
 REMOVALS = {
     "decomposition": "its decomposition in Inductor leaves nothing to compute",
     "rewrite": "Inductor's graph passes took it out, as they do with needless copies, casts and views, and constants",

@@ -7,7 +7,7 @@ from itertools import pairwise
 from torch import fx
 
 from explorer.fusers.inductor.log import InductorLaunch, InductorLog
-from explorer.fusers.inductor.phrases import REMOVALS, STORES, refusal_clause
+from explorer.fusers.inductor.phrases import COMBO, REMOVALS, STORES, refusal_clause
 from explorer.graph.ops import FLEX_ATTENTION, is_view, kind_name, label, producer, triton_kernel_of
 from explorer.partition.grouping import GroupedGraph
 from explorer.wording import counted, listed, partition_names
@@ -59,9 +59,13 @@ def reason_for(p: GroupedGraph, op: fx.Node) -> str:
 def _generated(p: GroupedGraph, op: fx.Node, ids: list[int]) -> str:
     name, log = label(p.graph, op), log_of(p)
     if len(ids) == 1:
-        others = len(p.partition_ops[ids[0]]) - 1
-        company = f"with {counted(others, 'other op')}" if others else "alone"
-        return f"{name} is {'fused ' * bool(others)}{company} in {described(p, places_of(p, op)[0])}."
+        pieces = [piece for piece in log.launch_of(ids[0]).pieces if op in piece.ops]
+        others = len(pieces[0].ops if pieces else p.partition_ops[ids[0]]) - 1
+        company = f"fused with {counted(others, 'other op')}" if others else "alone"
+        where = described(p, places_of(p, op)[0])
+        if len(pieces) > 1:
+            return f"{name} is worked out in {len(pieces)} pieces of {where}. {COMBO}"
+        return f"{name} is {company} in one piece of {where}. {COMBO}" if pieces else f"{name} is {company} in {where}."
     if is_view(op):
         return f"{name} is a view, so it is only indexing in each kernel that reads through it: {partition_names(ids)}."
     again = sorted({p.partition_of[n] for n in p.primitives.members[op] if n in p.recomputed and n in p.partition_of})

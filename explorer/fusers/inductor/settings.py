@@ -21,6 +21,7 @@ TOGGLES = {
     "layout_optimization": Toggle(False, "Keep layouts", "Do not turn convolutions to channels_last."),
     "pattern_matcher": Toggle(False, "No rewrites", "Do not rewrite patterns, such as attention written by hand."),
     "shape_padding": Toggle(False, "No padding", "Do not pad a matrix product to aligned sizes."),
+    "combo_kernels": Toggle(True, "Combo kernels", "Launch independent kernels as one. It saves launches, not bytes."),
 }
 
 

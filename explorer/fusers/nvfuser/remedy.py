@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import fx
 from explorer.explain.moves import moved_ops
 from explorer.explain.paths import consumers, neighbours, path_from, path_through, producers, reached, shortest
 from explorer.graph.ops import is_op, producer
-from explorer.partition.fuser import Remedy
+from explorer.partition.fuser import Pays, Remedy
 from explorer.partition.grouping import GroupedGraph, Search
 from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
 from explorer.primitives.support import NONE
@@ -51,7 +51,7 @@ class RuleSearch:
             lifts.append(_Edit("remove", "supported_by", None))
         self._lifts = tuple(lifts)
 
-    def find(self, ops: Sequence[fx.Node]) -> Remedy:
+    def find(self, ops: Sequence[fx.Node], pays: Pays = lambda _: True) -> Remedy:
         """`ops` are one or two, in graph order."""
         them = "them" if len(ops) == 2 else "it"
         if any(map(self._is_unsupported, ops)):
@@ -62,7 +62,12 @@ class RuleSearch:
         tried = ["the other settings of ops, single_op and views"]
         if self._lifts:
             tried.append("taking back the what-ifs")
-        change = self._by_settings(ops)
+        change = None
+        for each in self._by_settings(ops):
+            change = change or each
+            if pays(self._outcome(each).fuser):
+                change = each
+                break
         if not change and self._may_fence and 0 < len(fence := _fence_round(ops, self._is_unsupported)) <= MAX_FENCE:
             tried.append("keeping nearby ops eager")
             change = self._by_fencing(ops, fence)
@@ -71,19 +76,23 @@ class RuleSearch:
         words = _in_words(change)
         return Remedy(f"To fuse {them}, {words}.", self._outcome(change).fuser, words)
 
-    def _by_settings(self, ops: Sequence[fx.Node]) -> _Change | None:
-        """Fewest edits, and then fewest ops moved."""
+    def _by_settings(self, ops: Sequence[fx.Node]) -> Iterator[_Change]:
+        """Those that fuse the ops: fewest edits first, and then fewest ops moved."""
         found: list[_Change] = []
         for change in self._settings:
-            if found and len(change) > min(map(len, found)):
-                break
+            shorter = [each for each in found if len(each) < len(change)]
+            yield from sorted(shorter, key=self._size)
+            found = [each for each in found if each not in shorter]
             if self._fuses(change, ops):
                 found.append(change)
             elif self._fuses(change + self._lifts, ops):
                 found.append(self._pared(change + self._lifts, self._lifts, ops))
-        for change in set(found) - self._moved.keys():
+        yield from sorted(found, key=self._size)
+
+    def _size(self, change: _Change) -> tuple[int, int]:
+        if change not in self._moved:
             self._moved[change] = len(moved_ops(self._p, self._outcome(change)))
-        return min(found, key=lambda change: (len(change), self._moved[change]), default=None)
+        return len(change), self._moved[change]
 
     def _by_fencing(self, ops: Sequence[fx.Node], fence: list[fx.Node]) -> _Change | None:
         """Merging is greedy, so a neighbour that joined first can be what makes the cycle or fills the partition."""

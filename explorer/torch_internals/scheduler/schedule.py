@@ -29,12 +29,15 @@ class Buffer(NamedTuple):
 
 @dataclass(eq=False)
 class ScheduledCall:
-    """A generated kernel, whose `kind` is "pointwise", "reduction", "scan", "sort" or "foreach", or a "library" call.
+    """A generated kernel, whose `kind` is "pointwise", "reduction", "scan", "sort", "foreach" or "combo", or a
+    "library" call.
 
     sizes: the results that it loops over, and for a reduction the values that go into each.
     nodes: all that it computes. It writes those in `results` to memory, unless it alone reads them.
     buffers: the names of all that it reads and writes. `stores` are those that it leaves in memory.
     has_lowering: for a library call, whether Inductor chose it. If not, it knows no other way to run the op.
+    turns: how often each block of threads goes round a loop over the values that it reduces.
+    pieces: for a combo, the independent kernels that it launches at once.
     """
 
     kind: str
@@ -50,6 +53,8 @@ class ScheduledCall:
     role: str = ""  # for a library call that only serves a kernel, what it does
     language: str = ""
     source: str | None = None
+    turns: int = 0
+    pieces: list[ScheduledCall] = field(default_factory=list)
 
     def reads_stored(self, node: fx.Node, earlier: ScheduledCall) -> bool:
         """Whether it reads what an earlier launch stored for the node."""

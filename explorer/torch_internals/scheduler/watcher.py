@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 import sys
 import traceback
@@ -16,10 +17,12 @@ import torch
 from torch import fx
 from torch._inductor import dependencies, ir, lowering, scheduler
 from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 from torch.utils import _pytree as pytree
 
+from explorer.torch_internals.scheduler.combos import Combos, as_one, pieces_of
 from explorer.torch_internals.scheduler.schedule import Buffer, Schedule, ScheduledCall
 from explorer.torch_internals.wrapped_ops import wrapped_name
 
@@ -27,6 +30,8 @@ _CHECKS = ("mark_reuse", "realize_hint", "mark_buffer_mutated", "realize_input",
 _NO_KERNEL = (ir.MultiOutput, ir.AssertScalar, ir.DynamicScalar, ir.SetSourceTensorKernel)
 _WRONG_WAY_ROUND = "node1 must go before node2"
 _LOOPS = ((ir.Scan, "scan"), (ir.Sort, "sort"), (ir.Reduction, "reduction"))
+_LOOP_IN_ONE_BLOCK = "range(0, r0_numel"  # in Triton source. Blocks that share a reduction each start further on
+_ALONG_A_ROW, _DOWN_A_COLUMN = 2048, 64  # the values of one result that a block takes in each turn of that loop
 
 
 class SchedulerWatcher:
@@ -54,37 +59,39 @@ class SchedulerWatcher:
     def schedule(self, graph: Any, on_scheduled: Callable[[], None]) -> Schedule:
         """Call it in place of `compile_to_module`."""
         found, launches = Schedule(graph.module.graph), dict[Any, list[ScheduledCall]]()
-        is_scheduled = False
+        is_scheduled, combos = False, Combos()
 
         def read(update: Callable[..., None]) -> None:
             nonlocal is_scheduled
             update()
-            for node in graph.scheduler.nodes:
+            for node in (piece for whole in graph.scheduler.nodes for piece in pieces_of(whole)):
                 if launch := self._launch(node):
                     launches[node] = [launch, *_finishing(node)]
             found.names = self._buffer_names(graph)
             is_scheduled = True
             on_scheduled()
-            _note_sources(graph, {node: own[0] for node, own in launches.items()})
+            _note_sources(graph, {node: own[0] for node, own in launches.items()}, combos)
             _note_partial_sums(graph, launches)
             _note_in_place(graph, found.in_place)
 
         try:
-            with _wrapped(graph, "_update_scheduler", read):
+            with _wrapped(graph, "_update_scheduler", read), combos.watching():
                 graph.codegen()
         except Exception as error:
             if not is_scheduled:
                 raise
             found.no_source = f"{type(error).__name__}: {error}".partition("\n")[0]
-        position = {}
-        for node, own in launches.items():
-            if own[0].name or found.no_source:  # the code generator drops the second half of some split reductions
-                position[node] = len(found.launches)
-                found.launches += own
+        position: dict[Any, int] = {}
+        for nodes in combos.launched(graph.scheduler.nodes):
+            own = [launch for node in nodes for launch in launches.get(node, ())]
+            if own and (own[0].name or found.no_source):  # the generator drops the second half of some split reductions
+                position |= dict.fromkeys(nodes, len(found.launches))
+                found.launches += [as_one(own)] if len(nodes) > 1 else own
         for pair, (text, values) in self._verdicts.items():
             if pair[0] in position and pair[1] in position and text != _WRONG_WAY_ROUND:
                 first, second = sorted(map(position.__getitem__, pair))
-                found.refusals[first, second] = text % values
+                if first != second:
+                    found.refusals[first, second] = text % values
         found.stored, self._stored, self._verdicts = self._stored, {}, {}
         return found
 
@@ -284,7 +291,7 @@ def _note_in_place(graph: GraphLowering, names: set[str]) -> None:
     graph.wrapper_code.codegen_inplace_reuse = reused  # type: ignore[method-assign, assignment]
 
 
-def _note_sources(graph: GraphLowering, launches: dict[Any, ScheduledCall]) -> None:
+def _note_sources(graph: GraphLowering, launches: dict[Any, ScheduledCall], combos: Combos) -> None:
     """A Triton kernel is called as its node is reached. One C++ function holds the loops since the last call."""
     wrapper, sources = graph.wrapper_code, {}
     define, call = wrapper.define_kernel, wrapper.generate_kernel_call
@@ -296,14 +303,30 @@ def _note_sources(graph: GraphLowering, launches: dict[Any, ScheduledCall]) -> N
 
     def called(kernel_name: str, *args: Any, **kwargs: Any) -> None:
         done, current = graph.scheduler.completed_operations, graph.scheduler.current_node
-        is_cpp = kernel_name.startswith("cpp_")
-        waiting = (node for node, launch in launches.items() if launch.language == "C++" and not launch.name)
-        for node in [node for node in waiting if node.get_operation_names() <= done] if is_cpp else [current]:
-            if node in launches and launches[node].language:
-                launches[node].name, launches[node].source = kernel_name, sources.get(kernel_name)
+        if kernel_name.startswith("cpp_"):
+            waiting = (node for node, launch in launches.items() if launch.language == "C++" and not launch.name)
+            nodes = [node for node in waiting if node.get_operation_names() <= done]
+        else:
+            nodes = combos.next_called(current)
+        nodes, source = (
+            [node for node in nodes if node in launches and launches[node].language],
+            sources.get(kernel_name),
+        )
+        # The pieces of a combo are taken to have equal shares of its loops.
+        loops = math.ceil((source or "").count(_LOOP_IN_ONE_BLOCK) / max(len(nodes), 1))
+        for node in nodes:
+            launch = launches[node]
+            launch.name, launch.source, launch.turns = kernel_name, source, loops * _turns_of_a_loop(node, launch)
         call(kernel_name, *args, **kwargs)
 
     wrapper.define_kernel, wrapper.generate_kernel_call = defined, called  # type: ignore[method-assign, assignment]
+
+
+def _turns_of_a_loop(node: Any, launch: ScheduledCall) -> int:
+    if len(launch.sizes) < 2:
+        return 0
+    hints = {getattr(part.node.data, "reduction_hint", None) for part in node.get_nodes() if part.is_reduction()}
+    return math.ceil(launch.sizes[1] / (_DOWN_A_COLUMN if hints == {ReductionHint.OUTER} else _ALONG_A_ROW))
 
 
 def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:

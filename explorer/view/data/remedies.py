@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from explorer.cost.payoff import payoffs_for
 from explorer.explain.remedy import remedy_for
 from explorer.explored import Explored
-from explorer.partition.fuser import Remedies
+from explorer.partition.fuser import Payoffs, Remedies
 from explorer.partition.grouping import Fuser, GroupedGraph, Search
 from explorer.progress import Progress
 from explorer.view.data.overview import Json, editable
@@ -32,11 +33,11 @@ def remedy(explored: Explored, shown: ShownGraph, ops: Sequence[str], progress: 
         return explored.grouping(fuser, report).graphs[shown.name]
 
     p = shown.partitioning
-    return found_by(p.fuser.remedies(p, Search(under)), shown, ops)
+    return found_by(p.fuser.remedies(p, Search(under)), payoffs_for(shown.grouping, explored.grouping), shown, ops)
 
 
-def found_by(remedies: Remedies, shown: ShownGraph, ops: Sequence[str]) -> Json:
-    found = remedy_for(shown.grouping, shown.partitioning, (shown.ops[name] for name in ops), remedies)
+def found_by(remedies: Remedies, payoffs: Payoffs, shown: ShownGraph, ops: Sequence[str]) -> Json:
+    found = remedy_for(shown.grouping, shown.partitioning, (shown.ops[name] for name in ops), remedies, payoffs)
     if not found.fuser:
         return {"text": found.sentence}
     rules = found.fuser.rules

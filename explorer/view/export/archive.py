@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from explorer.cost.change import Change
+from explorer.cost.payoff import payoffs_for
 from explorer.cost.pricing import Pricing
 from explorer.explain.paths import consumers
 from explorer.explored import Explored
@@ -217,11 +218,12 @@ def _answers(
     is_thorough = first.outline.is_small and (is_saved or not first.grouping.fuser.is_slow)
     search = Search(lambda fuser: source.explored.grouping(fuser).graphs[first.name], known, is_thorough)
     searches = [each.partitioning.fuser.remedies(each.partitioning, search) for each in versions]
+    payoffs = [payoffs_for(each.grouping, source.explored.grouping, source.gpu) for each in versions]
 
     def answer(ops: tuple[str, ...], setting: int) -> int:
         source.report("answers")
         found = answers.answer(versions[setting], list(ops))
-        remedy = {} if found["together"] else found_by(searches[setting], versions[setting], ops)
+        remedy = {} if found["together"] else found_by(searches[setting], payoffs[setting], versions[setting], ops)
         if remedy.get("rules") in stored:
             moves.add((setting, stored.index(remedy["rules"])))
         else:

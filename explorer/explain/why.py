@@ -129,13 +129,9 @@ def _named(found: Found, op: fx.Node) -> str:
 def _together(p: GroupedGraph, ops: Sequence[fx.Node], shared: list[int], both: str) -> str:
     if len(ops) == 1:
         return p.fuser.reason_for(p, ops[0])
-<<<<<<< HEAD
-    sentence = f"{both} are fused together in {partition_names(shared)}."
-=======
     if beside := p.fuser.side_by_side(p, *ops):
         return beside
-    sentence = f"{label(p.graph, ops[0])} and {label(p.graph, ops[1])} are fused together in {partition_names(shared)}."
->>>>>>> e7271ce (Suggest a setting only where the step gets faster, and add combo kernels)
+    sentence = f"{both} are fused together in {partition_names(shared)}."
     return " ".join([sentence, *(p.fuser.reason_for(p, op) for op in ops if len(p.partitions_with(op)) > 1)])
 
 

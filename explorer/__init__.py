@@ -10,6 +10,7 @@ from explorer.pretend import dry_run
 from explorer.program import capture, record
 from explorer.results.sweep import Sweep
 from explorer.results.timings import Timings
+from explorer.trace.trace import load_trace
 
 __all__ = [
     "Executor",
@@ -24,5 +25,6 @@ __all__ = [
     "compiled_plans",
     "dry_run",
     "explore",
+    "load_trace",
     "record",
 ]

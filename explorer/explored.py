@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Hashable
 
+from explorer.errors import ExplorerError
 from explorer.partition.grouping import Fuser, Grouping
 from explorer.partition.lookup import check_selectors
 from explorer.partition.rules import SELECTORS, Rules
 from explorer.progress import Progress
 from explorer.results.timings import Timings
 from explorer.step.step import Step
+from explorer.trace.measured import Measured
+from explorer.trace.trace import Trace
 
 GROUPINGS_KEPT = 32  # every setting of the three main rules, and as many what-ifs. A slow fuser's are all kept
 
@@ -22,6 +26,8 @@ class Explored:
         self._groupings: dict[str, dict[Fuser, Grouping]] = defaultdict(dict)  # least recently used first
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)  # so that a slow fuser holds up no other
         self._timings: dict[Hashable, Timings] = {}  # the latest of each plan, oldest first
+        self._traces: dict[str, Trace] = {}  # the latest of eager and of torch.compile, oldest first
+        self._placed = functools.lru_cache(GROUPINGS_KEPT)(_placed)
 
     def grouping(self, fuser: Fuser, progress: Progress | None = None) -> Grouping:
         """The fuser's grouping of the step, which is made once."""
@@ -64,3 +70,20 @@ class Explored:
         """The benchmarks of every plan that can share a table with the grouping's own, which comes last."""
         runs = sorted(self._timings.values(), key=lambda run: run is self.timings_of(grouping))
         return [run for run in runs if (run.fingerprint, run.hardware) == (runs[-1].fingerprint, runs[-1].hardware)]
+
+    def remember_trace(self, measured: Measured) -> Measured:
+        self._traces.pop(measured.ran, None)
+        self._traces[measured.ran] = measured.trace
+        return measured
+
+    def measurements_of(self, grouping: Grouping) -> list[Measured]:
+        """The remembered traces that fit the grouping, latest first. One of eager fits every plan of the step."""
+        placed = (self._placed(grouping, trace) for trace in reversed(list(self._traces.values())))
+        return [each for each in placed if each]
+
+
+def _placed(grouping: Grouping, trace: Trace) -> Measured | None:
+    try:
+        return Measured(grouping, trace)
+    except ExplorerError:
+        return None

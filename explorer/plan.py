@@ -29,6 +29,8 @@ from explorer.partition.grouping import Grouping
 from explorer.partition.lookup import graph_named
 from explorer.results.sweep import Sweep
 from explorer.results.timings import Timings
+from explorer.trace.measured import Measured
+from explorer.trace.trace import Trace, load_trace
 from explorer.view.data.runs import Runs
 from explorer.view.export.plain import grouping_dict
 
@@ -108,6 +110,15 @@ class Plan(Generic[AnyProgram]):
     def advice(self, gpu: PathLike | None = None) -> Ranked:
         """What to change, largest predicted gain first. `gpu` is as in `predict`."""
         return advice_for(self.grouping, Pricing.of(self.grouping, gpu), self._explored.grouping)
+
+    def measured(self, trace: Trace | PathLike, *, gpu: PathLike | None = None) -> Measured:
+        """A trace's kernel times on this plan's groups and lines. The widget and the saved page then show them too.
+
+        trace: from `explorer.load_trace`, or its path. It is of the program in eager, or of Inductor's plan.
+        gpu: the card of the predictions beside them. By default the program's, or else the trace's.
+        """
+        loaded = trace if isinstance(trace, Trace) else load_trace(trace)
+        return self._explored.remember_trace(Measured(self.grouping, loaded, gpu))
 
     def diff(self, other: Plan[Any]) -> Comparison:
         """What changes from this plan to `other`. It is `compare(self, other)`, printed on one line."""

@@ -25,6 +25,7 @@ from explorer.measure.agreement import EagerResults
 from explorer.measure.files_held import files_held
 from explorer.measure.hardware import busy_cpu_notes, hardware_of
 from explorer.measure.partition_timer import PartitionTimer
+from explorer.measure.peer_kernels import with_kernel_times
 from explorer.measure.recapture import CaptureFacts, current_capture
 from explorer.measure.sandbox import Repeatable, Sandbox, sandbox_for
 from explorer.measure.wall import repeats_for, wall_times
@@ -40,6 +41,7 @@ from explorer.step.step import Step
 from explorer.torch_internals import pytree
 from explorer.torch_internals.dynamo import with_own_cache
 from explorer.torch_internals.inductor import without_cuda_graphs
+from explorer.trace.expected import Expected
 from explorer.wording import as_arguments
 
 REPEAT_SECONDS = 0.5
@@ -57,6 +59,7 @@ class PeerPlan(NamedTuple):
     settings: Mapping[str, bool | int]
     digest: str
     traffic: Traffic
+    launches: Sequence[Expected]
 
 
 @dataclass
@@ -66,6 +69,7 @@ class _Runner:
     first_call_seconds: float | None = None
     plan: tuple[Grouping, PartitionTimer, CompiledStep, CompiledStep] | None = None  # watched, and timed
     cuda_graph: bool = False  # it holds a whole step's memory, so it is recorded only when it is checked
+    launches: Sequence[Expected] = ()  # of Inductor's plan
 
 
 class _LatestStep:
@@ -221,7 +225,8 @@ class Benchmark:
         if plan:
             described |= {"grouping": plan.digest, "predicted_bytes": plan.traffic.fused}
             self._traffic, self._runners[0].described["predicted_bytes"] = plan.traffic, plan.traffic.eager
-        self._runners.append(_Runner(peer, described, seconds, cuda_graph=options.cuda_graph))
+        launches = plan.launches if plan else ()
+        self._runners.append(_Runner(peer, described, seconds, cuda_graph=options.cuda_graph, launches=launches))
 
     def check(self, cuda_graph: bool | None = None) -> list[Agreement]:
         """One for each runner that was added, or for each with this `cuda_graph`."""
@@ -257,7 +262,7 @@ class Benchmark:
             rows = [replace(row, peak_bytes=self._peak_bytes(step)) for row, step in zip(rows, steps, strict=True)]
         if on_gpu and kernel_time:
             self.progress(1, 3, "Measuring kernel time")
-            rows = self._with_kernels(rows, steps)
+            rows = self._with_kernels(rows, steps, runners, hardware.bandwidth)
         for index, runner in enumerate(runners):
             if runner.plan:
                 grouping, timer, watched, fused = runner.plan
@@ -299,7 +304,9 @@ class Benchmark:
         step()
         return torch.cuda.max_memory_allocated(device) - before
 
-    def _with_kernels(self, rows: list[Row], steps: list[Repeatable]) -> list[Row]:
+    def _with_kernels(
+        self, rows: list[Row], steps: list[Repeatable], runners: list[_Runner], bandwidth: float | None
+    ) -> list[Row]:
         def work(recorder: kernels.KernelRecorder) -> None:
             for _ in range(repeats_for(max(row.wall.median for row in rows))):
                 for index, step in enumerate(steps):
@@ -316,6 +323,9 @@ class Benchmark:
             runs = [launched for label, launched in spans if label == index]
             timeline, seconds = kernels.typical(runs), Stat.of(map(kernels.total_seconds, runs))
             measured.append(replace(row, kernel=seconds, kernel_count=len(timeline), timeline=timeline))
+            if launches := runners[index].launches:
+                measured[-1], notes = with_kernel_times(measured[-1], launches, runs, bandwidth)
+                self._notes += notes
         return measured
 
 

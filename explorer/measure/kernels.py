@@ -6,8 +6,6 @@ whose kernel is whose. A marker kernel is launched at each boundary instead, and
 
 from __future__ import annotations
 
-import functools
-import re
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -18,6 +16,7 @@ from explorer.errors import ExplorerError
 from explorer.execute.tuning.gpu_timer import GpuTimer
 from explorer.results.values import TimedKernel
 from explorer.torch_internals import gpu_events, spin
+from explorer.trace.names import short_name
 
 Event = tuple[str, int, int]  # name, start and length in ns
 Span = tuple[Hashable, tuple[TimedKernel, ...]]
@@ -94,36 +93,3 @@ def total_seconds(kernels: Iterable[TimedKernel]) -> float:
 def typical(runs: Sequence[tuple[TimedKernel, ...]]) -> tuple[TimedKernel, ...]:
     """The run with the median kernel time."""
     return sorted(runs, key=total_seconds)[len(runs) // 2]
-
-
-# Eager's generic kernels carry the op's name only in their template arguments.
-_GENERIC = re.compile(r"elementwise_kernel|^reduce_kernel|^Kernel2?$|^device_kernel$")
-_OP_IN_TEMPLATE = [
-    re.compile(pattern)
-    for pattern in (
-        r"CUDAFunctor(?:OnSelf|OnOther)?_(\w+)",
-        r"(\w+?)_kernel_(?:cuda|impl)\b(?<!gpu_kernel_impl)",
-        r"(\w+?)(?:CUDA)?KernelImpl",
-        r"launch_(\w+)",
-        r"\b(?!gpu_)(\w+?)_kernel\(",
-        r"\b(?![AB]Unary|Binary)(\w+?)(?:Functor|_functor|Ops)\b",
-        r"(cutlass_\w+)",
-    )
-]
-
-
-@functools.lru_cache(maxsize=4096)
-def short_name(name: str) -> str:
-    """A C++ kernel's name without namespaces, template arguments or parameters."""
-    if name.startswith(("Memcpy", "Memset")):
-        return name.partition(" (")[0]
-    name = name.replace("(anonymous namespace)::", "")
-    bare, replaced = name, 1
-    while replaced:
-        bare, replaced = re.subn(r"<[^<>]*>", "", bare)
-    function = re.split(r"::|\s", bare.partition("(")[0].strip())[-1]
-    if _GENERIC.search(function):
-        arguments = name.partition("<")[2]
-        matches = (pattern.search(arguments) for pattern in _OP_IN_TEMPLATE)
-        function = next((match[1].lower() for match in matches if match), function)
-    return function or name[:80]

@@ -186,6 +186,10 @@ class Fuser(ABC, Generic[Grouped, Whole]):
         """What runs beside those, and is no op of the program's."""
         return ()
 
+    def kernel_name(self, p: Grouped, partition: int) -> str:
+        """The name that a profiler would show for a partition's kernel, or "" if that is not known ahead."""
+        return ""
+
     @abstractmethod
     def moved_bytes(self, p: Grouped) -> tuple[int, dict[int, tuple[int, int]]]:
         """The graph's traffic, and for each partition the bytes of its ops in eager and its own."""

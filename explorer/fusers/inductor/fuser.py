@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from explorer.cost.pricing import Pricing
 from explorer.cost.traffic import eager_bytes, total
 from explorer.errors import ExplorerError
 from explorer.execute.kernel import Options
@@ -22,6 +23,7 @@ from explorer.fusers.inductor.reasons import log_of
 from explorer.fusers.inductor.remedy import OptionSearch
 from explorer.fusers.inductor.scheduling import scheduled
 from explorer.fusers.inductor.settings import REPLAYS, TOGGLES, Settings, checked_settings
+from explorer.graph.ops import kind_name
 from explorer.graph.spec import TensorSpec
 from explorer.measure.benchmark import PeerPlan
 from explorer.measure.experiments import Experiment, time_peer
@@ -32,6 +34,7 @@ from explorer.primitives.support import GENERATED, LIBRARY, NO_KERNEL
 from explorer.progress import Progress
 from explorer.results.timings import Timings
 from explorer.step.step import Step
+from explorer.trace.expected import expected_of
 from explorer.wording import as_arguments, counted, listed, tallied
 
 _MAX_LINES = 16
@@ -98,6 +101,13 @@ class Inductor(Fuser):
 
     def launches(self, p: GroupedGraph) -> Sequence[Launch]:
         return log_of(p).launches
+
+    def kernel_name(self, p: GroupedGraph, partition: int) -> str:
+        """With no Triton to write its source, a kernel has no name, and gets one of the same form."""
+        launch = log_of(p).launch_of(partition)
+        loop = {"pointwise": "poi", "foreach": "for"}.get(launch.kind, "red")
+        ops = sorted({kind_name(op).rpartition(".")[2] for op in p.partition_ops[partition]})
+        return launch.name or "_".join(["triton", loop, "fused", *ops])
 
     def moved_bytes(self, p: GroupedGraph) -> tuple[int, dict[int, tuple[int, int]]]:
         """Inductor has counted its own bytes. An op that is in several launches shares out its bytes in eager."""
@@ -180,7 +190,8 @@ class Inductor(Fuser):
         return torch_compiled(grouping.step.subject.fn, self.options, options)
 
     def timing(self, grouping: Grouping) -> Experiment:
-        return partial(time_peer, PeerPlan(self.options, grouping.digest, total(grouping)))
+        launches = expected_of(grouping, Pricing.of(grouping), eager=False)
+        return partial(time_peer, PeerPlan(self.options, grouping.digest, total(grouping), launches))
 
     def check_sweep(self) -> None:
         raise ExplorerError(

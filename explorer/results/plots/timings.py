@@ -103,7 +103,8 @@ def plot_partitions(timings: Measurement, row: Row | None = None, *, dark: bool 
     notes = [*tables.warnings_for([row]), *timings.notes]
     if rest:
         in_all, in_eager = sum(p.seconds or 0 for p in rest), sum(p.eager_seconds or 0 for p in rest)
-        notes.append(f"Not drawn: {len(rest)} more, {duration(in_all)} in all against {duration(in_eager)} in eager.")
+        against = f" against {duration(in_eager)} in eager" if in_eager else ""
+        notes.append(f"Not drawn: {len(rest)} more, {duration(in_all)} in all{against}.")
     sheet = Sheet(title, origin, 0.75 + 0.52 * len(shown), notes, dark=dark)
     theme, (axes,) = sheet.theme, sheet.panels()
     for at, partition in enumerate(shown):
@@ -117,6 +118,8 @@ def plot_partitions(timings: Measurement, row: Row | None = None, *, dark: bool 
             axes.barh(place, seconds or 0, 0.36, color=theme.kinds[kind], hatch=hatch, edgecolor=theme.paper, lw=0)
             sheet.label(axes, f"{duration(seconds)}   {remark}", (seconds or 0, place), (4, 0), va="center", color=ink)
     keys = [Patch(color=theme.kinds[kind], label=name) for kind, name in _PARTITION_BARS.items()]
+    if all(p.eager_seconds is None for p in shown):  # Inductor's kernels are timed alone
+        keys = keys[1:]
     sheet.legend(axes, handles=keys, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0.1, ncols=2)
     time_axis(axes, max(max(1.3 * (p.eager_seconds or 0), 2 * (p.seconds or 0)) for p in shown))
     sheet.categories(axes, (f"{p.name}\n{shortened(tables.op_list(p.ops), 36)}" for p in shown))

@@ -32,7 +32,7 @@ class Result(NamedTuple):
 def results_of(timings: Timings, shown: ShownGraph) -> dict[str, Result]:
     """The plots of all settings that ran, and that of the partitions on screen."""
     results = {"Timings": Result(timings)}
-    if shown.timings and shown.row and shown.row.kind == "fused":
+    if shown.timings and shown.row and (shown.row.kind == "fused" or shown.row.partitions):
         results["Per partition"] = Result(shown.timings, "partitions")
     return results | {"Kernel timeline": Result(timings, "timeline")}
 

@@ -1,0 +1,1 @@
+"""A torch.profiler trace: read, summed up by step, and placed on a plan."""

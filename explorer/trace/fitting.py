@@ -1,0 +1,126 @@
+"""Decides whether a trace ran a plan, ran its program in eager, or is of another program."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from explorer.cost.eager_side import eager_side
+from explorer.cost.pricing import Pricing
+from explorer.errors import ExplorerError
+from explorer.partition.grouping import Grouping
+from explorer.trace.expected import Expected, expected_of
+from explorer.trace.names import is_inductors, label_of
+from explorer.trace.placing import Placement, place
+from explorer.trace.trace import Trace
+from explorer.wording import listed
+
+_FOUND = 0.6  # the share of a plan's predicted time that a trace of it has
+_MOSTLY = 0.9
+_LEAST_PLACED = 0.2  # of a trace whose shapes cannot vouch for the match
+_MOST_OFF = 3  # how many times longer or shorter than predicted such a trace's typical kernel may be
+_PLACEMENTS: WeakKeyDictionary[Trace, dict[tuple[Expected, ...], Placement]] = WeakKeyDictionary()
+
+
+def placed_on(grouping: Grouping, trace: Trace, pricing: Pricing) -> tuple[Placement, bool]:
+    """The trace's kernels on the launches that ran them, and whether those are eager's. `pricing` is for its card."""
+    eager = expected_of(eager_side(grouping), pricing, eager=True)
+    planned = expected_of(grouping, pricing, eager=False) if trace.is_compiled else []
+    is_inductors_plan = any(each.kind == "fused" and is_inductors(each.name) for each in planned)
+    placement, is_eager = placed_once(trace, planned if is_inductors_plan else eager), not is_inductors_plan
+    # A script may compile only what the program leaves out, such as its optimizer.
+    if is_inductors_plan and (other := placed_once(trace, eager)).matched > placement.matched:
+        placement, is_eager = other, True
+    if not is_inductors_plan and _replaces_ops(placement):
+        raise ExplorerError(_needs_other_plan(grouping, trace))
+    if cause := _misfit(placement, trace):
+        raise ExplorerError(f"{trace.name} is not a trace of {grouping.name}: {cause}.")
+    return placement, is_eager
+
+
+def placed_once(trace: Trace, expected: Sequence[Expected]) -> Placement:
+    """Every plan of a program expects the same of eager, so a change of rules places nothing again."""
+    known, key = _PLACEMENTS.setdefault(trace, {}), tuple(expected)
+    if key not in known:
+        known[key] = place([window.kernels for window in trace.windows], key)
+    return known[key]
+
+
+def found_share(placement: Placement) -> float:
+    """The share of the plan's predicted time whose launches the trace has."""
+    found = {run.item for run in placement.runs}
+    total = sum(each.seconds for each in placement.expected)
+    return sum(placement.expected[item].seconds for item in found) / total if total else float(bool(found))
+
+
+def _replaces_ops(placement: Placement) -> bool:
+    """Whether generated kernels ran where the plan's ops should have. Its library calls alone may well all match."""
+    if not any(call.kind == "fused" for call in placement.left_over):
+        return False
+    found = {run.item for run in placement.runs}
+    fusible = [item for item, each in enumerate(placement.expected) if each.kind == "eager"]
+    return sum(item in found for item in fusible) < _MOSTLY * len(fusible)
+
+
+def _needs_other_plan(grouping: Grouping, trace: Trace) -> str:
+    if not trace.is_compiled:
+        return f"{trace.name} has nvFuser's kernels, which do not say what they hold. plan.benchmark() times those."
+    gpu = "" if grouping.step.device.type == "cuda" else ', of a program that was captured with gpu="H100" or on a GPU'
+    return (
+        f"{trace.name} is of a step under torch.compile, and this plan is not. "
+        f"If it is a trace of {grouping.name}, its kernels belong on program.inductor(){gpu}."
+    )
+
+
+def _misfit(placement: Placement, trace: Trace) -> str | None:
+    if not placement.expected:
+        return "the program launches no kernel"
+    same, other, found = placement.seconds_where(True), placement.seconds_where(False), found_share(placement)
+    is_vouched = same > placement.seconds / 2
+    is_part = placement.matched >= _MOSTLY and found >= _LEAST_PLACED and is_vouched  # such as its forward pass
+    is_broken_up = sum(call.seconds for call in placement.intruders) > placement.seconds / 2
+    if (found < _FOUND and not is_part) or is_broken_up or (placement.matched < _LEAST_PLACED and not is_vouched):
+        return _other_ops(placement, found)
+    if other > same and not (placement.has_varying_sizes and found >= _MOSTLY):
+        return _other_sizes(placement)
+    if not (same or other) and trace.card and not 1 / _MOST_OFF < (ratio := _typical_ratio(placement)) < _MOST_OFF:
+        return (
+            f"it has the program's ops, but they took {ratio:.2g} times as long as predicted, so their sizes differ. "
+            "With record_shapes=True they could be compared"
+        )
+    return None
+
+
+def _other_ops(placement: Placement, found: float) -> str:
+    ran, planned = Counter[str](), Counter[str]()
+    for call in placement.left_over:
+        ran[label_of(call.main)] += round(call.seconds * 1e9)
+    items = {run.item for run in placement.runs}
+    for item, each in enumerate(placement.expected):
+        if item not in items:
+            planned[each.name] += round(each.seconds * 1e9)
+    parts = [f"only {placement.matched:.0%} of its kernel time fits, and it has {found:.0%} of the program's work"]
+    for title, names in (("Only the trace has", ran), ("Only the program has", planned)):
+        if names:
+            parts.append(f"{title} some calls of {listed(name for name, _ in names.most_common(3))}")
+    return ". ".join(parts)
+
+
+def _other_sizes(placement: Placement) -> str:
+    differing = (run for run in placement.runs if run.same_sizes is False)
+    run = max(differing, key=lambda run: (bool(run.calls[0].op), run.seconds))
+    cause = "it has the same ops at other sizes"
+    if op := run.calls[0].op:
+        sides = op.shapes or (), placement.expected[run.item].shapes
+        ran, planned = (listed(str(list(shape)) for shape in shapes) for shapes in sides)
+        cause += f". {op.name} took {ran} in the trace, and takes {planned} in the program"
+    return cause
+
+
+def _typical_ratio(placement: Placement) -> float:
+    """Measured over predicted time, in the longer half of the launches. A few slow kernels do not move it."""
+    pairs = [(run.seconds, predicted) for run in placement.runs if (predicted := placement.expected[run.item].seconds)]
+    longest = sorted(pairs, key=max)[len(pairs) // 2 :]
+    return statistics.median(ran / predicted for ran, predicted in longest) if len(pairs) > 4 else 1.0

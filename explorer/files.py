@@ -27,6 +27,11 @@ def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(os.fspath(path).strip()))
 
 
+def shortest_path(path: str, folder: str | None = None) -> str:
+    """An absolute path as it is shown: relative to `folder`, by default the working one, if it lies inside it."""
+    return path.removeprefix(os.path.join(folder or os.getcwd(), ""))
+
+
 def write_text(path: PathLike, text: str) -> Path:
     return write_bytes(path, text.replace("\n", os.linesep).encode())
 

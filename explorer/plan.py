@@ -16,7 +16,7 @@ from explorer.cost.prediction import Prediction, predict
 from explorer.cost.pricing import Pricing
 from explorer.cost.saved import Saved, all_saved
 from explorer.cost.traffic import Traffic, total
-from explorer.errors import ExplorerError
+from explorer.errors import ExplorerError, flag
 from explorer.execute.kernel import Executor, Options
 from explorer.explain.cuts import Cut, cuts
 from explorer.explain.outline import program_outline
@@ -192,11 +192,17 @@ class Plan(Generic[AnyProgram]):
         return "\n".join([title, *program_outline(self.grouping), str(self.traffic())])
 
 
-def compare(a: Plan[Any], b: Plan[Any]) -> Comparison:
-    """Where two plans cut differently, and what that changes. Ops are matched by module and source line."""
+def compare(a: Plan[Any], b: Plan[Any], *, gpu: PathLike | None = None, ops: bool = False) -> Comparison:
+    """How time and memory change from one plan to another, at which lines, and where they cut differently.
+
+    gpu: the card to predict both for, as in `predict`. ops: also show the ops' names.
+    """
     for plan in (a, b):
         if not isinstance(plan, Plan):
             raise ExplorerError(
                 f"compare takes two plans, from program.partition() or program.inductor(), not {type(plan).__name__}."
             )
-    return Comparison(a.grouping, b.grouping, (a.timings, b.timings), is_brief=False)
+    traced = [plan.program.explored.measurements_of(plan.grouping) for plan in (a, b)]
+    return Comparison(
+        a.grouping, b.grouping, (a.timings, b.timings), traced=traced, gpu=gpu, names_ops=flag("ops", ops)
+    )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 _MAX_LISTED = 6
+WIDTH = 110  # of printed text
 
 
 def listed(words: Iterable[str]) -> str:
@@ -51,6 +53,28 @@ def _scaled(value: float, units: tuple[str, ...]) -> str:
             return f"{value:.3g} {unit}"
         value /= 1000
     return f"{value:.3g} {units[-1]}" if abs(value) < 999.5 else f"{value:,.0f} {units[-1]}"
+
+
+def wrapped(text: str, opening: str = "", indent: str = "   ") -> str:
+    """A paragraph with a hanging indent. A long word, such as a path, stays whole."""
+    return textwrap.fill(
+        text, WIDTH, initial_indent=opening, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def aligned(rows: Sequence[Sequence[str]], sides: str, notes: Sequence[Sequence[str]] = ()) -> list[str]:
+    """Indented lines in columns, each set to the side that its "<" or ">" gives.
+
+    The last cell wraps. notes: for each row, lines to put under that cell, which are cut short instead.
+    """
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    indent, lines = " " * (sum(widths[:-1]) + 2 * len(widths) + 2), []
+    for row, under in zip(rows, notes or [()] * len(rows), strict=True):
+        opening = "".join(f"  {cell:{side}{width}}" for cell, side, width in zip(row[:-1], sides, widths, strict=False))
+        lines.append(wrapped(f"{row[-1]:{sides[-1]}{widths[-1]}}", f"{opening}  ", indent) or opening)
+        for note in (indent + note for note in under if note):
+            lines.append(note if len(note) <= WIDTH else f"{note[: WIDTH - 3]}...")
+    return lines
 
 
 def as_arguments(options: Mapping[str, object]) -> str:

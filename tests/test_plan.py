@@ -68,7 +68,9 @@ def test_diff():
     diff = before.diff(after)
     assert diff.moved == {"forward": ("cos", "mul_1", "cat", "exp", "add")}
     assert (diff.partitions, diff.bytes, diff.seconds) == ((3, 1), (1536, 512), None)
-    assert str(diff) == ("5 ops moved, partitions 3 → 1, predicted traffic 1.54 kB → 512 B (−1.02 kB)")
+    time, _, rest = str(diff).partition(", ")
+    assert time.startswith("predicted kernel time ")
+    assert rest == "5 ops moved, partitions 3 → 1, predicted traffic 1.54 kB → 512 B (−1.02 kB)"
     assert str(after.diff(case("cat_between_groups").partition())) == "no op moved"
 
 

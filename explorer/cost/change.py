@@ -6,6 +6,11 @@ from functools import cached_property
 
 from explorer.cost.differences import Difference, change_in, differences, traffic_change
 from explorer.cost.groups import all_groups
+from explorer.cost.line_changes import LineChange, LineCost, line_changes
+from explorer.cost.lines import lines_of
+from explorer.cost.prediction import Prediction, predict
+from explorer.cost.pricing import Pricing
+from explorer.cost.totals import NOTICEABLE, Cost, Totals
 from explorer.cost.traffic import total
 from explorer.explain.moves import moved_ops
 from explorer.partition.grouping import Grouping
@@ -13,13 +18,30 @@ from explorer.wording import counted
 
 
 class Change:
-    """Each pair is (before, after), and bytes are predicted. The slower parts are worked out when they are read."""
+    """Each pair is (before, after), and figures are predicted. The slower parts are worked out when they are read.
 
-    def __init__(self, before: Grouping, after: Grouping) -> None:
+    gpu: the card that both are priced for. By default each has its own.
+    """
+
+    def __init__(self, before: Grouping, after: Grouping, gpu: object = None) -> None:
         self.groupings = before, after
+        self._sides = [(grouping, Pricing.of(grouping, gpu)) for grouping in self.groupings]
         old, new = total(before), total(after)
         self.partitions = len(old.partitions), len(new.partitions)
         self.bytes = old.fused, new.fused
+
+    @cached_property
+    def predictions(self) -> tuple[Prediction, Prediction]:
+        return predict(*self._sides[0]), predict(*self._sides[1])
+
+    @property
+    def totals(self) -> Totals:
+        return Totals.of(*(Cost(each.wall, each.fused, each.peak_bytes) for each in self.predictions))
+
+    @cached_property
+    def lines(self) -> list[LineChange]:
+        """The source lines whose kernel time differs, largest change first."""
+        return line_changes(*([LineCost.of(line) for line in lines_of(*side)] for side in self._sides))
 
     @cached_property
     def kernels(self) -> tuple[int, int]:
@@ -66,8 +88,14 @@ def moves_in_words(change: Change) -> str:
     return ", ".join(parts)
 
 
+def time_in_words(change: Change) -> str:
+    """`predicted kernel time 4 µs → 8 µs`, or nothing if it stays."""
+    kernel = change.totals.kernel
+    return f"predicted kernel time {kernel.values}" if abs(kernel.growth) >= NOTICEABLE else ""
+
+
 def places_in_words(change: Change) -> str:
-    """`They differ in 2 places: kernels 3 → 4, predicted traffic 4 MB → 8 MB (+4 MB).`"""
+    """`They cut differently in 2 places: kernels 3 → 4, predicted traffic 4 MB → 8 MB (+4 MB).`"""
     places = sum(each.count for each in change.differences)
-    verdict = f"They differ in {counted(places, 'place')}" if places else "They cut in the same places"
+    verdict = f"They cut differently in {counted(places, 'place')}" if places else "They cut in the same places"
     return f"{verdict}: {change_in(change.kernels, change.bytes)}."

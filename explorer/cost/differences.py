@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 from torch import fx
 
 from explorer.cost.groups import Group, all_groups
+from explorer.cost.line_changes import place_of
 from explorer.explain.matching import PlacedOp, matched, own_ops
 from explorer.explain.paths import consumers, producers, reached
-from explorer.graph.ops import is_view
+from explorer.files import shortest_path
+from explorer.graph.modules import merged_modules
+from explorer.graph.ops import Graph, is_view
 from explorer.partition.grouping import Grouping
-from explorer.wording import format_bytes, listed
+from explorer.wording import format_bytes, listed, wrapped
 
 SIDES = "ab"
 _CUTS_EXPLAINED = 3
@@ -28,6 +32,7 @@ class Difference:
 
     count: how many modules, such as a model's layers, differ in just this way. The rest is the first one's.
     cuts: for the first few edges that one plan cuts and the other fuses, why.
+    reason: the first of those, with its ops called by their kinds. path: of the first line, for an editor.
     """
 
     graph: str
@@ -37,16 +42,24 @@ class Difference:
     bytes: tuple[int, int]
     count: int = 1
     cuts: tuple[str, ...] = ()
+    reason: str = ""
+    path: str = field(default="", compare=False)
 
     @property
     def place(self) -> str:
-        modules = f" in {listed(self.modules)}" if self.modules else ""
         times = f", and {self.count - 1} more like it" if self.count > 1 else ""
-        return f"{self.graph}: {listed(self.sources) or 'no source line'}{modules}{times}"
+        sources = listed([self.path, *self.sources[1:]]) or "no source line"
+        return f"{self.graph}: {place_of(sources, list(merged_modules(self.modules)))}{times}"
 
     @property
     def change(self) -> str:
         return change_in((len(self.groups[0]), len(self.groups[1])), self.bytes)
+
+    def brief(self) -> str:
+        """It as text, with no op's name."""
+        return "\n".join(
+            [wrapped(self.place), *(wrapped(text, "  ", "  ") for text in (self.change, self.reason) if text)]
+        )
 
     def __repr__(self) -> str:
         sides = (
@@ -84,6 +97,12 @@ def differences(a: Grouping, b: Grouping) -> list[Difference]:
 def _past_views(start: PlacedOp, step: Callable[[fx.Node], Iterable[fx.Node]]) -> list[PlacedOp]:
     ops = reached(step(start.op), lambda op: step(op) if is_view(op) else ())
     return [PlacedOp(start.graph, op) for op in sorted(ops)]
+
+
+def _by_kind(text: str, graph: Graph) -> str:
+    """With `mul` for `mul_55`."""
+    names = {op.name for op in graph.ops}
+    return re.sub(r"\b(\w+)_\d+\b", lambda found: found[1] if found[0] in names else found[0], text)
 
 
 class _Sides:
@@ -147,14 +166,17 @@ class _Sides:
     def difference(self, region: list[Member]) -> Difference:
         ops = [each for member in region for each in self._ops[member]]
         a, b = (tuple(self._group(member) for member in region if member[0] == side) for side in (0, 1))
-        cuts = (self._cut(*edge) for edge in list(self._edges_cut_on_one_side(region))[:_CUTS_EXPLAINED])
+        edges = list(self._edges_cut_on_one_side(region))[:_CUTS_EXPLAINED]
+        cuts = tuple(self._cut(*edge) for edge in edges)
         return Difference(
             (a or b)[0].graph,
             tuple(dict.fromkeys(str(each.origin) for each in ops if each.origin)),
             tuple(dict.fromkeys(each.module for each in ops if each.module)),
             (a, b),
             (self._bytes(0, a), self._bytes(1, b)),
-            cuts=tuple(cuts),
+            cuts=cuts,
+            reason=_by_kind(cuts[0], edges[0][1].graph) if cuts else "",
+            path=next((shortest_path(each.origin.path) for each in ops if each.origin), ""),
         )
 
     def _edges_cut_on_one_side(self, region: list[Member]) -> Iterator[tuple[int, PlacedOp, PlacedOp]]:

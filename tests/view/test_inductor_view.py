@@ -90,6 +90,9 @@ def test_a_saved_page_has_both_fusers(program, tmp_path, browser):
     screen.press("nvFuser today")
     screen.press("Compare")
     expect(screen.panel).to_contain_text("kernels 1 → 2")
+    expect(screen.panel.locator("b").first).to_contain_text("memory, predicted for the H100")
+    expect(screen.panel.locator(".fx-totals")).to_contain_text("kernel time")
+    expect(screen.panel.locator(".fx-entry").first).to_contain_text("programs.py:")
     page.close()
     assert not errors
 

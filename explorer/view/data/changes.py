@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from explorer.cost.change import Change, have_same_ops, moves_in_words
+from explorer.cost.change import Change, have_same_ops, moves_in_words, places_in_words, time_in_words
+from explorer.cost.change_text import LINES_SHOWN, NOWHERE, WHERE, rest_of
 from explorer.cost.differences import Difference, change_in, group_text
+from explorer.cost.line_changes import LineChange, largest
+from explorer.view.data.compared import tables_of
 from explorer.view.data.overview import Json
 from explorer.view.data.runs import measured_change
 from explorer.view.graph.shown import ShownGraph
@@ -19,15 +22,29 @@ def change_part(change: Change, before: ShownGraph | None, shown: ShownGraph) ->
     if new.fuser.rules and have_same_ops(old, new):
         words = [moves_in_words(change), measured_change(before.own_timings if before else None, shown.own_timings)]
         return {"change": f"{opening}: {', '.join(filter(None, words))}", "moved": moved}
+    words = [time_in_words(change), change_in(change.kernels, change.bytes)]
+    tables = tables_of(change, (before.own_timings if before else None, shown.own_timings), ((), ()))
+    lines = largest(change.lines, LINES_SHOWN)
     return {
-        "change": f"{opening}: {change_in(change.kernels, change.bytes)}",
+        "change": f"{opening}: {', '.join(filter(None, words))}",
         "moved": moved,
         "comparison": {
             "titles": [old.title, new.title],
+            "tables": [[title, [[each.name, each.values, each.change] for each in totals]] for title, totals in tables],
+            "linesTitle": f"{WHERE}:" if lines else NOWHERE,
+            "lines": list(map(_line, lines)),
+            "moreLines": f"And {rest_of(change.lines, lines)}." if len(change.lines) > len(lines) else "",
+            "cutsTitle": places_in_words(change),
             "count": len(change.differences),
             "differences": list(map(_entry, change.differences[:MAX_DIFFERENCES])),
         },
     }
+
+
+def _line(line: LineChange) -> Json:
+    graph, ops = next(iter(line.ops.items()), (None, ()))
+    change = f"{line.total.step}: {line.total.values}"
+    return {"place": line.place, "text": line.text, "change": change, "graph": graph, "ops": list(ops)}
 
 
 def _entry(found: Difference) -> Json:
@@ -35,6 +52,7 @@ def _entry(found: Difference) -> Json:
     return {
         "place": found.place,
         "change": found.change,
+        "reason": found.reason,
         "cuts": found.cuts,
         "groups": [list(map(group_text, side[:MAX_GROUPS])) for side in found.groups],
         "hidden": [max(len(side) - MAX_GROUPS, 0) for side in found.groups],

@@ -78,10 +78,11 @@ def archive_of(
         others.append(explored.grouping(under_rules(Rules())))
     archives |= {other: _archive(source, other, is_saved=False) for other in others if other is not grouping}
     for before, after in itertools.permutations(archives, 2):
-        change = Change(before, after)
+        change = Change(before, after, gpu)
         for name, graph in archives[after]["graphs"].items():
+            earlier = source.shown(before, name) if name in before.graphs else None
             graph["changesFrom"][archives[before]["key"]] = len(archives[after]["pool"])
-            archives[after]["pool"].append(change_part(change, None, ShownGraph(after, name)))
+            archives[after]["pool"].append(change_part(change, earlier, source.shown(after, name)))
     return archives.pop(grouping) | {"others": list(archives.values())}
 
 

@@ -19,8 +19,11 @@ from explorer.wording import listed
 
 _FOUND = 0.6  # the share of a plan's predicted time that a trace of it has
 _MOSTLY = 0.9
-_LEAST_PLACED = 0.2  # of a trace whose shapes cannot vouch for the match
-_MOST_OFF = 3  # how many times longer or shorter than predicted such a trace's typical kernel may be
+_LEAST_PART = 0.2  # of a plan that a trace may be only a part of, or the other way round
+_IN_A_ROW = 0.75  # the share of the launches from the first found to the last that must be found
+_MOST_BESIDE = 0.4  # other kernels among the plan's, as a share of their time
+_MOST_OFF = 2.5  # how many times longer or shorter than predicted a typical kernel may be, with no shapes to go by
+_FEWEST_TIMED, _LAUNCH = 5, 3e-6
 _PLACEMENTS: WeakKeyDictionary[Trace, dict[tuple[Expected, ...], Placement]] = WeakKeyDictionary()
 
 
@@ -75,22 +78,36 @@ def _needs_other_plan(grouping: Grouping, trace: Trace) -> str:
 
 
 def _misfit(placement: Placement, trace: Trace) -> str | None:
+    """Why the trace is of another program, if it is. Either may well have more than the other, before or after."""
     if not placement.expected:
         return "the program launches no kernel"
     same, other, found = placement.seconds_where(True), placement.seconds_where(False), found_share(placement)
     is_vouched = same > placement.seconds / 2
-    is_part = placement.matched >= _MOSTLY and found >= _LEAST_PLACED and is_vouched  # such as its forward pass
-    is_broken_up = sum(call.seconds for call in placement.intruders) > placement.seconds / 2
-    if (found < _FOUND and not is_part) or is_broken_up or (placement.matched < _LEAST_PLACED and not is_vouched):
+    if not _has_same_ops(placement, found, is_vouched):
         return _other_ops(placement, found)
     if other > same and not (placement.has_varying_sizes and found >= _MOSTLY):
         return _other_sizes(placement)
+    if sum(call.seconds for call in placement.surplus) > _MOST_BESIDE * placement.seconds:
+        return "it has the program's ops, but runs some more often, as a model with more layers would"
     if not (same or other) and trace.card and not 1 / _MOST_OFF < (ratio := _typical_ratio(placement)) < _MOST_OFF:
         return (
-            f"it has the program's ops, but they took {ratio:.2g} times as long as predicted, so their sizes differ. "
-            "With record_shapes=True they could be compared"
+            f"it has the program's ops, but they took {ratio:.2g} times as long as predicted, so at other sizes. "
+            "With record_shapes=True those could be compared"
         )
     return None
+
+
+def _has_same_ops(placement: Placement, found: float, is_vouched: bool) -> bool:
+    items = {run.item for run in placement.runs if run.is_named}
+    if not items or found < (_LEAST_PART if placement.matched >= _MOSTLY else _FOUND):
+        return False
+    if placement.matched < _LEAST_PART and not is_vouched:
+        return False
+    if sum(call.seconds for call in placement.intruders) > _MOST_BESIDE * placement.seconds:
+        return False
+    # Where torch picked another way to run attention, one kernel stands for many ops.
+    has_other_attention = is_vouched and any(call.kind == "attention" for call in placement.intruders)
+    return has_other_attention or len(items) >= _IN_A_ROW * (max(items) - min(items) + 1)
 
 
 def _other_ops(placement: Placement, found: float) -> str:
@@ -120,7 +137,14 @@ def _other_sizes(placement: Placement) -> str:
 
 
 def _typical_ratio(placement: Placement) -> float:
-    """Measured over predicted time, in the longer half of the launches. A few slow kernels do not move it."""
-    pairs = [(run.seconds, predicted) for run in placement.runs if (predicted := placement.expected[run.item].seconds)]
-    longest = sorted(pairs, key=max)[len(pairs) // 2 :]
-    return statistics.median(ran / predicted for ran, predicted in longest) if len(pairs) > 4 else 1.0
+    """The median of measured over predicted time, in the longest launches whose time goes by their bytes.
+
+    It is 1 if there are too few of those to tell other sizes from one slow kernel.
+    """
+    launches = ((placement.expected[run.item], run.seconds) for run in placement.runs)
+    times = {each.group: (each.seconds, ran) for each, ran in launches if each.kind in ("eager", "fused")}
+    pairs = sorted((pair for pair in times.values() if pair[0]), key=max, reverse=True)
+    longest = pairs[: max(len(pairs) // 4, _FEWEST_TIMED)]
+    if len(longest) < _FEWEST_TIMED:
+        return 1.0
+    return statistics.median((ran + _LAUNCH) / (predicted + _LAUNCH) for predicted, ran in longest)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
 from explorer.trace.events import MICROSECOND, Events, Kernel, Span
 from explorer.trace.names import is_op
-from explorer.trace.steps import Window
+from explorer.trace.steps import MARK, Window
 
 CAUSES = {
     "launch": "the host is busy launching",
-    "sync": "the host waited for the GPU, and then had nothing queued",
+    "sync": "a sync, after which nothing is queued",
     "loader": "the data loader",
     "upload": "an upload",
     "host": "other work on the host",
@@ -31,6 +31,7 @@ _CAUSE_BY_NAME = {
     "upload": re.compile(r"aten::pin_memory"),
 }
 _WAITS = re.compile(r"cu(da)?(Stream|Device|Event|Ctx)Synchronize|cudaMemcpy$")
+_LAUNCHING = re.compile(r"autograd::|.*Backward\d*$|Torch-Compiled Region|CompiledFunction|## Call |triton_")
 _LONG_GAP = 250  # microseconds. No launch takes the host this long
 _START, _END = attrgetter("start"), attrgetter("end")
 
@@ -57,10 +58,10 @@ def idle_gaps(events: Events, windows: Sequence[Window]) -> list[Gap]:
     """Longest first. They add up to the wall time in which no stream was busy."""
     host, lengths, counts = _Host(events), defaultdict[Blame, float](float), Counter[Blame]()
     for start, end, kernel in _gaps(events.kernels, windows):
-        for blame, length in host.blame(start, end, kernel):
-            if length > 0:
-                lengths[blame] += length
-                counts[blame] += 1
+        parts = [(blame, length) for blame, length in host.blame(start, end, kernel) if length > 0]
+        counts.update(dict(parts).keys())
+        for blame, length in parts:
+            lengths[blame] += length
     steps = len(windows)
     gaps = (Gap(*blame, length * MICROSECOND / steps, counts[blame] / steps) for blame, length in lengths.items())
     return sorted(gaps, key=lambda gap: -gap.seconds)
@@ -88,8 +89,9 @@ class _Host:
 
     def __init__(self, events: Events) -> None:
         self._events = events
-        self._waits = sorted((call for call in events.calls if _WAITS.match(call.name)), key=_END)
-        self._next_wait, self._lost_lead, self._waited = 0, 0.0, ("sync", "")
+        self._copies = {kernel.call: kernel.name for kernel in events.kernels if kernel.call and kernel.is_transfer}
+        self._waits = sorted(self._all_waits(), key=lambda pair: pair[0].end, reverse=True)  # those still to come
+        self._lost_lead, self._waited = 0.0, ("sync", "")
         self._launchers = {op for kernel in events.kernels for op in kernel.ops}
         self._spans: list[Span] = []  # of known cause, and none overlapping
         self._blames: list[Blame] = []
@@ -103,16 +105,20 @@ class _Host:
         if kernel and (call.end <= start if call else end - start < _LONG_GAP and bool(self._events.calls)):
             yield ("queued", ""), end - start
             return
-        left = end - start
-        for at in range(bisect_right(self._spans, start, key=_END), bisect_left(self._spans, end, key=_START)):
-            overlap = min(end, self._spans[at].end) - max(start, self._spans[at].start)
-            left -= overlap
-            yield self._blames[at], overlap
         self._note_waits(until=end)
-        lost = min(left, self._lost_lead)
+        for at in range(bisect_right(self._spans, start, key=_END), bisect_left(self._spans, end, key=_START)):
+            first, last = max(start, self._spans[at].start), min(end, self._spans[at].end)
+            yield from self._unexplained(start, first, call)
+            yield self._blames[at], last - first
+            start = last
+        yield from self._unexplained(start, end, call)
+
+    def _unexplained(self, start: float, end: float, call: Span | None) -> Iterator[tuple[Blame, float]]:
+        lost = min(end - start, self._lost_lead)
         self._lost_lead -= lost
         yield self._waited, lost
-        yield self._work(start, end, call) if left > _LONG_GAP else ("launch", ""), left - lost
+        is_long = end - start > _LONG_GAP
+        yield self._work((start + end) / 2, call) if is_long else ("launch", ""), end - start - lost
 
     def _known_causes(self) -> Iterator[tuple[Span, Blame]]:
         events = self._events
@@ -123,36 +129,49 @@ class _Host:
         for span in spans:
             if cause := causes.get(span.name):
                 yield span, (cause, "" if cause in ("loader", "compile") else span.name)
-        for kernel in events.kernels:
-            if kernel.call and kernel.name.startswith("Memcpy HtoD (Pageable"):
-                yield kernel.call, ("upload", f"from memory that is not pinned, in {self._place(kernel.call)}")
+        yield from ((call, self._blame_for(call, copy)) for call, copy in self._copies.items() if "Pageable" in copy)
         yield from ((span, ("profiler", "")) for span in events.overheads)
 
-    def _note_waits(self, until: float) -> None:
-        while self._next_wait < len(self._waits) and (wait := self._waits[self._next_wait]).end <= until:
-            self._next_wait += 1
-            if (length := wait.end - wait.start) > self._lost_lead / 10:  # else an earlier wait took the lead
-                self._lost_lead, self._waited = max(length, self._lost_lead), ("sync", self._place(wait))
+    def _all_waits(self) -> Iterator[tuple[Span, str]]:
+        """Each call that blocks the host, with the copy that it waits for, if any."""
+        latest: dict[Hashable, Span] = {}  # each thread's call before
+        for call in self._events.calls:
+            if "Pageable" in self._copies.get(call, ""):
+                yield call, self._copies[call]
+            elif _WAITS.match(call.name):
+                before = latest.get(call.thread, call)
+                yield call, self._copies.get(before, "") if before.parent is call.parent else ""
+            latest[call.thread] = call
 
-    def _work(self, start: float, end: float, call: Span | None) -> Blame:
-        """What the launching thread did through a long gap."""
-        middle = (start + end) / 2
-        span = self._events.ops.at(call.thread, middle) if call else None
+    def _note_waits(self, until: float) -> None:
+        while self._waits and self._waits[-1][0].end <= until:
+            wait, copy = self._waits.pop()
+            if (length := wait.end - wait.start) > self._lost_lead / 10:  # else an earlier wait took the lead
+                self._lost_lead, self._waited = max(length, self._lost_lead), self._blame_for(wait, copy)
+
+    def _blame_for(self, wait: Span, copy: str) -> Blame:
+        place = self._place(wait, unnamed="" if copy else wait.name)
+        if "HtoD" not in copy:
+            return "sync", place or "a copy to the host"
+        how = "from memory that is not pinned" if "Pageable" in copy else "without non_blocking"
+        return "upload", f"{place}, {how}" if place else how
+
+    def _work(self, time: float, call: Span | None) -> Blame:
+        """What the launching thread was doing in a long gap."""
+        if not call:
+            return "host", ""
+        span = self._events.ops.at(call.thread, time)
         op = next((each for each in span.stack() if is_op(each)), None) if span else None
         if op and op not in self._launchers:
             return "host", self._place(op)
-        if op or (call and call.start <= middle):
+        if op or call.start <= time or (span and _LAUNCHING.match(span.name)):
             return "launch", ""
-        frame = self._function_at(call, middle) if call else ""
-        annotation = re.sub(r"^ProfilerStep#.*", "", span.name) if span else ""
-        return "host", frame or annotation or ("Python between ops" if self._events.ops.spans else "")
+        frame = self._events.frames.at(call.thread, time)
+        around = frame or (span if span and not span.name.startswith(MARK) else None)
+        return "host", f"Python in {around.name}" if around else "Python between ops" if self._events.ops.spans else ""
 
-    def _place(self, span: Span) -> str:
+    def _place(self, span: Span, unnamed: str = "") -> str:
         """The op that Python called, and the function that called it."""
-        name = next((each.name for each in span.stack() if is_op(each)), span.name)
-        function = self._function_at(span, span.start)
-        return f"{name} in {function}" if function else name
-
-    def _function_at(self, span: Span, time: float) -> str:
-        frame = self._events.frames.at(span.thread, time)
-        return frame.name if frame else ""
+        name = next((each.name for each in span.stack() if is_op(each)), unnamed)
+        frame = self._events.frames.at(span.thread, span.start)
+        return f"{name} in {frame.name}" if frame else name

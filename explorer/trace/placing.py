@@ -22,16 +22,21 @@ MOST_STEPS = 8  # of a longer trace, this many are placed, spread evenly
 _NEAR = 12  # how far from its place a call is looked for, if no sizes vouch for it
 _NEGLIGIBLE = 0.01  # of the placed time
 _AS_GOOD = 0.9
+_TIMES_APART = 2.5
 
 Timed = TypeVar("Timed", Call, Expected)
 
 
 class Ran(NamedTuple):
-    """One run of the launch at `item`. `same_sizes` is None where the trace does not tell."""
+    """One run of the launch at `item`. `same_sizes` is None where the trace does not tell.
+
+    is_named: the name of its op or kernel fits the launch, and not only its place.
+    """
 
     item: int
     calls: list[Call]
     same_sizes: bool | None
+    is_named: bool
 
     @property
     def seconds(self) -> float:
@@ -103,7 +108,7 @@ def place(steps: Sequence[Sequence[Kernel]], expected: Sequence[Expected]) -> Pl
 
 
 def _is_cast(call: Call) -> bool:
-    return plain_name(call.op.name) == "copy" if call.op else short_name(call.main.name).endswith("_copy")
+    return plain_name(call.op.name) == "copy" if call.op else short_name(call.main.name).endswith(("_copy", "DtoD"))
 
 
 def _with_casts_sorted(launches: Sequence[Timed], is_cast: Callable[[Timed], bool]) -> list[Timed]:
@@ -126,9 +131,9 @@ def _place_calls(calls: list[Call], likeness: Likeness, placement: Placement) ->
             placement.runs.append(run)
             placed.update(run.calls)
 
-    # A call at other sizes may only have swapped places with a neighbour, so it waits for those that surely fit.
+    # A call that fits badly may only have swapped places with a neighbour, so it waits for those that surely fit.
     for run in in_order:
-        if run.same_sizes is not False:
+        if _is_sure(run, expected[run.item]):
             keep(run)
     latest = next((match.item for match in matches if match), 0)
     for call, match in zip(calls, matches, strict=True):
@@ -140,27 +145,42 @@ def _place_calls(calls: list[Call], likeness: Likeness, placement: Placement) ->
 
     positions = {call: at for at, call in enumerate(calls)}
     inside = {call for lap in laps for call in calls[positions[lap[0].calls[0]] : positions[lap[-1].calls[0]]]}
+    fitting = {call for run in in_order if run.is_named and _is_sure(run, expected[run.item]) for call in run.calls}
     placement.passes += passes
-    for call, match in zip(calls, matches, strict=True):
+    for call in calls:
         if call not in placed:
             placement.left_over.append(call)
-            if match:
+            if call in fitting:
                 placement.surplus.append(call)
             elif call in inside and call.kind != COMMUNICATION:
                 placement.intruders.append(call)
 
 
+def _is_sure(run: Ran, launch: Expected) -> bool:
+    if run.same_sizes is not None:
+        return run.same_sizes
+    return len(run.calls) > 1 or max(run.seconds, launch.seconds) <= _TIMES_APART * min(run.seconds, launch.seconds)
+
+
 def _laps(calls: Sequence[Call], matches: Sequence[Match | None], expected: Sequence[Expected]) -> list[list[Ran]]:
     """The runs, cut wherever they go back to the plan's start."""
-    laps: list[list[Ran]] = []
+    runs: list[tuple[int, list[Call]]] = []
     for call, match in zip(calls, matches, strict=True):
-        if match and laps and not match.is_start:
-            laps[-1][-1].calls.append(call)
+        if match and runs and not match.is_start:
+            runs[-1][1].append(call)
         elif match:
-            if not laps or match.item <= laps[-1][-1].item:
-                laps.append([])
-            laps[-1].append(Ran(match.item, [call], fit_of(call, expected[match.item]).same_sizes))
+            runs.append((match.item, [call]))
+    laps: list[list[Ran]] = []
+    for item, own in runs:
+        if not laps or item <= laps[-1][-1].item:
+            laps.append([])
+        laps[-1].append(_ran(item, own, expected[item]))
     return laps
+
+
+def _ran(item: int, calls: list[Call], launch: Expected) -> Ran:
+    fits = [fit_of(call, launch) for call in calls]
+    return Ran(item, calls, fits[0].same_sizes, bool(calls[0].op) or any(fit.start >= NAMED - 1 for fit in fits))
 
 
 def _passes(runs: Sequence[Ran]) -> int:
@@ -175,10 +195,10 @@ def _passes(runs: Sequence[Ran]) -> int:
 def _out_of_order(
     call: Call, latest: int, room: np.ndarray, likeness: Likeness, expected: Sequence[Expected]
 ) -> Ran | None:
-    """The nearest launch that still lacks a run and surely fits. Two versions of torch may order launches otherwise."""
+    """The best launch nearby that still lacks a run. Two versions of torch may order launches otherwise."""
     scores, distances = likeness.scores(call)[0], abs(np.arange(len(room)) - latest)
     fits = (room > 0) & (scores > np.where(distances <= _NEAR, NAMED - 1, NAMED))
     if not fits.any():
         return None
-    item = int(np.where(fits, distances, np.inf).argmin())
-    return Ran(item, [call], fit_of(call, expected[item]).same_sizes)
+    item = int(np.where(fits, scores - distances / (distances + 4 * _NEAR), -np.inf).argmax())
+    return _ran(item, [call], expected[item])

@@ -10,7 +10,7 @@ from itertools import groupby
 
 from explorer.trace.events import Events, Kernel
 from explorer.trace.names import kind_of, label_of, outer_op
-from explorer.trace.steps import Window
+from explorer.trace.steps import MARK, Window
 
 SMALL_SECONDS = 50e-6
 SHORTEST_RUN = 3  # ops
@@ -66,5 +66,5 @@ def _where(events: Events, run: Sequence[Kernel]) -> str:
         return ""
     if frame := events.frames.at(call.thread, call.start):
         return frame.name.removeprefix("nn.Module: ")
-    outer = next((op.name for op in call.stack()[:-1] if not op.name.startswith("ProfilerStep#")), "")
+    outer = next((op.name for op in call.stack()[:-1] if not op.name.startswith(MARK)), "")
     return "backward" if outer.startswith("autograd::") else "" if "::" in outer else outer

@@ -129,6 +129,8 @@ class Trace:
 
     def _idle_rows(self) -> list[str]:
         rows = [f"{self._timed(gap.seconds)}  {gap} ({_how_many(gap.count, 'gap')})" for gap in self._top(self.gaps)]
+        if rest := self.gaps[len(rows) :]:
+            rows.append(f"{self._timed(sum(gap.seconds for gap in rest))}  {counted(len(rest), 'other cause')}")
         return ["Why the GPU is idle:", *rows] if rows else []
 
     def _run_rows(self) -> list[str]:

@@ -1,72 +1,83 @@
-"""Run a PyTorch script for a few steps, record one, and say where its time goes and what to change."""
+"""Run a PyTorch script for a few steps, record one, and say where its time goes and what to change.
+
+Given a trace from torch.profiler in place of a script, say where its time went.
+"""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
+import json
 import sys
-import sysconfig
+import traceback
 from collections.abc import Sequence
-from pathlib import Path
 
-import torch
-
-from explorer.cost.calibration import DEFAULT_CARD, calibration_for
+from explorer.cost.calibration import DEFAULT_CARD
 from explorer.errors import ExplorerError
-from explorer.files import as_path, check_writable
-from explorer.graph.cards import card_named
-from explorer.script.launch import launch
+from explorer.script.baseline import DEFAULT_THRESHOLD
+from explorer.script.launch import ERROR, launch, show
+from explorer.script.options import Options
+from explorer.script.report import FORMAT
+from explorer.trace.trace import load_trace
+
+_USAGE = "%(prog)s [options] (train.py | -m pkg.train) [its own arguments]\n       %(prog)s [--json] trace.json"
+_TRACES = (".json", ".gz")
 
 
-def _checked_page(text: str) -> Path:
-    page = as_path(text).absolute()
-    if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
-        raise ExplorerError(f"-o takes the name of a page to write, such as out.html, not {text}.")
-    try:
-        check_writable(page)
-    except ExplorerError as error:
-        raise ExplorerError(f"{error} The script was not run.") from None
-    return page
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m explorer", _USAGE, __doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("-o", "--out", metavar="PAGE", help="write the interactive page here, as in out.html")
+    add(
+        "--gpu",
+        help=f"a card or a calibration file. Default: that of the trace, baseline or script, or an {DEFAULT_CARD}",
+    )
+    add("--json", action="store_true", help="print JSON, and send the script's own output to stderr")
+    add("--ops", action="store_true", help="also name the ops of each line and each piece of advice")
+    add("--trace", metavar="FILE", help="a trace of the script from torch.profiler, to put measured times on its lines")
+    add("--baseline", metavar="FILE", help="an earlier --json: say what changed, and exit with 1 if the step got worse")
+    add(
+        "--threshold",
+        metavar="PERCENT",
+        help=f"how far time or memory may grow past the baseline's. Default: {DEFAULT_THRESHOLD:g}",
+    )
+    add("-m", nargs=argparse.REMAINDER, dest="module", help="run a module, as python -m does")
+    add("script", nargs=argparse.REMAINDER, help="the script, and then its own arguments")
+    return parser
 
 
-def _checked_script(text: str) -> str:
-    """A file, or a command that was installed with this Python, such as torchrun."""
-    for script in (text, str(Path(sysconfig.get_path("scripts"), text))):
-        if Path(script).is_file():
-            return script
-    raise ExplorerError(f"There is no file {text}. Give the script's path, as in: train.py --epochs 3")
-
-
-def _is_here(gpu: str | None) -> bool:
-    """Whether this machine has the card that is named, or any if none is."""
-    named = gpu and calibration_for(gpu).card.name
-    if not (named and torch.cuda.is_available()):
-        return torch.cuda.is_available()
-    own = torch.cuda.get_device_name()
-    with contextlib.suppress(ExplorerError):  # a calibration of a card that we do not know has the driver's name
-        own = card_named(own).name
-    return own == named
+def _parsed(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """A trace in the script's place is read as --trace, so options may follow it, and even a script."""
+    parser = _parser()
+    given = parser.parse_args(arguments)
+    given.script = given.script[given.script[:1] == ["--"] :]
+    if given.script and not given.module and given.script[0].strip().lower().endswith(_TRACES):
+        if given.trace is not None:
+            parser.error("give one trace")
+        given.trace, *rest = given.script
+        given = parser.parse_args(rest, given)
+    if given.module or given.script:
+        return given
+    if given.trace is None:
+        parser.error("give a script, as in train.py, a module, as in -m pkg.train, or a trace, as in trace.json")
+    for name in ("out", "gpu", "baseline", "threshold"):
+        if getattr(given, name) is not None:
+            parser.error(f"--{name} needs a script, as in: --trace {given.trace} train.py")
+    return given
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m explorer", description=__doc__, allow_abbrev=False)
-    parser.add_argument("-o", "--out", metavar="PAGE", help="write the interactive page here, as in out.html")
-    parser.add_argument("--gpu", help=f"a card or a calibration file. Default: the script's GPU, or an {DEFAULT_CARD}")
-    parser.add_argument("--json", action="store_true", help="print JSON, and send the script's own output to stderr")
-    parser.add_argument("-m", nargs=argparse.REMAINDER, dest="module", help="run a module, as python -m does")
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script, and then its own arguments")
-    given = parser.parse_args(arguments)
-    script = given.script[given.script[:1] == ["--"] :]
-    if not (given.module or script):
-        parser.error("give a script, as in train.py, or a module, as in -m pkg.train")
+    given = _parsed(arguments)
     try:
-        page = None if given.out is None else _checked_page(given.out)
-        command = ["-m", *given.module, *given.script] if given.module else [_checked_script(script[0]), *script[1:]]
-        gpu = given.gpu and (str(file.absolute()) if (file := as_path(given.gpu)).is_file() else given.gpu)
-        return launch(command, page, gpu or None, not _is_here(gpu or None), given.json)
+        if given.module or given.script:
+            return launch(Options.checked(given))
+        trace = load_trace(given.trace)
+        show(json.dumps({"format": FORMAT, **trace.to_dict()}, indent=1) if given.json else repr(trace))
+        return 0
     except ExplorerError as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2
+    except Exception:  # Python would exit with 1, which says that a step got worse
+        traceback.print_exc()
+    return ERROR
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from explorer.cost.line_changes import LineChange, largest, ops_in_words
+from explorer.cost.line_changes import LineChange, largest
+from explorer.cost.line_words import ops_in_words
 from explorer.cost.totals import Total
 from explorer.wording import aligned, counted, wrapped
 

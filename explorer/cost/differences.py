@@ -11,7 +11,7 @@ from itertools import product
 from torch import fx
 
 from explorer.cost.groups import Group, all_groups
-from explorer.cost.line_changes import place_of
+from explorer.cost.line_words import place_of
 from explorer.explain.matching import PlacedOp, matched, own_ops
 from explorer.explain.paths import consumers, producers, reached
 from explorer.files import shortest_path
@@ -49,7 +49,7 @@ class Difference:
     def place(self) -> str:
         times = f", and {self.count - 1} more like it" if self.count > 1 else ""
         sources = listed([self.path, *self.sources[1:]]) or "no source line"
-        return f"{self.graph}: {place_of(sources, list(merged_modules(self.modules)))}{times}"
+        return f"{self.graph}: {place_of(sources, merged_modules(self.modules))}{times}"
 
     @property
     def change(self) -> str:

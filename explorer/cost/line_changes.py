@@ -8,17 +8,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
-from itertools import takewhile
 
+from explorer.cost.line_words import place_of
 from explorer.cost.lines import Line
 from explorer.cost.totals import Total
 from explorer.files import shortest_path
 from explorer.graph.modules import merged_modules
-from explorer.wording import listed
 
 _ALIKE = 0.6  # difflib's ratio, from which a line is taken for another one edited
 _DWARFED = 0.01  # of the largest change
-_MODULES_NAMED = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,22 +74,6 @@ class LineChange:
 
     def __repr__(self) -> str:
         return f"{self.place}: {self.total.values}"
-
-
-def place_of(source: str, modules: Sequence[str]) -> str:
-    """`model.py:12 in layers.0–31.mlp.{up, down}`, from the names that `merged_modules` gives."""
-    paths = [name.partition(" ×")[0].split(".") for name in modules]
-    columns = zip(*(path[:-1] for path in paths), strict=False)
-    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, columns)))
-    names = [".".join(path[shared:]) for path in paths]
-    if len(names) > _MODULES_NAMED:
-        names[_MODULES_NAMED - 1 :] = [f"{len(names) - _MODULES_NAMED + 1:,} more"]
-    inner = f"{{{', '.join(names)}}}" if shared and len(names) > 1 else ", ".join(names)
-    return f"{source} in {'.'.join([*paths[0][:shared], inner])}" if modules else source
-
-
-def ops_in_words(ops: Mapping[str, Sequence[str]]) -> list[str]:
-    return [f"{graph}: {listed(names)}" for graph, names in ops.items()]
 
 
 def line_changes(before: Sequence[LineCost], after: Sequence[LineCost]) -> list[LineChange]:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 SCRATCH_VARIABLE = "EXPLORER_SCRATCH"
 STARTUP = os.path.join(os.path.dirname(__file__), "startup")
+TRACE_FILE = "trace.pickle"  # the trace as it was loaded, since the script may write over its file
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Request(_Message):
     gpu: str | None  # as typed
     is_dry: bool  # that card is not here
     wants_page: bool
-    wants_json: bool
+    names_ops: bool
+    folder: str  # the working one, which the script may leave
     downloads: str  # Hugging Face's cache
     asker: int  # the command's process
 
@@ -70,7 +72,8 @@ class Finding(_Message):
     lead: str = ""  # the text that comes before all else
     recorded: str = ""
     notes: list[str] = field(default_factory=list)
-    figures: Any = None  # text, or data for --json
+    details: str = ""  # the text that comes after the notes
+    figures: dict[str, Any] | None = None  # for --json
     page: str | None = None  # a file
     error: str | None = None
 

@@ -5,20 +5,25 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pickle
 import re
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
 
 from explorer.errors import ExplorerError
-from explorer.files import write_bytes
+from explorer.files import shortest_path, write_bytes
 from explorer.scratch.overlay import delete_scratch, make_scratch
 from explorer.script import report
-from explorer.script.exchange import SCRATCH_VARIABLE, STARTUP, Ending, Finding, Interrupt, Request, Stop
+from explorer.script.baseline import Costs, Verdict
+from explorer.script.exchange import SCRATCH_VARIABLE, STARTUP, TRACE_FILE, Ending, Finding, Interrupt, Request, Stop
+from explorer.script.options import Options
 from explorer.script.watch import NO_MODEL
 
+WORSE, ERROR = 1, 2  # exit statuses
 _BY_SIGNAL = 128  # plus its number, as a shell gives the status
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 # Nobody would miss these.
@@ -27,24 +32,36 @@ _UNREMARKABLE = re.compile(
 )
 
 
-def launch(command: Sequence[str], page: Path | None, gpu: str | None, is_dry: bool, wants_json: bool) -> int:
+def launch(options: Options) -> int:
     """Run the script with its writes held back, print the report, and give the exit status."""
     if SCRATCH_VARIABLE in os.environ:
         raise ExplorerError("This is already a script that `python -m explorer` runs.")
     flags = [flag for flag in sys.orig_argv[1 : -len(sys.argv)] if re.fullmatch(r"-(u|s|O+)", flag)]
-    python = [sys.executable, *flags]
-    request = Request(list(command), python, sys.prefix, gpu, is_dry, bool(page), wants_json, _hub_cache(), os.getpid())
+    request = Request(
+        command=options.command,
+        python=[sys.executable, *flags],
+        prefix=sys.prefix,
+        gpu=options.gpu,
+        is_dry=options.is_dry,
+        wants_page=bool(options.page),
+        names_ops=options.names_ops,
+        folder=os.getcwd(),
+        downloads=_hub_cache(),
+        asker=os.getpid(),
+    )
     scratch = make_scratch()
     try:
         request.send(scratch)
+        if options.trace:
+            Path(scratch, TRACE_FILE).write_bytes(pickle.dumps(options.trace))
         keeper = [sys.executable, os.path.join(STARTUP, "explorer_without_torch.py"), scratch]
         with _interrupting(scratch) as signals:
-            status = subprocess.call(keeper, stdout=2 if wants_json else None, start_new_session=True)
+            status = subprocess.call(keeper, stdout=2 if options.wants_json else None, start_new_session=True)
         if signals:
             return _BY_SIGNAL + signals[0]
         if not Ending.is_in(scratch):
             raise ExplorerError(f"The process that runs the script ended with status {status}.")
-        return _conclude(scratch, request, page)
+        return _conclude(scratch, request.script, options)
     finally:
         delete_scratch(scratch)
 
@@ -71,8 +88,8 @@ def _interrupting(scratch: str) -> Iterator[list[int]]:
         yield received
 
 
-def _conclude(scratch: str, request: Request, page: Path | None) -> int:
-    ending, name = Ending.read(scratch), Path(request.script).name
+def _conclude(scratch: str, script: str, options: Options) -> int:
+    ending, name = Ending.read(scratch), Path(script).name
     held_back = _as_shown([path for path in ending.held_back if not _UNREMARKABLE.match(path)])
     new_files = _as_shown(ending.new_files)
     files = report.about_files(held_back, new_files)
@@ -85,34 +102,43 @@ def _conclude(scratch: str, request: Request, page: Path | None) -> int:
         found = Finding.read(scratch) if Finding.is_in(scratch) else Finding(error=NO_MODEL)
         how = f"{name} ran to its end."
     else:
-        return _failed(name, -signal.SIGTERM if ending.status is None else ending.status, files)
+        status = _failed(name, -signal.SIGTERM if ending.status is None else ending.status, files)
+        return ERROR if options.baseline and status == WORSE else status
     if found.figures is None:
         raise ExplorerError(" ".join([how, str(found.error), *files]))
-    if request.wants_json:
-        facts = {"script": request.script, "stopped": stopped, "recorded": found.recorded, "notes": found.notes}
-        facts |= {"held_back": held_back, "new_files": new_files, "page": page and str(page)}
+    data = {"format": report.FORMAT, "script": script, "stopped": stopped, "recorded": found.recorded}
+    data |= {"notes": found.notes, "held_back": held_back, "new_files": new_files}
+    data |= {"page": found.page and str(options.page), **found.figures}
+    verdict = options.baseline and Verdict(options.baseline, Costs.of(data))
+    if options.wants_json:
         print(how, *files, file=sys.stderr)
-        print(json.dumps({"format": 1, **facts, **found.figures}, indent=1), flush=True)
+        show(json.dumps(data | {"baseline": verdict.to_dict()} if verdict else data, indent=1))
     else:
-        summary = report.wrapped([f"{how} Recorded {found.recorded}.", *files, *found.notes])
-        text = f"\n{found.lead}\n\n{summary}\n\n{found.figures}"
-        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+        summary = report.paragraphs([f"{how} Recorded {found.recorded}.", *files, *found.notes])
+        show(f"\n{found.lead}\n\n{summary}\n\n{found.details}")
+    if verdict:
+        show(f"\n{verdict.text(ops=options.names_ops)}", sys.stderr if options.wants_json else sys.stdout)
+    if options.page and found.page:
+        print(f"\nWrote {write_bytes(options.page, Path(found.page).read_bytes())}", file=sys.stderr)
     if found.error:
         raise ExplorerError(found.error)
-    if page and found.page:
-        print(f"\nWrote {write_bytes(page, Path(found.page).read_bytes())}", file=sys.stderr)
-    return 0
+    return WORSE if verdict and verdict.grown else 0
+
+
+def show(text: str, stream: TextIO | None = None) -> None:
+    """Print text, by default to stdout, even where its encoding lacks some characters."""
+    stream = stream or sys.stdout
+    print(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream, flush=True)
 
 
 def _failed(name: str, status: int, files: Sequence[str]) -> int:
     if status < 0:
         print(f"{name} was ended by a signal: {signal.strsignal(-status)}.", file=sys.stderr)
     if files:
-        print(report.wrapped(files), file=sys.stderr)
+        print(report.paragraphs(files), file=sys.stderr)
     return _BY_SIGNAL - status if status < 0 else status
 
 
 def _as_shown(paths: Sequence[str]) -> list[str]:
     """Those in the working folder come first, and are relative to it."""
-    here = os.path.join(os.getcwd(), "")
-    return sorted((path.removeprefix(here) for path in paths), key=os.path.isabs)
+    return sorted(map(shortest_path, paths), key=os.path.isabs)

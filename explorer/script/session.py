@@ -7,9 +7,11 @@ import contextlib
 import functools
 import importlib.util
 import os
+import pickle
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NoReturn
 
 from explorer.capture.dry.run import DryRun
@@ -18,7 +20,7 @@ from explorer.collector import collector_paused
 from explorer.cost.calibration import DEFAULT_CARD, target_named
 from explorer.errors import ExplorerError
 from explorer.graph.target import Target
-from explorer.script.exchange import SCRATCH_VARIABLE, Finding, Request, Stop
+from explorer.script.exchange import SCRATCH_VARIABLE, TRACE_FILE, Finding, Request, Stop
 from explorer.script.found import FoundStep
 from explorer.script.joining import stop_with
 from explorer.script.report import Report
@@ -84,18 +86,25 @@ class Session:
             return {"error": str(step)}
         found: dict[str, Any] = {"recorded": step.what}
         try:
-            report = Report(step, self.request.gpu)
+            report = Report(step, self.request.gpu, self.request.folder, ops=self.request.names_ops)
             found["notes"] = report.notes
             report.notes += self._late_notes
             if DryRun.current:
                 report.notes.append(_DRY if DryRun.current.is_used else _ON_THE_HOST)
                 if DryRun.current.is_used and "transformers" in sys.modules and importlib.util.find_spec("kernels"):
                     report.notes.append(_NO_HUB_KERNELS)
-            found["lead"] = report.lead()
-            found["figures"] = report.as_data() if self.request.wants_json else report.details()
+            try:
+                self._add_trace(report)
+            except ExplorerError as error:  # the prediction is still worth having
+                found["error"] = str(error)
+            found |= {"lead": report.lead(), "details": report.details(), "figures": report.as_data()}
             if self.request.wants_page:
                 path = os.path.join(self._scratch, f"{os.getpid()}.html")
                 found["page"] = str(report.plan.save_html(path, gpu=self.request.gpu))
         except ExplorerError as error:
             found["error"] = str(error)
         return found
+
+    def _add_trace(self, report: Report) -> None:
+        if (file := Path(self._scratch, TRACE_FILE)).exists():
+            report.add_trace(pickle.loads(file.read_bytes()))

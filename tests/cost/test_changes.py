@@ -10,6 +10,7 @@ from measure import samples
 
 import explorer
 from explorer.cost.line_changes import LineCost, line_changes
+from explorer.cost.line_words import place_with_shares
 
 MODEL = """
 import torch
@@ -104,3 +105,16 @@ def lines(*rows):
 def test_lines_are_matched(after, expected):
     before = lines(("x = f(x)", {"a": 1}), ("x = f(x)", {"a": 2}), ("y = g(x)", {"b": 4}))
     assert [(each.status, each.seconds) for each in line_changes(before, after)] == expected
+
+
+@pytest.mark.parametrize(
+    ("shares", "words"),
+    [
+        ({"layer1.0–2.conv1 ×3": 0.6, "layer2.0–3.conv1 ×4": 0.4}, " in layer*.*.conv1"),
+        ({"h.0–5.fc1 ×6": 0.5, "h.0–5.fc2 ×6": 0.4, "h.0–5 ×6": 0.1}, " in h.0–5.{fc1 (50%), fc2 (40%)}"),
+        ({"head": 0.5, "norm": 0.01}, " in head (50%)"),
+        ({}, ""),
+    ],
+)
+def test_a_lines_modules_in_few_words(shares, words):
+    assert place_with_shares("m.py:1", shares) == f"m.py:1{words}"

@@ -5,13 +5,15 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from explorer.capture.state.code import is_capturing
 from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals.dynamo import is_scaffolding
 from explorer.torch_internals.recompiles import FailedGuard, recompile_limit
 from explorer.wording import counted
+
+_OF_SHAPES = re.compile(r"size|stride|rank mismatch")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Recompile:
     guard: str
     count: int
     reaches_limit: bool
+    origin: Origin = field(repr=False, compare=False)
+
+    @property
+    def is_about_shapes(self) -> bool:
+        return bool(_OF_SHAPES.search(self.guard))
 
     def __str__(self) -> str:
         return f"{self.source}: {self.reason}"
@@ -44,15 +51,14 @@ class Recompiles:
             return
         key = code.co_filename, code.co_firstlineno, re.sub(r"[\d.]+", "", failed.guard)
         earlier = self._found.get(key)
-        if not failed.compiled and (earlier or _source(failed) in (each.source for each in self._found.values())):
+        if not failed.compiled and (earlier or str(_origin(failed)) in (each.source for each in self._found.values())):
             return
         self.count += bool(failed.compiled)
         count, guard = (earlier.count + 1, earlier.guard) if earlier else (int(failed.compiled > 0), failed.guard)
         reaches_limit = failed.compiled >= self._limit or bool(earlier and earlier.reaches_limit)
         reason = self._reason(failed, guard, count, reaches_limit)
-        self._found[key] = Recompile(
-            earlier.source if earlier else _source(failed), reason, guard, count, reaches_limit
-        )
+        origin = earlier.origin if earlier else _origin(failed)
+        self._found[key] = Recompile(str(origin), reason, guard, count, reaches_limit, origin)
 
     def in_order(self) -> tuple[Recompile, ...]:
         return tuple(self._found.values())
@@ -65,18 +71,18 @@ class Recompiles:
                 f"The call changes a number that Dynamo guards (`{guard}`), so torch.compile recompiles {function} on "
                 f"the next call. If that goes on, it gives up after {self._limit} compilations, and runs it in eager."
             )
-        cause = "its shapes vary" if re.search(r"size|stride|rank mismatch", guard) else "a guard fails"
+        cause = "its shapes vary" if _OF_SHAPES.search(guard) else "a guard fails"
         limit = f"That reaches the limit of {self._limit} compilations, so new cases run in eager."
         if not reaches_limit:
             limit = f"The limit of {self._limit} compilations had not been reached by then."
         return f"torch.compile recompiled {function} {counted(count, 'time')}, since {cause}: `{guard}`. {limit}"
 
 
-def _source(failed: FailedGuard) -> str:
+def _origin(failed: FailedGuard) -> Origin:
     """The line that the guard came from, or else the function's first, or else the line that calls it."""
     callers = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
     places = [*filter(None, [failed.place]), (failed.code.co_filename, failed.code.co_firstlineno), *callers]
-    return str(Origin.at(*next((place for place in places if not _is_not_the_users(place[0])), places[0])))
+    return Origin.at(*next((place for place in places if not _is_not_the_users(place[0])), places[0]))
 
 
 def _is_not_the_users(file: str) -> bool:

@@ -19,6 +19,8 @@ from explorer.torch_internals.dynamo import is_scaffolding
 
 _TORCH_LAYERS = str(Path(torch.nn.modules.__file__).parent)
 _CAPTURE, _INTERNALS = str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "torch_internals")
+# These come between a line and its ops: they stand in for a card's kernels, or hear a script's calls.
+_ON_THE_WAY = ("explorer.capture.card_ops", "explorer.capture.dry.", "explorer.script.")
 
 
 def origin_on_stack(frame: FrameType | None, name_of: Callable[[object], ModuleName | None]) -> Origin | None:
@@ -49,12 +51,19 @@ def origin_on_stack(frame: FrameType | None, name_of: Callable[[object], ModuleN
             layer = layer or (file, frame.f_lineno)
         elif file != fx.interpreter.__file__:  # it replays a graph whose line Dynamo did not keep
             other = other or (file, frame.f_lineno)
-        frame = frame.f_back
+        frame = _caller_of(frame)
     enclosing = _enclosing_of(replayed) if isinstance(replayed, fx.GraphModule) else None
     if from_dynamo := dynamo_origin(fx_traceback.get_current_meta(), enclosing):
         return from_dynamo
     place = user or layer or other
     return Origin.at(*place, module.path if module else "", callers, kind) if place else None
+
+
+def _caller_of(frame: FrameType) -> FrameType | None:
+    caller = frame.f_back
+    while caller and str(caller.f_globals.get("__name__")).startswith(_ON_THE_WAY):
+        caller = caller.f_back
+    return caller
 
 
 def _enclosing_of(graph: fx.GraphModule) -> Enclosing:

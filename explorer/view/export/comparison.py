@@ -9,7 +9,8 @@ from html import escape
 from explorer.cost.change import Change, places_in_words
 from explorer.cost.change_text import NOWHERE, WHERE, rest_of
 from explorer.cost.differences import SIDES, Difference, group_text
-from explorer.cost.line_changes import LineChange, largest, ops_in_words
+from explorer.cost.line_changes import LineChange, largest
+from explorer.cost.line_words import ops_in_words
 from explorer.partition.grouping import Grouping
 from explorer.view.data.compared import Table
 from explorer.view.export.pictures import pictures_of

@@ -56,16 +56,16 @@ def mlp(width: int, depth: int) -> nn.Sequential:
 def llama(layers: int = 4, width: int = 2048, **settings: Any) -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 128}
+    settings |= {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 128}
     with torch.device("cuda"):
-        return LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes, **settings)).to(HALF)
+        return LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **settings)).to(HALF)
 
 
 def tokens(*shape: int) -> torch.Tensor:
     return torch.randint(1000, shape, device="cuda")
 
 
-@case("torch.compile", compiles=True)
+@case("compile", compiles=True)
 def compiled(cured: bool) -> Step:
     model, ids = llama(2, use_cache=False), tokens(32, 512)
     run = torch.compile(model) if cured else model
@@ -77,6 +77,45 @@ def graphed(cured: bool) -> Step:
     model, x = mlp(256, 12), noise(256, 256)
     run = torch.compile(model, mode="reduce-overhead") if cured else model
     return training(model, lambda: run(x).square().mean())
+
+
+@case("launches")
+def whole_step_graphed(cured: bool) -> Step:
+    model, x = nn.LSTMCell(256, 256, device="cuda"), noise(64, 256, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, capturable=True)
+
+    @torch.compiler.disable
+    def step() -> None:
+        state = x, x
+        for _ in range(32):
+            state = model(x, state)
+        state[0].square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    if not cured:
+        return lambda: step()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    vars(graph)["step"] = step  # it needs the step's tensors kept
+    return graph.replay
+
+
+@case("peak", compiles=True)
+def chunks_fused_together(cured: bool) -> Step:
+    hidden, head = noise(65536, 64), noise(64, 32768)
+
+    def body(part: torch.Tensor) -> torch.Tensor:
+        return (part @ head).float().logsumexp(-1)
+
+    each = torch.compile(body) if cured else body
+
+    def loop() -> Any:
+        return sum(map(each, hidden.chunk(4)))
+
+    return loop if cured else torch.compile(loop)
 
 
 @case("optimizer")
@@ -100,7 +139,7 @@ def fused_sgd(cured: bool) -> Step:
 
 @case("checkpoint")
 def checkpointed(cured: bool) -> Step:
-    model, ids = llama(12, 1024, vocab_size=1024, use_cache=False), tokens(32, 1024)
+    model, ids = llama(12, 1024, vocab_size=1024, use_cache=False), tokens(64, 1024)
     if cured:
         model.gradient_checkpointing_enable()
     return training(model, lambda: model(ids, labels=ids).loss)
@@ -145,14 +184,16 @@ def float64(cured: bool) -> Step:
 def wide_grouped_heads(cured: bool) -> Step:
     q, k, v = (noise(1, heads, 8192, 512) for heads in (8, 2, 2))
     if cured:
-        return lambda: F.scaled_dot_product_attention(q, *(x.repeat_interleave(4, 1) for x in (k, v)), is_causal=True)
+        return lambda: F.scaled_dot_product_attention(
+            q, k.repeat_interleave(4, 1), v.repeat_interleave(4, 1), is_causal=True
+        )
     return lambda: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 
 @case("attention")
 def five_dimensions(cured: bool) -> Step:
-    qkv = [noise(2, 4, 8, 2048, 64) for _ in "qkv"]
-    return lambda: F.scaled_dot_product_attention(*(x.flatten(0, 1) if cured else x for x in qkv))
+    q, k, v = (noise(2, 4, 8, 2048, 64).flatten(0, int(cured)) for _ in "qkv")
+    return lambda: F.scaled_dot_product_attention(q, k, v)
 
 
 @case("mask")
@@ -228,7 +269,7 @@ def growing_cache(cured: bool) -> Step:
     backends = [nn.attention.SDPBackend.FLASH_ATTENTION]
 
     def step() -> torch.Tensor:
-        keys = cache[:, :, : next(lengths)].contiguous()
+        keys = torch.cat([cache[:, :, : next(lengths)], q], 2)
         if not cured:
             return F.scaled_dot_product_attention(q, keys, keys)
         with nn.attention.sdpa_kernel(backends):
@@ -277,12 +318,6 @@ def product_order(cured: bool) -> Step:
 def patches(cured: bool) -> Step:
     x, weight = noise(16384, 3, 2, 14, 14), noise(1280, 3, 2, 14, 14)
     return lambda: F.linear(x.flatten(1), weight.flatten(1)) if cured else F.conv3d(x, weight, stride=(2, 14, 14))
-
-
-@case("equivalent")
-def indexed_table(cured: bool) -> Step:
-    ids, table = tokens(65536), noise(1000, 1024, grad=True)
-    return lambda: (F.embedding(ids, table) if cured else table[ids]).square().sum().backward()
 
 
 @case("equivalent")

@@ -1,7 +1,7 @@
 """Holds the gain that each piece of advice predicts against the gain on a GPU, for the steps in advice_cases.py.
 
-    python benchmarks/advice_gains.py measure OUT.json [NAME ...]   # on a GPU, with nothing of the package's involved
-    python benchmarks/advice_gains.py predict OUT.json [NAME ...]   # anywhere
+python benchmarks/advice_gains.py measure OUT.json [NAME ...]   # on a GPU, with nothing of the package's involved
+python benchmarks/advice_gains.py predict OUT.json [NAME ...]   # anywhere
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from advice_cases import CASES, Step
 from script_costs import PATIENCE, Turns
 
 WARM_UP, TIMED, PROFILED = 4, 30, 2  # steps
+NEED_A_SCRIPT = ("slow_loader", "varying_lengths")  # only the command line sees a loader, or several steps
 
 
 def warmed(name: str, cured: bool) -> Step:
@@ -80,7 +81,8 @@ def measure(file: Path, names: list[str]) -> None:
     turns.all_warm.set()
     for process in processes:
         process.join()
-    cases: dict[str, Any] = {name: {"before": {}, "after": {}} for name in names}
+    cases = json.loads(file.read_bytes())["cases"] if file.exists() else {}
+    cases |= {name: {"before": {}, "after": {}} for name in names}
     while not found.empty():
         (name, cured), figures = found.get()
         cases[name]["after" if cured else "before"] |= {key: float(f"{value:.4g}") for key, value in figures.items()}
@@ -92,12 +94,12 @@ def predict(file: Path, names: list[str]) -> None:
     import explorer
 
     measured = json.loads(file.read_bytes())
-    for name in names:
+    for name in (name for name in names if name not in NEED_A_SCRIPT):
         with explorer.dry_run(measured["card"]):
             step = CASES[name].build(False)
             step()
             program = explorer.record(step)
-        plan = program.inductor() if name == "compiled_mask" else program.partition()
+        plan = program.inductor() if program.explored.step.usage.compiles else program.partition()
         advice = next((each for each in plan.advice() if each.pattern == CASES[name].pattern), None)
         before, after = (measured["cases"][name][side] for side in ("before", "after"))
         clock = advice.clock if advice else "wall"

@@ -20,6 +20,7 @@ from explorer.plan import Plan
 from explorer.primitives.lowered import Subject, lower_subject
 from explorer.program import Program
 from explorer.step.step import Step
+from explorer.step.usage import Usage
 from explorer.torch_internals.dynamo import register_backend
 
 _SETTINGS = (*RULE_NAMES, "rules", "recompute", *(name for name in OPTION_NAMES if name != "executor"))
@@ -70,7 +71,7 @@ class _Compiled:
                 "after `import explorer`."
             )
         breaks = [replace(graph.ending, after="forward", ends=("forward",))] if graph.ending else []
-        program = Program(Step.of(subject, lowered, breaks))
+        program = Program(replace(Step.of(subject, lowered, breaks), usage=Usage(compiles=True)))
         # The rules' selectors are not checked, since they are meant for all of the function's graphs.
         self._plan = _plans[next(_runs)] = program.plan_of(program.explored.grouping(under_rules(rules)))
         return self._plan.compile(self._executor, **options)

@@ -107,9 +107,14 @@ class Plan(Generic[AnyProgram]):
         """
         return predict(self.grouping, Pricing.of(self.grouping, gpu))
 
-    def advice(self, gpu: PathLike | None = None) -> Ranked:
-        """What to change, largest predicted gain first. `gpu` is as in `predict`."""
-        return advice_for(self.grouping, Pricing.of(self.grouping, gpu), self._explored.grouping)
+    def advice(self, gpu: PathLike | None = None, *, running: str | None = None) -> Ranked:
+        """What to change, largest predicted gain first. `gpu` is as in `predict`.
+
+        running: "eager" or "plan", the way that the gains are priced for. By default it is "eager", unless this is
+        Inductor's plan or the program calls torch.compile.
+        """
+        pricing, explored = Pricing.of(self.grouping, gpu), self._explored
+        return advice_for(self.grouping, pricing, explored.grouping, explored.known(), running)
 
     def measured(self, trace: Trace | PathLike, *, gpu: PathLike | None = None) -> Measured:
         """A trace's kernel times on this plan's groups and lines. The widget and the saved page then show them too.

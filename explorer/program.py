@@ -5,8 +5,12 @@ from __future__ import annotations
 import contextlib
 import difflib
 import functools
+import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
+
+from torch import nn
 
 from explorer.capture.call import callable_name, checked_callable, keyword_names
 from explorer.capture.card_ops import is_math_attention
@@ -27,6 +31,8 @@ from explorer.primitives.lowered import Subject
 from explorer.progress import Progress
 from explorer.results.timings import Timings
 from explorer.step.step import Step
+from explorer.step.usage import Usage
+from explorer.torch_internals.dynamo import uncompiled
 from explorer.wording import counted
 
 _SETTINGS = ("kwargs", "backward", "recompute", "rules", "gpu")
@@ -103,6 +109,16 @@ def _card_for(gpu: PathLike | None) -> Target | None:
     return target_named(gpu, is_dry=bool(dry_run and dry_run.is_used))
 
 
+def _usage(fn: Callable[..., Any]) -> Usage:
+    """Whether it is compiled: itself, or a model that it names."""
+    with contextlib.suppress(TypeError, ValueError):  # not a function, or a variable of its closure is unset
+        variables = inspect.getclosurevars(fn)
+        named = [*variables.nonlocals.values(), *variables.globals.values()]
+        if any(isinstance(each, nn.Module) and uncompiled(each) is not each for each in named):
+            return Usage.seen(has_compiled_module=True)
+    return Usage.seen(has_compiled_module=uncompiled(fn) is not fn)
+
+
 def capture(
     fn_or_module: Callable[..., Any],
     /,
@@ -130,7 +146,7 @@ def capture(
             "On the meta device, attention is traced as separate matrix products and a softmax, which is not what a "
             'GPU would run. Name a card, as in gpu="H100", to get its one fused op.'
         )
-    return Program(step)
+    return Program(replace(step, usage=_usage(fn_or_module)))
 
 
 def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
@@ -139,4 +155,4 @@ def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
     It takes what `capture` cannot: a branch on data, a growing cache, an optimizer, a call of `backward()`.
     """
     subject = Subject(checked_callable(fn, args, kwargs), args, kwargs, card=_card_for(None))
-    return Program(Step.record(subject))
+    return Program(replace(Step.record(subject), usage=_usage(fn)))

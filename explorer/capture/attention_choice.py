@@ -63,6 +63,17 @@ def attention_backend(
     raise RuntimeError(f"No attention kernel that is turned on takes these operands on the {card}.")
 
 
+def fused_backend(
+    card: Card, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, enable_gqa: bool
+) -> SDPBackend | None:
+    """The fused backend that would take these operands if all were turned on."""
+    call = _Attention(card, query, key, value, mask, dropout, False, enable_gqa)
+    able = [backend for backend, takes in _TAKES.items() if _is_dense(call) and takes(call)]
+    if SDPBackend.CUDNN_ATTENTION in able and not _prefers_cudnn(card):
+        able.remove(SDPBackend.CUDNN_ATTENTION)
+    return able[0] if able else None
+
+
 def _prefers_cudnn(card: Card) -> bool:
     """It takes a cuDNN newer than 9.15, which torch's default build has from 2.11 on."""
     is_deprioritized = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"

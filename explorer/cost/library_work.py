@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from explorer.cost.op_call import OpCall
 from explorer.cost.work import CLOCK, Work, is_channels_last, rounded_up
@@ -152,10 +153,12 @@ def scratch_bytes(call: object) -> int:
     return 0
 
 
-def attention_calls(card: Card, q: TensorSpec, k: TensorSpec, v: TensorSpec, causal: bool) -> tuple[OpCall, OpCall]:
-    """Forward and backward, as the card's usual kernel would run them."""
-    is_half = arithmetic(card, q.dtype, tf32=False)[0] == "half" and card.capability >= (8, 0)
-    backend = "efficient" if not is_half else "cudnn" if card.capability[0] in (9, 10) else "flash"
-    name, nbytes = f"aten._scaled_dot_product_{backend}_attention", 2 * q.nbytes + k.nbytes + v.nbytes
-    forward = OpCall(f"{name}.default", (q, k, v), {"is_causal": causal}, q, nbytes)
-    return forward, OpCall(f"{name}_backward.default", (q, q, k, v), {"is_causal": causal}, (q, k, v), 2 * nbytes)
+def attention_calls(
+    backend: SDPBackend, q: TensorSpec, k: TensorSpec, v: TensorSpec, causal: bool, dropout: float
+) -> tuple[OpCall, OpCall]:
+    """Forward and backward, as a fused backend would run them."""
+    kernel = backend.name.lower()
+    name, nbytes = f"aten._scaled_dot_product_{kernel}", 2 * q.nbytes + k.nbytes + v.nbytes
+    settings = {"is_causal": causal, "dropout_p": dropout}
+    forward = OpCall(f"{name}.default", (q, k, v), settings, q, nbytes)
+    return forward, OpCall(f"{name}_backward.default", (q, q, k, v), settings, (q, k, v), 2 * nbytes)

@@ -12,7 +12,7 @@ from explorer.cost.unpriced import unpriced_in, unpriced_notes
 from explorer.graph.ops import kind_name
 from explorer.partition.grouping import Grouping
 from explorer.step.step import Step
-from explorer.wording import counted, listed
+from explorer.wording import counted, format_seconds, listed
 
 _SHARE_NOTED = 0.05
 _RECOMPILES_NOTED = 5
@@ -21,9 +21,10 @@ _NO_CARD = (
     "These ops were not traced for a GPU, where attention, dropout and norms differ. "
     "For a GPU's own ops, capture with gpu=, or record in a dry run or on a GPU."
 )
+CUDNN_PLAN_SECONDS = 0.054  # measured on an H100's host, for one forward kernel
 _CUDNN_PLANS = (
-    "cuDNN's attention makes a plan for each new length of a cache, which is not in the wall time. That took 54 ms "
-    "a step on an H100's host. A static cache, or `torch.backends.cuda.enable_cudnn_sdp(False)`, avoids it."
+    "cuDNN's attention makes a plan for each new length of a cache, which is not in the wall time. That took "
+    f"{format_seconds(CUDNN_PLAN_SECONDS)} a step on an H100's host."
 )
 _UNKNOWN_CARD = "The program's own GPU is not a known card. `python -m explorer.calibrate` measures it."
 
@@ -34,6 +35,11 @@ def notes_on(grouping: Grouping, launched: Sequence[Priced]) -> list[str]:
     notes += flex_notes(each.subject for each in launched)
     if any(map(_decodes_with_cudnn, launched)):
         notes.append(_CUDNN_PLANS)
+    if (loading := step.usage.loading) and loading.seconds > _SHARE_NOTED * sum(each.seconds for each in launched):
+        notes.append(
+            f"Data loading is not in the wall time. It took {format_seconds(loading.seconds)} a step on this machine, "
+            "in one process."
+        )
     return [*notes, *_recompiles(step), *_stand_ins(step)]
 
 

@@ -15,7 +15,8 @@ from explorer.cost.groups import RECURRENT
 from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
 from explorer.cost.traffic import as_eager
-from explorer.graph.ops import is_view
+from explorer.graph.ops import is_literal_upload, is_view
+from explorer.graph.spec import TensorSpec
 from explorer.partition.grouping import GroupedGraph, Grouping
 
 WAIT_SECONDS = 10e-6  # to copy a number to the host, and to start the idle GPU again
@@ -48,6 +49,7 @@ def events_of(grouping: Grouping, pricing: Pricing, eager: bool = False) -> list
         if eager or not p.graph.is_compiled:
             launches = priced_eager(p, pricing) if eager else priced(p, pricing)
             events = _graph_events(as_eager(p) if eager else p, launches, host, host.autograd * trains, 0.0)
+            events = map(_with_hidden_upload, events)
         else:
             events = _graph_events(p, priced(p, pricing), host, 0.0, p.fuser.launch_seconds(host.op, host.partition))
             events = replayed(events, host) if p.fuser.replays else events
@@ -99,6 +101,32 @@ def _graph_events(
             yield Event(own, seconds, blocks, each)
         else:
             yield Event(own, each.seconds, bool(each.kernels) and _has_size_from_data(call), each)
+
+
+def _with_hidden_upload(event: Event) -> Event:
+    """Eager uploads a literal tensor, and an index that is on the host, with no op of their own."""
+    each = event.cause
+    if not (isinstance(each, Priced) and isinstance(call := each.subject, OpCall) and each.kernels):
+        return event
+    sent = call.results if each.ops and is_literal_upload(each.ops[-1]) else host_indices(call)
+    if not sent:
+        return event
+    return event._replace(gpu=event.gpu + WAIT_SECONDS + sum(spec.nbytes for spec in sent) / _PAGED_RATE, waits=True)
+
+
+def host_indices(call: OpCall) -> list[TensorSpec]:
+    """Those with which it indexes a tensor on a GPU."""
+    if call.name.strip("_") not in ("index", "index_put") or call.operands[0].device.type != "cuda":
+        return []
+    return [spec for spec in call.args[1] if spec and spec.device.type == "cpu"]
+
+
+def without_wait(event: Event) -> Event:
+    """An upload from pinned memory that the host does not wait for."""
+    call = event.cause.subject if isinstance(event.cause, Priced) else None
+    is_transfer = isinstance(call, OpCall) and call.is_transfer
+    gpu = (event.gpu - WAIT_SECONDS) * (_PAGED_RATE / _PINNED_RATE if is_transfer else 1)
+    return event._replace(gpu=gpu, waits=False)
 
 
 def _has_size_from_data(call: OpCall) -> bool:

@@ -21,6 +21,8 @@ from explorer.torch_internals import private_ops
 from explorer.torch_internals.wrapped_ops import TRITON, wrapped_name
 
 FLEX_ATTENTION = ("flex_attention", "flex_attention_backward")
+GRADIENT_OF = "gradient_of"  # in the meta of an uncompiled gradient op: its forward op's name, if that is in the graph
+STAYS_ON_HOST = "stays_on_host"  # an annotation of a number that a trace for a card shows on it
 _ATTENTION = re.compile(r"aten\._?(scaled_dot_product|(flash|efficient|cudnn)_attention)\w*")
 _GRAPH_NAMES: WeakKeyDictionary[fx.Graph, str] = WeakKeyDictionary()
 
@@ -160,6 +162,14 @@ def triton_kernel_of(kind: str) -> str | None:
 def is_view(node: fx.Node) -> bool:
     """Whether eager runs the op without touching the data."""
     return getattr(node.target, "is_view", False) or node.target is private_ops.unsafe_view.default
+
+
+def is_literal_upload(op: fx.Node) -> bool:
+    """Whether it stands for `torch.tensor(data, device="cuda")`, which eager copies from the host at every call."""
+    is_literal = op.target is torch.ops.aten.lift_fresh_copy.default and not op.meta.get("custom", {}).get(
+        STAYS_ON_HOST
+    )
+    return is_literal and specs_of(op)[0].device.type == "cuda"
 
 
 def specs_of(node: fx.Node) -> list[TensorSpec]:

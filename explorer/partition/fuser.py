@@ -108,6 +108,7 @@ class Fuser(ABC, Generic[Grouped, Whole]):
     labels: ClassVar[Labels]
     toggles: ClassVar[Mapping[str, Toggle]] = {}
     is_slow: ClassVar[bool] = False  # a grouping takes seconds, so it is made in the background and kept
+    is_torch_compile: ClassVar[bool] = False  # its plan is what torch.compile runs
     has_replay: ClassVar[bool] = False
     repeats_views: ClassVar[bool] = False  # each kernel that reads through a view has the view to itself
     interleaving_passes: ClassVar[float] = 0  # extra trips through memory for a stack along the last dimension

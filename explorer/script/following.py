@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from explorer.script.loading import LineClock
 from explorer.script.loop import Loop, stack_now
 from explorer.torch_internals.dynamo import never_compile
 
@@ -18,11 +19,19 @@ class Following:
 
     on_pass: is called just before each pass of the body.
     on_leaving: is called as the loop ends, and told whether an exception ends it.
+    on_line: is called just before each of the loop's lines, after `on_pass`.
+    clock: is stopped at each event, so that whoever starts it on a line times only that.
     """
 
     def __init__(
-        self, loop: Loop, on_pass: Callable[[FrameType], None], on_leaving: Callable[[FrameType, bool], None]
+        self,
+        loop: Loop,
+        on_pass: Callable[[FrameType], None],
+        on_leaving: Callable[[FrameType, bool], None],
+        on_line: Callable[[FrameType], None],
+        clock: LineClock,
     ) -> None:
+        self._on_line, self._clock = on_line, clock
         self.loop, self._on_pass, self._on_leaving = loop, on_pass, on_leaving
         self.is_inside, self._is_open, self._has_failed = True, True, False
         frame = next(frame for frame in stack_now() if frame.f_code is loop.code)
@@ -32,6 +41,7 @@ class Following:
 
     def close(self) -> None:
         self._is_open = False
+        self._clock.stop()
         sys.settrace(self._earlier)
 
     @contextlib.contextmanager
@@ -52,6 +62,7 @@ class Following:
         loop = self.loop
         if not self._is_open:
             return None
+        self._clock.stop()
         if event == "exception":
             self._has_failed |= not issubclass(argument[0], StopIteration)
         elif event == "line":
@@ -61,6 +72,8 @@ class Following:
                 self._on_pass(frame)
             elif not loop.spans(self._line):
                 self._leave(frame)
+            if self.is_inside and self._is_open:
+                self._on_line(frame)
         elif not loop.code.co_flags & inspect.CO_GENERATOR:  # which returns at each yield
             self._line = 0
             self._leave(frame)

@@ -18,6 +18,7 @@ from explorer.script.loop import Stack
 from explorer.script.model_call import ModelCall
 from explorer.script.window import AS_WRITTEN, NOTHING, Window
 from explorer.step.step import Step
+from explorer.step.usage import Usage
 from explorer.torch_internals import pytree
 from explorer.wording import listed
 
@@ -142,7 +143,7 @@ class History:
         return not self.is_generation and len({tuple(seen.main) for seen in self._comparable()}) > 1
 
     def found(
-        self, step: Step | ExplorerError, what: str, notes: list[str], seen: Seen | None
+        self, step: Step | ExplorerError, what: str, notes: list[str], seen: Seen | None, usage: Usage
     ) -> FoundStep | ExplorerError:
         """The finding for a recorded step. `seen` is its place in the history, if it had a window."""
         if isinstance(step, ExplorerError):
@@ -170,6 +171,7 @@ class History:
         if step.recording and step.recording.uses_cuda:
             step = replace(step, plain=self._plain(step, seen))
         step = replace(step, recompiles=own.recompiles.in_order() if own else ())  # the script's own, and not ours
+        step = replace(step, usage=replace(usage, shapes_vary=self.shapes_vary, is_generation=self.is_generation))
         if DryRun.current:
             step = replace(step, stand_ins=tuple(dict.fromkeys(DryRun.current.stand_ins)))
         return FoundStep(step, what, tuple(notes), options, others)

@@ -13,6 +13,7 @@ import functools
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -23,16 +24,19 @@ from explorer.capture.dynamo.as_written import OwnCompiles
 from explorer.collector import collector_paused
 from explorer.errors import ExplorerError
 from explorer.graph.cards import Card
+from explorer.graph.origin import Origin
 from explorer.primitives.lowered import Subject
 from explorer.script.following import Following
-from explorer.script.found import FoundStep, History
+from explorer.script.found import FoundStep, History, Seen
 from explorer.script.hooks import Hooks
+from explorer.script.loading import LineClock, Loaders
 from explorer.script.loop import Loop, Stack, stack_now, users_line
 from explorer.script.model_call import ModelCall
 from explorer.script.patience import RAN_OUT, Patience
 from explorer.script.repeats import Repeats
 from explorer.script.window import AS_WRITTEN, MODELS, NOTHING, Window
 from explorer.step.step import Step
+from explorer.step.usage import Usage
 from explorer.torch_internals.dynamo import uncompiled
 
 NEEDED_STEPS, MOST_STEPS = 3, 12
@@ -62,15 +66,20 @@ class Watch:
         self._is_between_steps = self._is_lost = False
         self._may_record_a_pass = True
         self._settled_at = 0.0
+        self._loaders, self._clock, self._changes = Loaders(), LineClock(), contextlib.ExitStack()
+        self._is_before_model = False  # in a pass of the loop
+        self._library = ""
 
     def __enter__(self) -> Watch:
         self._hooks.start()
+        self._changes.enter_context(self._loaders.watching())
         return self
 
     def __exit__(self, *_error: object) -> None:
         self._follow(None)
         self._history.current.close()
         self._hooks.stop()
+        self._changes.close()
 
     @property
     def saw_a_model(self) -> bool:
@@ -84,7 +93,7 @@ class Watch:
         """The step that was recorded, or else one more call of the model, as the script last called it."""
         self.__exit__()
         if (seen := self._history.recorded) and seen.window:
-            return self._history.found(seen.window.step(), f"one step of {self._place}", self._notes(), seen)
+            return self._found(seen.window.step(), f"one step of {self._place}", seen)
         if not self._call:
             return ExplorerError(NO_MODEL)
         trains = self._backward is not None and self._call.trains
@@ -100,9 +109,10 @@ class Watch:
         except Exception as error:
             cause = error if isinstance(error, ExplorerError) else f"{type(error).__name__}: {error}"
             return ExplorerError(f"The script's model could not be recorded. {cause}")
-        return History().found(step, what, [*self._notes(), _ENDED_EARLY], None)
+        return History().found(step, what, [*self._notes(), _ENDED_EARLY], None, self._usage())
 
     def on_model(self, call: ModelCall) -> Any:
+        self._end_loading()
         self._stop_if_done()
         if self._backward is None and not self._patience.expects_training(has_optimizer=self._hooks.has_optimizer):
             self._on_inference(call)
@@ -121,9 +131,11 @@ class Watch:
         return output
 
     def on_backward(self, run: Callable[[], Any], roots: Any) -> Any:
+        self._end_loading()
         with self._untraced():
             result = self._repeats.backward(run, roots)
         self._backward = stack_now()
+        self._library = _library_in(self._backward)
         self._history.current.note_backward(self._backward)
         if not self._hooks.has_optimizer:  # the script updates its weights by hand
             self._on_training(_BACKWARD, self._backward)
@@ -161,7 +173,7 @@ class Watch:
 
     def _on_inference(self, call: ModelCall) -> None:
         now, main, following = stack_now(), self._call, self._following
-        loop = Loop.around(now, now)
+        loop, self._library = Loop.around(now, now), _library_in(now)
         # What looked like steps were parts of one, if a new model outranks their own or takes its place.
         takes_over = main is not None and (call.rank >= main.rank or not self._history.current.main)
         is_new = takes_over and bool(self._history.steps) and not self._history.has_seen(call)
@@ -196,7 +208,7 @@ class Watch:
     def _follow(self, loop: Loop | None) -> None:
         if self._following:
             self._following.close()
-        self._following = Following(loop, self._on_pass, self._on_leaving) if loop else None
+        self._following = Following(loop, self._on_pass, self._on_leaving, self._on_line, self._clock) if loop else None
 
     def _untraced(self) -> contextlib.AbstractContextManager[None]:
         return self._following.paused() if self._following else contextlib.nullcontext()
@@ -209,6 +221,16 @@ class Watch:
                 self._record_pass(self._following.loop, frame)
             self._begin_step()
         self._history.current.passes += 1
+
+    def _on_line(self, frame: FrameType) -> None:
+        self._is_before_model |= self._following is not None and frame.f_lineno == self._following.loop.node.lineno
+        window = self._history.current.window
+        if self._is_before_model:
+            self._clock.start(Origin.at(frame.f_code.co_filename, frame.f_lineno), window.listener if window else None)
+
+    def _end_loading(self) -> None:
+        self._clock.stop()
+        self._is_before_model = False
 
     def _on_leaving(self, frame: FrameType, has_failed: bool) -> None:
         """If the loop ends before it has shown enough, its body is run again."""
@@ -303,11 +325,21 @@ class Watch:
             self._hooks.start()
         else:
             self.__exit__()
-            self._stop(self._history.found(step, f"one pass of {self._place}", self._notes(), None))
+            self._stop(self._found(step, f"one pass of {self._place}", None))
 
     def _record(self, fn: Callable[..., Any], kwargs: dict[str, Any]) -> Step:
         with self._hooks.torch_modules_traceable(), self._hooks.updates_in_eager(), collector_paused():
             return Step.record(Subject(fn, (), kwargs, card=self._card()))
+
+    def _found(self, step: Step | ExplorerError, what: str, seen: Seen | None) -> FoundStep | ExplorerError:
+        return self._history.found(step, what, self._notes(), seen, self._usage())
+
+    def _usage(self) -> Usage:
+        steps = self._history.steps
+        passes = max(steps[-1].accumulated, 1) if steps else 1
+        loading = None if self._history.is_generation else self._loaders.loading(passes) or self._clock.loading(passes)
+        autocasts = bool(self._call and self._call.autocast)
+        return replace(Usage.seen(), is_script=True, autocasts=autocasts, library=self._library, loading=loading)
 
     def _notes(self) -> list[str]:
         return [RAN_OUT] if self._patience.has_run_out and self._backward is None else []
@@ -315,6 +347,12 @@ class Watch:
 
 def _compiles() -> bool:
     return bool(OwnCompiles.current and OwnCompiles.current.options is not None)
+
+
+def _library_in(stack: Stack) -> str:
+    """That whose loop this is. Trainer and Lightning may themselves use accelerate."""
+    packages = {str(frame.f_globals.get("__name__")).partition(".")[0].removeprefix("pytorch_") for frame in stack}
+    return next((name for name in ("lightning", "transformers", "accelerate") if name in packages), "")
 
 
 def _under(stack: Stack) -> str:

@@ -60,7 +60,12 @@ class Assembly:
         # Only what is compiled counts, so that a first step, which makes its state, is the same plan as a later one.
         described = [f"{lowered.fingerprint} {calls[name]}" for name, lowered in self.captures.items()]
         fingerprint = digest(described or (graph.fingerprint for graph in graphs.values()))
-        return Heard(graphs, verdicts, runs, tuple(self._breaks.in_order()), fingerprint)
+        return Heard(graphs, verdicts, runs, tuple(map(self._placed, self._breaks.in_order())), fingerprint)
+
+    def _placed(self, found: Break) -> Break:
+        """A step that uses no GPU is priced as if all of it were on one."""
+        reads_back = (found.origin.file, found.origin.line) in self._listener.reading_lines
+        return replace(found, is_on_host=self._listener.allocations.uses_cuda and not reads_back)
 
     def _graphs(
         self, timeline: list[GraphRun | Stretch], card: torch.device | None

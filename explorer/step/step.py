@@ -25,6 +25,7 @@ from explorer.primitives.support import Verdict
 from explorer.step.assembly import Heard
 from explorer.step.recording import Recording
 from explorer.step.runs import captured_runs
+from explorer.step.usage import Usage
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,7 @@ class Step:
     whole: if it was captured, the one trace that stands in for the call.
     recording: if it was recorded, what runs its Python again and hands over each of its graphs.
     plain: the same call with no Dynamo, if it was heard so too. Libraries run other ops then, and those are eager's.
+    usage: how the user runs it, as far as its ops do not tell.
     """
 
     subject: Subject
@@ -48,6 +50,7 @@ class Step:
     recompiles: tuple[Recompile, ...] = ()
     stand_ins: tuple[StandIn, ...] = ()
     plain: Step | None = None
+    usage: Usage = Usage()  # noqa: RUF009
 
     __deepcopy__ = Graph.__deepcopy__
 

@@ -19,8 +19,8 @@ def plan_of(fn, *inputs, gpu="H100", **rules):
     return explorer.capture(fn, *inputs, backward=True, gpu=gpu).partition(explorer.Rules(**rules))
 
 
-def found(plan, pattern):
-    return [advice for advice in plan.advice() if advice.pattern == pattern]
+def found(plan, pattern, running="plan"):
+    return [advice for advice in plan.advice(running=running) if advice.pattern == pattern]
 
 
 def by_hand(q, k, v):
@@ -83,14 +83,22 @@ PAIRS = {
 }
 
 
+@pytest.mark.parametrize("pattern", [pattern for pattern in PAIRS if pattern != "equivalent"])
+def test_eager_is_told_what_eager_gains(pattern):
+    before, after = (plan_of(*each) for each in PAIRS[pattern])
+    (advice,) = found(before, pattern, None)
+    assert advice.seconds == pytest.approx(before.predict().eager - after.predict().eager, rel=0.35)
+    assert not found(after, pattern, None) and " in eager, predicted" in before.advice().headline
+
+
 @pytest.mark.parametrize("pattern", PAIRS)
 def test_the_gain_is_about_what_the_cured_program_is_predicted_to_save(pattern):
     before, after = (plan_of(*each) for each in PAIRS[pattern])
     (advice,) = found(before, pattern)
     assert advice.seconds == pytest.approx(before.predict().fused - after.predict().fused, rel=0.35)
     assert advice.source.startswith("test_advice.py:") or pattern == "alignment"
-    assert advice.numbers and not after.advice()
-    assert str(after.advice()).startswith("There is little to gain")
+    assert advice.numbers and not after.advice(running="plan")
+    assert str(after.advice(running="plan")).startswith("There is little to gain")
 
 
 def test_tf32_is_advised_only_while_it_is_off_and_the_card_has_it(request):
@@ -105,10 +113,10 @@ def test_tf32_is_advised_only_while_it_is_off_and_the_card_has_it(request):
 
 def test_attention_that_torch_cannot_fuse_is_not_called_written_by_hand():
     five_dimensional = [meta(2, 4, 8, 2048, 64) for _ in "qkv"]  # newer versions of torch fuse three
-    (advice,) = plan_of(F.scaled_dot_product_attention, *five_dimensional).advice()
+    (advice,) = found(plan_of(F.scaled_dot_product_attention, *five_dimensional), "attention")
     assert "found no fused kernel" in advice.text
     with pytest.warns(explorer.ExplorerWarning, match="meta device"):
-        assert not plan_of(F.scaled_dot_product_attention, *QKV, gpu=None).advice()
+        assert not found(plan_of(F.scaled_dot_product_attention, *QKV, gpu=None), "attention")
 
 
 def test_scores_that_the_fused_kernel_cannot_make_get_no_advice():
@@ -118,7 +126,8 @@ def test_scores_that_the_fused_kernel_cannot_make_get_no_advice():
 
 
 def test_an_upcast_inside_one_kernel_costs_nothing():
-    assert not plan_of(lambda x: (x.float().square() + 1).rsqrt().to(x.dtype), meta(16384, 4096)).advice()
+    plan = plan_of(lambda x: (x.float().square() + 1).tanh().to(x.dtype), meta(16384, 4096))
+    assert not found(plan, "upcast") and found(plan, "upcast", "eager")
 
 
 def test_a_rule_that_mends_a_cut():
@@ -126,8 +135,9 @@ def test_a_rule_that_mends_a_cut():
         return ((x + 1).tanh().view(len(x), 64, -1) * 2).exp()
 
     plan, mended = (plan_of(reshaped, meta(16384, 4096), views=views) for views in ("eager", "free"))
-    (advice,) = plan.advice()
-    assert 'set views="free"' in advice.text and not mended.advice()
+    (advice,) = plan.advice(running="plan")
+    assert 'set views="free"' in advice.text and not mended.advice(running="plan")
+    assert plan.advice()[-1].needs_plan and "under this plan" in str(plan.advice()[-1])
     assert advice.seconds == pytest.approx(plan.predict().fused - mended.predict().fused)
 
 
@@ -163,7 +173,7 @@ def test_layers_share_one_item_and_the_largest_comes_first():
             x = by_hand(x, x, x)
         return x @ w
 
-    ranked = plan_of(layers, QKV[0], meta(64, 1001)).advice()
+    ranked = plan_of(layers, QKV[0], meta(64, 1001)).advice(running="plan")
     assert sorted(advice.pattern for advice in ranked) == ["alignment", "attention"]
     assert ranked[0].seconds > ranked[1].seconds
     assert json.loads(json.dumps(ranked.to_dict()))["items"][0]["source"] == ranked[0].source

@@ -35,6 +35,7 @@ class Break:
     """`after` names the forward graph that ran last before it, if any did.
 
     A break in a called function also ends a graph at that call and at its return. `ends` names them all.
+    With `is_on_host`, its line brought nothing back from the step's GPU.
     """
 
     source: str
@@ -42,6 +43,7 @@ class Break:
     after: str | None
     origin: Origin = field(repr=False, compare=False)
     ends: tuple[str, ...] = field(default=(), repr=False)
+    is_on_host: bool = field(default=False, repr=False)
 
     @classmethod
     def of(cls, message: str, stack: Stack, abandoned: str | None = None) -> Break:
@@ -60,7 +62,7 @@ class Break:
     @property
     def reads_data(self) -> bool:
         """Whether the host must wait here for the GPU."""
-        return self.reason.startswith((_BRANCHES, _READS, _SHAPES))
+        return self.reason.startswith((_BRANCHES, _READS, _SHAPES)) and not self.is_on_host
 
     @property
     def is_routine(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 from explorer.capture.call import autocasting
 from explorer.capture.recording.allocations import Allocations, dense_tensors
 from explorer.capture.recording.listener import GraphRun, Stretch
-from explorer.capture.recording.tape import Tape, Value, values_in
+from explorer.capture.recording.tape import ELSEWHERE, Tape, Value, values_in
 from explorer.errors import warn
 from explorer.graph.ops import backward_name
 from explorer.graph.origin import Origin
@@ -97,5 +97,8 @@ class _GradientRecorder(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if node := running_node():
             origin = self.origins.get(node_number(node), self._first_origin)
+            count = len(self.tape.ops)
             self.tape.add(func, args, kwargs or {}, result, origin, _CAUSE)
+            if len(self.tape.ops) > count:
+                self.tape.note_gradient(ELSEWHERE)
         return result

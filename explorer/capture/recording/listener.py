@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +16,7 @@ from torch.fx import traceback as fx_traceback
 
 from explorer.capture.recording.allocations import Allocation, Allocations, dense_tensors, is_dense
 from explorer.capture.recording.owners import Owners
-from explorer.capture.recording.tape import Tape
+from explorer.capture.recording.tape import ELSEWHERE, Tape
 from explorer.capture.state.snapshot import PythonState
 from explorer.capture.tracing.frames import origin_on_stack
 from explorer.capture.tracing.tracer import MAX_OPS
@@ -30,12 +31,14 @@ from explorer.torch_internals.dispatch import (
     nodes_since,
     running_node,
 )
+from explorer.torch_internals.dry.placement import is_valueless
 from explorer.torch_internals.dynamo import never_compile
 from explorer.torch_internals.storages import accumulated_leaf, hearing_resizes
 
 _IN_PYTHON = "it is not compiled, since Dynamo leaves the code around it to Python"
 _IN_AUTOGRAD = "it is not compiled, since autograd runs it outside Dynamo's graphs"
 _UNCAPTURED = "it is not compiled, since the graph that Dynamo made around it could not be captured"
+_NEED_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 _SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 
 
@@ -78,12 +81,15 @@ class CallListener(PlainOps):
         self.timeline: list[GraphRun | Stretch] = []
         self.op_count = 0  # in the distinct tapes
         self.heard_backward = False
+        self.busy_seconds = 0.0  # in the ops that it has heard
+        self.reading_lines: set[tuple[str, int]] = set()  # those that bring a value or a size back from a GPU
         self._module_names = state.module_names
         self._tensor_names = dict(zip(map(id, state.tensors), state.tensor_names, strict=True))
         self._tapes: dict[str, Tape] = {}
         self._stretch: Stretch | None = None
         self._cause = _IN_PYTHON
         self._origins: dict[int, Origin] = {}  # by the number of the autograd node that an op made
+        self._forward_ops: dict[int, tuple[Tape, int]] = {}  # by that number too: the op's tape, and its place there
         self._latest_origin: Origin | None = None
         self._leaving: list[torch.UntypedStorage] = []  # gradients that a graph's node has just handed to others
         self._undo = contextlib.ExitStack()
@@ -94,6 +100,7 @@ class CallListener(PlainOps):
         """Call it when the call has ended, however it ended."""
         self.end_stretch()
         self._leaving.clear()
+        self._forward_ops.clear()
         self._undo.close()
         self.allocations.tick()
         self.owners.close()
@@ -130,12 +137,20 @@ class CallListener(PlainOps):
             self._cause = _IN_PYTHON
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        start = time.perf_counter()
         result = op(*args, **kwargs)
-        if self._hears_reads and op is private_ops.read_scalar.default and args[0].is_cuda:
+        if _reads_back(op, args, result) and (origin := origin_on_stack(sys._getframe(), self._module_names.of)):
+            self.reading_lines.add((origin.file, origin.line))
+        if op is torch.ops.aten.lift_fresh.default and result.is_cuda and not is_valueless(result):
+            # torch.tensor() hides its upload from dispatch modes.
+            on_host = torch.empty(result.shape, dtype=result.dtype, device="cpu")
+            self._hear(private_ops.to_copy.default, (on_host,), {"device": result.device}, result)
+        elif self._hears_reads and op is private_ops.read_scalar.default and args[0].is_cuda:
             host = torch.device("cpu")  # it is a download of one number
             self._hear(private_ops.to_copy.default, args, {"device": host}, torch.empty((), device=host))
         else:
             self._hear(op, args, kwargs, result)
+        self.busy_seconds += time.perf_counter() - start
         return result
 
     def _hear(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -155,10 +170,19 @@ class CallListener(PlainOps):
             stretch.end = now
             if len(stretch.ticks) < len(stretch.tape.ops):
                 stretch.ticks.append(now)
+                self._link_passes(stretch.tape, node)
                 if is_in_backward:
                     stretch.backward_ticks.append(now)
             if op is torch.ops.aten.detach.default and (leaf := accumulated_leaf(node)) is not None:
                 self.owners.note_gradient(leaf, result)
+
+    def _link_passes(self, tape: Tape, node: Any) -> None:
+        """Note the autograd node that the tape's latest op made, or the forward op whose node ran it."""
+        if tape.ops[-1].is_tracked:
+            self._forward_ops.setdefault(next_node_number() - 1, (tape, len(tape.ops) - 1))
+        elif node is not None and not torch.is_grad_enabled():
+            forward_tape, place = self._forward_ops.get(node_number(node), (None, ELSEWHERE))
+            tape.note_gradient(place if forward_tape is tape else ELSEWHERE)
 
     def _backward_of(self, run: GraphRun) -> GraphRun:
         """A compiled backward is one call, so the ops that autograd runs in the middle of it are put after it."""
@@ -208,6 +232,14 @@ class CallListener(PlainOps):
                 own.note_passed_on(passed_on)
                 self.op_count += len(own.ops)
             self.timeline.append(stretch)
+
+
+def _reads_back(op: Any, args: Any, result: Any) -> bool:
+    """Whether the host needs something that a GPU computes before the op can return."""
+    if not (args and isinstance(args[0], torch.Tensor) and args[0].is_cuda):
+        return False
+    is_download = op is private_ops.to_copy.default and not result.is_cuda
+    return is_download or not _NEED_VALUES.isdisjoint(getattr(op, "tags", ()))
 
 
 never_compile(CallListener._on_leaving)  # noqa: SLF001

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from explorer.capture.recording.allocations import Allocations
 from explorer.capture.recording.tape import Tape
+from explorer.capture.state.kept import kept_by
 from explorer.graph.ops import Graph
 from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals.dispatch import PlainOps, flat_tensors, op_name, unhooked_step
@@ -27,7 +28,8 @@ def plain_update(graph: Graph, inputs: Sequence[Any], optimizers: Iterable[Optim
         trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
         if trained and all(id(weight) in given and not weight.grad.is_sparse for weight in trained):
             twin = _without_values(optimizer, is_on_gpu=graph.device.type == "cuda")
-            with _Taping(origins[-1]) as taping, torch.no_grad():
+            names = {id(kept.tensor): kept.name for kept in kept_by([twin])}
+            with _Taping(origins[-1], names) as taping, torch.no_grad():
                 unhooked_step(twin)
             return replace(taping.tape.graph(graph.name, graph.device)[0], is_compiled=True)
     return None
@@ -56,9 +58,9 @@ def _like(value: Any) -> Any:
 class _Taping(PlainOps):
     """Writes down the ops on meta tensors. The others count steps on the host."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, names: Mapping[int, str]) -> None:
         super().__init__()
-        self.tape, self._origin = Tape(Allocations(), {}), origin
+        self.tape, self._origin = Tape(Allocations(), names), origin
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not any(tensor.is_meta for tensor in flat_tensors(args, kwargs)):

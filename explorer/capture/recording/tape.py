@@ -13,7 +13,7 @@ from torch import fx
 
 from explorer.capture.recording.allocations import Allocation, Allocations, dense_tensors, is_dense
 from explorer.capture.runtime.writes import mark_written_by_eager
-from explorer.graph.ops import Graph
+from explorer.graph.ops import GRADIENT_OF, Graph
 from explorer.graph.origin import Origin
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import FakeTensorMode, pytree
@@ -21,6 +21,7 @@ from explorer.torch_internals.dispatch import fake_tensor, written_arguments
 
 aten = torch.ops.aten
 
+ELSEWHERE = -1  # the place of an op that is not on this tape
 _SAME_VALUE = (aten.detach.default, aten.lift_fresh.default)  # they only give a tensor another Python object
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -43,6 +44,7 @@ class TapedOp(NamedTuple):
     origin: Origin
     cause: str
     is_tracked: bool  # autograd recorded it
+    gradient_of: int | None = None  # if it is part of a gradient: the place of its forward op, or else `ELSEWHERE`
 
 
 class Tape:
@@ -80,6 +82,10 @@ class Tape:
         gives = pytree.tree_map(self._result, tuple(result) if isinstance(result, (tuple, list)) else result)
         self.ops.append(TapedOp(op, args, kwargs, gives, targets, origin, cause, is_tracked))
 
+    def note_gradient(self, forward: int) -> None:
+        """The latest op is part of the gradient of the op at that place."""
+        self.ops[-1] = self.ops[-1]._replace(gradient_of=forward)
+
     def note_passed_on(self, tensors: Iterable[torch.Tensor]) -> None:
         places = (self._place(tensor) for tensor in tensors)
         self.passed_on.update(self._latest[place] for place in places if place in self._latest)
@@ -103,7 +109,7 @@ class Tape:
         module = fx.GraphModule(torch.nn.Module(), fx.Graph())  # it is never run, so no code is made for its nodes
         graph, fake = module.graph, functools.cache(functools.partial(_fake, FakeTensorMode(), card))
         nodes: dict[Value, fx.Node] = {}
-        origins, causes = {}, {}
+        origins, causes, names = {}, {}, list[str]()
 
         def value_of(value: Value) -> Any:
             return fake(self.specs[value.number])
@@ -118,6 +124,9 @@ class Tape:
             is_single = isinstance(op.gives, Value)
             node.meta["val"] = value_of(op.gives) if is_single else tuple(map(value_of, values_in(op.gives)))
             origins[node.name], causes[node] = op.origin, op.cause
+            names.append(node.name)
+            if op.gradient_of is not None:
+                node.meta[GRADIENT_OF] = "" if op.gradient_of == ELSEWHERE else names[op.gradient_of]
             if op.written:
                 mark_written_by_eager(node, [nodes[value] for value in op.written])
             if is_single:

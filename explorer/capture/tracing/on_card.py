@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from numbers import Number
 from typing import Any
 
 import torch
+from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
 from explorer.capture.card_ops import card_ops
 from explorer.capture.dry.run import dry_run_again
 from explorer.graph.cards import Card
+from explorer.graph.ops import STAYS_ON_HOST
 from explorer.graph.target import is_dry
 from explorer.torch_internals.dry.placement import is_valueless
 from explorer.torch_internals.dynamo import compile_lock
@@ -52,10 +55,15 @@ class OnCard(TorchFunctionMode):
         if name in ("__getitem__", "__setitem__"):
             with never_moved():
                 args = (args[0], with_tensors(args[1]), *args[2:])
+            if args[2:] and not torch.is_tensor(args[2]):
+                with fx_traceback.annotate({STAYS_ON_HOST: True}):
+                    return func(*args, **kwargs)
         data = args[1:] if func is torch.Tensor.new_tensor else args
         if func in _FROM_DATA and not any(map(torch.is_tensor, data)):
+            is_number = func is not torch.Tensor.new_tensor and any(isinstance(each, Number) for each in data)
+            stays = is_number and torch.device(kwargs.get("device") or "cpu").type == "cpu"
             kwargs["device"] = "cpu"  # on the meta device it would lose its values
-            with never_moved():
+            with never_moved(), fx_traceback.annotate({STAYS_ON_HOST: stays}):
                 return func(*args, **kwargs)
         if kwargs.get("device") is not None:
             kwargs["device"] = self._actual

@@ -7,30 +7,34 @@ from collections.abc import Iterator
 
 import torch
 from torch import fx
+from torch.nn.attention import SDPBackend
 
+from explorer.capture.attention_choice import fused_backend
+from explorer.cost.advice.dataflow import is_gradient, name_of, passes_on, results_of, source_of
+from explorer.cost.advice.fallback import fallback_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.precision import halved, is_float32
-from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving, passes_on, results_of, source_of
+from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving
 from explorer.cost.groups import kind_named
 from explorer.cost.library_work import attention_calls
+from explorer.cost.op_call import meta_tensor
 from explorer.graph.ops import Graph, kind_name, specs_of
+from explorer.graph.origin import Origin
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.definition import HALVES
 
 # What scaled_dot_product_attention can do to the scores: a scale, a mask or bias, and dropout.
-_ON_SCORES = frozenset(
-    f"aten.{name}"
-    for name in ("mul", "div", "add", "sub", "masked_fill", "where", "_to_copy", "clone", "native_dropout")
-)
-_PRODUCTS = ("aten.bmm", "aten.baddbmm", "aten.mm")
+_ON_SCORES = ("mul", "div", "add", "sub", "masked_fill", "where", "_to_copy", "clone", "native_dropout")
+_PRODUCTS = ("bmm", "baddbmm", "mm")
 _BY_HAND = (
     "This attention is written by hand, so its {scores} scores go through memory. Use "
     "`F.scaled_dot_product_attention(q, k, v)`, with its `attn_mask`, `is_causal`, `dropout_p` and `scale` as needed."
 )
-_MATH = (
-    "scaled_dot_product_attention found no fused kernel here, and writes its {scores} scores to memory. Give it "
-    "4-dimensional operands of one batch size and dtype, with a contiguous last dimension that is a multiple of 8."
+_WITH_WEIGHTS = (
+    "nn.MultiheadAttention returns its weights unless it is told not to, so its {scores} scores go through memory. "
+    "Pass `need_weights=False`."
 )
+_MATH = "scaled_dot_product_attention found no fused kernel here, and writes its {scores} scores to memory. {cure}"
 _FLOAT32 = (
     "This attention gets float32 operands that were made from 16-bit ones, and so misses the fast kernels. "
     "Cast q, k, v and any float mask back to 16 bits before the call."
@@ -38,35 +42,48 @@ _FLOAT32 = (
 
 
 def unfused_attention(plan: PricedPlan) -> Iterator[Advice]:
-    by_line: dict[tuple[str, str], list[Saving]] = defaultdict(list)
-    texts: dict[tuple[str, str], str] = {}
-    for graph in plan.forward_graphs:
-        for op in graph.ops:
-            # Off a GPU, torch's own attention takes this path whatever its operands are.
-            is_math = kind_name(op) == "aten._safe_softmax" and graph.device.type == "cuda"
-            if (is_math or kind_name(op) == "aten._softmax") and (chain := _chain_round(graph, op)):
-                key = plan.source(graph, [op]), _MATH if is_math else _BY_HAND
-                texts.setdefault(key, key[1].format(scores=specs_of(op)[0]))
-                by_line[key] += _savings(plan, graph, chain)
-    for key, savings in by_line.items():
+    by_line: dict[Origin | None, list[Saving]] = defaultdict(list)
+    words: dict[Origin | None, tuple[str, str]] = {}
+    for graph, op in plan.forward_ops():
+        # Off a GPU, torch's own attention takes this path whatever its operands are.
+        is_math = name_of(op) == "_safe_softmax" and graph.device.type == "cuda"
+        if not ((is_math or name_of(op) == "_softmax") and (chain := _chain_round(graph, op))):
+            continue
+        line, scores = plan.line(graph, [op]), specs_of(op)[0]
+        if not is_math:
+            text = _WITH_WEIGHTS if line and line.layer == "MultiheadAttention" else _BY_HAND
+            words.setdefault(line, (text.format(scores=scores), ROUNDING))
+            by_line[line] += _savings(plan, graph, chain, _operands_of(chain), causal=False)
+        elif found := fallback_of(plan.card, graph, chain):
+            words.setdefault(line, (_MATH.format(scores=scores, cure=found.cure), found.numbers))
+            by_line[line] += _savings(plan, graph, [*found.ops, *chain], found.operands, causal=found.is_causal)
+    for line, savings in by_line.items():
         if savings:
-            yield plan.advice("attention", savings, texts[key], ROUNDING, source=key[0])
+            yield plan.advice("attention", savings, *words[line], at=line)
 
 
 def float32_attention(plan: PricedPlan) -> Iterator[Advice]:
-    by_line: dict[str, list[Saving]] = defaultdict(list)
-    for each, call in plan.calls("attention"):
+    by_line: dict[Origin | None, list[Saving]] = defaultdict(list)
+    for each, call in plan.forward_calls("attention"):
         graph, op = plan.graph_of(each), each.ops[-1]
-        if not graph.is_backward and is_float32(call.operands) and any(map(_was_half, op.all_input_nodes[:3])):
+        if is_float32(call.operands) and any(map(_was_half, op.all_input_nodes[:3])):
             own = [other for other in plan.groups_with(graph, [op]) if other.group.kind == "attention"]
             operands = [halved(spec) for spec in call.operands[:3]]
-            after = _fused_seconds(plan, operands, len(own) > 1, bool(call.named.get("is_causal")))
-            by_line[plan.source(graph, [op])] += [
-                *(Saving(other, other.seconds) for other in own),
-                Saving(each, -after),
-            ]
+            after = fused_seconds(plan, operands, len(own) > 1, bool(call.named.get("is_causal")))
+            by_line[plan.line(graph, [op])] += [*plan.in_full(own), Saving(each, -after)]
     for savings in by_line.values():
         yield plan.advice("float32 attention", savings, _FLOAT32, "This changes the numbers: they round to 16 bits.")
+
+
+def fused_seconds(
+    plan: PricedPlan, operands: list[TensorSpec], backward: bool, causal: bool, dropout: float = 0.0
+) -> float:
+    """The time of the kernel that the card would take for q, k and v with no mask."""
+    q, k, v = operands
+    query, key, value = (meta_tensor(spec.changed(shape=spec.shape)) for spec in operands)
+    backend = fused_backend(plan.card, query, key, value, None, dropout, enable_gqa=True)
+    calls = attention_calls(backend or SDPBackend.EFFICIENT_ATTENTION, q, k, v, causal, dropout)
+    return sum(map(plan.pricing.seconds, calls[: 1 + backward]))
 
 
 def _chain_round(graph: Graph, softmax: fx.Node) -> list[fx.Node] | None:
@@ -78,39 +95,38 @@ def _chain_round(graph: Graph, softmax: fx.Node) -> list[fx.Node] | None:
     if not before or not after or after[-1].all_input_nodes[-2] is not after[-2]:
         return None
     chain = [*before[::-1], *after[1:]]
-    returned = set(map(source_of, results_of(graph)))
+    returned = {source_of(out) for out in results_of(graph) if specs_of(out) and specs_of(out)[0].dtype != torch.bool}
     return chain if returned.isdisjoint(chain[:-1]) else None  # the fused kernel keeps no scores
 
 
 def _path(start: fx.Node, side: str, numel: int) -> list[fx.Node] | None:
     for node in getattr(start, side):
-        if kind_name(node) in _PRODUCTS:
+        if is_gradient(node):
+            continue
+        if name_of(node) in _PRODUCTS:
             return [start, node]
         is_scores = node.op == "call_function" and specs_of(node) and specs_of(node)[0].numel == numel
-        if is_scores and (passes_on(node) or kind_name(node) in _ON_SCORES) and (rest := _path(node, side, numel)):
+        if is_scores and (passes_on(node) or name_of(node) in _ON_SCORES) and (rest := _path(node, side, numel)):
             return [start, *rest]
     return None
 
 
-def _savings(plan: PricedPlan, graph: Graph, chain: list[fx.Node]) -> list[Saving]:
-    groups = plan.groups_with(graph, chain)
-    if not groups or any(each.group.kind == "attention" for each in groups):  # Inductor has rewritten it
-        return []
+def _operands_of(chain: list[fx.Node]) -> list[TensorSpec]:
     nodes = [*chain[0].all_input_nodes[-2:], chain[-1].all_input_nodes[-1]]
     q, k, v = (specs_of(node)[0] for node in (nodes[0], nodes[-2], nodes[-1]))
     dtype = torch.float16 if any(map(_was_half, nodes)) else q.dtype
     shapes = q.shape[-2:], k.shape[-2:][::-1], v.shape[-2:]
-    operands = [
-        q.changed(shape=(q.numel // max(q.shape[-1] * q.shape[-2], 1), 1, *each), dtype=dtype) for each in shapes
-    ]
-    after = _fused_seconds(plan, operands, any(plan.graph_of(each).is_backward for each in groups), causal=False)
-    return [*(Saving(each, each.seconds) for each in groups), Saving(groups[0], -after)]
+    return [q.changed(shape=(q.numel // max(q.shape[-1] * q.shape[-2], 1), 1, *each), dtype=dtype) for each in shapes]
 
 
-def _fused_seconds(plan: PricedPlan, operands: list[TensorSpec], backward: bool, causal: bool) -> float:
-    q, k, v = operands
-    calls = attention_calls(plan.pricing.calibration.card, q, k, v, causal)
-    return sum(map(plan.pricing.seconds, calls[: 1 + backward]))
+def _savings(
+    plan: PricedPlan, graph: Graph, ops: list[fx.Node], operands: list[TensorSpec], *, causal: bool
+) -> list[Saving]:
+    groups = plan.groups_with(graph, ops)
+    if not groups or any(each.group.kind == "attention" for each in groups):  # Inductor has rewritten it
+        return []
+    after = fused_seconds(plan, operands, any(map(plan.is_backward, groups)), causal)
+    return [*plan.in_full(groups), Saving(groups[0], -after)]
 
 
 def _was_half(node: fx.Node) -> bool:

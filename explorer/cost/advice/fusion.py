@@ -1,16 +1,16 @@
-"""Cuts that a setting or an equivalent op would mend."""
+"""Cuts that a setting would mend."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from torch import fx
 
+from explorer.cost.advice.dataflow import source_of
 from explorer.cost.advice.item import Advice
-from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving, readers_of, source_of
-from explorer.cost.pricing import Priced
+from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan
 from explorer.graph.ops import Graph, is_op, kind_name, specs_of
 from explorer.partition.grouping import Fuser, Grouping, Search
 from explorer.primitives.memory import value_bytes
@@ -18,11 +18,6 @@ from explorer.primitives.support import LIBRARY, NONE, UNCOMPILED
 
 CUTS_TRIED = 6
 WHAT_IFS_TRIED = 8  # taking each back costs a partitioning for each cut
-_COMPLEX = (
-    "This product of complex numbers, as in a rotary embedding, cannot fuse. Write it on the two parts: "
-    "`a, b = x.unflatten(-1, (-1, 2)).unbind(-1)`, then "
-    "`torch.stack((a * cos - b * sin, a * sin + b * cos), -1).flatten(-2)`."
-)
 
 
 def settings(plan: PricedPlan, regroup: Callable[[Fuser], Grouping], known: Sequence[Grouping]) -> Iterator[Advice]:
@@ -43,39 +38,12 @@ def settings(plan: PricedPlan, regroup: Callable[[Fuser], Grouping], known: Sequ
             tried.add(other.digest)
             seconds = plan.seconds - replace(plan, grouping=other).seconds
             text = f"{source.name} and {reader.name} run apart, with {specs_of(source)[0]} through memory between them."
-            where = plan.source(graph, [reader, source])
-            ops = source.name, reader.name
-            yield Advice("setting", f"{text} {remedy.sentence}", where, seconds, ROUNDING, graph=graph.name, ops=ops)
-
-
-def equivalents(plan: PricedPlan) -> Iterator[Advice]:
-    by_line: dict[str, list[Saving]] = defaultdict(list)
-    for each, call in plan.calls("eager"):
-        if plan.graph_of(each).is_compiled and call.name == "mul" and call.results[0].dtype.is_complex:
-            graph, op = plan.graph_of(each), each.ops[-1]
-            passes = plan.grouping.fuser.interleaving_passes
-            stack = plan.streaming(passes * value_bytes(op)) if passes else 0.0
-            by_line[plan.source(graph, [op])].append(Saving(each, _gain_if_fused(plan, graph, each) - stack))
-    for savings in by_line.values():
-        yield plan.advice("equivalent", savings, _COMPLEX, ROUNDING)
+            at, place = plan.origin(graph, [reader, source]), {"graph": graph.name, "ops": (source.name, reader.name)}
+            yield plan.advice_at(at, "setting", f"{text} {remedy.sentence}", seconds, numbers=ROUNDING, **place)
 
 
 def is_fusible(plan: PricedPlan, graph: Graph, op: fx.Node) -> bool:
     return is_op(op) and plan.grouping.graphs[graph.name].verdicts[op].support not in (NONE, LIBRARY, UNCOMPILED)
-
-
-def _gain_if_fused(plan: PricedPlan, graph: Graph, own: Priced) -> float:
-    """If it became one kernel with the fusible ops on both sides."""
-    op = own.ops[-1]
-    sources = [source for source in map(source_of, op.all_input_nodes) if is_fusible(plan, graph, source)]
-    readers = [reader for reader in readers_of(op) if is_fusible(plan, graph, reader)]
-    # Tables that every layer reads stay where they are.
-    sources = [source for source in sources if set(readers_of(source)) == {op}]
-    fewer = 2 * sum(map(value_bytes, sources)) + value_bytes(op) * (bool(readers) + (readers == readers_of(op)))
-    groups = {own, *plan.groups_with(graph, [*sources, *readers], backward=False)}
-    left = max(sum(each.group.bytes for each in groups) - fewer, 0)
-    shared = sum(each.group.kind == "fused" and len(each.ops) > 8 for each in groups)
-    return sum(each.seconds for each in groups) - plan.streaming(left) if not shared else plan.streaming(fewer)
 
 
 def _costliest_cuts(plan: PricedPlan) -> list[tuple[Graph, fx.Node, fx.Node]]:
@@ -88,7 +56,7 @@ def _costliest_cuts(plan: PricedPlan) -> list[tuple[Graph, fx.Node, fx.Node]]:
             for reader in each.ops:
                 for source in map(source_of, reader.all_input_nodes):
                     if source not in each.ops and is_fusible(plan, graph, source) and is_fusible(plan, graph, reader):
-                        key = graph.name, *(f"{plan.source(graph, [op])} {kind_name(op)}" for op in (source, reader))
+                        key = graph.name, *(f"{plan.line(graph, [op])} {kind_name(op)}" for op in (source, reader))
                         sizes[key] += value_bytes(source) * graph.calls
                         examples.setdefault(key, (graph, source, reader))
     return [examples[key] for key, size in sizes.most_common() if size]

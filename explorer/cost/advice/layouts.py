@@ -15,6 +15,8 @@ from explorer.cost.library_work import arithmetic, matrices, misaligned_sizes
 from explorer.cost.work import channels_last, is_channels_last, rounded_up
 from explorer.graph.spec import TensorSpec
 
+_VOCABULARY = 20_000  # a larger size is taken to be one
+
 
 def nchw_convolutions(plan: PricedPlan) -> Iterator[Advice]:
     convolutions = [
@@ -34,7 +36,7 @@ def nchw_convolutions(plan: PricedPlan) -> Iterator[Advice]:
             "`model.to(memory_format=torch.channels_last)`, and the same on the input."
         )
         advice = plan.advice("channels_last", convolutions, text, ROUNDING)
-        yield replace(advice, seconds=plan.advice("", convolutions + others, "", "").seconds)
+        yield replace(advice, seconds=plan.total(convolutions + others))
 
 
 def alignment(plan: PricedPlan) -> Iterator[Advice]:
@@ -54,7 +56,7 @@ def alignment(plan: PricedPlan) -> Iterator[Advice]:
             f"fastest kernels. Pad it to {_aligned(size)}."
         )
         numbers = "The added entries must be masked or dropped, or the results change."
-        yield plan.advice("alignment", savings, text, numbers)
+        yield plan.advice("alignment", savings, text, numbers, variant="vocabulary" if size > _VOCABULARY else "")
 
 
 def _aligned(size: int) -> int:

@@ -1,22 +1,30 @@
-"""A priced plan, with the look-ups that the patterns share."""
+"""The program that advice is for, priced, with the look-ups that the patterns share."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import fx
 
+from explorer.cost.advice.dataflow import is_gradient
 from explorer.cost.advice.item import Advice
+from explorer.cost.eager_side import eager_side
 from explorer.cost.fused_work import Body
+from explorer.cost.memory_use import MemoryUse
 from explorer.cost.op_call import OpCall
-from explorer.cost.pricing import Priced, Pricing, priced
-from explorer.graph.ops import Graph, is_getitem, is_view, kind_name
-from explorer.graph.origin import Origin
-from explorer.partition.grouping import Grouping
+from explorer.cost.peak import memory_use
+from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
+from explorer.cost.timeline import Event, events_of, step_seconds
+from explorer.cost.traffic import as_eager
+from explorer.graph.cards import Card
+from explorer.graph.ops import GRADIENT_OF, Graph, kind_name
+from explorer.graph.origin import Origin, is_torchs
+from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.step.usage import Usage
 
 ROUNDING = "Results change only by rounding."
 
@@ -28,23 +36,69 @@ class Saving(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PricedPlan:
+    """A grouping as it runs or, with `is_eager`, the same step as eager runs it."""
+
     grouping: Grouping
     pricing: Pricing
+    is_eager: bool = False
+
+    @property
+    def usage(self) -> Usage:
+        return self.grouping.step.usage
+
+    @property
+    def card(self) -> Card:
+        return self.pricing.calibration.card
+
+    @cached_property
+    def other_side(self) -> PricedPlan:
+        """The plan for eager, and eager for the plan."""
+        return replace(self, is_eager=not self.is_eager)
+
+    @cached_property
+    def side(self) -> Grouping:
+        """The grouping whose graphs and runs these are."""
+        return eager_side(self.grouping) if self.is_eager else self.grouping
+
+    @cached_property
+    def graphs(self) -> dict[str, GroupedGraph]:
+        return {name: as_eager(p) if self.is_eager else p for name, p in self.side.graphs.items()}
 
     @cached_property
     def groups(self) -> list[Priced]:
-        return [each for p in self.grouping.graphs.values() for each in priced(p, self.pricing)]
+        price = priced_eager if self.is_eager else priced
+        return [each for p in self.side.graphs.values() for each in price(p, self.pricing)]
 
     @cached_property
     def seconds(self) -> float:
-        return sum(each.seconds * self.graph_of(each).calls for each in self.groups)
+        """Its kernel time."""
+        return self.total(self.in_full(self.groups))
+
+    @cached_property
+    def events(self) -> list[Event]:
+        return events_of(self.grouping, self.pricing, self.is_eager)
+
+    @cached_property
+    def wall(self) -> float:
+        return step_seconds(self.events)
+
+    @property
+    def memory(self) -> MemoryUse:
+        return memory_use(self.side, self.pricing, eager=self.is_eager)
 
     @property
     def forward_graphs(self) -> list[Graph]:
-        return [p.graph for p in self.grouping.graphs.values() if p.graph.is_compiled and not p.graph.is_backward]
+        """Those that may hold ops of a forward pass."""
+        return [p.graph for p in self.graphs.values() if not p.graph.is_backward]
+
+    def forward_ops(self) -> Iterator[tuple[Graph, fx.Node]]:
+        return ((graph, op) for graph in self.forward_graphs for op in graph.ops if not is_gradient(op))
 
     def graph_of(self, each: Priced) -> Graph:
-        return self.grouping.graphs[each.group.graph].graph
+        return self.graphs[each.group.graph].graph
+
+    def is_backward(self, each: Priced) -> bool:
+        return self.graph_of(each).is_backward or any(map(is_gradient, each.ops))
 
     def calls(self, *kinds: str) -> Iterator[tuple[Priced, OpCall]]:
         """The groups of these kinds that are one op on the GPU."""
@@ -52,10 +106,13 @@ class PricedPlan:
             if each.group.kind in kinds and isinstance(each.subject, OpCall) and each.subject.results and each.kernels:
                 yield each, each.subject
 
+    def forward_calls(self, *kinds: str) -> Iterator[tuple[Priced, OpCall]]:
+        return ((each, call) for each, call in self.calls(*kinds) if each.ops and not self.is_backward(each))
+
     def groups_with(self, graph: Graph, ops: Iterable[fx.Node], *, backward: bool = True) -> list[Priced]:
         """Those that run `ops`, and those that differentiate them."""
         sides = (False, True) if backward else (graph.is_backward,)
-        names = {graph.forward_ops.get(op.name, op.name) if backward else op.name for op in ops}
+        names = {_forward_name(graph, op) if backward else op.name for op in ops}
         keys = ((graph.forward_name, side, name, backward) for side in sides for name in sorted(names))
         return list(dict.fromkeys(each for key in keys for each in self._index.get(key, ())))
 
@@ -66,53 +123,76 @@ class PricedPlan:
     def saving(self, each: Priced, instead: OpCall | Body) -> Saving:
         return Saving(each, each.seconds - self.pricing.seconds(instead))
 
+    def in_full(self, groups: Iterable[Priced]) -> list[Saving]:
+        """What it saves not to run them."""
+        return [Saving(each, each.seconds) for each in groups]
+
+    def total(self, savings: Iterable[Saving]) -> float:
+        """For one call of the program."""
+        return sum(gain * self.graph_of(each).calls for each, gain in savings)
+
     def streaming(self, nbytes: float) -> float:
         """The time of a plain fused kernel."""
         return self.pricing.seconds(Body((), (), (), nbytes))
 
-    def source(self, graph: Graph, ops: Iterable[fx.Node]) -> str:
-        return next((str(graph.origins[op.name]) for op in ops if op.name in graph.origins), self.grouping.name)
+    def origin(self, graph: Graph, ops: Iterable[fx.Node]) -> Origin | None:
+        return next((graph.origins[op.name] for op in ops if op.name in graph.origins), None)
 
-    def advice(self, pattern: str, savings: Collection[Saving], text: str, numbers: str, **where: Any) -> Advice:
-        """It points to the forward group that gains most, unless a `source` is given."""
-        seconds = sum(gain * self.graph_of(each).calls for each, gain in savings)
-        lead = max(savings, key=lambda saving: (not self.graph_of(saving.group).is_backward, saving.seconds)).group
-        graph = self.graph_of(lead)
-        source = where.get("source") or self.source(graph, lead.ops)
-        return Advice(pattern, text, source, seconds, numbers, graph=graph.name, ops=lead.group.ops)
+    def line(self, graph: Graph, ops: Iterable[fx.Node]) -> Origin | None:
+        """The origin with no module, so that it is the same in every layer."""
+        origin = self.origin(graph, ops)
+        return origin and replace(origin, module="")
+
+    def first_line(self) -> Origin | None:
+        """Where the step's work starts: the place for advice about all of it."""
+        groups = sorted(self.groups, key=lambda each: each.group.kind in ("eager", "fused"))
+        return next(filter(None, (self.line(self.graph_of(each), each.ops) for each in groups)), None)
+
+    def advice(self, pattern: str, savings: Collection[Saving], text: str, numbers: str, **fields: Any) -> Advice:
+        """It points to the forward group that gains most, unless it is told a line to be `at`."""
+        lead = max(savings, key=lambda saving: (not self.is_backward(saving.group), saving.seconds)).group
+        at = fields.pop("at", None) or self.origin(self.graph_of(lead), lead.ops)
+        return self.advice_at(at, pattern, text, self.total(savings), numbers=numbers, **fields)
+
+    def advice_at(self, at: Origin | None, pattern: str, text: str, seconds: float, **fields: Any) -> Advice:
+        """Its `graph` and `ops` are those of the plan's picture that the line gives in its first module."""
+        key = (at.file, at.line) if at else ("", 0)
+        graph, ops = self._drawn.get(key, (next(iter(self.grouping.graphs)), []))
+        if at and at.callers and is_torchs(at.file):
+            at = Origin.at(*at.callers[-1])
+        place: dict[str, Any] = {"graph": graph, "ops": tuple(ops)}
+        if at and at.line:
+            place |= {"file": at.file, "line": at.line}
+        return Advice(pattern, text, str(at or self.grouping.name), seconds, **(place | fields))
 
     @cached_property
-    def _attention_lines(self) -> set[Origin]:
-        found = ((graph, op) for graph in self.forward_graphs for op in graph.ops if op.name in graph.origins)
-        return {graph.origins[op.name] for graph, op in found if kind_name(op) == "aten._safe_softmax"}
+    def _drawn(self) -> dict[tuple[str, int], tuple[str, list[str]]]:
+        found: dict[tuple[str, int], tuple[str, list[str]]] = {}
+        firsts: dict[tuple[str, int], tuple[str, Origin]] = {}
+        for name, p in self.grouping.graphs.items():
+            for op in () if p.graph.is_backward else p.graph.ops:
+                if (origin := p.graph.origins.get(op.name)) and not is_gradient(op):
+                    key = origin.file, origin.line
+                    if firsts.setdefault(key, (name, origin)) == (name, origin):
+                        found.setdefault(key, (name, []))[1].append(op.name)
+        return found
+
+    @cached_property
+    def _attention_lines(self) -> set[Origin | None]:
+        ops = self.forward_ops()
+        return {graph.origins.get(op.name) for graph, op in ops if kind_name(op) == "aten._safe_softmax"} - {None}
 
     @cached_property
     def _index(self) -> dict[tuple[str, bool, str, bool], list[Priced]]:
         index = defaultdict(list)
         for each in self.groups:
             graph = self.graph_of(each)
-            for name in each.group.ops:
-                index[graph.forward_name, graph.is_backward, name, False].append(each)
-                index[graph.forward_name, graph.is_backward, graph.forward_ops.get(name, name), True].append(each)
+            for op in each.ops:
+                index[graph.forward_name, graph.is_backward, op.name, False].append(each)
+                index[graph.forward_name, graph.is_backward, _forward_name(graph, op), True].append(each)
         return index
 
 
-def passes_on(node: fx.Node) -> bool:
-    return is_getitem(node) or is_view(node)
-
-
-def source_of(node: fx.Node, through: Callable[[fx.Node], bool] = passes_on) -> fx.Node:
-    """What a value comes from, looking back through each op's first operand."""
-    while node.op == "call_function" and node.all_input_nodes and through(node):
-        node = node.all_input_nodes[0]
-    return node
-
-
-def readers_of(node: fx.Node) -> list[fx.Node]:
-    """The ops that read a value or a view of it, and the graph's output node if it is returned."""
-    return [reader for user in node.users for reader in (readers_of(user) if passes_on(user) else [user])]
-
-
-def results_of(graph: Graph) -> list[fx.Node]:
-    """A forward graph's outputs, but for those that are there only for backward."""
-    return [out for out in graph.outputs[: len(graph.outputs) - len(graph.saved)] if isinstance(out, fx.Node)]
+def _forward_name(graph: Graph, op: fx.Node) -> str:
+    """That of the op that `op` differentiates, or else its own."""
+    return op.meta.get(GRADIENT_OF) or graph.forward_ops.get(op.name, op.name)

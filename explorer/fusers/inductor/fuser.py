@@ -48,6 +48,7 @@ class Inductor(Fuser):
     others: tuple[tuple[str, Any], ...] = ()
 
     name = "inductor"
+    is_torch_compile = True
     labels = Labels(
         title="Inductor",
         help="torch.compile's own decisions.",

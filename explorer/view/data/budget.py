@@ -95,7 +95,7 @@ def advice(
     known: Sequence[Grouping] = (),
 ) -> Json:
     ranked = advice_for(grouping, Pricing.of(grouping, card), regroup, known)
-    items = [item.to_dict() | {"gain": f"{format_seconds(item.seconds)} of {item.clock} time"} for item in ranked]
+    items = [item.to_dict() | {"gain": item.gain} for item in ranked]
     return {"headline": ranked.headline, "items": items}
 
 

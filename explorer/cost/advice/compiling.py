@@ -1,0 +1,124 @@
+"""What torch.compile, our plan and CUDA graphs would gain, and what makes them start again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from explorer.cost.advice import layouts
+from explorer.cost.advice.dataflow import arguments_of, keeps_values, name_of, source_of
+from explorer.cost.advice.item import Advice
+from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan
+from explorer.cost.fused_work import Body
+from explorer.cost.notes import CUDNN_PLAN_SECONDS
+from explorer.cost.pricing import Priced
+from explorer.cost.timeline import REPLAY_GAP, Event, replayed, step_seconds, without_wait
+from explorer.graph.origin import Origin
+from explorer.partition.grouping import Grouping
+from explorer.wording import format_seconds
+
+WAITING = 1.1  # a step this much longer than its kernels has the GPU waiting
+_ESTIMATED = "The first is an estimate from our partitions, and not from Inductor's own."
+_FIXED_SHAPES = " Each new shape is recorded again, so first pad the batches to a few fixed sizes."
+_CUDNN = (
+    "cuDNN's attention makes a plan on the host for each new shape, and {shapes}. That took {time} a shape on an "
+    "H100's host, and is not in the predicted wall time. Call `torch.backends.cuda.enable_cudnn_sdp(False)`, or {cure}."
+)
+
+
+def compilers(eager: PricedPlan, inductors: Grouping | None) -> Iterator[Advice]:
+    """One piece of advice with the gain of each. `inductors` is torch.compile's plan, if that has been worked out."""
+    if not eager.is_eager or eager.grouping.fuser.is_torch_compile:
+        return
+    plan = eager.other_side
+    theirs = PricedPlan(inductors, eager.pricing).events if inductors else _as_torch_compile(plan)
+    their_gain, our_gain = eager.wall - step_seconds(theirs), eager.wall - plan.wall
+    gains = (f"saves {format_seconds(gain)}" if gain > 0 else "saves nothing" for gain in (their_gain, our_gain))
+    subject = _subject(eager)
+    text = (
+        f"This runs in eager, where nothing is fused. `torch.compile({subject})` {next(gains)}, and our plan, with "
+        f'`backend="nvprims_nvfuser"`, {next(gains)}. {"" if inductors else _ESTIMATED}'
+    )
+    gain = max(their_gain, our_gain)
+    yield eager.advice_at(eager.first_line(), "compile", text.rstrip(), gain, numbers=ROUNDING, clock="wall")
+
+
+def cuda_graphs(plan: PricedPlan) -> Iterator[Advice]:
+    """A compiler replays only its own graphs. Where most launches lie outside those, the whole step is captured."""
+    is_replayed = plan.usage.replays or (plan.grouping.fuser.replays and not plan.is_eager)
+    if is_replayed or plan.wall <= WAITING * sum(event.gpu for event in plan.events):
+        return
+    compiled = plan.other_side if plan.is_eager else plan
+    count = sum(event.cause.kernels for event in plan.events if isinstance(event.cause, Priced))
+    cause = f"The host cannot launch these {count:,} kernels as fast as the GPU runs them."
+    cure = f'Replay them as CUDA graphs, with `torch.compile({_subject(plan)}, mode="reduce-overhead")`'
+    cure += "." if plan.is_eager or plan.usage.compiles else " or `plan.compile(cuda_graph=True)`."
+    gain, variant = plan.wall - step_seconds(_graphs_replayed(compiled)), ""
+    whole = plan.wall - step_seconds(replayed(map(_if_captured, plan.events), plan.pricing.calibration.host))
+    if whole > 2 * gain and not (plan.usage.is_generation or plan.usage.library):
+        gain, variant = whole, "whole step"
+        cure = (
+            "Most lie outside what torch.compile would replay, so capture the whole step with `torch.cuda.graph`. Keep "
+            "uploads and reads of values out of it, and give the optimizer `capturable=True` or `fused=True`."
+        )
+    text = f"{cause} {cure}{_FIXED_SHAPES if plan.usage.shapes_vary else ''}"
+    if count:
+        yield plan.advice_at(plan.first_line(), "launches", text, gain, clock="wall", variant=variant)
+
+
+def recompiles(plan: PricedPlan) -> Iterator[Advice]:
+    """Once Dynamo gives a function up it runs in eager, so the gain is at most the whole of compiling's."""
+    for found in () if plan.is_eager else plan.grouping.step.recompiles:
+        cure = "Pass the value as a tensor, or keep it out of the compiled function."
+        if found.is_about_shapes:
+            cure = (
+                "Pad the inputs to a few fixed sizes, or pass `dynamic=True` so that one compilation serves them all."
+            )
+        gives_up = found.reaches_limit or not found.count
+        gain = max(plan.other_side.wall - plan.wall, 0.0) if gives_up else 0.0
+        yield plan.advice_at(found.origin, "recompiles", f"{found.reason} {cure}", gain, clock="wall")
+
+
+def new_shapes(plan: PricedPlan) -> Iterator[Advice]:
+    """A cache that grows gives a new shape at every step. Others come round again, and so have no steady gain."""
+    lines: dict[Origin | None, bool] = {}
+    for each, call in plan.forward_calls("attention"):
+        if "cudnn" in call.name:
+            keys = source_of(arguments_of(each.ops[-1])[1], keeps_values)
+            grows = call.operands[0].shape[-2] == 1 and name_of(keys) == "cat"
+            if grows or plan.usage.shapes_vary:
+                lines.setdefault(plan.line(plan.graph_of(each), each.ops[-1:]), grows)
+    for line, grows in list(lines.items())[:1]:
+        shapes, cure = "the shapes vary between steps", "pad lengths to a multiple of 128"
+        if grows:
+            shapes, cure = "this cache is longer at every step", "use a static cache"
+        text = _CUDNN.format(shapes=shapes, time=format_seconds(CUDNN_PLAN_SECONDS), cure=cure)
+        yield plan.advice_at(line, "shapes", text, CUDNN_PLAN_SECONDS if grows else 0.0, numbers=ROUNDING, clock="wall")
+
+
+def _subject(plan: PricedPlan) -> str:
+    """What the plan compiles. A script's optimizer is left out."""
+    return "step" if plan.grouping.step.recording and not plan.usage.is_script else "model"
+
+
+def _as_torch_compile(plan: PricedPlan) -> list[Event]:
+    """Our partitions, launched as Inductor's kernels are. It also pads odd products, and convolves in channels_last."""
+    mended = sum(max(each.seconds, 0.0) for each in (*layouts.alignment(plan), *layouts.nchw_convolutions(plan)))
+    host, share = plan.pricing.calibration.host, 1 - mended / (plan.seconds or 1)
+
+    def changed(event: Event) -> Event:
+        is_fused = isinstance(event.cause, Priced) and isinstance(event.cause.subject, Body)
+        return event._replace(host=event.host + (host.op - host.partition) * is_fused, gpu=event.gpu * share)
+
+    return list(map(changed, plan.events))
+
+
+def _graphs_replayed(plan: PricedPlan) -> Sequence[Event]:
+    """Each compiled graph is one launch, unless something in it waits for the GPU."""
+    own = [(event, event.cause.group.graph if isinstance(event.cause, Priced) else "") for event in plan.events]
+    names = {name for name, p in plan.graphs.items() if p.graph.is_compiled} - {name for e, name in own if e.waits}
+    launches = Event(plan.pricing.calibration.host.graph * sum(plan.graphs[name].graph.calls for name in names))
+    return [launches, *(e._replace(host=0.0, gpu=e.gpu + REPLAY_GAP) if name in names else e for e, name in own)]
+
+
+def _if_captured(event: Event) -> Event:
+    return without_wait(event) if event.waits else event

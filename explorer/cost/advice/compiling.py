@@ -10,6 +10,7 @@ from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan
 from explorer.cost.fused_work import Body
 from explorer.cost.notes import CUDNN_PLAN_SECONDS
+from explorer.cost.prediction import HOST_BOUND
 from explorer.cost.pricing import Priced
 from explorer.cost.timeline import REPLAY_GAP, Event, replayed, step_seconds, without_wait
 from explorer.graph.origin import Origin
@@ -45,7 +46,8 @@ def compilers(eager: PricedPlan, inductors: Grouping | None) -> Iterator[Advice]
 def cuda_graphs(plan: PricedPlan) -> Iterator[Advice]:
     """A compiler replays only its own graphs. Where most launches lie outside those, the whole step is captured."""
     is_replayed = plan.usage.replays or (plan.grouping.fuser.replays and not plan.is_eager)
-    if is_replayed or plan.wall <= WAITING * sum(event.gpu for event in plan.events):
+    busy = sum(event.gpu for event in plan.events)
+    if is_replayed or (plan.wall <= HOST_BOUND * busy and sum(event.host for event in plan.events) <= WAITING * busy):
         return
     compiled = plan.other_side if plan.is_eager else plan
     count = sum(event.cause.kernels for event in plan.events if isinstance(event.cause, Priced))
@@ -61,7 +63,7 @@ def cuda_graphs(plan: PricedPlan) -> Iterator[Advice]:
             "uploads and reads of values out of it, and give the optimizer `capturable=True` or `fused=True`."
         )
     text = f"{cause} {cure}{_FIXED_SHAPES if plan.usage.shapes_vary else ''}"
-    if count:
+    if count and not (plan.is_eager and gain <= plan.wall - compiled.wall):  # or compiling alone does it
         yield plan.advice_at(plan.first_line(), "launches", text, gain, clock="wall", variant=variant)
 
 

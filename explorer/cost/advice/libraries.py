@@ -72,6 +72,8 @@ def with_setting(advice: Advice, usage: Usage) -> Advice:
         sentence = _GENERATING if usage.library == "transformers" else ""
     else:
         sentence = _LOOP_SETTINGS.get(usage.library, {}).get(kind) or _LINE_SETTINGS.get(library, {}).get(kind, "")
+    if (library, kind) == ("transformers", "host read") and advice.origin and "isnan" in advice.origin.text():
+        sentence = _TRAINER.format("logging_nan_inf_filter=False")
     if not sentence and library not in ("", "torch") and advice.pattern in _NEEDS_AN_EDIT:
         sentence = f"The line is in {library}, and we know of no setting that reaches it. Override its function."
     return replace(advice, text=f"{advice.text} {sentence}".rstrip())

@@ -12,6 +12,7 @@ from torch import fx
 
 from explorer.cost.advice.dataflow import is_gradient
 from explorer.cost.advice.item import Advice
+from explorer.cost.advice.libraries import library_of
 from explorer.cost.eager_side import eager_side
 from explorer.cost.fused_work import Body
 from explorer.cost.memory_use import MemoryUse
@@ -144,9 +145,11 @@ class PricedPlan:
         return origin and replace(origin, module="")
 
     def first_line(self) -> Origin | None:
-        """Where the step's work starts: the place for advice about all of it."""
+        """The user's line that calls the model: the place for advice about all of the step."""
         groups = sorted(self.groups, key=lambda each: each.group.kind in ("eager", "fused"))
-        return next(filter(None, (self.line(self.graph_of(each), each.ops) for each in groups)), None)
+        first = next(filter(None, (self.line(self.graph_of(each), each.ops) for each in groups)), None)
+        callers = (Origin.at(*place) for place in first.callers) if first else ()
+        return next((caller for caller in callers if not library_of(caller)), first)
 
     def advice(self, pattern: str, savings: Collection[Saving], text: str, numbers: str, **fields: Any) -> Advice:
         """It points to the forward group that gains most, unless it is told a line to be `at`."""

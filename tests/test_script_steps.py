@@ -287,3 +287,61 @@ def test_the_report_leads_with_the_cost_as_written(watched):
     first = " ".join(Report(found, "H100").lead().partition("\n\n")[0].split())
     wall = explorer.wording.format_seconds(predicted(found.step).eager_wall)
     assert first.startswith(f"As written, in eager, a step is predicted for the H100 to take {wall}, limited by")
+
+
+def advice_in(found, pattern):
+    return [each for each in Program(found.step).partition().advice() if each.pattern == pattern]
+
+
+ROWS = """\
+import time
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 99
+    def __getitem__(self, index):
+        time.sleep({seconds})
+        return torch.ones(64)
+def batches():
+    for index in range(99):
+        yield torch.stack([Rows()[index], Rows()[index]])
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "workers"),
+    [
+        ("torch.utils.data.DataLoader(Rows(), 2)", 0),
+        ("torch.utils.data.DataLoader(Rows(), 2, num_workers=1)", 1),
+        ("batches()", None),
+    ],
+)
+def test_a_slow_loader_is_named_by_its_line(watched, source, workers):
+    found = watched(OPTIMIZER, STEP, ROWS.format(seconds=0.03), f"for rows in {source}:\n    step(rows.cuda())\n")
+    (advice,), loading = advice_in(found, "loader"), found.step.usage.loading
+    assert advice.origin.text().startswith("for rows in") and "num_workers=16" in advice.text
+    assert loading.workers == workers and loading.seconds >= 0.06  # it sleeps for that long
+    assert any("Data loading" in note for note in predicted(found.step).notes)
+
+
+def test_a_batch_that_is_uploaded_with_a_wait(watched):
+    def loop(blocks):
+        body = f"step(rows.cuda(non_blocking={not blocks}))"
+        return watched(OPTIMIZER, STEP, f"rows = torch.empty(2**17, 64).pin_memory()\nfor _ in range(9):\n    {body}\n")
+
+    (advice,), cured = (advice_in(loop(blocks), "upload") for blocks in (True, False))
+    assert "non_blocking=True" in advice.text and "rows.cuda" in advice.origin.text() and not cured
+
+
+def test_what_a_script_does_already_is_not_advised(watched):
+    loop = "for _ in range(9):\n    step()\n"
+    eager = watched(OPTIMIZER, STEP, loop)
+    assert advice_in(eager, "launches")[0].file.endswith("train.py")
+    replayed = watched('model = torch.compile(model, mode="reduce-overhead")\n', OPTIMIZER, STEP, loop)
+    assert not advice_in(replayed, "launches") and not advice_in(replayed, "compile")
+
+
+def test_a_recompile_and_its_cure(watched):
+    loop = "for rows in range(9, 99):\n    step(x[:rows])\n"
+    found = watched("model = torch.compile(model, dynamic=False)\n", OPTIMIZER, STEP, loop)
+    (advice,) = advice_in(found, "recompiles")
+    assert "dynamic=True" in advice.text and advice.file.endswith("train.py")

@@ -49,10 +49,10 @@ class Advice:
         time = f"{format_seconds(abs(self.seconds))} of {self.clock} time"
         if self.bytes:
             memory = f"{format_bytes(self.bytes)} of peak memory"
-            return f"{memory}, for {time}" if self.seconds < 0 else memory
-        if self.seconds <= 0:
-            return ""
-        return f"{time} under this plan" if self.needs_plan else time
+            saved = f"{memory}, for {time}" if self.seconds < 0 else memory
+        else:
+            saved = time if self.seconds > 0 else ""
+        return f"{saved} under this plan" if saved and self.needs_plan else saved
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"ops": list(self.ops)}

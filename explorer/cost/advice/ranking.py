@@ -80,6 +80,8 @@ def advice_for(
         later = _worth_having(plan, [*fusion.settings(plan, regroup, known), *equivalents.complex_products(plan)])
         later += (advice for advice in host.graph_breaks(plan) if advice.pattern == "graph break")
         items += (replace(advice, needs_plan=True) for advice in later)
+    elif not any(advice.pattern == "compile" for advice in items):
+        items = [advice for advice in items if not advice.needs_plan]
     how = "in eager" if own.is_eager else "with torch.compile" if is_torch_compile else "under this plan"
     label = label_of(pricing.calibration.card.name, pricing.calibration.is_measured)
     whole = f"{format_seconds(own.wall)} a call {how}, {label}"

@@ -58,6 +58,7 @@ class Watch:
         self._card, self._stop = card, stop
         self._hooks, self._repeats, self._patience, self._history = Hooks(self), Repeats(), Patience(), History()
         self._call: ModelCall | None = None  # the latest of the main model
+        self._call_line: Origin | None = None
         self._optimizer: torch.optim.Optimizer | None = None  # the first to step
         self._backward: Stack | None = None  # where the latest was called
         self._kind = self._place = ""
@@ -119,7 +120,7 @@ class Watch:
         elif call.trains and not (self._kind or self._history.current.window or Loop.is_any_in(stack_now())):
             self._open(self._tracing, call.model, is_recorded=True)  # with no loop, this may be the only step
         if not self._call or call.is_of(self._call) or call.rank > self._call.rank:
-            self._call = call
+            self._call, self._call_line = call, users_line(stack_now())
         seen, skipped = self._history.current, self._repeats.skipped
         seen.note_call(call, is_main=call is self._call)
         listener = seen.window.listener if seen.window else None
@@ -338,8 +339,8 @@ class Watch:
         steps = self._history.steps
         passes = max(steps[-1].accumulated, 1) if steps else 1
         loading = None if self._history.is_generation else self._loaders.loading(passes) or self._clock.loading(passes)
-        autocasts = bool(self._call and self._call.autocast)
-        return replace(Usage.seen(), is_script=True, autocasts=autocasts, library=self._library, loading=loading)
+        usage = replace(Usage.seen(), is_script=True, library=self._library, loading=loading, call=self._call_line)
+        return replace(usage, autocasts=bool(self._call and self._call.autocast))
 
     def _notes(self) -> list[str]:
         return [RAN_OUT] if self._patience.has_run_out and self._backward is None else []

@@ -27,6 +27,7 @@ class Usage:
     compiles: it goes through torch.compile. replays: as CUDA graphs.
     autocasts: the model is called under autocast.
     library: the package whose loop it runs in, such as "lightning".
+    call: the user's innermost line as the model is called.
     """
 
     compiles: bool = False
@@ -37,6 +38,7 @@ class Usage:
     shapes_vary: bool = False
     is_generation: bool = False
     loading: Loading | None = None
+    call: Origin | None = None
 
     @classmethod
     def seen(cls, *, has_compiled_module: bool = False) -> Usage:

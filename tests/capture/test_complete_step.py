@@ -248,17 +248,18 @@ def test_a_recomputed_op_is_in_its_module_though_only_forward_is_called():
     assert [op["module"] for op in graph["ops"] if op["target"] == "aten.exp.default"] == ["blocks.0"] * 2
 
 
-def test_a_cuda_graph_is_not_advised_for_ops_that_it_would_not_replay():
+def test_a_compilers_cuda_graph_is_not_advised_for_ops_that_it_would_not_replay():
     def launches(x):
         for _ in range(50):
             x = x.cumsum(0)
         return x
 
     def patterns(fn):
-        return [advice.pattern for advice in explorer.record(fn, torch.ones(4)).partition().advice()]
+        return [(advice.pattern, advice.variant) for advice in explorer.record(fn, torch.ones(4)).partition().advice()]
 
-    assert "launches" in patterns(launches)
-    assert "launches" not in patterns(lambda x: skipped(launches, x))
+    assert ("launches", "") in patterns(launches)
+    uncompiled = patterns(lambda x: skipped(launches, x))
+    assert ("launches", "") not in uncompiled and ("launches", "whole step") in uncompiled
 
 
 def test_a_step_with_no_compiled_graph_still_runs_and_is_timed():

@@ -13,12 +13,14 @@ from explorer.cost.advice.dataflow import is_gradient, name_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan
 from explorer.cost.fit import room_on
+from explorer.cost.groups import kind_named
 from explorer.cost.memory_use import BACKWARD, Block, MemoryUse
 from explorer.cost.pricing import Priced
-from explorer.graph.ops import specs_of
+from explorer.graph.ops import kind_name, specs_of
 from explorer.graph.origin import Origin
 from explorer.graph.runs import ACTIVATIONS
 from explorer.graph.spec import TensorSpec
+from explorer.torch_internals.checkpoints import checkpoint_of
 from explorer.wording import counted, format_bytes
 
 _RAISED = 1.05  # times eager's peak
@@ -175,16 +177,12 @@ def _stack_of(plan: PricedPlan, each: Priced) -> str | None:
 
 
 def _recomputes(plan: PricedPlan) -> bool:
-    """Whether a backward pass already runs a forward product again."""
-    ticks = {
-        (run.graph, op.name)
+    """Whether it has checkpoints. Outside Dynamo's graphs, they show as forward products in a backward pass."""
+    if any(checkpoint_of(op) for p in plan.side.graphs.values() for op in (p.unfused or p).graph.ops):
+        return True
+    return any(
+        tick in run.backward_ticks and not is_gradient(op) and kind_named(kind_name(op)) != "eager"
         for run in plan.side.runs
         if run.backward_ticks
         for op, tick in zip(plan.graphs[run.graph].graph.ops, run.ticks, strict=True)
-        if tick in run.backward_ticks and not is_gradient(op)
-    }
-    for each, _ in plan.calls("matmul", "convolution"):
-        graph = plan.graph_of(each)
-        if any((graph.name, name) in ticks or graph.forward_ops.get(name) == name for name in each.group.ops[-1:]):
-            return True
-    return False
+    )

@@ -146,10 +146,12 @@ class PricedPlan:
 
     def first_line(self) -> Origin | None:
         """The user's line that calls the model: the place for advice about all of the step."""
+        if self.usage.call:
+            return self.usage.call
         groups = sorted(self.groups, key=lambda each: each.group.kind in ("eager", "fused"))
         first = next(filter(None, (self.line(self.graph_of(each), each.ops) for each in groups)), None)
         callers = (Origin.at(*place) for place in first.callers) if first else ()
-        return next((caller for caller in callers if not library_of(caller)), first)
+        return next((caller for caller in callers if caller.text() and not library_of(caller)), first)
 
     def advice(self, pattern: str, savings: Collection[Saving], text: str, numbers: str, **fields: Any) -> Advice:
         """It points to the forward group that gains most, unless it is told a line to be `at`."""

@@ -142,8 +142,7 @@ class Report:
         return [f"{heading}{':' if own else '.'}", *lines]
 
     def _in_words(self, item: Advice) -> str:
-        origin = getattr(item, "origin", None)
-        text = str(replace(item, source=self._path(origin)) if origin else item)
+        text = str(replace(item, source=self._path(item.origin)) if item.origin else item)
         return f"{text} Ops in {item.graph}: {listed(item.ops)}." if self._names_ops and item.ops else text
 
     def _about_trace(self) -> list[str]:

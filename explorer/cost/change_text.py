@@ -31,7 +31,7 @@ def lines_text(changes: Sequence[LineChange], *, ops: bool, rest_in: str) -> str
 
 
 def rest_of(changes: Sequence[LineChange], shown: Sequence[LineChange]) -> str:
-    """`3 more lines with +2 µs in all`"""
+    """`3 smaller changes with +2 µs in all`"""
     rest = changes[len(shown) :]
     total = Total("", sum(each.seconds[0] for each in rest), sum(each.seconds[1] for each in rest))
-    return f"{counted(len(rest), 'more line')} with {total.step} in all"
+    return f"{counted(len(rest), 'smaller change')} with {total.step} in all"

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
+from itertools import groupby
 
 from explorer.cost.line_words import place_of
 from explorer.cost.lines import Line
@@ -78,7 +79,7 @@ class LineChange:
 
 def line_changes(before: Sequence[LineCost], after: Sequence[LineCost]) -> list[LineChange]:
     """Largest change first. The changes add up to that of the step's kernel time."""
-    changes = filter(None, (_change(old, new) for old, new in _pairs(before, after)))
+    changes = (change for old, new in _pairs(before, after) for change in _changes(old, new))
     return sorted(changes, key=lambda each: -abs(each.seconds[1] - each.seconds[0]))
 
 
@@ -88,19 +89,20 @@ def largest(changes: Sequence[LineChange], count: int) -> list[LineChange]:
     return [each for each, size in zip(changes, sizes, strict=False) if size >= _DWARFED * sizes[0]]
 
 
-def _change(old: LineCost | None, new: LineCost | None) -> LineChange | None:
-    was, now = old.by_module if old else {}, new.by_module if new else {}
-    sizes = {name: abs(now.get(name, 0) - was.get(name, 0)) for name in {**now, **was}}
-    modules = [name for name in sizes if not math.isclose(was.get(name, 0), now.get(name, 0))]
-    before, after = (sum(side.get(name, 0.0) for name in modules) for side in (was, now))
-    line = new or old
-    if line is None or math.isclose(before, after):
-        return None
+def _changes(old: LineCost | None, new: LineCost | None) -> Iterator[LineChange]:
+    """The modules in which a line hardly changed are set apart, so that they do not hide those in which it did."""
+    line, was, now = new or old, old.by_module if old else {}, new.by_module if new else {}
+    if line is None or math.isclose(sum(was.values()), sum(now.values())):
+        return
     status = "gone" if not new else "new" if not old else "kept" if _known_as(old) == _known_as(new) else "edited"
-    least = _DWARFED * max(sizes.values())
-    named = sorted((name for name in modules if sizes[name] >= least), key=lambda name: -sizes[name])
-    names = merged_modules([name for name in named if name in now] or named)
-    return LineChange(line.source, line.text, tuple(names), (before, after), status, new.ops if new else {})
+    times = {name: (was.get(name, 0.0), now.get(name, 0.0)) for name in {**now, **was}}
+    sizes = {name: abs(after - before) for name, (before, after) in times.items() if not math.isclose(before, after)}
+    least = _DWARFED * max(sizes.values(), default=0)
+    for _, group in groupby(sorted(sizes, key=lambda name: -sizes[name]), lambda name: sizes[name] < least):
+        modules = list(group)
+        seconds = sum(times[name][0] for name in modules), sum(times[name][1] for name in modules)
+        names = merged_modules([name for name in modules if name in now] or modules)
+        yield LineChange(line.source, line.text, tuple(names), seconds, status, new.ops if new else {})
 
 
 def _pairs(before: Sequence[LineCost], after: Sequence[LineCost]) -> Iterator[tuple[LineCost | None, LineCost | None]]:

@@ -48,7 +48,7 @@ def test_a_slowdown_that_moves_no_cut_comes_first_with_its_module_and_line(plan,
     slower = plan_of(tmp_path / "src", f"# moved\n\n{MODEL}", widths=(4096, 4095, 4096))
     comparison = explorer.compare(plan, slower)
     assert str(comparison).startswith("b is slower") and not comparison.differences
-    assert {(line.source, line.modules) for line in comparison.lines} == {
+    assert {(line.source, line.modules) for line in comparison.lines[:2]} == {
         ("src/model.py:13", ("1.up",)),
         ("src/model.py:14", ("1.down",)),
     }

@@ -4,6 +4,10 @@ import pytest
 import torch
 
 import explorer
+from explorer.view.data.remedies import remedy
+from explorer.view.data.runs import Runs
+from explorer.view.export.archive import archive_of
+from explorer.view.graph.shown import ShownGraph
 
 
 def on_card(fn, *shapes):
@@ -16,9 +20,13 @@ def test_one_block_takes_what_it_did_on_an_h100():
     assert program.inductor().predict().fused == pytest.approx(121e-6, rel=0.2)
 
 
-def test_a_setting_that_fuses_and_is_slower_is_not_suggested():
-    program = on_card(lambda x: (x.sum(0), x * 2), (65536, 512))
-    answer = program.inductor().why("sum_1", "mul")
+@pytest.fixture(scope="module")
+def columns():
+    return on_card(lambda x: (x.sum(0), x * 2), (65536, 512))
+
+
+def test_a_setting_that_fuses_and_is_slower_is_not_suggested(columns):
+    answer = columns.inductor().why("sum_1", "mul")
     assert (answer.options, answer.change) == (None, None)
     assert "split_reductions=False, but the step would be slower" in answer.text
     assert "share none" not in answer.text  # the first half of the sum reads x, and the second does not
@@ -50,3 +58,11 @@ def test_a_combo_is_not_called_fusion(independent):
     assert "fused together" in combined.why("sin", "add").text
     assert "alone in one piece" in combined.why("cos").text
     assert "same kind of loop" in combined.why("cos", "sum_1").text
+
+
+def test_the_widget_and_the_page_offer_only_what_pays(columns):
+    plan = columns.inductor()
+    live = remedy(columns.explored, ShownGraph(plan.grouping, "forward"), ["sum_1", "mul"], lambda *_: None)
+    archive = archive_of(columns.explored, plan.grouping, Runs(), None, None)
+    saved = archive["pool"][archive["graphs"]["forward"]["answers"]["mul sum_1"][0]]["remedy"]
+    assert live == saved and "the step would be slower" in live["text"] and "options" not in live

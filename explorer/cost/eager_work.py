@@ -41,7 +41,7 @@ def eager_work(call: OpCall, card: Card) -> Work:
     elements = max((spec.numel for spec in specs), default=0)
     words, rows, length = _shape_of(call, family, name, elements) if elements and call.overload else ([], 0, 0)
     if family == "foreach":
-        elements = sum(spec.numel for spec in pytree.tree_leaves(call.args[0]))
+        elements = sum(spec.numel for spec in pytree.tree_leaves(call.args[0]) if isinstance(spec, TensorSpec))
     elif family == "bags" and call.overload:
         elements = _looked_up(call)
     elif "nll" in name:

@@ -29,7 +29,7 @@ def with_kernel_times(
             timing = PartitionTiming(group.graph, group.partition, group.ops, "fused", group.bytes, seconds)
             partitions.append(replace(timing, kernels=kernels, bandwidth_share=share))
         elif seconds is not None and group.ops:
-            key = group.graph, group.ops[-1]
+            key = group.graph, group.ops[0]
             ops[key] = ops.get(key, 0.0) + seconds
     notes = []
     if expected and placement.matched < _NEARLY_ALL:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from explorer.cost.groups import Group, launches_in
@@ -30,9 +31,9 @@ class Expected(NamedTuple):
     kernels: int
 
 
-def expected_of(grouping: Grouping, pricing: Pricing, *, eager: bool) -> list[Expected]:
-    """In running order, without what launches no kernel."""
-    by_graph = {name: _in_graph(p, pricing, eager) for name, p in grouping.graphs.items()}
+def expected_of(grouping: Grouping, pricing: Pricing, in_eager: Container[str] = ()) -> list[Expected]:
+    """In running order, without what launches no kernel. The graphs named `in_eager` have eager's launches."""
+    by_graph = {name: _in_graph(p, pricing, name in in_eager) for name, p in grouping.graphs.items()}
     return [each for run in grouping.runs for each in by_graph[run.graph] if each.kernels]
 
 

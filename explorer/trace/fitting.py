@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from explorer.cost.eager_side import eager_side
@@ -27,20 +28,37 @@ _FEWEST_TIMED, _LAUNCH = 5, 3e-6
 _PLACEMENTS: WeakKeyDictionary[Trace, dict[tuple[Expected, ...], Placement]] = WeakKeyDictionary()
 
 
-def placed_on(grouping: Grouping, trace: Trace, pricing: Pricing) -> tuple[Placement, bool]:
-    """The trace's kernels on the launches that ran them, and whether those are eager's. `pricing` is for its card."""
-    eager = expected_of(eager_side(grouping), pricing, eager=True)
-    planned = expected_of(grouping, pricing, eager=False) if trace.is_compiled else []
-    is_inductors_plan = any(each.kind == "fused" and is_inductors(each.name) for each in planned)
-    placement, is_eager = placed_once(trace, planned if is_inductors_plan else eager), not is_inductors_plan
-    # A script may compile only what the program leaves out, such as its optimizer.
-    if is_inductors_plan and (other := placed_once(trace, eager)).matched > placement.matched:
-        placement, is_eager = other, True
-    if not is_inductors_plan and _replaces_ops(placement):
+class Placed(NamedTuple):
+    """is_eager: the launches are all eager's. If not, they are the plan's, but for the graphs `in_eager`."""
+
+    placement: Placement
+    is_eager: bool
+    in_eager: frozenset[str] = frozenset()
+
+
+def placed_on(grouping: Grouping, trace: Trace, pricing: Pricing) -> Placed:
+    """The trace's kernels on the launches that ran them. `pricing` is for its card."""
+    side = eager_side(grouping)
+    placed = Placed(placed_once(trace, expected_of(side, pricing, side.graphs)), is_eager=True)
+    planned = expected_of(grouping, pricing) if trace.is_compiled else []
+    if any(each.kind == "fused" and is_inductors(each.name) for each in planned):
+        placed = max(*_as_compiled(grouping, trace, pricing, planned), placed, key=lambda each: each.placement.matched)
+    elif _replaces_ops(placed.placement):
         raise ExplorerError(_needs_other_plan(grouping, trace))
-    if cause := _misfit(placement, trace):
+    if cause := _misfit(placed.placement, trace):
         raise ExplorerError(f"{trace.name} is not a trace of {grouping.name}: {cause}.")
-    return placement, is_eager
+    return placed
+
+
+def _as_compiled(grouping: Grouping, trace: Trace, pricing: Pricing, planned: Sequence[Expected]) -> Iterator[Placed]:
+    """The plan compiles every graph of a recorded step, where a script may compile the model and not the optimizer."""
+    placement = placed_once(trace, planned)
+    yield Placed(placement, is_eager=False)
+    kernels = {each.group for each in planned if each.kind == "fused"}
+    counts, missing = (Counter(group.graph for group in own) for own in (kernels, kernels - set(placement.by_group())))
+    in_eager = frozenset(name for name in missing if missing[name] > counts[name] / 2)
+    if in_eager and in_eager != counts.keys() and not grouping.step.plain:
+        yield Placed(placed_once(trace, expected_of(grouping, pricing, in_eager)), False, in_eager)
 
 
 def placed_once(trace: Trace, expected: Sequence[Expected]) -> Placement:

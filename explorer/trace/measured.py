@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from explorer.cost.groups import Group
-from explorer.cost.lines import Seconds, Share, lines_of, shares_of
+from explorer.cost.lines import Line, Share, shares_of
 from explorer.cost.prediction import label_of
 from explorer.cost.pricing import Pricing
 from explorer.graph.origin import Origin
@@ -19,11 +19,11 @@ from explorer.results.values import ratio
 from explorer.trace.calls import Call
 from explorer.trace.expected import expected_of
 from explorer.trace.fitting import found_share, placed_on, placed_once
-from explorer.trace.groups import MeasuredGroup, eager_times, mean_seconds, own_times
+from explorer.trace.groups import COMPILED, EAGER, MeasuredGroup, mean_seconds, measured_groups
 from explorer.trace.names import COMMUNICATION, outer_op, short_name
 from explorer.trace.slow import Slow, slow_kernels
 from explorer.trace.trace import ROWS_SHOWN, Trace
-from explorer.wording import counted, format_seconds
+from explorer.wording import counted, format_seconds, listed
 
 _LINES_SHOWN, _CODE_SHOWN = 12, 60
 _WORTH_A_NOTE, _WORTH_A_FLAG = 0.02, 0.005  # of the time
@@ -67,9 +67,9 @@ class Measured:
         self._pricing = Pricing.of(grouping, trace.card if gpu is None and grouping.card is None else gpu)
         is_same_card = trace.card is None or trace.gpu == self._pricing.calibration.card.name
         self._own_pricing = self._pricing if is_same_card else Pricing.of(grouping, trace.card)
-        self._placement, self.is_eager = placed_on(grouping, trace, self._own_pricing)
+        self._placement, self.is_eager, self._in_eager = placed_on(grouping, trace, self._own_pricing)
         self._runs = self._placement.by_group()
-        self.ran = "eager" if self.is_eager else "torch.compile"
+        self.ran = EAGER if self.is_eager else COMPILED
         self.gpu, self.kernel, self.wall, self.matched = trace.gpu, trace.kernel, trace.wall, self._placement.matched
 
     @property
@@ -77,36 +77,44 @@ class Measured:
         return f"{self.ran}, {self.trace.label}"
 
     @cached_property
+    def _predicted_shares(self) -> list[Share]:
+        grouping, in_eager = self._grouping, self._in_eager
+        if self.is_eager:
+            return list(shares_of(grouping, self._pricing, eager=True))
+        shares = [share for share in shares_of(grouping, self._pricing) if share.group.graph not in in_eager]
+        if in_eager:
+            shares += [
+                share for share in shares_of(grouping, self._pricing, eager=True) if share.group.graph in in_eager
+            ]
+        return shares
+
+    @cached_property
     def shares(self) -> list[Share]:
         """`cost.lines.shares_of` what ran, with measured seconds in place of the predicted ones."""
         return [
             share._replace(priced=replace(share.priced, seconds=mean_seconds(self._runs[share.group])))
-            for share in shares_of(self._grouping, self._pricing, eager=self.is_eager)
+            for share in self._predicted_shares
             if share.group in self._runs
         ]
 
     @cached_property
     def lines(self) -> list[MeasuredLine]:
         """Those that the trace has any time for, longest first."""
-        shares = defaultdict(list)
-        for share in self.shares:
-            shares[share.origin and replace(share.origin, module="")].append(share)
-        lines = []
-        for line in lines_of(self._grouping, self._pricing):
-            if line.origin in shares:
-                measured, predicted = Seconds.of(shares[line.origin]), line.eager if self.is_eager else line.plan
-                lines.append(MeasuredLine(line.origin, line.path, tuple(line.modules), *measured, predicted.total))
+        predicted = _by_line(self._predicted_shares)
+        lines = [
+            MeasuredLine(line.origin, line.path, tuple(line.modules), *line.plan, predicted[line.origin].plan.total)
+            for line in _by_line(self.shares).values()
+        ]
         return sorted(lines, key=lambda line: -line.seconds)
 
     @cached_property
     def groups(self) -> list[MeasuredGroup]:
         """One for each of `Plan.groups`, in its order."""
         grouping, runs = self._grouping, self._runs
-        if not self.is_eager:
-            return own_times(grouping, self._pricing, runs)
-        if grouping.step.plain:  # eager's lines are those of another recording, whose ops have other names
-            runs = placed_once(self.trace, expected_of(grouping, self._own_pricing, eager=True)).by_group()
-        return eager_times(grouping, self._pricing, runs)
+        in_eager = grouping.graphs if self.is_eager else self._in_eager
+        if self.is_eager and grouping.step.plain:  # eager's lines are another recording's, whose ops have other names
+            runs = placed_once(self.trace, expected_of(grouping, self._own_pricing, in_eager)).by_group()
+        return measured_groups(grouping, self._pricing, runs, in_eager)
 
     @cached_property
     def slow(self) -> list[Slow]:
@@ -139,6 +147,9 @@ class Measured:
         notes = []
         if self.is_eager:
             notes.append("The trace ran eagerly. Both the measured and the predicted times are eager's.")
+        if self._in_eager:
+            graphs = listed(sorted(self._in_eager))
+            notes.append(f"The trace did not compile {graphs}. The times there are eager's.")
         if trace.gpu != planned_for:
             notes.append(f"The trace was {trace.label}, and the prediction is for another card, the {planned_for}.")
         if trace.card is None:
@@ -193,6 +204,14 @@ class Measured:
             "\n".join(self.notes),
         ]
         return "\n\n".join(filter(None, parts))
+
+
+def _by_line(shares: Sequence[Share]) -> dict[Origin | None, Line]:
+    lines: dict[Origin | None, Line] = {}
+    for share in shares:
+        place = share.origin and replace(share.origin, module="")
+        lines.setdefault(place, Line(place)).shares.append(share)
+    return lines
 
 
 def _owner(call: Call) -> str:

@@ -2,49 +2,28 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from explorer.cost.groups import Group
-from explorer.trace.alignment import Match, align
+from explorer.trace.alignment import align
 from explorer.trace.calls import Call, calls_of
 from explorer.trace.events import Kernel
 from explorer.trace.expected import Expected
-from explorer.trace.likeness import NAMED, Likeness, fit_of
+from explorer.trace.laps import Ran, is_sure, laps_of, passes_in, ran_as, true_laps
+from explorer.trace.likeness import NAMED, Likeness
 from explorer.trace.names import COMMUNICATION, plain_name, short_name
 
 MOST_STEPS = 8  # of a longer trace, this many are placed, spread evenly
 _NEAR = 12  # how far from its place a call is looked for, if no sizes vouch for it
-_NEGLIGIBLE = 0.01  # of the placed time
-_AS_GOOD = 0.9
-_TIMES_APART = 2.5
+_AS_GOOD = 0.9  # of the shapes that the best step shares with the plan
 
 Timed = TypeVar("Timed", Call, Expected)
-
-
-class Ran(NamedTuple):
-    """One run of the launch at `item`. `same_sizes` is None where the trace does not tell.
-
-    is_named: the name of its op or kernel fits the launch, and not only its place.
-    """
-
-    item: int
-    calls: list[Call]
-    same_sizes: bool | None
-    is_named: bool
-
-    @property
-    def seconds(self) -> float:
-        return sum(call.seconds for call in self.calls)
-
-    @property
-    def kernels(self) -> list[Kernel]:
-        return [kernel for call in self.calls for kernel in call.kernels]
 
 
 @dataclass(eq=False)
@@ -120,9 +99,9 @@ def _with_casts_sorted(launches: Sequence[Timed], is_cast: Callable[[Timed], boo
 def _place_calls(calls: list[Call], likeness: Likeness, placement: Placement) -> None:
     expected, before = placement.expected, [None, *calls]
     matches = align(len(calls), len(expected), lambda at: likeness.scores(calls[at], before[at]))
-    laps = _laps(calls, matches, expected)
-    in_order = [run for lap in sorted(laps, key=len, reverse=True) for run in lap]
-    passes = _passes(in_order)
+    laps = true_laps(laps_of(calls, matches, expected), expected)
+    in_order = [run for lap in laps for run in lap]
+    passes = passes_in(in_order, expected)
     room, placed = np.full(len(expected), passes), set[Call]()
 
     def keep(run: Ran) -> None:
@@ -133,7 +112,7 @@ def _place_calls(calls: list[Call], likeness: Likeness, placement: Placement) ->
 
     # A call that fits badly may only have swapped places with a neighbour, so it waits for those that surely fit.
     for run in in_order:
-        if _is_sure(run, expected[run.item]):
+        if is_sure(run, expected[run.item]):
             keep(run)
     latest = next((match.item for match in matches if match), 0)
     for call, match in zip(calls, matches, strict=True):
@@ -145,7 +124,7 @@ def _place_calls(calls: list[Call], likeness: Likeness, placement: Placement) ->
 
     positions = {call: at for at, call in enumerate(calls)}
     inside = {call for lap in laps for call in calls[positions[lap[0].calls[0]] : positions[lap[-1].calls[0]]]}
-    fitting = {call for run in in_order if run.is_named and _is_sure(run, expected[run.item]) for call in run.calls}
+    fitting = {call for run in in_order if run.is_named and is_sure(run, expected[run.item]) for call in run.calls}
     placement.passes += passes
     for call in calls:
         if call not in placed:
@@ -154,42 +133,6 @@ def _place_calls(calls: list[Call], likeness: Likeness, placement: Placement) ->
                 placement.surplus.append(call)
             elif call in inside and call.kind != COMMUNICATION:
                 placement.intruders.append(call)
-
-
-def _is_sure(run: Ran, launch: Expected) -> bool:
-    if run.same_sizes is not None:
-        return run.same_sizes
-    return len(run.calls) > 1 or max(run.seconds, launch.seconds) <= _TIMES_APART * min(run.seconds, launch.seconds)
-
-
-def _laps(calls: Sequence[Call], matches: Sequence[Match | None], expected: Sequence[Expected]) -> list[list[Ran]]:
-    """The runs, cut wherever they go back to the plan's start."""
-    runs: list[tuple[int, list[Call]]] = []
-    for call, match in zip(calls, matches, strict=True):
-        if match and runs and not match.is_start:
-            runs[-1][1].append(call)
-        elif match:
-            runs.append((match.item, [call]))
-    laps: list[list[Ran]] = []
-    for item, own in runs:
-        if not laps or item <= laps[-1][-1].item:
-            laps.append([])
-        laps[-1].append(_ran(item, own, expected[item]))
-    return laps
-
-
-def _ran(item: int, calls: list[Call], launch: Expected) -> Ran:
-    fits = [fit_of(call, launch) for call in calls]
-    return Ran(item, calls, fits[0].same_sizes, bool(calls[0].op) or any(fit.start >= NAMED - 1 for fit in fits))
-
-
-def _passes(runs: Sequence[Ran]) -> int:
-    """As many as its least frequent part makes, so that a deeper model does not pass for several calls of this one."""
-    runs = [run for run in runs if run.same_sizes is not False] if any(run.same_sizes for run in runs) else runs
-    counts, seconds = Counter(run.item for run in runs), defaultdict[int, float](float)
-    for run in runs:
-        seconds[counts[run.item]] += run.seconds / counts[run.item]
-    return min((count for count, own in seconds.items() if own > _NEGLIGIBLE * sum(seconds.values())), default=1)
 
 
 def _out_of_order(
@@ -201,4 +144,4 @@ def _out_of_order(
     if not fits.any():
         return None
     item = int(np.where(fits, scores - distances / (distances + 4 * _NEAR), -np.inf).argmax())
-    return _ran(item, [call], expected[item])
+    return ran_as(item, [call], expected[item])

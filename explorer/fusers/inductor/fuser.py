@@ -191,7 +191,7 @@ class Inductor(Fuser):
         return torch_compiled(grouping.step.subject.fn, self.options, options)
 
     def timing(self, grouping: Grouping) -> Experiment:
-        launches = expected_of(grouping, Pricing.of(grouping), eager=False)
+        launches = expected_of(grouping, Pricing.of(grouping))
         return partial(time_peer, PeerPlan(self.options, grouping.digest, total(grouping), launches))
 
     def check_sweep(self) -> None:

@@ -94,7 +94,7 @@ def predict(file: Path, names: list[str]) -> None:
     import explorer
 
     measured = json.loads(file.read_bytes())
-    for name in (name for name in names if name not in NEED_A_SCRIPT):
+    for name in (name for name in names if name in measured["cases"] and name not in NEED_A_SCRIPT):
         with explorer.dry_run(measured["card"]):
             step = CASES[name].build(False)
             step()

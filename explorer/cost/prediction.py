@@ -119,7 +119,7 @@ def predict(grouping: Grouping, pricing: Pricing) -> Prediction:
             f"{prefix}launches": sum(each.kernels for each in launched),
             f"{prefix}wall": step_seconds(events),
             f"{prefix}wall_range": tuple(step_seconds(events, slowness) for slowness in HOST_RANGE),
-            f"{prefix}limit": _limit(events),
+            f"{prefix}limit": limit_of(events),
         }
     card = calibration.card
     eager_use, use = memory_uses(grouping, pricing)
@@ -152,7 +152,7 @@ def _launched(events: Sequence[Event]) -> list[Priced]:
     return [event.cause for event in events if isinstance(event.cause, Priced)]
 
 
-def _limit(events: Sequence[Event], slowness: float = 1.0) -> str:
+def limit_of(events: Sequence[Event], slowness: float = 1.0) -> str:
     return "host" if step_seconds(events, slowness) > HOST_BOUND * sum(event.gpu for event in events) else "gpu"
 
 
@@ -160,7 +160,7 @@ def _host_notes(sides: Mapping[str, Sequence[Event]]) -> list[str]:
     """A sentence for each side whose limit is not the same on every host."""
     notes = []
     for subject, events in sides.items():
-        if len({_limit(events, slowness) for slowness in HOST_RANGE}) > 1:
+        if len({limit_of(events, slowness) for slowness in HOST_RANGE}) > 1:
             fastest, slowest = (format_seconds(step_seconds(events, slowness)) for slowness in HOST_RANGE)
             notes.append(
                 f"{subject} the limit depends on the host. A step takes from {fastest} on a fast one, where the GPU "

@@ -10,14 +10,12 @@ from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan
 from explorer.cost.fused_work import Body
 from explorer.cost.notes import CUDNN_PLAN_SECONDS
-from explorer.cost.prediction import HOST_BOUND
 from explorer.cost.pricing import Priced
 from explorer.cost.timeline import REPLAY_GAP, Event, replayed, step_seconds, without_wait
 from explorer.graph.origin import Origin
 from explorer.partition.grouping import Grouping
 from explorer.wording import format_seconds
 
-WAITING = 1.1  # a step this much longer than its kernels has the GPU waiting
 _ESTIMATED = "The first is an estimate from our partitions, and not from Inductor's own."
 _FIXED_SHAPES = " Each new shape is recorded again, so first pad the batches to a few fixed sizes."
 _CUDNN = (
@@ -46,8 +44,7 @@ def compilers(eager: PricedPlan, inductors: Grouping | None) -> Iterator[Advice]
 def cuda_graphs(plan: PricedPlan) -> Iterator[Advice]:
     """A compiler replays only its own graphs. Where most launches lie outside those, the whole step is captured."""
     is_replayed = plan.usage.replays or (plan.grouping.fuser.replays and not plan.is_eager)
-    busy = sum(event.gpu for event in plan.events)
-    if is_replayed or (plan.wall <= HOST_BOUND * busy and sum(event.host for event in plan.events) <= WAITING * busy):
+    if is_replayed or not (plan.is_host_bound or plan.is_launch_bound):
         return
     compiled = plan.other_side if plan.is_eager else plan
     count = sum(event.cause.kernels for event in plan.events if isinstance(event.cause, Priced))
@@ -57,11 +54,15 @@ def cuda_graphs(plan: PricedPlan) -> Iterator[Advice]:
     gain, variant = plan.wall - step_seconds(_graphs_replayed(compiled)), ""
     whole = plan.wall - step_seconds(replayed(map(_if_captured, plan.events), plan.pricing.calibration.host))
     if whole > 2 * gain and not (plan.usage.is_generation or plan.usage.library):
-        gain, variant = whole, "whole step"
         cure = (
-            "Most lie outside what torch.compile would replay, so capture the whole step with `torch.cuda.graph`. Keep "
-            "uploads and reads of values out of it, and give the optimizer `capturable=True` or `fused=True`."
+            "Capture the whole step as a CUDA graph, with `torch.cuda.graph`. Keep uploads and reads of values out of "
+            "it, and give the optimizer `capturable=True`."
+        ) + (
+            f' `torch.compile`\'s `mode="reduce-overhead"` is less work, and saves {format_seconds(gain)}.'
+            if gain > 0
+            else ""
         )
+        gain, variant = whole, "whole step"
     text = f"{cause} {cure}{_FIXED_SHAPES if plan.usage.shapes_vary else ''}"
     if count and not (plan.is_eager and gain <= plan.wall - compiled.wall):  # or compiling alone does it
         yield plan.advice_at(plan.first_line(), "launches", text, gain, clock="wall", variant=variant)

@@ -68,7 +68,7 @@ class Ranked(list[Advice]):
     whole: the call's time, and how it is run, in words.
     """
 
-    def __init__(self, items: Iterable[Advice], whole: str, seconds: float) -> None:
+    def __init__(self, items: Iterable[Advice], whole: str, seconds: float, is_host_bound: bool) -> None:
         super().__init__(items)
         fits = not any(item.pattern == "fit" for item in self)
         self.sort(key=lambda item: (item.needs_plan, 0 if fits else _memory_rank(item), -max(item.seconds, 0)))
@@ -80,6 +80,8 @@ class Ranked(list[Advice]):
             self.headline = f"There is little to gain: no change that was found saves {LITTLE:.0%} of {whole}."
         else:
             self.headline = f"What to change, out of {whole}.{' Gains may overlap.' * (len(self) > 1)}"
+            if is_host_bound and any(item.clock == "kernel" and item.seconds > 0 for item in self):
+                self.headline += " While the host is the limit, less kernel time does not shorten the step."
 
     def to_dict(self) -> dict[str, Any]:
         return {"provenance": "predicted", "headline": self.headline, "items": [item.to_dict() for item in self]}

@@ -52,7 +52,7 @@ def float32_products(plan: PricedPlan) -> Iterator[Advice]:
             '`torch.set_float32_matmul_precision("high")`.'
         )
         yield plan.advice("tf32", savings, text, "This changes the numbers: operands keep 10 bits of mantissa, not 23.")
-    if calls and not has_halves:
+    if calls and not has_halves and not (plan.is_eager and plan.is_launch_bound):  # its casts are more launches
         savings = [plan.saving(each, call.changed(halved)) for each, call in calls]
         trains = any(plan.is_backward(each) for each, _ in calls)
         for each, call in calls:

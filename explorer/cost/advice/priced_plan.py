@@ -18,6 +18,7 @@ from explorer.cost.fused_work import Body
 from explorer.cost.memory_use import MemoryUse
 from explorer.cost.op_call import OpCall
 from explorer.cost.peak import memory_use
+from explorer.cost.prediction import limit_of
 from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
 from explorer.cost.timeline import Event, events_of, step_seconds
 from explorer.cost.traffic import as_eager
@@ -28,6 +29,7 @@ from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.step.usage import Usage
 
 ROUNDING = "Results change only by rounding."
+WAITING = 1.1  # a step this much longer than its kernels has the GPU waiting
 
 
 class Saving(NamedTuple):
@@ -82,6 +84,15 @@ class PricedPlan:
     @cached_property
     def wall(self) -> float:
         return step_seconds(self.events)
+
+    @property
+    def is_host_bound(self) -> bool:
+        return limit_of(self.events) == "host"
+
+    @property
+    def is_launch_bound(self) -> bool:
+        """Whether the host would keep the GPU waiting even if it never waited itself."""
+        return sum(event.host for event in self.events) > WAITING * sum(event.gpu for event in self.events)
 
     @property
     def memory(self) -> MemoryUse:

@@ -85,7 +85,7 @@ def advice_for(
     how = "in eager" if own.is_eager else "with torch.compile" if is_torch_compile else "under this plan"
     label = label_of(pricing.calibration.card.name, pricing.calibration.is_measured)
     whole = f"{format_seconds(own.wall)} a call {how}, {label}"
-    return Ranked((with_setting(advice, usage) for advice in items), whole, own.wall)
+    return Ranked((with_setting(advice, usage) for advice in items), whole, own.wall, own.is_host_bound)
 
 
 def _worth_having(plan: PricedPlan, found: list[Advice]) -> list[Advice]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from explorer.errors import ExplorerError
 from explorer.partition.grouping import Fuser, Grouping
@@ -27,6 +28,7 @@ class Explored:
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)  # so that a slow fuser holds up no other
         self._timings: dict[Hashable, Timings] = {}  # the latest of each plan, oldest first
         self._traces: dict[str, Trace] = {}  # the latest of eager and of torch.compile, oldest first
+        self.trace_listeners: list[weakref.WeakMethod[Callable[[], None]]] = []  # called after each new one
         self._placed = functools.lru_cache(GROUPINGS_KEPT)(_placed)
 
     def grouping(self, fuser: Fuser, progress: Progress | None = None) -> Grouping:
@@ -74,6 +76,8 @@ class Explored:
     def remember_trace(self, measured: Measured) -> Measured:
         self._traces.pop(measured.ran, None)
         self._traces[measured.ran] = measured.trace
+        for listener in filter(None, (each() for each in self.trace_listeners)):
+            listener()
         return measured
 
     def measurements_of(self, grouping: Grouping) -> list[Measured]:

@@ -101,14 +101,14 @@ def lines_of(grouping: Grouping, pricing: Pricing) -> list[Line]:
     """Every line that launches something in eager or under the plan, in the order that the plan first reaches them."""
     lines: dict[Origin | None, Line] = {}
 
-    def line_of(share: Share) -> Line:
+    def line_with(share: Share) -> Line:
         place = share.origin and replace(share.origin, module="")
         return lines.setdefault(place, Line(place))
 
     for share in shares_of(grouping, pricing):
-        line_of(share).shares.append(share)
+        line_with(share).shares.append(share)
     for share in shares_of(grouping, pricing, eager=True):
-        line_of(share).eager_shares.append(share)
+        line_with(share).eager_shares.append(share)
     return list(lines.values())
 
 
@@ -129,6 +129,12 @@ def shares_of(grouping: Grouping, pricing: Pricing, *, eager: bool = False) -> I
                         yield Share(each, origin, ops, fraction, is_backward, count)
 
 
+def line_of(graph: Graph, op: fx.Node) -> Origin | None:
+    """The origin that an op's time counts for."""
+    origin = graph.origins.get(op.name)
+    return origin.outside_torch() if origin and origin.line else None
+
+
 def _backward_calls(grouping: Grouping) -> Counter[tuple[str, str]]:
     """How often each op of an uncompiled graph runs in a backward pass. Such a graph may hold both passes."""
     return Counter(
@@ -146,10 +152,10 @@ def _parts(
     """A group's ops by origin and callers, each with its fraction of the group."""
     weights: dict[tuple[Origin | None, object], dict[str, int]] = defaultdict(dict)
     for op in [op for op in ops if not is_view(op)] or ops:
-        origin = graph.origins.get(op.name)
+        origin = line_of(graph, op)
         # Eager does not run what backward recomputes, so such an op is taken to read as much as it writes.
         nbytes = op_bytes.get(op.name) or 2 * value_bytes(op)
-        weights[(origin, origin.callers) if origin and origin.line else (None, ())][op.name] = max(nbytes, 1)
+        weights[(origin, origin.callers) if origin else (None, ())][op.name] = max(nbytes, 1)
     total = sum(sum(own.values()) for own in weights.values())
     for (origin, _), own in weights.items():
         yield origin, tuple(own), sum(own.values()) / total

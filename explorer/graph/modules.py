@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
@@ -10,6 +11,11 @@ from itertools import groupby
 def is_within(module: str, outer: str) -> bool:
     """Whether `module` is `outer` or a part of it."""
     return not outer or f"{module}.".startswith(f"{outer}.")
+
+
+def layer_pattern(module: str) -> str:
+    """`layers.*.mlp`, the same in every repeated block. A number at the end stays: a Sequential's layers differ."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", module)
 
 
 def merged_modules(modules: Iterable[str]) -> dict[str, list[str]]:

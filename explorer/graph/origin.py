@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import PurePath
 
@@ -64,6 +64,12 @@ class Origin:
     def path(self) -> str:
         """`/home/me/model.py:12`, which an editor can open. Code that is in no file goes by its title."""
         return f"{os.path.abspath(self.file)}:{self.line}" if self.is_in_file else str(self)
+
+    def outside_torch(self) -> Origin:
+        """Itself, or for a line of torch's, such as an optimizer's, the line that called torch, if any did."""
+        if not (self.callers and is_torchs(self.file)):
+            return self
+        return replace(Origin.at(*self.callers[-1], self.module, self.callers[:-1]), layer=self.layer)
 
     def text(self) -> str:
         return self.source.text(self.line).strip()

@@ -19,7 +19,7 @@ def script(entry: str) -> str:
 
 
 def styles(*more: str) -> str:
-    sheets = "graph.css", "marks.css", "app.css", "sequence.css", "budget.css", "memory.css"
+    sheets = "graph.css", "marks.css", "app.css", "sequence.css", "budget.css", "memory.css", "source.css"
     return "\n".join(map(read, (*sheets, *more)))
 
 

@@ -63,8 +63,8 @@ def test_a_recorded_step_counts_every_run_of_a_graph_and_the_optimizer():
     check_totals(plan)
     lines = lines_by_text(plan.grouping)
     assert min(lines["return x.tanh()"].plan) > 0
-    (update,) = (line for text, line in lines.items() if "sgd.py" in line.path or text == "optimizer.step()")
-    assert update.eager.forward > 0 and update.eager.backward == 0
+    update = lines["optimizer.step()"]
+    assert min(update.eager.forward, update.plan.forward) > 0 and update.eager.backward == 0
 
 
 def test_a_write_back_has_no_line_and_eager_is_the_plain_twin(layers):

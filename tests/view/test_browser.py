@@ -58,6 +58,21 @@ def run_here_on_aten(screen):
     screen.root.get_by_label("in this process").check()
 
 
+def test_the_source_view_shows_a_cell_and_follows_the_rules_and_a_run(show):
+    screen = show(HALVES)
+    screen.press("Source")
+    view = screen.root.get_by_role("region", name="Source")
+    expect(view).to_contain_text("return F.silu(gate) * up")
+    expect(view.locator(".fx-chip")).to_have_text(["P0", "P0"])
+    screen.press("nvprims")
+    expect(view.locator(".fx-chip")).to_have_text(["P0", "P1"])
+    view.locator(".fx-cuts button").first.click()
+    expect(screen.panel).to_contain_text("needs the primitive slice")
+    run_here_on_aten(screen)
+    screen.press("Run")
+    expect(view.locator("thead")).to_contain_text("This plan measured on the CPU")
+
+
 def test_a_toggle_changes_the_partitions_and_keeps_viewport_and_selection(notebook, show):
     screen = show(HALVES)
     expect(screen.boxes).to_have_count(1)

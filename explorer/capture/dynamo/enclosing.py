@@ -10,51 +10,53 @@ from typing import NamedTuple
 
 from torch import nn
 
-from explorer.capture.state.code import is_capturing
+from explorer.capture.state.code import is_ours
 from explorer.graph.origin import is_torchs
 from explorer.torch_internals import MODULE_CALL_CODE
-from explorer.torch_internals.dynamo import is_resumed, uncompiled
+from explorer.torch_internals.dynamo import is_resumed, is_scaffolding, uncompiled
+
+_ENTRIES = ("explorer.program", "explorer.entry")  # what is further out on the stack is not the program
 
 
 class Enclosing(NamedTuple):
     """The path of the module that runs a graph, and by their ids the paths of all the modules in its model.
 
     One graph serves every layer of a kind, so in `path` the number of a repeated layer is `*`.
-    `callers` are the lines that led to the function which the graph is of.
+    `lines` are those on the stack. The last is in the function that the graph is of, unless that is torch's.
     """
 
     path: str = ""
     paths: Mapping[int, str] = MappingProxyType({})
-    callers: tuple[tuple[str, int], ...] = ()
+    lines: tuple[tuple[str, int], ...] = ()
 
 
-def callers_on_stack(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
-    """The lines that called the innermost function outside torch, outermost first."""
+def lines_on_stack(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
+    """The program's lines that are running, outermost first and without torch's."""
     lines, is_left_at_break = [], False
-    while frame:
+    while frame and (module := frame.f_globals.get("__name__")) not in _ENTRIES:
         file = frame.f_code.co_filename
-        if not (is_torchs(file) or is_capturing(file)):
+        if not (is_torchs(file) or is_ours(module) or is_scaffolding(file)):
             if not is_left_at_break:
                 lines.append((file, frame.f_lineno))
             is_left_at_break = is_resumed(frame.f_code)
         frame = frame.f_back
-    return tuple(reversed(lines[1:]))
+    return tuple(reversed(lines))
 
 
 def enclosing_now() -> Enclosing:
     """Reads it from the modules that are being called on this thread."""
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is MODULE_CALL_CODE)
     running = [uncompiled(frame.f_locals["self"]) for frame in frames]  # innermost first
-    callers = callers_on_stack(sys._getframe())
+    lines = lines_on_stack(sys._getframe())
     if not running:
-        return Enclosing(callers=callers)
+        return Enclosing(lines=lines)
     paths = {id(module): path for path, module in running[-1].named_modules()}
     exact = next(paths[id(module)] for module in running if id(module) in paths)
     general = _with_stars(running[-1], exact)
     for key, path in paths.items():
         if f"{path}.".startswith(f"{exact}."):
             paths[key] = general + path.removeprefix(exact)
-    return Enclosing(general, paths, callers)
+    return Enclosing(general, paths, lines)
 
 
 def _with_stars(model: nn.Module, path: str) -> str:

@@ -93,14 +93,13 @@ def dynamo_origin(meta: Mapping[str, Any], enclosing: Enclosing | None = None) -
     frames = _FRAME.findall(meta.get("stack_trace") or "")
     if not frames:
         return None
-    file, line = next((frame for frame in reversed(frames) if not is_torchs(frame[0])), frames[-1])
-    if is_scaffolding(file):  # a module of torch's own, called directly
-        file, line = frames[-1]
+    own = [(file, int(line)) for file, line in frames if not (is_torchs(file) or is_scaffolding(file))]
+    file, line = own[-1] if own else frames[-1]  # a module of torch's own, called directly
     enclosing = enclosing or Enclosing()
-    inlined = [(name, int(number)) for name, number in frames if not is_torchs(name)][:-1]
+    outer = enclosing.lines[:-1] if own and own[0][0] == frames[0][0] else enclosing.lines
     modules = meta.get("nn_module_stack") or {}
     _, kind = next(reversed(modules.values()), ("", object))
-    return Origin.at(file, int(line), _module_path(modules, enclosing), (*enclosing.callers, *inlined), kind)
+    return Origin.at(file, int(line), _module_path(modules, enclosing), (*outer, *own[:-1]), kind)
 
 
 def _module_path(stack: Mapping[str, tuple[str, type]], enclosing: Enclosing) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.fx import traceback as fx_traceback
 
-from explorer.capture.dynamo.enclosing import Enclosing, callers_on_stack, enclosing_now
+from explorer.capture.dynamo.enclosing import Enclosing, enclosing_now, lines_on_stack
 from explorer.capture.dynamo.graph import dynamo_origin
 from explorer.capture.state.module_names import ModuleName
 from explorer.graph.origin import Origin, is_torchs
@@ -33,7 +33,7 @@ def origin_on_stack(frame: FrameType | None, name_of: Callable[[object], ModuleN
     kind: type = object
     while frame and frame.f_code.co_filename.startswith((_CAPTURE, _INTERNALS)):
         frame = frame.f_back
-    callers = callers_on_stack(frame)
+    callers = lines_on_stack(frame)[:-1]
     while frame and not frame.f_code.co_filename.startswith(_CAPTURE):
         file = frame.f_code.co_filename
         is_module = frame.f_code is MODULE_CALL_CODE or frame.f_code.co_name == "forward"  # as a checkpoint calls it

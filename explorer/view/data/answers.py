@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from functools import lru_cache
 
 from explorer.cost.traffic import traffic
@@ -14,6 +13,7 @@ from explorer.partition.lookup import names_repeat
 from explorer.partition.rules import in_graph
 from explorer.results import tables
 from explorer.view.data.overview import Json, cut_entry, modules_of
+from explorer.view.data.source.scopes import scope_of, texts_of
 from explorer.view.graph.shown import ShownGraph
 from explorer.wording import counted, format_bytes, listed
 
@@ -116,12 +116,9 @@ def _places(graph: Graph) -> dict[tuple[str, int], int]:
 
 def _source(graph: Graph, origin: Origin) -> Json:
     places = _places(graph)
-    known = origin.source.lines
-    numbers = range(max(origin.line - CONTEXT_LINES, 1), min(origin.line + CONTEXT_LINES, len(known)) + 1)
-    if origin.line not in numbers:  # the file cannot be read, or has changed
-        numbers, texts = range(origin.line, origin.line + 1), [""]
-    else:
-        texts = textwrap.dedent("\n".join(known[n - 1].rstrip().expandtabs(4)[:400] for n in numbers)).split("\n")
+    own = {origin.line, *scope_of(origin.source, origin.line).lines}
+    numbers = [n for n in range(origin.line - CONTEXT_LINES, origin.line + CONTEXT_LINES + 1) if n in own]
+    texts = texts_of(origin.source, numbers)
     lines = [[number, text, places.get((origin.file, number))] for number, text in zip(numbers, texts, strict=True)]
     return {"place": places[origin.file, origin.line], "title": origin.title, "lines": lines}
 

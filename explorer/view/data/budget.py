@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from explorer.cost.advice.item import Advice
 from explorer.cost.advice.ranking import advice_for
 from explorer.cost.eager_side import eager_side
 from explorer.cost.groups import KINDS
@@ -17,12 +18,14 @@ from explorer.cost.traffic import as_eager
 from explorer.files import PathLike
 from explorer.graph.cards import CARDS
 from explorer.graph.ops import Graph
-from explorer.graph.origin import Origin
+from explorer.graph.origin import Origin, is_torchs
 from explorer.partition.grouping import Fuser, Grouping
 from explorer.partition.launch import CHECK_OF_VALUES
 from explorer.primitives.checks import checks_to_run
 from explorer.primitives.memory import value_bytes
+from explorer.view.data.measured import Measurement, measurements
 from explorer.view.data.places import places_of
+from explorer.view.data.source.listings import lone_line
 from explorer.view.graph.compose import kinds_of
 from explorer.view.graph.outline import main_ops
 from explorer.view.graph.shown import ShownGraph
@@ -61,9 +64,11 @@ def budget(shown: ShownGraph, card: PathLike | None = None) -> Json:
     plan = [_Line(p.graph, each) for p in graphs for each in priced(p, pricing)]
     title, names = places_of([(line.origin, line.seconds) for line in (*eager, *plan)])
     places = list(dict.fromkeys(names.values()))
-    measured = _measured(shown)
+    measured, eager_measured = (
+        next((each for each in measurements(shown) if each.is_eager == is_eager), None) for is_eager in (False, True)
+    )
 
-    def rows(lines: Sequence[_Line], times: Mapping[tuple[str, int | str], float]) -> list[Json]:
+    def rows(lines: Sequence[_Line], times: Measurement | None) -> list[Json]:
         found = [_row(line, grouping, places.index(names[line.origin]), times) for line in lines if line.seconds]
         return sorted(_checks_joined(found, grouping), key=lambda row: -row["predicted"])
 
@@ -81,9 +86,10 @@ def budget(shown: ShownGraph, card: PathLike | None = None) -> Json:
         "kinds": [KIND_NAMES[kind] for kind in KINDS],
         "placeTitle": title,
         "places": places,
-        "measured": _measured_title(shown) if measured else None,
-        "measuredColumn": "Measured" if shown.row and shown.row.kernel else "Measured on the CPU",
-        "eager": rows(eager, {}),
+        "measured": measured and measured.method,
+        "eagerMeasured": eager_measured and eager_measured.method,
+        "measuredColumn": "Measured on the CPU" if shown.row and not shown.row.kernel else "Measured",
+        "eager": rows(eager, eager_measured),
         "plan": rows(plan, measured),
     }
 
@@ -95,15 +101,24 @@ def advice(
     known: Sequence[Grouping] = (),
 ) -> Json:
     ranked = advice_for(grouping, Pricing.of(grouping, card), regroup, known)
-    items = [item.to_dict() | {"gain": item.gain} for item in ranked]
+    items = [item.to_dict() | {"gain": item.gain, "place": _place_of(item, grouping)} for item in ranked]
     return {"headline": ranked.headline, "items": items}
 
 
-def _row(line: _Line, grouping: Grouping, place: int, measured: Mapping[tuple[str, int | str], float]) -> Json:
+def _place_of(item: Advice, grouping: Grouping) -> Json | None:
+    """Its line, as it was captured. For a line of torch's, the Source view goes by the ops."""
+    if not (origin := item.origin) or (item.ops and is_torchs(origin.file)):
+        return None
+    captured = (each for graph in grouping.step.graphs.values() for each in graph.origins.values())
+    source = next((each.source for each in captured if each.file == origin.file), origin.source)
+    return lone_line(replace(origin, source=source))
+
+
+def _row(line: _Line, grouping: Grouping, place: int, measured: Measurement | None) -> Json:
     group, plain = line.priced.group, grouping.step.plain
     is_drawn = not (plain and any(line.graph.module is graph.module for graph in plain.graphs.values()))
     drawn = grouping.graphs[line.graph.name].graph.origins if is_drawn else {}
-    seconds = measured.get((group.graph, next(iter(group.ops), "") if group.partition is None else group.partition))
+    seconds = measured.seconds_of(group) if measured else None
     name = next(iter(group.ops), group.role) if group.partition is None else f"P{group.partition}"
     module = line.origin.module if line.origin else ""
     return {
@@ -141,17 +156,3 @@ def _checks_joined(rows: list[Json], grouping: Grouping) -> list[Json]:
             }
         )
     return joined
-
-
-def _measured(shown: ShownGraph) -> dict[tuple[str, int | str], float]:
-    if not shown.row:
-        return {}
-    times: dict[tuple[str, int | str], float] = {(op.graph, op.name): op.seconds for op in shown.row.ops}
-    times |= {(each.graph, each.id): each.seconds for each in shown.row.partitions if each.seconds is not None}
-    return times
-
-
-def _measured_title(shown: ShownGraph) -> str:
-    assert shown.row and shown.timings
-    clock = "kernel time" if shown.row.kernel else "wall time"
-    return f"{clock} {shown.timings.provenance} with {shown.row.executor}, {shown.timings.hardware}"

@@ -2,12 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
-import pygments
-from pygments.formatters import HtmlFormatter
-from pygments.lexers import get_lexer_by_name
-
 from explorer.graph.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES
 from explorer.view.data.overview import Json
@@ -16,6 +10,7 @@ from explorer.view.graph.diagram import Box, Diagram, Edge, Node, shortened
 from explorer.view.graph.layout import lay_out
 from explorer.view.graph.shown import ShownGraph
 from explorer.view.graph.svg import draw
+from explorer.view.highlight import highlighted
 
 MAX_PRIMITIVES_DRAWN = 150
 
@@ -25,19 +20,13 @@ def code_views(shown: ShownGraph, id: int, drawn: dict[str, str | None] | None =
     drawn, grouping = {} if drawn is None else drawn, shown.grouping
     views: Json = {}
     for name, view in grouping.fuser.code_views(grouping, shown.name, id, shown.own_timings).items():
-        entry = {"note": view.note, "html": view.text and _highlighted(view.text, view.language), "file": view.file}
+        entry = {"note": view.note, "html": view.text and highlighted(view.text, view.language), "file": view.file}
         if view.recipe:
             if view.recipe.key not in drawn:
                 drawn[view.recipe.key] = _primitives_svg(view.recipe)
             entry["svg"] = drawn[view.recipe.key]
         views[name] = {key: value for key, value in entry.items() if value or key == "svg"}
     return views
-
-
-@lru_cache(maxsize=128)
-def _highlighted(source: str, language: str) -> str:
-    formatter = HtmlFormatter(nowrap=True, classprefix="fx-")
-    return pygments.highlight(source, get_lexer_by_name(language), formatter)  # type: ignore[no-any-return]
 
 
 def _primitives_svg(recipe: Recipe) -> str | None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
+from explorer.graph.modules import layer_pattern
 from explorer.graph.origin import Origin
 
 MOST = 8  # one colour for each
@@ -30,8 +30,7 @@ def places_of(times: Sequence[tuple[Origin | None, float]]) -> tuple[str, dict[O
 
 
 def _path(origin: Origin | None) -> tuple[str, ...]:
-    """Repeated blocks count as one. A number at the end stays, since a Sequential's layers differ."""
-    return tuple(re.sub(r"(?<![^.])\d+(?=\.)", "*", origin.module).split(".")) if origin and origin.module else ()
+    return tuple(layer_pattern(origin.module).split(".")) if origin and origin.module else ()
 
 
 def _modules(paths: dict[Origin | None, tuple[str, ...]], seconds: Counter[Origin | None]) -> dict[Origin | None, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from explorer.cost.change import Change
@@ -20,6 +20,7 @@ from explorer.view.data.overview import Json, picture_of, plan_part
 from explorer.view.data.replay import replay_step
 from explorer.view.data.runs import Runs
 from explorer.view.data.sequence import sequence_of
+from explorer.view.data.source.answer import source
 from explorer.view.graph.compose import compose, shows_state_at_first
 from explorer.view.graph.diagram import Diagram
 from explorer.view.graph.folding import Folding
@@ -38,6 +39,7 @@ QUESTIONS: dict[str, Callable[..., Json]] = {
     "code": code_views,
     "budget": budget,
     "memory": memory,
+    "source": source,
 }
 
 
@@ -49,13 +51,14 @@ class ViewState:
         self._previous: Grouping | None = None
         self._foldings: dict[str, Folding] = {}
         self._shows_state: bool | None = None
+        self.traces_read = 0  # since it was made, so that the canvas asks again
         self.set_runs(Runs())
 
     def set_runs(self, runs: Runs) -> None:
         """Times are drawn into everything, so all is worked out anew."""
         self.runs = runs
         kept = lru_cache(KEPT)
-        self._shown = kept(lambda grouping, graph: ShownGraph(grouping, graph, runs.timings_of(grouping)))
+        self._shown = kept(self._new_shown)
         self._plan_part = kept(lambda shown: plan_part(shown) | {"sequence": sequence_of(shown)})
         self._picture = kept(lambda shown, keys, state: picture_of(shown, Folding(shown.outline, keys), state))
         self._change_part = kept(self._change)
@@ -69,7 +72,7 @@ class ViewState:
         return self._foldings[self.graph]
 
     def overview(self) -> Json:
-        return self._overview(self._previous, self.shown(), self.folding)
+        return self._overview(self._previous, self.shown(), self.folding) | {"traces": self.traces_read}
 
     def diagram(self, graph: str | None = None) -> tuple[ShownGraph, Diagram]:
         """A graph as it is folded here."""
@@ -123,6 +126,10 @@ class ViewState:
                 self._foldings.pop(self.graph, None)
             case _:
                 raise KeyError(action)
+
+    def _new_shown(self, grouping: Grouping, graph: str) -> ShownGraph:
+        traces = partial(self.explored.measurements_of, grouping)
+        return ShownGraph(grouping, graph, self.runs.timings_of(grouping), traces)
 
     def _overview(self, previous: Grouping | None, shown: ShownGraph, folding: Folding) -> Json:
         state = self._has_state(shown)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from explorer.partition.grouping import Grouping, Search
 from explorer.partition.rules import Rules
 from explorer.progress import Progress
 from explorer.results.timings import Timings
+from explorer.trace.measured import Measured
 from explorer.view.data import answers, memory
 from explorer.view.data.budget import advice, budget
 from explorer.view.data.changes import change_part
@@ -30,6 +31,9 @@ from explorer.view.data.remedies import found_by
 from explorer.view.data.replay import step_change
 from explorer.view.data.runs import Runs
 from explorer.view.data.sequence import sequence_of
+from explorer.view.data.source.answer import figures
+from explorer.view.data.source.listings import listings_of
+from explorer.view.data.source.rows import Rows
 from explorer.view.graph.compose import shows_state_at_first
 from explorer.view.graph.folding import LEVELS, Folding
 from explorer.view.graph.shown import ShownGraph
@@ -53,12 +57,12 @@ class _Source:
     gpu: PathLike | None
     report: Callable[[str], None]
 
-    def shown(self, grouping: Grouping, graph: str) -> ShownGraph:
+    def shown(self, grouping: Grouping, graph: str, traces: Sequence[Measured] = ()) -> ShownGraph:
         """A page has no controls for options, so it also shows a plan that ran with others, and names them."""
-        shown = ShownGraph(grouping, graph, self.runs.timings_of(grouping))
-        return (
-            shown if shown.row else ShownGraph(grouping, graph, replace(self.runs, options=None).timings_of(grouping))
-        )
+        shown = ShownGraph(grouping, graph, self.runs.timings_of(grouping), lambda: traces)
+        if shown.row:
+            return shown
+        return ShownGraph(grouping, graph, replace(self.runs, options=None).timings_of(grouping), shown.traces)
 
 
 def archive_of(
@@ -93,7 +97,10 @@ def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
     groupings = [grouping, *map(explored.grouping, grouping.fuser.variants()[1:])]
     settings = [_main_rules(each.fuser.rules) for each in groupings]
     pool = _Pool()
-    shown = {name: [source.shown(each, name) for each in groupings] for name in grouping.graphs}
+    own = explored.measurements_of(grouping)
+    in_eager = [each for each in own if each.is_eager]  # no rule changes these, so they are placed once
+    traces = {each: own if each is grouping else in_eager for each in groupings}
+    shown = {name: [source.shown(each, name, traces[each]) for each in groupings] for name in grouping.graphs}
     drawn: dict[str, str | None] = {}
     # The changes of setting that a person can make: those of one rule, and those that `_answers` adds for Apply.
     moves = {
@@ -116,7 +123,7 @@ def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
         change = Change(groupings[old], groupings[new])
         for name, graph in graphs.items():
             graph["plans"][new]["changes"][old] = pool.add(change_part(change, shown[name][old], shown[name][new]))
-    first = next(iter(shown.values()))
+    first, rows = next(iter(shown.values())), Rows(grouping)
     return {
         "controls": [
             [name, title, [[value, *words] for value, words in choices.items()]]
@@ -129,7 +136,8 @@ def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
         "sequence": sequence_of(first[0]),
         "graphs": graphs,
         "results": _results(timings, first, pool) if timings else [],
-        "budgets": [_budgets(each, groupings, source, pool, each is first[0]) for each in first],
+        "source": listings_of(grouping, rows),
+        "budgets": [_budgets(each, groupings, source, rows, pool, each is first[0]) for each in first],
         "pool": pool.values,
     }
 
@@ -170,8 +178,10 @@ def _plan(shown: ShownGraph, pool: _Pool, drawn: dict[str, str | None], is_saved
     }
 
 
-def _budgets(shown: ShownGraph, known: list[Grouping], source: _Source, pool: _Pool, is_saved: bool) -> Json:
-    """By card, the page's own first: the plan's budget, eager's groups, the advice and the memory."""
+def _budgets(
+    shown: ShownGraph, known: list[Grouping], source: _Source, rows: Rows, pool: _Pool, is_saved: bool
+) -> Json:
+    """By card, the page's own first: the budget, eager's groups, the advice, the memory and the lines' figures."""
     stored: Json = {}
     is_small = sum(len(p.graph.ops) for p in shown.grouping.graphs.values()) <= MAX_OPS_WITH_CARDS
     sides = list(map(pool.add, memory.sides(shown.grouping, source.gpu).values()))
@@ -185,7 +195,8 @@ def _budgets(shown: ShownGraph, known: list[Grouping], source: _Source, pool: _P
                 advice(shown.grouping, source.explored.grouping, card, known),
                 memory.fit(shown.grouping, card),
             )
-            stored[found["card"]] = [*map(pool.add, parts), *sides]
+            lines = figures(shown, rows, card)
+            stored[found["card"]] = [*map(pool.add, parts), *sides, *map(pool.add, (lines["marks"], *lines["columns"]))]
     return stored
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,17 +15,25 @@ from explorer.explain.sequence import Pair, running_order
 from explorer.partition.grouping import Grouping
 from explorer.results.timings import Timings
 from explorer.results.values import PartitionTiming, Row
+from explorer.trace.measured import Measured
 from explorer.view.graph.flow import Flow
 from explorer.view.graph.outline import Outline
 
 
 class ShownGraph:
-    def __init__(self, grouping: Grouping, graph: str, timings: Timings | None = None) -> None:
+    def __init__(
+        self,
+        grouping: Grouping,
+        graph: str,
+        timings: Timings | None = None,
+        traces: Callable[[], Sequence[Measured]] = tuple,
+    ) -> None:
+        """`traces` places those that fit the grouping, which takes a while."""
         self.grouping, self.name = grouping, graph
         self.partitioning = grouping.graphs[graph]
         self.graph = self.partitioning.graph
         self.forward = grouping.graphs[self.graph.forward_name]
-        self.timings = timings
+        self.timings, self.traces = timings, traces
         rows = reversed(timings.rows if timings else ())
         self.row: Row | None = next((row for row in rows if row.grouping == grouping.digest), None)
         ran = self.row.partitions if self.row else ()

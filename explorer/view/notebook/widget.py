@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -92,6 +93,7 @@ class Explorer(CellBox):
         super().__init__([rules_bar, run_bar, runner.status, self._canvas, self._results.tabs])
         self.add_class("fx-widget")
         self._show_controls()
+        explored.trace_listeners.append(weakref.WeakMethod(self._on_trace))
         if timings:
             self._borrow_options(options_of(timings.fused))
             self._record(grouping, timings)
@@ -245,6 +247,11 @@ class Explorer(CellBox):
             self._results.open("Timings", "Per partition", "Kernel timeline")
         if self._state.runs.restarted and not self._runner.message.value:
             self._runner.say(_RESTARTED, is_error=False)
+
+    def _on_trace(self) -> None:
+        with self._lock:
+            self._state.traces_read += 1
+            self._channel.show(self._state.overview())
 
     def _set_runs(self, runs: Runs) -> None:
         self._state.set_runs(runs)

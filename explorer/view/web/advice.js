@@ -11,12 +11,16 @@ export function adviceTab(app) {
   return element;
 }
 
-function entry(app, { source, gain, text, numbers, graph, ops }) {
+function entry(app, { source, gain, text, numbers, graph, ops, place }) {
   const words = text.split("`").map((part, at) => (at % 2 ? h("code", {}, part) : part));
-  const jump = () => (ops.length ? app.jump({ type: "ops", title: source, ops }, graph, true) : app.act("graph", { name: graph }));
-  return button(".entry.advice", [
-    h(".row", {}, h("code", {}, source), h("b", { title: "The predicted gain for one call" }, `should save ${gain}`)),
+  const go = async () => {
+    await (ops.length ? app.jump({ type: "ops", title: source, ops }, graph, true) : app.select(null, true));
+    await (place ? app.source.pointAt(place) : app.source.open(true));
+  };
+  const content = [
+    h(".row", {}, h("code", {}, source), gain && h("b", { title: "The predicted gain for one call" }, `should save ${gain}`)),
     h("div", {}, words),
     numbers && h(".muted", {}, numbers),
-  ], jump);
+  ];
+  return place || ops.length ? button(".entry.advice", content, go) : h(".entry.advice", {}, content);
 }

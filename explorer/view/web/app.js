@@ -13,6 +13,7 @@ import { Remedy } from "./remedy.js";
 import { Replay } from "./replay.js";
 import { Search } from "./search.js";
 import { Sequence } from "./sequence.js";
+import { SourceView } from "./source.js";
 import { cutsTab, partitionsTab, savedTab } from "./tables.js";
 import { whatIfTab } from "./whatif.js";
 
@@ -30,6 +31,7 @@ export class App {
     this.replay = new Replay(this);
     this.remedy = new Remedy(this);
     this.code = new CodeDrawer(this);
+    this.source = new SourceView(this);
     this.toolbar = new Toolbar(this);
     this.sequence = new Sequence(this);
     this.budget = new Budget(this);
@@ -40,7 +42,7 @@ export class App {
     this.tabs = h(".tabs");
     this.panel = h(".panel", { tabindex: -1, onscroll: () => (this.isScrolled = this.panel.scrollTop > 0) });
     this.stage = h(".stage", {},
-      h(".canvas", {}, this.toolbar.element, this.graph.element, this.sequence.ending),
+      h(".canvas", {}, this.toolbar.element, h(".pane", {}, this.graph.element, this.sequence.ending, this.source.element)),
       h("aside.side", {}, this.tabs, this.panel),
     );
     // JupyterLab would take plain keys as commands, and move the focus to the cell.
@@ -79,7 +81,7 @@ export class App {
     if (this.tab in isOffered && !isOffered[this.tab]) this.tab = "Details";
     fill(this.summary, summaryOf(overview, () => this.sequence.list(null)));
     this.sequence.update(overview);
-    refill(this.legend, legendOf(overview), this.backend.isLive && downloads(this));
+    refill(this.legend, legendOf(overview), this.source.methods, this.backend.isLive && downloads(this));
     this.toolbar.update(overview, this.backend.isLive);
     this.graph.show(overview.picture);
     const moved = this.graph.holding(overview.moved);
@@ -98,10 +100,11 @@ export class App {
       this.path = [];
       this.replay.rewind();
     }
+    this.source.update();
     this.markSelection();
     if (was) this.keepSelectionInView();
     if (was?.kind === "op" && isNewPlan && this.selection.type !== "ops") this.reveal(this.selection.ops.slice(0, 2));
-    const hasNewAnswers = isNewPlan || before.run !== overview.run;
+    const hasNewAnswers = isNewPlan || before.run !== overview.run || before.traces !== overview.traces;
     if (hasNewAnswers) this.problem.hidden = true;
     this.budget.update(overview, hasNewAnswers);
     if (hasNewAnswers) this.code.update();
@@ -258,6 +261,7 @@ export class App {
     this.graph.mark("selected", this.selected());
     this.graph.markPath(this.path ?? []);
     this.setFound(this.found);
+    this.source.mark();
   }
 
   async showTab(name = this.tab) {

@@ -82,6 +82,7 @@ export class Budget {
     this.memory.data = null;
     this.load();
     if (this.memory.isOpen) this.memory.load();
+    this.app.source.update();
     if (this.app.tab === "Advice") this.app.showTab();
   }
 
@@ -149,12 +150,12 @@ export class Budget {
 
   table() {
     const { rows, data } = this;
-    const measured = this.side === "plan" && data.measured;
+    const measured = this.side === "plan" ? data.measured : data.eagerMeasured;
     const hasGraphs = new Set(data.eager.map((row) => row.graph)).size > 1;
     const columns = Object.entries({
       Group: (row) => [h("button", {}, h(`span.dot.colour-${row[this.by]}`), row.name), " ", h("span.muted", {}, row.holds)],
       Predicted: (row) => duration(row.predicted),
-      ...(measured && { [data.measuredColumn]: (row) => (row.measured === null ? "" : duration(row.measured)) }),
+      ...(measured && { [this.side === "plan" ? data.measuredColumn : "Measured"]: (row) => (row.measured === null ? "" : duration(row.measured)) }),
       ...(hasGraphs && { Graph: (row) => row.graph }),
       Line: (row) => row.source,
     });

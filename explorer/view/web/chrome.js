@@ -54,13 +54,14 @@ export class Toolbar {
       app.budget.shade();
     });
     this.element = fill(h(".toolbar"),
+      app.source.choice,
       app.search.element,
       h("span.tools", {},
         tool("−", "Zoom out", () => viewport.zoom(0.8)),
         tool("+", "Zoom in", () => viewport.zoom(1.25)),
         tool("Fit", "Fit the graph", () => viewport.fit()),
       ),
-      this.folding, this.state, this.shade,
+      this.folding, this.state, this.shade, app.source.order,
     );
   }
 

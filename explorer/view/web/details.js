@@ -40,8 +40,8 @@ function introduction(app) {
   const [cut] = app.overview.cuts;
   const { hasRules, labels } = app.overview.graphFuser;
   return [
-    h("h4", {}, "Ask the graph"),
-    h("ul.tips", {},
+    h("h4", {}, app.source.isOpen ? "Ask the source" : "Ask the graph"),
+    app.source.isOpen ? sourceTips() : h("ul.tips", {},
       h("li", {}, h("b", {}, "Click an op"), hasRules ? " to see why it fused or stayed eager." : " to see where it runs, and why."),
       h("li", {}, h("b", {}, "Shift-click another"), " to see what keeps the two apart."),
       labels.group && h("li", {}, h("b", {}, `Click a ${labels.group}`), " for its primitives and code."),
@@ -49,6 +49,14 @@ function introduction(app) {
     ),
     cut && [h("h4", {}, "The costliest cut"), cutButton(app, cut)],
   ];
+}
+
+function sourceTips() {
+  return h("ul.tips", {},
+    h("li", {}, h("b", {}, "Click a line"), " for its ops, or a mark beside it for the kernel that it lands in. Lines with the same mark are fused."),
+    h("li", {}, h("b", {}, "Click a cut"), ", or shift-click a second line, to see what keeps two apart."),
+    h("li", {}, h("b", {}, "Times"), " add up over every layer that runs a line. A fused kernel's is shared among its lines."),
+  );
 }
 
 export function cutButton(app, cut) {
@@ -155,7 +163,7 @@ async function partitionDetails(app, selection) {
   ];
 }
 
-function listDetails(app, { key, ops, title, source: lines }) {
+function listDetails(app, { key, ops, title, path, source: lines }) {
   const module = app.graph.item(key); // the rules decide which partitions it holds
   const inside = module && app.graph.within(module);
   if (inside) ops = [...new Set(inside.flatMap((item) => item.ops))];
@@ -163,6 +171,7 @@ function listDetails(app, { key, ops, title, source: lines }) {
   const partitions = [...new Set(ids)].sort((a, b) => a - b);
   return [
     h(".heading", {}, h("h3", {}, title), h("span.muted", {}, plural(ops.length, "op"))),
+    path && h(".path-to-open", {}, h("code", {}, path)),
     lines && source(app, lines),
     partitions.length > 0 && [
       h("h4", {}, "Partitions"),

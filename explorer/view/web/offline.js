@@ -110,13 +110,14 @@ export class Offline {
   predictions(wanted) {
     const stored = this.archive.budgets[this.setting];
     const card = wanted in stored ? wanted : Object.keys(stored)[0];
-    const [plan, eager, advice, fit, eagerMemory, planMemory] = stored[card].map((position) => this.archive.pool[position]);
+    const [plan, eager, advice, fit, eagerMemory, planMemory, marks, ...columns] = stored[card].map((position) => this.archive.pool[position]);
     const cardNote = wanted && wanted !== card && `These figures are for the ${card}. This page has the ${wanted}'s only for the plan that it was saved with.`;
     const cards = Object.keys(stored);
     return {
       budget: { ...plan, eager, cards, cardNote },
       advice: { ...advice, cardNote },
       memory: { ...fit, eager: eagerMemory, plan: planMemory, cards, cardNote },
+      source: { text: this.archive.source, marks, columns, cardNote },
     };
   }
 
@@ -126,6 +127,10 @@ export class Offline {
 
   memory({ card }) {
     return this.predictions(card).memory;
+  }
+
+  source({ card }) {
+    return this.predictions(card).source;
   }
 
   advice({ card }) {

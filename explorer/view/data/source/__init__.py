@@ -1,0 +1,1 @@
+"""The Source view's data: the code that ops came from, with its marks and times."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 _MAX_LISTED = 6
 WIDTH = 110  # of printed text
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:[µm]?s|[kMGTP]?B)\b)")
 
 
 def listed(words: Iterable[str]) -> str:
@@ -56,24 +58,25 @@ def _scaled(value: float, units: tuple[str, ...]) -> str:
 
 
 def wrapped(text: str, opening: str = "", indent: str = "   ") -> str:
-    """A paragraph with a hanging indent. A long word, such as a path, stays whole."""
-    return textwrap.fill(
-        text, WIDTH, initial_indent=opening, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )
+    """A paragraph with a hanging indent. A long word, such as a path, stays whole, and so does a time or a size."""
+    wrapper = textwrap.TextWrapper(WIDTH, opening, indent, break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(_BEFORE_UNIT.sub("\N{NO-BREAK SPACE}", text)).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str, notes: Sequence[Sequence[str]] = ()) -> list[str]:
-    """Indented lines in columns, each set to the side that its "<" or ">" gives.
+    """Indented rows in columns, each set to the side that its "<" or ">" gives. The last column wraps.
 
-    The last cell wraps. notes: for each row, lines to put under that cell, which are cut short instead.
+    notes: for each row, what to put under its last cell. The first is code, which is cut short and not wrapped.
     """
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    indent, lines = " " * (sum(widths[:-1]) + 2 * len(widths) + 2), []
-    for row, under in zip(rows, notes or [()] * len(rows), strict=True):
-        opening = "".join(f"  {cell:{side}{width}}" for cell, side, width in zip(row[:-1], sides, widths, strict=False))
-        lines.append(wrapped(f"{row[-1]:{sides[-1]}{widths[-1]}}", f"{opening}  ", indent) or opening)
-        for note in (indent + note for note in under if note):
-            lines.append(note if len(note) <= WIDTH else f"{note[: WIDTH - 3]}...")
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
+    indent, lines = " " * (sum(widths) + 2 * len(widths) + 4), []
+    for (*cells, last), under in zip(rows, notes or [()] * len(rows), strict=True):
+        opening = "".join(f"  {cell:{side}{width}}" for cell, side, width in zip(cells, sides, widths, strict=True))
+        lines.append(wrapped(last, f"{opening}  ", indent) or opening)
+        if under and under[0]:
+            code = indent + under[0]
+            lines.append(code if len(code) <= WIDTH else f"{code[: WIDTH - 3]}...")
+        lines += (wrapped(note, indent, f"{indent}  ") for note in under[1:])
     return lines
 
 

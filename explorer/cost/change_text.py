@@ -14,7 +14,7 @@ WHERE, NOWHERE = "Where the predicted kernel time changed", "No line's predicted
 
 
 def totals_text(title: str, totals: Iterable[Total]) -> str:
-    return "\n".join([wrapped(title), *aligned([total.cells() for total in totals], "<><")])
+    return "\n".join([wrapped(title), *aligned([total.cells() for total in totals], "<>")])
 
 
 def lines_text(changes: Sequence[LineChange], *, ops: bool, rest_in: str) -> str:
@@ -24,7 +24,7 @@ def lines_text(changes: Sequence[LineChange], *, ops: bool, rest_in: str) -> str
     shown = largest(changes, LINES_SHOWN)
     rows = [[each.total.step, each.total.cells()[1], each.place] for each in shown]
     notes = [[each.text, *ops_in_words(each.ops if ops else {})] for each in shown]
-    lines = [f"{WHERE}:", *aligned(rows, ">><", notes)]
+    lines = [f"{WHERE}:", *aligned(rows, ">>", notes)]
     if len(changes) > len(shown):
         lines.append(f"And {rest_of(changes, shown)}, in {rest_in}.")
     return "\n".join(lines)

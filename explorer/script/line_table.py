@@ -45,9 +45,7 @@ class LineTable:
         if rest := by_size[len(shown) :]:
             rows.append([*self._cells(rest, whole), f"{counted(len(rest), 'more line')}, in --json"])
             notes.append([])
-        return "\n".join(
-            ["The costliest lines, by predicted kernel time:", *aligned(rows, ">" * len(heads) + "<", notes)]
-        )
+        return "\n".join(["The costliest lines, by predicted kernel time:", *aligned(rows, ">" * len(heads), notes)])
 
     def to_list(self) -> list[dict[str, Any]]:
         entries = []

@@ -17,17 +17,26 @@ Parts = tuple[str, ...]
 
 
 def place_of(source: str, modules: Iterable[str]) -> str:
-    """`model.py:12 in layers.0–31.mlp.{up, down}`, from the names that `merged_modules` gives."""
-    return _written(source, dict.fromkeys(_by_role(modules), ""))
+    """`model.py:12 in layers.0–31.mlp.{up, down}`, from the names that `merged_modules` gives.
+
+    A module is left out where one around it is named.
+    """
+    paths = _by_role(modules)
+    outermost = (path for path in paths if not any(path[:length] in paths for length in range(len(path))))
+    return _written(source, dict.fromkeys(outermost, ""))
 
 
 def place_with_shares(source: str, shares: Mapping[str, float]) -> str:
-    """As `place_of`, with the share of each module that has only a part of the line's time."""
+    """As `place_of`, with the share of each module that has only a part of the line's time.
+
+    A module is left out where one inside it is named, since the shares show what is left.
+    """
     remarks = {}
     for path, names in _by_role(shares).items():
         if (share := sum(shares[name] for name in names)) >= _WORTH_A_NAME:
             remarks[path] = f" ({share:.0%})" if share < 1 - _WORTH_A_NAME else ""
-    return _written(source, remarks)
+    outer = {path[:length] for path in remarks for length in range(len(path))}
+    return _written(source, {path: remark for path, remark in remarks.items() if path not in outer})
 
 
 def ops_in_words(ops: Mapping[str, Sequence[str]]) -> list[str]:
@@ -48,9 +57,7 @@ def _by_role(modules: Iterable[str]) -> dict[Parts, list[str]]:
 
 
 def _written(source: str, remarks: Mapping[Parts, str]) -> str:
-    """A module is left out where one inside it is named."""
-    outer = {path[:length] for path in remarks for length in range(len(path))}
-    paths = [path for path in remarks if path not in outer]
+    paths = list(remarks)
     if not paths:
         return source
     columns = zip(*(path[:-1] for path in paths), strict=False)

@@ -10,7 +10,7 @@ from measure import samples
 
 import explorer
 from explorer.cost.line_changes import LineCost, line_changes
-from explorer.cost.line_words import place_with_shares
+from explorer.cost.line_words import place_of, place_with_shares
 
 MODEL = """
 import torch
@@ -64,6 +64,8 @@ def test_a_file_that_is_edited_in_place_changes_only_at_the_edit(tmp_path):
     (line,) = explorer.compare(before, after).lines
     assert (line.text, line.status, line.modules) == ("return x + h.cumsum(0)", "edited", ("0–2 ×3",))
     assert not re.search(r"\b(add|cumsum)_\d", str(explorer.compare(before, after)))
+    traced_again = before.program.inductor()
+    assert {line.status for line in explorer.compare(traced_again, before).lines} == {"kept"}
 
 
 def test_each_plan_is_priced_for_its_own_card_unless_one_is_named(plan, tmp_path):
@@ -118,3 +120,7 @@ def test_lines_are_matched(after, expected):
 )
 def test_a_lines_modules_in_few_words(shares, words):
     assert place_with_shares("m.py:1", shares) == f"m.py:1{words}"
+
+
+def test_a_change_in_a_modules_own_ops_is_not_laid_to_its_parts():
+    assert place_of("m.py:1", ["h.0–1 ×2", "h.0–1.up ×2"]) == "m.py:1 in h.0–1"

@@ -265,3 +265,11 @@ def test_nearly_all_of_a_gpts_step_is_placed(monkeypatch, tmp_path):
         for change in (dict, without_shapes, cuda_only):
             measured = plan.measured(loaded(change(recorded(name)), tmp_path))
             assert (measured.ran, measured.matched > 0.99) == (ran, True)
+
+
+def test_two_plans_with_their_own_traces_are_compared_by_them():
+    before, after = captured().partition(), captured().partition()
+    before.measured(RECORDED / "eager.json.gz")
+    assert "trace" not in str(explorer.compare(before, after)).partition("Where")[0]
+    after.measured(RECORDED / "eager.json.gz")
+    assert "a's trace, eager.json.gz (eager, measured on the" in str(explorer.compare(before, after))

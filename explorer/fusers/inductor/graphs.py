@@ -30,6 +30,12 @@ class OpGraphs:
         self._forward = self.names.keys() - self._backward
         self._numbers = {op.name: op.meta.get("seq_nr") for op in ops}
         self._by_number = {n: name for name, n in reversed(self._numbers.items()) if name in self._forward}
+        # A file may have been edited since the capture, and the code that was traced again is still the old one.
+        sources = {origin.file: origin.source for graph in captured for origin in graph.origins.values()}
+        self._origins = {
+            name: replace(origin, source=sources.get(origin.file, origin.source))
+            for name, origin in traced.origins.items()
+        }
         self.graphs: dict[str, Graph] = {}
         self.owners: dict[str, dict[fx.Node, tuple[fx.Node, ...]]] = {}  # the ops behind each of Inductor's nodes
         for side in self._schedules:
@@ -67,7 +73,7 @@ class OpGraphs:
         returned = len(values) if returned is None else returned
         results = [_result(graph, value, owners, at >= returned) for at, value in enumerate(values)]
         graph.output(tuple(results))
-        origins = {op.name: traced.origins[name] for name, op in ops.items() if name in traced.origins}
+        origins = {op.name: self._origins[name] for name, op in ops.items() if name in self._origins}
         found = Graph(side, _module(graph), self._labels(side, graph), traced.state_inputs, origins)
         if side == "forward":
             self.graphs[side] = replace(found, saved=tuple(results[returned:]))

@@ -23,7 +23,8 @@ def change_part(change: Change, before: ShownGraph | None, shown: ShownGraph) ->
         words = [moves_in_words(change), measured_change(before.own_timings if before else None, shown.own_timings)]
         return {"change": f"{opening}: {', '.join(filter(None, words))}", "moved": moved}
     words = [time_in_words(change), change_in(change.kernels, change.bytes)]
-    tables = tables_of(change, (before.own_timings if before else None, shown.own_timings), ((), ()))
+    timings = before.own_timings if before else None, shown.own_timings
+    tables = tables_of(change, timings, (before.traces() if before else (), shown.traces()))
     lines = largest(change.lines, LINES_SHOWN)
     return {
         "change": f"{opening}: {', '.join(filter(None, words))}",

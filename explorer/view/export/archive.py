@@ -83,10 +83,11 @@ def archive_of(
     archives |= {other: _archive(source, other, is_saved=False) for other in others if other is not grouping}
     for before, after in itertools.permutations(archives, 2):
         change = Change(before, after, gpu)
+        old_traces, traces = explored.measurements_of(before), explored.measurements_of(after)
         for name, graph in archives[after]["graphs"].items():
-            earlier = source.shown(before, name) if name in before.graphs else None
+            earlier = source.shown(before, name, old_traces) if name in before.graphs else None
             graph["changesFrom"][archives[before]["key"]] = len(archives[after]["pool"])
-            archives[after]["pool"].append(change_part(change, earlier, source.shown(after, name)))
+            archives[after]["pool"].append(change_part(change, earlier, source.shown(after, name, traces)))
     return archives.pop(grouping) | {"others": list(archives.values())}
 
 

@@ -251,6 +251,7 @@ class Explorer(CellBox):
     def _on_trace(self) -> None:
         with self._lock:
             self._state.traces_read += 1
+            self._state.set_runs(self._state.runs)  # a comparison that was kept lacks this trace
             self._channel.show(self._state.overview())
 
     def _set_runs(self, runs: Runs) -> None:

@@ -57,11 +57,9 @@ def cuda_graphs(plan: PricedPlan) -> Iterator[Advice]:
         cure = (
             "Capture the whole step as a CUDA graph, with `torch.cuda.graph`. Keep uploads and reads of values out of "
             "it, and give the optimizer `capturable=True`."
-        ) + (
-            f' `torch.compile`\'s `mode="reduce-overhead"` is less work, and saves {format_seconds(gain)}.'
-            if gain > 0
-            else ""
         )
+        if gain > 0:
+            cure += f' `torch.compile` with `mode="reduce-overhead"` is less work, and saves {format_seconds(gain)}.'
         gain, variant = whole, "whole step"
     text = f"{cause} {cure}{_FIXED_SHAPES if plan.usage.shapes_vary else ''}"
     if count and not (plan.is_eager and gain <= plan.wall - compiled.wall):  # or compiling alone does it

@@ -156,12 +156,12 @@ class PricedPlan:
         return origin and replace(origin, module="")
 
     def first_line(self) -> Origin | None:
-        """The user's line that calls the model: the place for advice about all of the step."""
+        """The user's line where the work starts: the place for advice about all of the step."""
         if self.usage.call:
             return self.usage.call
         groups = sorted(self.groups, key=lambda each: each.group.kind in ("eager", "fused"))
         first = next(filter(None, (self.line(self.graph_of(each), each.ops) for each in groups)), None)
-        callers = (Origin.at(*place) for place in first.callers) if first else ()
+        callers = (Origin.at(*place) for place in reversed(first.callers)) if first and library_of(first) else ()
         return next((caller for caller in callers if caller.text() and not library_of(caller)), first)
 
     def advice(self, pattern: str, savings: Collection[Saving], text: str, numbers: str, **fields: Any) -> Advice:

@@ -97,9 +97,7 @@ def main(path: Path) -> None:
     ratios, advice = defaultdict(list), {}
     for name, run in runs.items():
         plan = plan_of(name, gpu)
-        ops = {op.name for p in plan.grouping.graphs.values() for op in p.graph.ops}
-        timed = plan if "fused" in run else plan.program.partition(explorer.Rules(eager=ops))
-        found, advice[name] = plan.predict(gpu), timed.advice(gpu)
+        found, advice[name] = plan.predict(gpu), plan.advice(gpu, running="plan" if "fused" in run else "eager")
         own = {}
         for side, prefix in (("eager", "eager_"), ("fused", ""))[: 1 + ("fused" in run)]:
             own[f"{side} time"] = getattr(found, side) / measured(run, side, "kernel")

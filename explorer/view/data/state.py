@@ -105,7 +105,7 @@ class ViewState:
         return QUESTIONS[question](self.shown(graph), **details)
 
     def advice(self, card: str | None) -> Json:
-        return advice(self.grouping, self.explored.grouping, card)
+        return advice(self.grouping, self.explored.grouping, card, self.explored.known())
 
     def act(self, action: str, **details: Any) -> None:
         """Change which graph is shown, or how."""

@@ -92,11 +92,32 @@ def test_a_mask_is_advised_against_but_a_bias_is_not():
     assert "is_causal" not in padding.text
 
 
+@pytest.mark.parametrize(
+    ("allowed", "said"),
+    [
+        (lambda i, j: i >= j, "only causal, so"),
+        (lambda i, j: i + j >= 0, "hides nothing"),
+        (lambda i, j: (i >= j) & (i - j < 512), None),
+        (lambda i, j: i <= j, None),
+    ],
+)
+def test_a_mask_of_constants_is_worked_out(allowed, said):
+    def masked(q):
+        places = torch.arange(q.shape[-2], device=q.device)
+        return attend(q, q, q, allowed(places[:, None], places))
+
+    with explorer.dry_run("H100"):
+        plan = explorer.capture(masked, torch.empty_like(Q, device="cuda")).partition()
+        assert [said in advice.text for advice in found(plan, "mask")] == [True] * bool(said)
+
+
 HIDDEN, HEAD = meta(4, 2048, 1024), meta(32000, 1024)
 READS = {
     "the last position": (lambda logits: logits[:, -1].argmax(-1), True),
     "after a cap and a softmax": (lambda logits: ((logits / 30).tanh().float() * 30).softmax(-1)[:, -8:], True),
     "by index": (lambda logits: logits[torch.arange(4), torch.arange(4) + 9], True),
+    "one piece of eight": (lambda logits: logits.chunk(8, 1)[0].relu(), True),
+    "every piece": (lambda logits: sum(logits.chunk(8, 1)), False),
     "all but one": (lambda logits: logits[:, :-1].sum(), False),
     "one class of a softmax": (lambda logits: logits.softmax(-1)[..., 0], False),
     "also returned": (lambda logits: (logits[:, -1], logits), False),
@@ -150,7 +171,8 @@ def test_what_only_looks_like_one_is_left_alone():
     assert not found(plan_of(lambda x: x.sort()[0][:, 1000:1050], meta(256, 128256)), "equivalent")
     assert not found(plan_of(lambda x: x.sort()[0][:8], meta(256, 128256)), "equivalent")
     assert not found(plan_of(lambda q, k: (q @ k.mT).relu() @ k, THIN, THIN), "equivalent")
-    assert not found(plan_of(rms_norm, X, meta(4096)), "equivalent", running="plan")
+    norm = plan_of(rms_norm, X, meta(4096))
+    assert not found(norm, "equivalent", running="plan") and not found(norm, "upcast")
 
 
 def test_dtypes_that_the_card_lacks():

@@ -16,7 +16,6 @@ from explorer.graph.origin import Origin
 from explorer.partition.grouping import Grouping
 from explorer.wording import format_seconds
 
-_ESTIMATED = "The first is an estimate from our partitions, and not from Inductor's own."
 _FIXED_SHAPES = " Each new shape is recorded again, so first pad the batches to a few fixed sizes."
 _CUDNN = (
     "cuDNN's attention makes a plan on the host for each new shape, and {shapes}. That took {time} a shape on an "
@@ -31,14 +30,14 @@ def compilers(eager: PricedPlan, inductors: Grouping | None) -> Iterator[Advice]
     plan = eager.other_side
     theirs = PricedPlan(inductors, eager.pricing).events if inductors else _as_torch_compile(plan)
     their_gain, our_gain = eager.wall - step_seconds(theirs), eager.wall - plan.wall
-    gains = (f"saves {format_seconds(gain)}" if gain > 0 else "saves nothing" for gain in (their_gain, our_gain))
-    subject = _subject(eager)
+    theirs_saves, ours_saves = (format_seconds(gain) if gain > 0 else "nothing" for gain in (their_gain, our_gain))
     text = (
-        f"This runs in eager, where nothing is fused. `torch.compile({subject})` {next(gains)}, and our plan, with "
-        f'`backend="nvprims_nvfuser"`, {next(gains)}. {"" if inductors else _ESTIMATED}'
+        f"This runs in eager. `torch.compile({_subject(eager)})` saves {theirs_saves}"
+        f'{"" if inductors else ", by an estimate from our partitions"}. Our plan, with `backend="nvprims_nvfuser"`, saves '
+        f"{ours_saves}."
     )
     gain = max(their_gain, our_gain)
-    yield eager.advice_at(eager.first_line(), "compile", text.rstrip(), gain, numbers=ROUNDING, clock="wall")
+    yield eager.advice_at(eager.first_line(), "compile", text, gain, numbers=ROUNDING, clock="wall")
 
 
 def cuda_graphs(plan: PricedPlan) -> Iterator[Advice]:
@@ -56,7 +55,7 @@ def cuda_graphs(plan: PricedPlan) -> Iterator[Advice]:
     if whole > 2 * gain and not (plan.usage.is_generation or plan.usage.library):
         cure = (
             "Capture the whole step as a CUDA graph, with `torch.cuda.graph`. Keep uploads and reads of values out of "
-            "it, and give the optimizer `capturable=True`."
+            "it, and give any optimizer `capturable=True`."
         )
         if gain > 0:
             cure += f' `torch.compile` with `mode="reduce-overhead"` is less work, and saves {format_seconds(gain)}.'

@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import fx
 
 from explorer.cost.advice.attention import fused_seconds
-from explorer.cost.advice.dataflow import keeps_values, name_of, source_of
+from explorer.cost.advice.dataflow import arguments_of, keeps_values, name_of, source_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.libraries import library_of
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving
-from explorer.graph.ops import Graph, specs_of
+from explorer.graph.ops import specs_of
 from explorer.graph.origin import Origin
+from explorer.graph.spec import TensorSpec
+from explorer.torch_internals import pytree
+from explorer.torch_internals.dispatch import unheard
 
-_SEARCHED = 200  # ops, back from a mask
-_TRIANGLES = frozenset({"tril", "triu"})
-_ORDERINGS = frozenset({"le", "lt", "ge", "gt"})
-_SLOWER = "This attention gets a {mask} mask, so it cannot skip what is hidden or take its fastest kernel."
-_IF_CAUSAL = (
-    f"{_SLOWER} If the mask is only causal, drop it and pass `is_causal=True`. Padding on the right needs none."
-)
-_IF_FULL = f"{_SLOWER} Where nothing is hidden, as with sequences of one length, pass no mask."
+_SEARCHED = 100  # ops, back from a mask
+_LARGEST = 2**26  # elements of a mask that is worked out
+_HIDDEN = -1e4  # a score at or below this counts for nothing
+_SLOWER = "This attention gets a {shape} mask, so it cannot skip what is hidden or take its fastest kernel."
+# By what is known of the mask: the text, and whether attention is causal without it.
+_CURES = {
+    "causal": (f"{_SLOWER} It is only causal, so drop it and pass `is_causal=True`.", True),
+    "empty": (f"{_SLOWER} It hides nothing, so drop it.", False),
+    "square": (f"{_SLOWER} If it is only causal, with any padding on the right, pass `is_causal=True` instead.", True),
+    "padding": (f"{_SLOWER} Where it hides nothing, as with sequences of one length, pass no mask.", False),
+}
 _WHEN_COMPILED = (
-    "Inside torch.compile, transformers gives this attention a {mask} mask, where eager needs none. "
+    "Inside torch.compile, transformers gives this attention a {shape} mask, where eager needs none. "
     "Compile the layers one by one, so that the mask is left out of the graph: "
     "`for layer in model.model.layers: layer.compile()`."
 )
@@ -34,33 +42,26 @@ _WHEN_COMPILED = (
 def costly_masks(plan: PricedPlan) -> Iterator[Advice]:
     by_line: dict[Origin | None, list[Saving]] = defaultdict(list)
     texts: dict[Origin | None, str] = {}
+    kinds: dict[tuple[Origin | None, TensorSpec, int], str | None] = {}  # so that layers work theirs out once
     unmasked = {} if plan.is_eager else _unmasked_lines(plan.other_side)
     for each, call in plan.forward_calls("attention"):
-        graph, op, mask = plan.graph_of(each), each.ops[-1], call.named.get("attn_bias")
-        if mask is None or len(op.args) < 4 or not isinstance(op.args[3], fx.Node) or not _only_hides(op.args[3]):
+        graph, op, spec = plan.graph_of(each), each.ops[-1], call.named.get("attn_bias")
+        if spec is None or len(op.args) < 4:
             continue
-        line, made_by = plan.line(graph, [op]), _ancestors(op.args[3])
+        (q, k, v), line, mask = call.operands[:3], plan.line(graph, [op]), arguments_of(op)[3]
         is_transformers = library_of(line) == "transformers"
-        if is_transformers and plan.is_eager and _is_made_from_nothing(graph, made_by):
-            continue  # only the trace made it
-        q, k, v = call.operands[:3]
-        names = set(map(name_of, made_by))
-        has_rows = mask.shape[-2] > 1 and mask.stride[-2] != 0
-        # A mask that is passed in or kept in a buffer may be anything. One that is made here shows its order.
-        is_given = not names & {"arange", "ones", "full"}
-        may_be_causal = (
-            has_rows and q.shape[-2] == k.shape[-2] and (is_given or bool(names & (_TRIANGLES | _ORDERINGS)))
-        )
         if is_transformers and line in unmasked:
-            text, may_be_causal = _WHEN_COMPILED, unmasked[line]
-        elif may_be_causal or not has_rows:
-            text = _IF_CAUSAL if may_be_causal else _IF_FULL
+            text, is_causal = _WHEN_COMPILED, unmasked[line]
         else:
-            continue
+            key = line, spec, len(_made_by(mask))
+            kinds[key] = kind = kinds[key] if key in kinds else _kind_of(mask, q.shape[-2], k.shape[-2])
+            # In eager, transformers drops such a mask itself. Only a trace has it.
+            if kind is None or (is_transformers and plan.is_eager and kind in ("causal", "empty")):
+                continue
+            text, is_causal = _CURES[kind]
         own = [other for other in plan.groups_with(graph, [op]) if other.group.kind == "attention"]
-        dropout = call.named.get("dropout_p") or 0.0
-        after = fused_seconds(plan, [q, k, v], len(own) > 1, may_be_causal, dropout)
-        texts.setdefault(line, text.format(mask=list(mask.shape)))
+        after = fused_seconds(plan, [q, k, v], len(own) > 1, is_causal, call.named.get("dropout_p") or 0.0)
+        texts.setdefault(line, text.format(shape=list(spec.shape)))
         by_line[line] += [*plan.in_full(own), Saving(each, -after)]
     for line, savings in by_line.items():
         yield plan.advice("mask", savings, texts[line], ROUNDING)
@@ -75,22 +76,47 @@ def _unmasked_lines(eager: PricedPlan) -> dict[Origin | None, bool]:
     }
 
 
-def _only_hides(mask: fx.Node) -> bool:
-    """Whether it is made from booleans or from a triangle, and so is no learned or relative bias."""
+def _kind_of(mask: fx.Node, queries: int, keys: int) -> str | None:
+    """A key of `_CURES`, or None for a bias or a mask that is needed."""
+    ops, (spec,) = _made_by(mask), specs_of(mask)
+    is_constant = len(ops) < _SEARCHED and all(op.op == "call_function" and "rand" not in name_of(op) for op in ops)
+    if is_constant and all(each.numel <= _LARGEST for op in ops for each in specs_of(op)):
+        values = _on_host(mask)
+        kept, hidden = values == 0, values <= _HIDDEN
+        if kept.all():
+            return "empty"
+        is_causal = (kept | hidden).all() and (kept == kept.new_ones(queries, keys).tril()).all()
+        return "causal" if is_causal else None
     made = source_of(mask, lambda op: keeps_values(op) or name_of(op) == "constant_pad_nd")
-    if name_of(made) in ("where", "masked_fill"):
-        values = [node for node in made.all_input_nodes if specs_of(node)[0].dtype != torch.bool]
-        return all(name_of(source_of(node)) in ("scalar_tensor", "zeros", "zeros_like", "full") for node in values)
-    return name_of(made) in _TRIANGLES
+    filled = [node for node in made.all_input_nodes if specs_of(node)[0].dtype != torch.bool]
+    is_filled = all(name_of(source_of(node)) in ("scalar_tensor", "zeros", "zeros_like", "full") for node in filled)
+    if name_of(made) not in ("where", "masked_fill") or not is_filled:
+        return None
+    if spec.shape[-2] == 1 or spec.stride[-2] == 0:
+        return "padding"
+    # One that is passed in may be anything. One that is made here shows whether it has an order.
+    names = set(map(name_of, ops))
+    is_ordered = not names & {"arange", "ones"} or bool(names & {"tril", "triu", "le", "lt", "ge", "gt"})
+    return "square" if queries == keys and is_ordered else None
 
 
-def _ancestors(node: fx.Node) -> list[fx.Node]:
+def _made_by(node: fx.Node) -> list[fx.Node]:
+    """The node, and those whose values it depends on."""
     found = [node]
     for each in found:
-        if len(found) < _SEARCHED and not name_of(each).startswith("new_"):
+        if len(found) < _SEARCHED:
             found += (operand for operand in each.all_input_nodes if operand not in found)
     return found
 
 
-def _is_made_from_nothing(graph: Graph, ancestors: list[fx.Node]) -> bool:
-    return graph.is_compiled and not any(node.op == "placeholder" for node in ancestors)
+def _on_host(mask: fx.Node) -> torch.Tensor:
+    """The values of a mask that is made from nothing."""
+
+    @functools.cache
+    def value(node: fx.Node) -> Any:
+        arguments = fx.map_arg((node.args, node.kwargs), value)
+        args, kwargs = pytree.tree_map_only(torch.device, lambda _: torch.device("cpu"), arguments)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    with unheard():
+        return value(mask)  # type: ignore[no-any-return]

@@ -21,7 +21,7 @@ from explorer.graph.origin import Origin
 from explorer.graph.runs import ACTIVATIONS
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals.checkpoints import checkpoint_of
-from explorer.wording import counted, format_bytes
+from explorer.wording import counted, format_bytes, listed
 
 _RAISED = 1.05  # times eager's peak
 _WORTH_A_TRADE = 0.2  # of the peak
@@ -98,7 +98,8 @@ def checkpointing(plan: PricedPlan) -> Iterator[Advice]:
     if (saved := _peak(use) - peaks[length]) > _WORTH_A_TRADE * _peak(use):
         again = (each for each in plan.groups if not plan.is_backward(each) and _stack_of(plan, each) in names)
         each = "each" if length == 1 else f"every {length}"
-        owner, kept = f"`{chief.rstrip('.')}`" if chief else "the model", format_bytes(sum(map(_size, layers)))
+        owner = listed(f"`{name.rstrip('.')}`" if name else "the model" for name in names)
+        kept = format_bytes(sum(map(_size, layers)))
         text = (
             f"{len(layers)} layers of {owner} keep {kept} for backward. Call {each} of them through "
             "`torch.utils.checkpoint.checkpoint(..., use_reentrant=False)`, which keeps only their inputs and runs "

@@ -21,7 +21,7 @@ from explorer.graph.spec import TensorSpec, dtype_name
 from explorer.primitives.definition import HALVES
 
 LARGE = 2**18  # elements
-_NEED_FLOAT32 = ("softmax", "loss", "complex", "fft", "linalg", "sqrt", "norm")
+_NEED_FLOAT32 = ("softmax", "loss", "complex", "fft", "linalg", "sqrt", "norm", ".mean", ".var", ".sum")
 _CAST = re.compile(r"float|type|\.to\(")  # in a line that casts, and does not leave it to autocast
 
 

@@ -15,11 +15,12 @@ from explorer.graph.ops import Graph, kind_name, specs_of
 from explorer.graph.origin import Origin
 
 _PICKS = ("slice", "select", "narrow", "diagonal", "diagonal_copy", "trace", "index", "index_select", "gather")
+_SPLITS = ("split", "split_with_sizes", "unbind")
 _ALONG_ROWS = ("_softmax", "_log_softmax")
 _MOST_READ = 0.5
 _PART = (
-    "The step reads only {share} of this product's {result}. Pick the rows that you need from its operand first, as "
-    "in `head(hidden[:, -1])`, and multiply only those."
+    "The step reads only {share} of this product's {result}. Pick the rows or columns that you need from its operands "
+    "first, as in `head(hidden[:, -1])`, and multiply only those."
 )
 _DIAGONAL = "The step reads only the diagonal of this product's {result}. For `a @ b.T`, that is `(a * b).sum(-1)`."
 _NONE = "Nothing in the step reads this product's {result}, and no gradient comes through it. Leave it out."
@@ -70,6 +71,11 @@ class _Reading:
 
     def _share_for(self, user: fx.Node, node: fx.Node, row: int | None) -> float:
         name, given, made = name_of(user), specs_of(node), specs_of(user)
+        if name in _SPLITS and given and given[0].numel:
+            pieces = ((piece, specs_of(piece)[0]) for piece in user.users)
+            is_whole = row is None or all(spec.shape[-1:] == (row,) for spec in made)
+            read = sum(self.share_read(piece, row) * spec.numel for piece, spec in pieces)
+            return read / given[0].numel if is_whole else 1.0
         if len(given) != 1 or len(made) != 1 or not given[0].numel or len(self.passed) > 32:
             return 1.0
         if name in _PICKS and user.args[0] is node and made[0].numel < given[0].numel:

@@ -31,10 +31,10 @@ def compilers(eager: PricedPlan, inductors: Grouping | None) -> Iterator[Advice]
     theirs = PricedPlan(inductors, eager.pricing).events if inductors else _as_torch_compile(plan)
     their_gain, our_gain = eager.wall - step_seconds(theirs), eager.wall - plan.wall
     theirs_saves, ours_saves = (format_seconds(gain) if gain > 0 else "nothing" for gain in (their_gain, our_gain))
+    theirs_saves += "" if inductors else ", by an estimate from our partitions"
     text = (
-        f"This runs in eager. `torch.compile({_subject(eager)})` saves {theirs_saves}"
-        f'{"" if inductors else ", by an estimate from our partitions"}. Our plan, with `backend="nvprims_nvfuser"`, saves '
-        f"{ours_saves}."
+        f"This runs in eager. `torch.compile({_subject(eager)})` saves {theirs_saves}. "
+        f'Our plan, with `backend="nvprims_nvfuser"`, saves {ours_saves}.'
     )
     gain = max(their_gain, our_gain)
     yield eager.advice_at(eager.first_line(), "compile", text, gain, numbers=ROUNDING, clock="wall")

@@ -54,7 +54,7 @@ _LINE_SETTINGS = {
         "checkpoint": "In timm, call `model.set_grad_checkpointing()`.",
     },
 }
-_NEEDS_AN_EDIT = {"attention", "mask", "float32 attention", "upcast", "equivalent", "unused", "upload", "host read"}
+_NEEDS_AN_EDIT = {"attention", "float32 attention", "upcast", "equivalent", "unused", "upload", "host read"}
 _GENERATING = 'With `generate()`, pass `cache_implementation="static"`, which compiles and replays the decode step.'
 
 

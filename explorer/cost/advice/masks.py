@@ -11,11 +11,11 @@ import torch
 from torch import fx
 
 from explorer.cost.advice.attention import fused_seconds
-from explorer.cost.advice.dataflow import arguments_of, keeps_values, name_of, source_of
+from explorer.cost.advice.dataflow import arguments_of, keeps_values, name_of, readers_of, source_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.libraries import library_of
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving
-from explorer.graph.ops import specs_of
+from explorer.graph.ops import kind_name, specs_of
 from explorer.graph.origin import Origin
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import pytree
@@ -79,8 +79,7 @@ def _unmasked_lines(eager: PricedPlan) -> dict[Origin | None, bool]:
 def _kind_of(mask: fx.Node, queries: int, keys: int) -> str | None:
     """A key of `_CURES`, or None for a bias or a mask that is needed."""
     ops, (spec,) = _made_by(mask), specs_of(mask)
-    is_constant = len(ops) < _SEARCHED and all(op.op == "call_function" and "rand" not in name_of(op) for op in ops)
-    if is_constant and all(each.numel <= _LARGEST for op in ops for each in specs_of(op)):
+    if _is_constant(ops):
         values = _on_host(mask)
         kept, hidden = values == 0, values <= _HIDDEN
         if kept.all():
@@ -107,6 +106,15 @@ def _made_by(node: fx.Node) -> list[fx.Node]:
         if len(found) < _SEARCHED:
             found += (operand for operand in each.all_input_nodes if operand not in found)
     return found
+
+
+def _is_constant(ops: list[fx.Node]) -> bool:
+    """Whether these ops alone give the value, and quickly. In eager another may write to it through a view."""
+    if len(ops) >= _SEARCHED or any(op.op != "call_function" for op in ops):
+        return False
+    is_random = any(torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ()) for op in ops)
+    is_written = any(kind_name(reader).endswith("_") and reader not in ops for op in ops for reader in readers_of(op))
+    return not (is_random or is_written) and all(spec.numel <= _LARGEST for op in ops for spec in specs_of(op))
 
 
 def _on_host(mask: fx.Node) -> torch.Tensor:

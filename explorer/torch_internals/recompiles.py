@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import re
 import types
 from collections.abc import Callable, Container, Iterator
@@ -13,6 +14,7 @@ import torch
 from torch._dynamo import convert_frame
 from torch._dynamo.guards import DictGuardManager, strip_local_scope
 from torch.utils._pytree import tree_map
+from torch.utils._traceback import shorten_filename
 
 _REASONS, _COMPILE = convert_frame.get_and_maybe_log_recompilation_reasons, convert_frame._compile
 _ON_A_NUMBER = re.compile(r"(\S+) == (-?\d[\d.e+-]*)\s+#")
@@ -107,7 +109,14 @@ def _guard_texts(manager: Any) -> Iterator[str]:
 
 
 def _failed(code: types.CodeType, text: str, compiled: int) -> FailedGuard:
-    place = _PLACE.search(text)
     guard = text.partition("\n")[0].partition("  #")[0].strip()
     guard = guard.replace("fn.__closure__[0].cell_contents.", "").replace("_orig_mod.", "")
-    return FailedGuard(code, guard, (place[1], int(place[2])) if place else None, compiled)
+    return FailedGuard(code, guard, _place_in(text, code), compiled)
+
+
+def _place_in(text: str, code: types.CodeType) -> tuple[str, int] | None:
+    """Dynamo cuts the start off a file's path. It has read the guard's line, so linecache has the whole path."""
+    if not (place := _PLACE.search(text)):
+        return None
+    files = (file for file in (code.co_filename, *linecache.cache) if shorten_filename(file) == place[1])
+    return next(((file, int(place[2])) for file in files), None)

@@ -32,6 +32,7 @@ def test_one_call_shows_that_a_counter_will_recompile(is_first_call):
     (found,) = explorer.record(model, x).recompiles
     assert (found.source, found.count, found.reaches_limit) == (line_of(WarmUp.forward, 1), 0, False)
     assert "ticks" in found.guard and found.guard in found.reason
+    assert found.origin.file == __file__
 
 
 def test_a_compiled_counter_reaches_the_limit():
@@ -41,6 +42,7 @@ def test_a_compiled_counter_reaches_the_limit():
             model(x)
         found = explorer.record(lambda: model(x)).recompiles[-1]
     assert found.source == line_of(WarmUp.forward, 1) and found.reaches_limit and "ticks" in found.guard
+    assert found.origin.file == __file__
 
 
 def test_an_ordinary_step_has_no_recompile_and_only_routine_breaks():

@@ -86,6 +86,4 @@ def _origin(failed: FailedGuard) -> Origin:
 
 
 def _is_not_the_users(file: str) -> bool:
-    """Dynamo names torch's files from inside its folder."""
-    is_shortened = file.startswith(("nn/", "optim/", "_dynamo/", "utils/_", "autograd/"))
-    return is_torchs(file) or is_shortened or is_scaffolding(file) or is_capturing(file)
+    return is_torchs(file) or is_scaffolding(file) or is_capturing(file)

@@ -99,15 +99,19 @@ class Line:
 
 def lines_of(grouping: Grouping, pricing: Pricing) -> list[Line]:
     """Every line that launches something in eager or under the plan, in the order that the plan first reaches them."""
+    return by_line(shares_of(grouping, pricing), shares_of(grouping, pricing, eager=True))
+
+
+def by_line(shares: Iterable[Share], eager_shares: Iterable[Share] = ()) -> list[Line]:
     lines: dict[Origin | None, Line] = {}
 
     def line_with(share: Share) -> Line:
         place = share.origin and replace(share.origin, module="")
         return lines.setdefault(place, Line(place))
 
-    for share in shares_of(grouping, pricing):
+    for share in shares:
         line_with(share).shares.append(share)
-    for share in shares_of(grouping, pricing, eager=True):
+    for share in eager_shares:
         line_with(share).eager_shares.append(share)
     return list(lines.values())
 

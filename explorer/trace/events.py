@@ -31,7 +31,7 @@ class Span:
     """Something that a thread of the host did: an op, an annotation, a Python frame or a call of CUDA.
 
     shapes: those of an op's tensors that have any dimensions. None if shapes were not recorded.
-    loop_size: for the launch of a kernel of Inductor's, how many values it goes through.
+    numbers: for the launch of a kernel of Inductor's, its last arguments, which end with the sizes of its loops.
     parent: the span around it. A call's is its op.
     is_wrapper: it holds an op of its own name that takes tensors of the same shapes, as autocast does.
     """
@@ -41,7 +41,7 @@ class Span:
     end: float
     thread: Hashable
     shapes: Shapes | None = None
-    loop_size: int | None = None
+    numbers: tuple[int, ...] = ()
     parent: Span | None = None
     is_wrapper: bool = False
 
@@ -156,7 +156,7 @@ class _Collector:
         self._shared: dict[Any, Any] = {}  # one copy of each value that many events have
 
     def add(self, event: dict[str, Any]) -> None:
-        if event["ph"] != "X":
+        if event.get("ph") != "X":
             return
         category, name, args = event.get("cat", "").lower(), event["name"], event.get("args") or {}
         start, length = float(event["ts"]), float(event["dur"])
@@ -209,9 +209,8 @@ class _Collector:
         self._ops_by_id[_key(args, "External id")] = op
         if "Input Dims" in args:
             op.shapes = self._share(tuple(_shapes_in(args["Input Dims"])))
-        if op.name.startswith("triton_") and (sizes := [each for each in args.get("Concrete Inputs", ()) if each]):
-            last = sizes[-2:] if op.name.startswith(("triton_red", "triton_per")) else sizes
-            op.loop_size = math.prod(map(int, last)) if all(map(str.isdecimal, last)) else None
+        if op.name.startswith("triton_"):
+            op.numbers = self._share(tuple(map(int, filter(str.isdecimal, args.get("Concrete Inputs", ())))))
 
     def _share(self, value: Any) -> Any:
         return self._shared.setdefault(value, value)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -85,7 +87,7 @@ class Likeness:
     def scores(self, call: Call, before: Call | None = None) -> tuple[Row, Row | None]:
         """As `alignment.Scores` gives them. `before` is the call before it."""
         repeats = bool(before and not call.op and before.main.name == call.main.name)
-        key = (call.op.name, call.op.shapes) if call.op else (call.main.name, _loop_size(call), repeats)
+        key = (call.op.name, call.op.shapes) if call.op else (call.main.name, _loop_sizes(call), repeats)
         if key not in self._fits:
             start, rest = self._fits[key] = np.full(self._count, NEVER), np.full(self._count, NEVER)
             names = _names_like(call.op.name) if call.op else list(self._by_name)
@@ -135,15 +137,16 @@ def _same_shapes(ran: Shapes | None, planned: Shapes) -> bool | None:
     return fewer <= more or ran[:3] == planned[:3]
 
 
-def _loop_size(call: Call) -> int | None:
+def _loop_sizes(call: Call) -> tuple[int, ...]:
+    """How many values a generated kernel goes through if it has one loop, two, and so on."""
     op = call.main.call and call.main.call.parent
-    return op.loop_size if op else None
+    return tuple(itertools.accumulate(reversed(op.numbers), operator.mul)) if op else ()
 
 
 def _as_generated(call: Call, launch: Expected) -> Fit:
     """Inductor names a kernel for its loop and its ops. Another version may number it, or split it, otherwise."""
-    size = _loop_size(call)
-    same = None if size is None or not launch.loop_size or launch.loop_size == 1 else size == launch.loop_size
+    sizes = _loop_sizes(call)
+    same = launch.loop_size in sizes if sizes and (launch.loop_size or 0) > 1 else None
     (loop, ops), (planned_loop, planned_ops) = _parts(call.main.name), _parts(launch.name)
     shared = len(ops & planned_ops) / max(len(ops | planned_ops), 1)
     if ops and not shared:
@@ -164,6 +167,8 @@ def _by_kernel_name(kernel: str, op: str, kind: str, has_several: bool, repeats:
     own = kind_by_name(kernel)
     if "multi_tensor_apply" in kernel:  # a long list takes several launches of one kernel
         return Fit(NAMED - 1, NAMED - 1.2 if repeats else NEVER) if _LISTS.search(op) else Fit()
+    if kernel.strip("_") == op:  # one of the user's own
+        return Fit(NAMED)
     if own != "eager":
         if own != kind and (own, kind) != ("matmul", "convolution"):
             return Fit()

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from explorer.cost.groups import Group
-from explorer.cost.lines import Line, Share, shares_of
+from explorer.cost.lines import Share, by_line, shares_of
 from explorer.cost.prediction import label_of
 from explorer.cost.pricing import Pricing
 from explorer.graph.origin import Origin
@@ -100,10 +100,10 @@ class Measured:
     @cached_property
     def lines(self) -> list[MeasuredLine]:
         """Those that the trace has any time for, longest first."""
-        predicted = _by_line(self._predicted_shares)
+        predicted = {line.origin: line for line in by_line(self._predicted_shares)}
         lines = [
             MeasuredLine(line.origin, line.path, tuple(line.modules), *line.plan, predicted[line.origin].plan.total)
-            for line in _by_line(self.shares).values()
+            for line in by_line(self.shares)
         ]
         return sorted(lines, key=lambda line: -line.seconds)
 
@@ -204,14 +204,6 @@ class Measured:
             "\n".join(self.notes),
         ]
         return "\n\n".join(filter(None, parts))
-
-
-def _by_line(shares: Sequence[Share]) -> dict[Origin | None, Line]:
-    lines: dict[Origin | None, Line] = {}
-    for share in shares:
-        place = share.origin and replace(share.origin, module="")
-        lines.setdefault(place, Line(place)).shares.append(share)
-    return lines
 
 
 def _owner(call: Call) -> str:

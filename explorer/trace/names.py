@@ -10,15 +10,15 @@ from explorer.trace.events import Kernel, Span
 
 COMMUNICATION = "communication"
 TRACE_KINDS = (*KINDS, COMMUNICATION)
+_INDUCTORS = re.compile(r"triton_($|(poi|red|per|tem|for|spl|mix|unk)_)")
 _KIND_BY_NAME = {
     COMMUNICATION: r"^nccl|^rccl|nvshmem|all_?reduce|all_?gather|reduce_?scatter",
     "attention": r"^triton_tem.*flex|^(?!triton_).*(sdpa|flash|fmha|attention|compute_dot_do_o|convert_dq)",
     "matmul": r"^triton_tem_(?!.*convolution)",
-    "fused": r"^triton_(?!tem)|nvfuser_",
+    "fused": rf"^(?!triton_tem){_INDUCTORS.pattern}|nvfuser_",
     "convolution": r"fprop|[dw]grad|conv(?!ert)|winograd|fft2d|nchwToNhwc|nhwcToNchw|nhwcAddPadding|scudnn|hcudnn",
 }
 _MATMUL = re.compile(r"gemm|gemv|nvjet|cutlass|splitKreduce|dot_kernel|cublas|RNN|LSTM_|GRU_|^Cijk_", re.IGNORECASE)
-_INDUCTORS = re.compile(r"triton_($|(poi|red|per|tem|for|spl|mix|unk)_)")
 _ANY_ATTENTION = "aten::scaled_dot_product_attention"  # which may be separate products and a softmax
 _FAMILIES = {
     "attention": r"(scaled_dot_product_)?(flash|efficient|cudnn)_attention\w*",

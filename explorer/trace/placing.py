@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from explorer.trace.likeness import NAMED, Likeness
 from explorer.trace.names import COMMUNICATION, plain_name, short_name
 
 MOST_STEPS = 8  # of a longer trace, this many are placed, spread evenly
+_MOST_PAIRS = 10**8  # of a call and a launch to align, beyond the first step's
 _NEAR = 12  # how far from its place a call is looked for, if no sizes vouch for it
 _AS_GOOD = 0.9  # of the shapes that the best step shares with the plan
 
@@ -76,7 +78,8 @@ def place(steps: Sequence[Sequence[Kernel]], expected: Sequence[Expected]) -> Pl
         least = _AS_GOOD * max(shared)
         steps = [step for step, count in zip(steps, shared, strict=True) if count >= least]
     firsts = range(0, len(steps) - together + 1, together)
-    for first in firsts[:: -(-len(firsts) // MOST_STEPS)]:
+    most = min(max(_MOST_PAIRS // max(len(expected), 1) ** 2, 1), MOST_STEPS)
+    for first in firsts[:: math.ceil(len(firsts) / most)]:
         calls = calls_of((kernel for step in steps[first : first + together] for kernel in step), names)
         placement.steps += together
         if expected:

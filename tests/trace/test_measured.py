@@ -4,11 +4,13 @@ import copy
 import json
 import pickle
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from measure import samples
 from torch import nn
 from trace_files import RECORDED, cuda_only, launches, loaded, recorded, without_shapes
 
@@ -226,7 +228,7 @@ def test_traces_are_kept_for_every_plan_that_they_fit(model, inductor, eager):
     assert [each.trace for each in model.explored.measurements_of(other.grouping)] == [eager]
 
 
-def test_a_run_of_inductors_plan_times_each_kernel(inductor):
+def test_a_run_of_inductors_plan_times_each_kernel(inductor, tmp_path):
     """A run knows only each call's kernels, by their short names."""
     trace = explorer.load_trace(RECORDED / "compiled.json.gz")
     calls = [[TimedKernel(short_name(k.name), k.start / 1e6, k.seconds) for k in w.kernels] for w in trace.windows]
@@ -239,6 +241,11 @@ def test_a_run_of_inductors_plan_times_each_kernel(inductor):
     assert {key: timed[key] for key in traced} == pytest.approx(traced, rel=0.1, abs=1e-6)
     assert len([op for op in row.ops if "mm" in op.name]) == sum(group.kind == "matmul" for group in groups)
     assert "of the kernel time of torch.compile fits" in notes[0]  # these calls have an optimizer too
+
+    timings = samples.timings(replace(row, grouping=inductor.grouping.digest, kernel=Stat.of([1e-3])))
+    assert explorer.Timings.load(timings.save(tmp_path / "timings.json")).fused.partitions == row.partitions
+    assert "triton_" in str(timings.partition_table())
+    assert "eager" not in str([text.get_text() for text in timings.plot("partitions").axes[0].get_legend().texts])
 
 
 @pytest.mark.slow

@@ -30,6 +30,11 @@ class Expected(NamedTuple):
     seconds: float
     kernels: int
 
+    @property
+    def is_library(self) -> bool:
+        """Whether its time goes by more than its bytes. Such calls keep their places, or nearly, in any version of torch."""
+        return self.kind not in ("eager", "fused")
+
 
 def expected_of(grouping: Grouping, pricing: Pricing, in_eager: Container[str] = ()) -> list[Expected]:
     """In running order, without what launches no kernel. The graphs named `in_eager` have eager's launches."""

@@ -23,6 +23,7 @@ _MOSTLY = 0.9
 _LEAST_PART = 0.2  # of a plan that a trace may be only a part of, or the other way round
 _IN_A_ROW = 0.75  # the share of the launches from the first found to the last that must be found
 _MOST_BESIDE = 0.4  # other kernels among the plan's, as a share of their time
+_MOST_SURPLUS = 0.25  # the same for the plan's own, where they run too often or out of order
 _MOST_OFF = 2.5  # how many times longer or shorter than predicted a typical kernel may be, with no shapes to go by
 _FEWEST_TIMED, _LAUNCH = 5, 3e-6
 _PLACEMENTS: WeakKeyDictionary[Trace, dict[tuple[Expected, ...], Placement]] = WeakKeyDictionary()
@@ -105,8 +106,10 @@ def _misfit(placement: Placement, trace: Trace) -> str | None:
         return _other_ops(placement, found)
     if other > same and not (placement.has_varying_sizes and found >= _MOSTLY):
         return _other_sizes(placement)
-    if sum(call.seconds for call in placement.surplus) > _MOST_BESIDE * placement.seconds:
+    if sum(call.seconds for call in placement.surplus) > _MOST_SURPLUS * placement.seconds:
         return "it has the program's ops, but runs some more often, as a model with more layers would"
+    if placement.moved > _MOST_SURPLUS * _library_seconds(placement):
+        return "it has the program's ops, but in another order, as a model with fewer layers would"
     if not (same or other) and trace.card and not 1 / _MOST_OFF < (ratio := _typical_ratio(placement)) < _MOST_OFF:
         return (
             f"it has the program's ops, but they took {ratio:.2g} times as long as predicted, so at other sizes. "
@@ -128,6 +131,10 @@ def _has_same_ops(placement: Placement, found: float, is_vouched: bool) -> bool:
     return has_other_attention or len(items) >= _IN_A_ROW * (max(items) - min(items) + 1)
 
 
+def _library_seconds(placement: Placement) -> float:
+    return sum(run.seconds for run in placement.runs if placement.expected[run.item].is_library)
+
+
 def _other_ops(placement: Placement, found: float) -> str:
     ran, planned = Counter[str](), Counter[str]()
     for call in placement.left_over:
@@ -136,7 +143,7 @@ def _other_ops(placement: Placement, found: float) -> str:
     for item, each in enumerate(placement.expected):
         if item not in items:
             planned[each.name] += round(each.seconds * 1e9)
-    parts = [f"only {placement.matched:.0%} of its kernel time fits, and it has {found:.0%} of the program's work"]
+    parts = [f"{placement.matched:.0%} of its kernel time fits {found:.0%} of the program's work"]
     for title, names in (("Only the trace has", ran), ("Only the program has", planned)):
         if names:
             parts.append(f"{title} some calls of {listed(name for name, _ in names.most_common(3))}")
@@ -160,7 +167,7 @@ def _typical_ratio(placement: Placement) -> float:
     It is 1 if there are too few of those to tell other sizes from one slow kernel.
     """
     launches = ((placement.expected[run.item], run.seconds) for run in placement.runs)
-    times = {each.group: (each.seconds, ran) for each, ran in launches if each.kind in ("eager", "fused")}
+    times = {each.group: (each.seconds, ran) for each, ran in launches if not each.is_library}
     pairs = sorted((pair for pair in times.values() if pair[0]), key=max, reverse=True)
     longest = pairs[: max(len(pairs) // 4, _FEWEST_TIMED)]
     if len(longest) < _FEWEST_TIMED:

@@ -83,5 +83,5 @@ def ran_as(item: int, calls: list[Call], launch: Expected) -> Ran:
 def passes_in(runs: Sequence[Ran], expected: Sequence[Expected]) -> int:
     """As many as its least frequent library call makes, so that a deeper model does not pass for several calls."""
     counts = Counter(run.item for run in runs if run.is_named)
-    of_libraries = [count for item, count in counts.items() if expected[item].kind not in ("eager", "fused")]
+    of_libraries = [count for item, count in counts.items() if expected[item].is_library]
     return min(of_libraries, default=statistics.median_low(counts.values() or [1]))

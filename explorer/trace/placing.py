@@ -35,12 +35,14 @@ class Placement:
     passes: how often they went through the plan.
     surplus: those of the `left_over` that ran a launch of the plan more often than that.
     intruders: those that ran in the middle of a pass.
+    moved: the time of the library calls that ran far from their place in the plan.
     """
 
     expected: Sequence[Expected]
     has_varying_sizes: bool
     steps: int = 0
     passes: int = 0
+    moved: float = 0.0
     runs: list[Ran] = field(default_factory=list)
     left_over: list[Call] = field(default_factory=list)
     surplus: list[Call] = field(default_factory=list)
@@ -122,6 +124,8 @@ def _place_calls(calls: list[Call], likeness: Likeness, placement: Placement) ->
         latest = match.item if match else latest
         if call not in placed and room.any() and (found := _out_of_order(call, latest, room, likeness, expected)):
             keep(found)
+            if expected[found.item].is_library and abs(found.item - latest) > 2 * _NEAR:
+                placement.moved += found.seconds
     for run in in_order:
         keep(run)
 

@@ -189,6 +189,13 @@ def test_a_trace_at_other_sizes_is_refused(eager, tmp_path):
         plan.measured(loaded(without_shapes(EAGER), tmp_path))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [2, 6])
+def test_a_trace_of_another_depth_is_refused(layers, eager):
+    with pytest.raises(explorer.ExplorerError, match="not a trace of"):
+        captured(layers).partition().measured(eager)
+
+
 def test_a_compiled_trace_does_not_go_on_our_plan(model):
     with pytest.raises(explorer.ExplorerError, match=r"program\.inductor\(\)"):
         model.partition().measured(RECORDED / "compiled.json.gz")

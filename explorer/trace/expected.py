@@ -32,7 +32,7 @@ class Expected(NamedTuple):
 
     @property
     def is_library(self) -> bool:
-        """Whether its time goes by more than its bytes. Such calls keep their places, or nearly, in any version of torch."""
+        """Whether its time goes by more than its bytes. Any version of torch runs those in much the same order."""
         return self.kind not in ("eager", "fused")
 
 

@@ -162,9 +162,9 @@ export class Listings {
 
   groups(id) {
     const marks = this.data.marks[this.pass].groups[id] ?? [];
-    const more = marks.length > MAX_MARKS ? marks.slice(MAX_MARKS - 1) : [];
+    const more = marks.slice(MAX_MARKS);
     const rest = more.length > 0 && h("span.muted", { title: more.map((mark) => this.nameOf(mark)).join(", ") }, `+${more.length}`);
-    return h("td.groups", {}, h("div", {}, marks.slice(0, marks.length - more.length).map((mark) => this.chip(mark)), rest));
+    return h("td.groups", {}, h("div", {}, marks.slice(0, MAX_MARKS).map((mark) => this.chip(mark)), rest));
   }
 
   // Every graph numbers its partitions from 0, so those of `forward_2` are written 2·P0.

@@ -54,12 +54,9 @@ def layer_name(row: Row) -> str:
 def _listing(listing: Listing, rows: Rows, breaks: dict[tuple[str, int], str]) -> Json:
     entry = {"id": listing.id, "name": name_of(listing)}
     if listing.file is None:
-        layers = ((row, listed(_modules(row))) for row in listing.rows.values())
-        return entry | {"rows": [each for row, name in layers for each in _layer(row, name)]}
+        return entry | {"rows": [each for row in listing.rows.values() for each in _layer(row, rows)]}
     source, first = rows.sources[listing.file], next(iter(listing.rows.values())).origin
-    origins = (
-        origin for row in listing.rows.values() for each in (row, *row.parts.values()) for origin in each.origins
-    )
+    origins = rows.origins_in(each for row in listing.rows.values() for each in (row, *row.parts.values()))
     return entry | {
         "file": listing.file,
         "title": first.title,
@@ -93,7 +90,7 @@ def _lines(listing: Listing, file: str, rows: Rows, breaks: dict[tuple[str, int]
         yield {"kind": "line", "number": number, "html": html, "id": row and row.id}
         for line in ending[number]:
             if line in listing.rows:
-                yield from _parts(listing.rows[line])
+                yield from _parts(listing.rows[line], rows)
             if (file, line) in breaks:
                 yield {"kind": "break", "text": breaks[file, line]}
 
@@ -106,22 +103,19 @@ def _scope(rows: Rows, line: tuple[str, int], row: Row | None) -> Scope:
     return scope
 
 
-def _parts(row: Row) -> Iterator[Json]:
+def _parts(row: Row, rows: Rows) -> Iterator[Json]:
     for part in row.parts.values():
         if part.callee:
             yield {"kind": "call", "id": part.id, "text": name_of(part.callee), "callee": part.callee.id}
         else:
-            yield from (each | {"line": row.id} for each in _layer(part, layer_name(part)))
+            yield from (each | {"line": row.id} for each in _layer(part, rows, layer_name(part)))
     yield {"kind": "cuts", "of": row.id}
 
 
-def _layer(row: Row, name: str) -> list[Json]:
-    layer = {"kind": "layer", "id": row.id, "text": name, "layer": row.origin.layer}
-    return [layer | {"path": row.origin.path, "modules": _modules(row)}, {"kind": "cuts", "of": row.id}]
-
-
-def _modules(layer: Row) -> list[str]:
-    return list(merged_modules(origin.module for origin in layer.origins))
+def _layer(row: Row, rows: Rows, name: str = "") -> list[Json]:
+    modules = list(merged_modules(origin.module for origin in rows.origins_in([row])))
+    layer = {"kind": "layer", "id": row.id, "text": name or listed(modules), "layer": row.origin.layer}
+    return [layer | {"path": row.origin.path, "modules": modules}, {"kind": "cuts", "of": row.id}]
 
 
 def _caller(origin: Origin) -> str:

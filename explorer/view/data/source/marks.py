@@ -21,7 +21,7 @@ from explorer.view.graph.outline import main_ops
 from explorer.wording import format_bytes
 
 Json = dict[str, Any]
-_LEAST_WITHIN = 0.01  # of a graph's largest cut. A smaller one within a row is not shown
+_LEAST_WITHIN = 0.01  # of the largest cut. A smaller one within a row is not shown
 _SHORT_NAMES = {"matmul": "mm", "convolution": "conv", "attention": "attn"}
 
 
@@ -51,16 +51,21 @@ def _groups(rows: Rows, shares: Sequence[Share]) -> dict[int, list[Json]]:
             mark = marks[id_].setdefault(alike, {"graph": group.graph, "name": name, "holds": kinds, "members": []})
             if mark["graph"] == group.graph:
                 mark["members"].append(group.partition if is_fused else main_ops(priced.ops)[0].name)
-    return {id_: list(own.values()) for id_, own in marks.items()}
+    return {id_: sorted(own.values(), key=_rank) for id_, own in marks.items()}
+
+
+def _rank(mark: Json) -> int:
+    """A row has room for few marks, so library calls come first, and then fused groups."""
+    return 0 if mark["name"] in _SHORT_NAMES.values() else 2 if mark["name"] else 1
 
 
 def _cuts(rows: Rows, graphs: Sequence[GroupedGraph]) -> dict[int, list[Json]]:
     """The first cut of each size that leaves a row, largest first, with every row that reads one."""
     found: dict[int, dict[int, Json]] = defaultdict(dict)
-    for p in graphs:
+    by_graph = {p: list(crossings(p)) for p in graphs}
+    largest = max((cut.nbytes for own in by_graph.values() for cut in own), default=0)
+    for p, own in by_graph.items():
         ops = {op.name: op for op in p.graph.ops}
-        own = list(crossings(p))
-        largest = max((cut.nbytes for cut in own), default=0)
         for cut in own:
             if not (cut.nbytes and cut.producer in ops and cut.consumer in ops):
                 continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -57,7 +57,10 @@ class Rows:
         self._count = 2
         self.listings: dict[Hashable, Listing] = {}
         self._homes: dict[Hashable, tuple[Row, list[int]]] = {}
-        origins = {_key(origin): origin for graph in _graphs(grouping) for origin in _origins(graph)}
+        planned = [origin for p in grouping.graphs.values() for origin in _origins(p.graph)]
+        in_eager = (origin for p in eager_side(grouping).graphs.values() for origin in _origins(as_eager(p).graph))
+        origins = {_key(origin): origin for origin in (*planned, *in_eager)}
+        self._planned = set(planned)
         # Inductor traces again later, when a file may have been edited.
         captured = (origin for graph in grouping.step.graphs.values() for origin in graph.origins.values())
         self.sources = {origin.file: origin.source for origin in (*origins.values(), *captured)}
@@ -84,6 +87,11 @@ class Rows:
     def ids_of(self, origin: Origin | None) -> list[int]:
         """Of all that the time of an op of this origin counts in."""
         return self._homes[_key(origin)][1] if origin else [self.WHOLE, self.NO_LINE]
+
+    def origins_in(self, rows: Iterable[Row]) -> list[Origin]:
+        """Those of the plan's ops if it has any, since eager's recording may name the modules in another way."""
+        origins = [origin for row in rows for origin in row.origins]
+        return [origin for origin in origins if origin in self._planned] or origins
 
     def scope(self, line: Line) -> Scope:
         return scope_of(self.sources[line[0]], line[1])
@@ -135,12 +143,6 @@ class Rows:
     def _next_id(self) -> int:
         self._count += 1
         return self._count - 1
-
-
-def _graphs(grouping: Grouping) -> Iterator[Graph]:
-    """The plan's graphs, and those that eager runs in their place."""
-    yield from (p.graph for p in grouping.graphs.values())
-    yield from (as_eager(p).graph for p in eager_side(grouping).graphs.values())
 
 
 def _origins(graph: Graph) -> Iterator[Origin]:

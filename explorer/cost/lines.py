@@ -1,7 +1,8 @@
 """Predicted kernel time by source line, in eager and under a plan.
 
-A kernel that holds ops of several lines is shared among them by the bytes that each op moves when it runs alone.
-So every kernel is counted once, and the lines add up to the prediction's totals.
+A kernel that holds ops of several lines is shared among them in proportion to its ops' predicted times in eager,
+so they all gain alike, and what backward recomputes counts for the ops that need it. Every kernel is counted once,
+and the lines add up to the prediction's totals.
 """
 
 from __future__ import annotations
@@ -16,12 +17,13 @@ from torch import fx
 from explorer.cost.eager_side import eager_side
 from explorer.cost.groups import Group
 from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
-from explorer.cost.traffic import as_eager, eager_bytes
+from explorer.cost.traffic import as_eager
 from explorer.graph.modules import merged_modules
 from explorer.graph.ops import Graph, is_view
 from explorer.graph.origin import Origin
 from explorer.partition.grouping import Grouping
-from explorer.primitives.memory import value_bytes
+
+_NO_TIME = 1e-12  # for an op that eager does not run, so that a kernel of only such ops is still shared
 
 
 class Share(NamedTuple):
@@ -123,11 +125,11 @@ def shares_of(grouping: Grouping, pricing: Pricing, *, eager: bool = False) -> I
     backward_calls = _backward_calls(grouping)
     for name, p in grouping.graphs.items():
         graph = as_eager(p).graph if eager else p.graph
-        op_bytes = {op.name: nbytes for op, nbytes in eager_bytes(p).items()}
+        alone = {op.name: each.seconds for each in priced_eager(p, pricing) for op in each.ops}
         for each in priced_eager(p, pricing) if eager else priced(p, pricing):
             first = each.ops[0].name if each.ops else ""
             backward = calls[name] if graph.is_backward else backward_calls[name, first]
-            for origin, ops, fraction in _parts(graph, each.ops, op_bytes):
+            for origin, ops, fraction in _parts(graph, each.ops, alone):
                 for is_backward, count in ((False, calls[name] - backward), (True, backward)):
                     if count:
                         yield Share(each, origin, ops, fraction, is_backward, count)
@@ -151,15 +153,13 @@ def _backward_calls(grouping: Grouping) -> Counter[tuple[str, str]]:
 
 
 def _parts(
-    graph: Graph, ops: list[fx.Node], op_bytes: dict[str, int]
+    graph: Graph, ops: list[fx.Node], alone: dict[str, float]
 ) -> Iterator[tuple[Origin | None, tuple[str, ...], float]]:
     """A group's ops by origin and callers, each with its fraction of the group."""
-    weights: dict[tuple[Origin | None, object], dict[str, int]] = defaultdict(dict)
+    weights: dict[tuple[Origin | None, object], dict[str, float]] = defaultdict(dict)
     for op in [op for op in ops if not is_view(op)] or ops:
         origin = line_of(graph, op)
-        # Eager does not run what backward recomputes, so such an op is taken to read as much as it writes.
-        nbytes = op_bytes.get(op.name) or 2 * value_bytes(op)
-        weights[(origin, origin.callers) if origin else (None, ())][op.name] = max(nbytes, 1)
+        weights[(origin, origin.callers) if origin else (None, ())][op.name] = alone.get(op.name) or _NO_TIME
     total = sum(sum(own.values()) for own in weights.values())
     for (origin, _), own in weights.items():
         yield origin, tuple(own), sum(own.values()) / total

@@ -11,6 +11,7 @@ from pathlib import PurePath
 import torch
 
 from explorer.graph.source_file import SourceFile, source_file
+from explorer.torch_internals.dynamo import is_scaffolding
 
 _TORCH = f"{PurePath(torch.__file__).parent}{os.sep}"
 _TRITON_LAUNCHER = os.sep.join(("", "triton", "runtime", ""))
@@ -65,9 +66,14 @@ class Origin:
         """`/home/me/model.py:12`, which an editor can open. Code that is in no file goes by its title."""
         return f"{os.path.abspath(self.file)}:{self.line}" if self.is_in_file else str(self)
 
+    @property
+    def is_internal(self) -> bool:
+        """Whether the line is torch's, or is where we call a module of torch's for the user."""
+        return is_torchs(self.file) or is_scaffolding(self.file)
+
     def outside_torch(self) -> Origin:
         """Itself, or for a line of torch's, such as an optimizer's, the line that called torch, if any did."""
-        if not (self.callers and is_torchs(self.file)):
+        if not (self.callers and self.is_internal):
             return self
         return replace(Origin.at(*self.callers[-1], self.module, self.callers[:-1]), layer=self.layer)
 

@@ -36,12 +36,14 @@ def layers():
     return explorer.capture(nn.Sequential(Layer(), Layer(), Layer()), torch.randn(4, 8), backward=True).partition()
 
 
-def test_repeated_layers_share_their_lines_and_a_kernel_is_shared_by_bytes(layers):
+def test_repeated_layers_share_their_lines_and_a_kernel_is_shared_by_eager_time(layers):
     check_totals(layers)
     first, second = (lines_by_text(layers.grouping)[text] for text in ("y = self.fc(x).sin()", "return y * x"))
     assert (first.modules, second.modules) == (["0–2.fc ×3", "0–2 ×3"], ["0–2 ×3"])
     assert second.path == f"{__file__}:{Layer.forward.__code__.co_firstlineno + 2}"
-    assert second.shares[0].fraction == pytest.approx(3 / 5)  # sin moves two tensors, and mul three
+    sin, mul = first.eager_shares[1], second.eager_shares[0]
+    assert (sin.ops, mul.ops) == (("sin",), ("mul",))
+    assert second.shares[0].fraction == pytest.approx(mul.seconds / (sin.seconds + mul.seconds))
     assert min(*first.plan, *first.eager, *second.plan, *second.eager) > 0
 
 

@@ -20,6 +20,7 @@ from explorer.measure.peer_kernels import with_kernel_times
 from explorer.results.values import Row, Stat, TimedKernel
 from explorer.trace.expected import expected_of
 from explorer.trace.names import short_name
+from explorer.view.data.source.rows import Rows
 
 EAGER = recorded("eager")
 
@@ -287,3 +288,14 @@ def test_two_plans_with_their_own_traces_are_compared_by_them():
     assert "trace" not in str(explorer.compare(before, after)).partition("Where")[0]
     after.measured(RECORDED / "eager.json.gz")
     assert "a's trace, eager.json.gz (eager, measured on the" in str(explorer.compare(before, after))
+
+
+def test_an_open_widget_shows_an_eager_trace_as_eagers_time(model, eager):
+    widget = explorer.explore(model)
+    measured = widget.plan.measured(eager)
+    assert widget._channel.overview["traces"] == 1
+    (column,) = (each for each in widget._respond("source", "forward")["columns"] if "eager.json" in each["method"])
+    assert (column["title"], column["provenance"]) == ("Eager", "measured in a trace")
+    assert sum(column["times"][Rows.WHOLE]) == pytest.approx(sum(line.seconds for line in measured.lines), rel=1e-4)
+    budget = widget._respond("budget", "forward")
+    assert budget["measured"] is None and budget["eager"][0]["measured"] > 0

@@ -66,9 +66,10 @@ def test_repeated_layers_are_one_listing_and_a_call_has_their_time():
     assert (call["text"], call["times"]) == ("Layer.forward", line["times"])
 
 
-def test_a_sequential_is_listed_by_its_layers():
+@pytest.mark.parametrize("see", [explorer.capture, explorer.record])
+def test_a_sequential_is_listed_by_its_layers(see):
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
-    (listing,) = check_totals(explorer.capture(model, torch.randn(2, 4)).partition()).values()
+    (listing,) = check_totals(see(model, torch.randn(2, 4)).partition()).values()
     layers = [(row["text"], row["layer"]) for row in listing["rows"] if row["kind"] == "layer"]
     assert layers == [("0", "Linear"), ("1", "ReLU"), ("2", "Linear")]
 

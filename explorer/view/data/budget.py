@@ -18,7 +18,7 @@ from explorer.cost.traffic import as_eager
 from explorer.files import PathLike
 from explorer.graph.cards import CARDS
 from explorer.graph.ops import Graph
-from explorer.graph.origin import Origin, is_torchs
+from explorer.graph.origin import Origin
 from explorer.partition.grouping import Fuser, Grouping
 from explorer.partition.launch import CHECK_OF_VALUES
 from explorer.primitives.checks import checks_to_run
@@ -107,7 +107,7 @@ def advice(
 
 def _place_of(item: Advice, grouping: Grouping) -> Json | None:
     """Its line, as it was captured. For a line of torch's, the Source view goes by the ops."""
-    if not (origin := item.origin) or (item.ops and is_torchs(origin.file)):
+    if not (origin := item.origin) or (item.ops and origin.is_internal):
         return None
     captured = (each for graph in grouping.step.graphs.values() for each in graph.origins.values())
     source = next((each.source for each in captured if each.file == origin.file), origin.source)

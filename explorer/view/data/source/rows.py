@@ -14,7 +14,7 @@ from explorer.cost.lines import line_of
 from explorer.cost.traffic import as_eager
 from explorer.graph.modules import layer_pattern
 from explorer.graph.ops import Graph
-from explorer.graph.origin import Origin, is_torchs
+from explorer.graph.origin import Origin
 from explorer.graph.source_file import source_file
 from explorer.partition.grouping import Grouping
 from explorer.view.data.source.scopes import Function, Scope, scope_of
@@ -70,10 +70,11 @@ class Rows:
         own_lines = {(origin.file, origin.line) for origin in origins.values() if not _is_bare_layer(origin)}
         scopes = ((file, self.scope((file, line))) for file, line in own_lines)
         self._functions = {(file, scope.function) for file, scope in scopes if not scope.is_lambda}
+        self._parents = {origin.module.rpartition(".")[0] for origin in origins.values()}
         self._layers: dict[Line, set[Hashable]] = defaultdict(set)
         for origin in origins.values():
             if origin.layer:
-                self._layers[origin.file, origin.line].add(_layer_key(origin))
+                self._layers[origin.file, origin.line].add(self._layer_key(origin))
         for key, origin in origins.items():
             self._homes[key] = self._add(origin)
 
@@ -99,7 +100,7 @@ class Rows:
     def _add(self, origin: Origin) -> tuple[Row, list[int]]:
         if _is_bare_layer(origin):
             listing = self._listing(None, None)
-            own = self._row(listing.rows, layer_pattern(origin.module), origin)
+            own = self._row(listing.rows, self._pattern(origin), origin)
             own.is_layer = True
             own.origins.append(origin)
             return own, [self.WHOLE, listing.id, own.id]
@@ -113,11 +114,19 @@ class Rows:
                 call.callee = callee
                 ids.add(call.id)
         if origin.layer and len(self._layers[place]) > 1:
-            key = _layer_key(origin) if len(self._layers[place]) <= _MOST_LAYERS else origin.layer
+            key = self._layer_key(origin) if len(self._layers[place]) <= _MOST_LAYERS else origin.layer
             own = self._row(own.parts, key, origin)
             own.is_layer = True
         own.origins.append(origin)
         return own, [*ids | {own.id}]
+
+    def _pattern(self, origin: Origin) -> str:
+        """The same for repeated blocks, which are the numbered layers that hold others."""
+        is_block = origin.module in self._parents
+        return layer_pattern(f"{origin.module}.")[:-1] if is_block else layer_pattern(origin.module)
+
+    def _layer_key(self, origin: Origin) -> Hashable:
+        return self._pattern(origin).rpartition(".")[2], origin.layer
 
     def _is_listed(self, line: Line) -> bool:
         """Whether its function, or its file's top level, has ops of its own, or it is in a module's forward."""
@@ -154,8 +163,4 @@ def _key(origin: Origin) -> Hashable:
 
 
 def _is_bare_layer(origin: Origin) -> bool:
-    return bool(origin.layer) and is_torchs(origin.file)
-
-
-def _layer_key(origin: Origin) -> Hashable:
-    return origin.module.rpartition(".")[2], origin.layer
+    return bool(origin.layer) and origin.is_internal

@@ -54,7 +54,7 @@ def test_repeated_layers_are_one_listing_and_a_call_has_their_time():
     listings = check_totals(explorer.capture(Stack(3), torch.randn(2, 3, 8), backward=True).partition())
     assert list(listings) == ["Stack.forward", "Layer.forward"]
     assert listings["Layer.forward"]["modules"] == ["layers.0–2 ×3"]
-    _, line, *parts = listings["Layer.forward"]["rows"]
+    _, line, _, *parts = listings["Layer.forward"]["rows"]
     assert [(row["text"], row["layer"]) for row in parts if row["kind"] == "layer"] == [
         ("norm", "LayerNorm"),
         ("up", "Linear"),
@@ -148,8 +148,10 @@ def test_it_follows_the_toggles_and_shares_the_selection_and_advice_leads_to_it(
     expect(screen.panel).to_contain_text(f"{saved[1].with_name('model.py')}:5")
     view.get_by_role("button", name="gate, up = ").click(modifiers=["Shift"])
     expect(screen.panel).to_contain_text("sin (model.py:5) and mm (model.py:6) are not fused")
+    view.get_by_role("button", name="to line 7").first.click()
+    expect(screen.panel).to_contain_text("mm (model.py:6) and silu (model.py:7) are not fused")
     screen.press("Graph")
-    screen.expect_marked("selected", ["sin", "mm"])
+    screen.expect_marked("selected", ["mm", "silu"])
 
     screen.press("Advice")
     screen.panel.get_by_role("button", name="set_float32_matmul_precision").click()

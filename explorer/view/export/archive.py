@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -109,12 +109,16 @@ def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
         for old, new in itertools.permutations(range(len(settings)), 2)
         if len(settings[old].items() - settings[new].items()) == 1
     }
+    rows = Rows(grouping)
+    listings = listings_of(grouping, rows)
     graphs: dict[str, Json] = {
         name: {
             "index": answers.index(versions[0]),
             "ops": {op: answers.op_details(versions[0], op) for op in versions[0].ops},
             "placements": {op: [pool.add(answers.placement(each, op)) for each in versions] for op in versions[0].ops},
-            "answers": _answers(source, versions, _questions(versions), moves, pool, is_saved),
+            "answers": _answers(
+                source, versions, _questions(versions, listings["links"][name].values()), moves, pool, is_saved
+            ),
             "changesFrom": {},  # by the key of the archive before
             "plans": [_plan(each, pool, drawn, each is versions[0], source) for each in versions],
         }
@@ -124,7 +128,7 @@ def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
         change = Change(groupings[old], groupings[new])
         for name, graph in graphs.items():
             graph["plans"][new]["changes"][old] = pool.add(change_part(change, shown[name][old], shown[name][new]))
-    first, rows = next(iter(shown.values())), Rows(grouping)
+    first = next(iter(shown.values()))
     return {
         "controls": [
             [name, title, [[value, *words] for value, words in choices.items()]]
@@ -137,7 +141,7 @@ def _archive(source: _Source, grouping: Grouping, *, is_saved: bool) -> Json:
         "sequence": sequence_of(first[0]),
         "graphs": graphs,
         "results": _results(timings, first, pool) if timings else [],
-        "source": listings_of(grouping, rows),
+        "source": listings,
         "budgets": [_budgets(each, groupings, source, rows, pool, each is first[0]) for each in first],
         "pool": pool.values,
     }
@@ -201,13 +205,15 @@ def _budgets(
     return stored
 
 
-def _questions(versions: list[ShownGraph]) -> list[tuple[str, ...]]:
+def _questions(versions: list[ShownGraph], links: Iterable[list[str]]) -> list[tuple[str, ...]]:
     """The same under every setting, so that Apply leads to an answer. A pair is in alphabetical order.
 
-    Pairs are the cuts, costliest first, then the other edges, and if those are few, the ops that run closest in time.
+    Pairs are the `links` between lines, the cuts, costliest first, then the other edges, and if those are few, the ops
+    that run closest in time.
     """
     ops, names = versions[0].ops, list(versions[0].ops)
-    edges = [(cut.producer, cut.consumer) for cut in versions[0].cuts]
+    edges = [(giver, taker) for giver, taker in links]
+    edges += ((cut.producer, cut.consumer) for cut in versions[0].cuts)
     edges += ((name, user.name) for name, op in ops.items() for user in consumers(op))
     pairs = dict.fromkeys(tuple(sorted(edge)) for edge in edges if len(ops.keys() & edge) == 2)
     for gap in range(1, len(names)):

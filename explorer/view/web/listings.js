@@ -102,7 +102,8 @@ export class Listings {
       h("th", { colspan: 3, scope: "rowgroup" },
         h("code", {}, name), " ",
         title !== name && h("span.muted", { title: path }, title), " ",
-        modules.length > 0 && h("span.modules", { title: modules.join("\n") }, few(modules)),
+        modules.slice(0, MAX_NAMED).map((module) => h("span.modules", {}, module)),
+        modules.length > MAX_NAMED && h("span.modules", { title: modules.join("\n") }, `and ${modules.length - MAX_NAMED} more`),
         note && h(".warning", {}, note),
       ),
       this.times(id),
@@ -127,7 +128,7 @@ export class Listings {
     const code = h("span.code");
     code.innerHTML = html; // escaped by Pygments
     for (const token of code.querySelectorAll("span")) {
-      if (token.textContent === ".") token.before(h("wbr"));
+      if (token.textContent === "." && token.previousSibling?.textContent !== "self") token.before(h("wbr"));
       if (token.textContent.endsWith("(")) token.after(h("wbr"));
     }
     const indent = code.textContent.search(/\S|$/) + 4;

@@ -104,12 +104,12 @@ def _scope(rows: Rows, line: tuple[str, int], row: Row | None) -> Scope:
 
 
 def _parts(row: Row, rows: Rows) -> Iterator[Json]:
+    yield {"kind": "cuts", "of": row.id}
     for part in row.parts.values():
         if part.callee:
             yield {"kind": "call", "id": part.id, "text": name_of(part.callee), "callee": part.callee.id}
         else:
             yield from (each | {"line": row.id} for each in _layer(part, rows, layer_name(part)))
-    yield {"kind": "cuts", "of": row.id}
 
 
 def _layer(row: Row, rows: Rows, name: str = "") -> list[Json]:
@@ -158,6 +158,6 @@ def _links(graph: Graph, rows: Rows) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for pair in links(ops, ops):
         giver, taker = (rows.row_with(graph, op) for op in pair)
-        if giver and taker and giver is not taker:
+        if giver and taker:
             found.setdefault(f"{giver.id} {taker.id}", [op.name for op in pair])
     return found

@@ -72,7 +72,7 @@ def _cuts(rows: Rows, graphs: Sequence[GroupedGraph]) -> dict[int, list[Json]]:
             ends = _past_views(ops[cut.producer], ops[cut.consumer])
             giver, taker = (rows.row_with(p.graph, op) for op in ends)
             if giver and taker and (giver is not taker or cut.nbytes >= _LEAST_WITHIN * largest):
-                entry: Json = {"graph": p.graph.name, "ops": [cut.producer, cut.consumer], "tensor": cut.tensor}
+                entry: Json = {"graph": p.graph.name, "ops": [op.name for op in ends], "tensor": cut.tensor}
                 entry = found[giver.id].setdefault(cut.nbytes, entry | {"size": format_bytes(cut.nbytes), "to": []})
                 if (reader := _reader(giver, taker)) not in entry["to"]:
                     entry["to"].append(reader)

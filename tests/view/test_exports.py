@@ -147,7 +147,7 @@ def test_the_commands_page_predicts_with_the_calibration_that_the_terminal_used(
     (tmp_path / "run.py").write_text("import torch\ntorch.nn.Linear(512, 512)(torch.ones(512, 512))")
     command = [sys.executable, "-m", "explorer", "--gpu", "card.json", "-o", "out.html", "run.py"]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-    times = re.search(r"kernel time +(\S+ \S+) +(\S+ \S+)", printed).groups()
+    times = re.search(r"\nkernel time +(\S+ \S+) +(\S+ \S+)", printed).groups()
     archive = archive_in(tmp_path / "out.html")
     budget = archive["pool"][next(iter(archive["budgets"][archive["start"]].values()))[0]]
     assert budget["headline"].endswith(" → ".join(times))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import explorer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.gpu
 
 
 def block(x, up, down):

@@ -65,6 +65,12 @@ def library_of(origin: Origin | None) -> str:
     return next(inside, "")
 
 
+def users_own(origin: Origin | None) -> Origin | None:
+    """The line itself or, for one in a library, the user's innermost call that leads there."""
+    callers = (Origin.at(*place) for place in reversed(origin.callers)) if origin and library_of(origin) else ()
+    return next((caller for caller in callers if caller.text() and not library_of(caller)), origin)
+
+
 def with_setting(advice: Advice, usage: Usage) -> Advice:
     """Adds the setting that does it, or says that the line is a library's."""
     library, kind = library_of(advice.origin), advice.variant or advice.pattern

@@ -12,7 +12,7 @@ from torch import fx
 
 from explorer.cost.advice.dataflow import is_gradient
 from explorer.cost.advice.item import Advice
-from explorer.cost.advice.libraries import library_of
+from explorer.cost.advice.libraries import users_own
 from explorer.cost.eager_side import eager_side
 from explorer.cost.fused_work import Body
 from explorer.cost.memory_use import MemoryUse
@@ -30,6 +30,13 @@ from explorer.step.usage import Usage
 
 ROUNDING = "Results change only by rounding."
 WAITING = 1.1  # a step this much longer than its kernels has the GPU waiting
+_CURED_FROM_OUTSIDE = (
+    "optimizer",
+    "batch upload",
+    "autocast",
+    "tf32",
+    "channels_last",
+)  # of any library that runs them
 
 
 class Saving(NamedTuple):
@@ -160,9 +167,7 @@ class PricedPlan:
         if self.usage.call:
             return self.usage.call
         groups = sorted(self.groups, key=lambda each: each.group.kind in ("eager", "fused"))
-        first = next(filter(None, (self.line(self.graph_of(each), each.ops) for each in groups)), None)
-        callers = (Origin.at(*place) for place in reversed(first.callers)) if first and library_of(first) else ()
-        return next((caller for caller in callers if caller.text() and not library_of(caller)), first)
+        return users_own(next(filter(None, (self.line(self.graph_of(each), each.ops) for each in groups)), None))
 
     def advice(self, pattern: str, savings: Collection[Saving], text: str, numbers: str, **fields: Any) -> Advice:
         """It points to the forward group that gains most, unless it is told a line to be `at`."""
@@ -174,8 +179,8 @@ class PricedPlan:
         """Its `graph` and `ops` are those of the plan's picture that the line gives in its first module."""
         key = (at.file, at.line) if at else ("", 0)
         graph, ops = self._drawn.get(key, (next(iter(self.grouping.graphs)), []))
-        if at and at.callers and is_torchs(at.file):
-            at = Origin.at(*at.callers[-1])
+        if at and (is_torchs(at.file) or (fields.get("variant") or pattern) in _CURED_FROM_OUTSIDE):
+            at = users_own(at)
         place: dict[str, Any] = {"graph": graph, "ops": tuple(ops)}
         if at and at.line:
             place |= {"file": at.file, "line": at.line}

@@ -36,7 +36,7 @@ _CURED_FROM_OUTSIDE = (
     "autocast",
     "tf32",
     "channels_last",
-)  # of any library that runs them
+)  # of a library that runs them
 
 
 class Saving(NamedTuple):

@@ -345,3 +345,19 @@ def test_a_recompile_and_its_cure(watched):
     found = watched("model = torch.compile(model, dynamic=False)\n", OPTIMIZER, STEP, loop)
     (advice,) = advice_in(found, "recompiles")
     assert "dynamic=True" in advice.text and advice.file.endswith("train.py")
+
+
+def test_a_script_that_profiles_itself_has_the_same_step(watched, capfd):
+    loop = "for _ in range(9):\n    step()\n"
+    profiled = """
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=1)
+    ready = lambda done: done.key_averages().table()
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, with_stack=True, schedule=schedule, on_trace_ready=ready) as own:
+        for _ in range(9):
+            step()
+            own.step()
+    """
+    plain, found = watched(OPTIMIZER, STEP, loop), watched(OPTIMIZER, STEP, profiled)
+    assert predicted(found.step).eager == predicted(plain.step).eager
+    assert "CUDA event" not in capfd.readouterr().err

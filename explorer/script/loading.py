@@ -20,7 +20,8 @@ from explorer.step.usage import Loading
 from explorer.torch_internals.dispatch import unheard
 
 _BATCHES, _PATIENCE = 3, 1.0  # to time, and the seconds after which no more is started
-_NOTICEABLE = 0.02  # seconds. Less, in the loop's own lines, may be the cost of watching them
+_NOTICEABLE = 0.005  # seconds. Less is within the noise of a few timings
+_NOTICEABLE_IF_WATCHED = 0.02
 
 
 class _Started(NamedTuple):
@@ -61,7 +62,8 @@ class Loaders:
                 start = time.perf_counter()
                 next(batches)
                 times.append(time.perf_counter() - start)
-        return Loading(started.origin, min(times) * batch_count, started.loader.num_workers) if times else None
+        seconds = min(times, default=0.0) * batch_count
+        return Loading(started.origin, seconds, started.loader.num_workers) if seconds > _NOTICEABLE else None
 
 
 class LineClock:
@@ -86,7 +88,9 @@ class LineClock:
     def loading(self, passes: int) -> Loading | None:
         """That of the slowest line."""
         line = max(self._least, key=self._least.__getitem__, default=None)
-        return Loading(line, self._least[line] * passes) if line and self._least[line] > _NOTICEABLE else None
+        return (
+            Loading(line, self._least[line] * passes) if line and self._least[line] > _NOTICEABLE_IF_WATCHED else None
+        )
 
 
 def _now(listener: CallListener | None) -> float:

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from explorer.capture.dry.run import DryRun
 from explorer.capture.dynamo.as_written import OwnCompiles
+from explorer.capture.own_profiler import profiler_on_host
 from explorer.collector import collector_paused
 from explorer.cost.calibration import DEFAULT_CARD, target_named
 from explorer.errors import ExplorerError
@@ -45,6 +46,7 @@ class Session:
         if self.request.is_dry:
             self._changes.enter_context(DryRun(target_named(self.request.gpu or DEFAULT_CARD, is_dry=True)))
         self._changes.enter_context(OwnCompiles())
+        self._changes.enter_context(profiler_on_host())
         self._changes.enter_context(foreach_by_default())  # as on the card that a script on the host is priced for
         self._watch = Watch(self._card, self._stop).__enter__()
         atexit.register(self.finish)

@@ -15,6 +15,7 @@ from explorer.capture.dry.cuda_ops import cuda_composites
 from explorer.capture.dry.pretrained import pretrained_on_card
 from explorer.capture.dry.ranks import one_rank
 from explorer.capture.dry.reads import StandIn
+from explorer.capture.own_profiler import profiler_on_host
 from explorer.errors import ExplorerError
 from explorer.graph.target import Target
 from explorer.torch_internals.dry.cuda_module import cuda_answered, real_cuda_kept
@@ -69,6 +70,7 @@ class DryRun:
             changes.enter_context(leaving_the_card(memory, self.weights))
             changes.enter_context(sparse_safetensors(self.weights))
             changes.enter_context(one_rank())
+            changes.enter_context(profiler_on_host())
             changes.enter_context(pretrained_on_card())
             changes.enter_context(triton_launches_as_ops())
             changes.enter_context(

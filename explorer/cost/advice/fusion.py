@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch import fx
 
-from explorer.cost.advice.dataflow import source_of
+from explorer.cost.advice.dataflow import name_of, source_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan
 from explorer.graph.ops import Graph, is_op, kind_name, specs_of
@@ -37,7 +37,10 @@ def settings(plan: PricedPlan, regroup: Callable[[Fuser], Grouping], known: Sequ
         if remedy.fuser and (other := regroup(remedy.fuser)).digest not in tried:
             tried.add(other.digest)
             seconds = plan.seconds - replace(plan, grouping=other).seconds
-            text = f"{source.name} and {reader.name} run apart, with {specs_of(source)[0]} through memory between them."
+            text = (
+                f"The {name_of(source)} at {plan.origin(graph, [source])} and the {name_of(reader)} here run apart, "
+                f"with {specs_of(source)[0]} through memory between them."
+            )
             at, place = plan.origin(graph, [reader, source]), {"graph": graph.name, "ops": (source.name, reader.name)}
             yield plan.advice_at(at, "setting", f"{text} {remedy.sentence}", seconds, numbers=ROUNDING, **place)
 

@@ -46,7 +46,8 @@ def turned_off(q, k, v):
 Q = meta(2, 8, 2048, 64)
 CAUSES = {
     "dimensions": (attend, *[meta(2, 2, 4, 2048, 64)] * 3),
-    "contiguous": (lambda q, k, v: attend(q, k, v.mT), Q, Q, meta(2, 8, 64, 2048)),
+    "of v is not contiguous": (lambda q, k, v: attend(q, k, v.mT), Q, Q, meta(2, 8, 64, 2048)),
+    "of the mask": (lambda q, rows: attend(q, q, q, rows.expand(-1, 2048)), Q, meta(2048, 1, dtype=torch.bool)),
     "broadcast": (attend, Q, meta(1, 8, 2048, 64), meta(1, 8, 2048, 64)),
     "float64": (attend, *[meta(2, 8, 2048, 64, dtype=torch.float64)] * 3),
     "size of 50": (attend, *[meta(2, 8, 2048, 50, dtype=torch.float32)] * 3),

@@ -13,6 +13,7 @@ from explorer.capture.attention_choice import fused_backend
 from explorer.cost.advice.dataflow import is_gradient, name_of, passes_on, results_of, source_of
 from explorer.cost.advice.fallback import fallback_of
 from explorer.cost.advice.item import Advice
+from explorer.cost.advice.libraries import library_of
 from explorer.cost.advice.precision import halved, is_float32
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving
 from explorer.cost.groups import kind_named
@@ -35,6 +36,10 @@ _WITH_WEIGHTS = (
     "Pass `need_weights=False`."
 )
 _MATH = "scaled_dot_product_attention found no fused kernel here, and writes its {scores} scores to memory. {cure}"
+WHEN_COMPILED = (
+    "Inside torch.compile, transformers gives this attention a mask, where eager needs none. Compile the model's "
+    "layers one by one, so that the mask is left out of the graph: `for layer in layers: layer.compile()`."
+)
 _FLOAT32 = (
     "This attention gets float32 operands that were made from 16-bit ones, and so misses the fast kernels. "
     "Cast q, k, v and any float mask back to 16 bits before the call."
@@ -43,7 +48,8 @@ _FLOAT32 = (
 
 def unfused_attention(plan: PricedPlan) -> Iterator[Advice]:
     by_line: dict[Origin | None, list[Saving]] = defaultdict(list)
-    words: dict[Origin | None, tuple[str, str]] = {}
+    words: dict[Origin | None, tuple[str, str, str]] = {}  # the text, the numbers and the variant
+    unmasked = unmasked_in_eager(plan)
     for graph, op in plan.forward_ops():
         # Off a GPU, torch's own attention takes this path whatever its operands are.
         is_math = name_of(op) == "_safe_softmax" and graph.device.type == "cuda"
@@ -52,14 +58,31 @@ def unfused_attention(plan: PricedPlan) -> Iterator[Advice]:
         line, scores = plan.line(graph, [op]), specs_of(op)[0]
         if not is_math:
             text = _WITH_WEIGHTS if line and line.layer == "MultiheadAttention" else _BY_HAND
-            words.setdefault(line, (text.format(scores=scores), ROUNDING))
+            words.setdefault(line, (text.format(scores=scores), ROUNDING, "by hand"))
             by_line[line] += _savings(plan, graph, chain, _operands_of(chain), causal=False)
         elif found := fallback_of(plan.card, graph, chain):
-            words.setdefault(line, (_MATH.format(scores=scores, cure=found.cure), found.numbers))
-            by_line[line] += _savings(plan, graph, [*found.ops, *chain], found.operands, causal=found.is_causal)
+            cure, variant = found.cure, "turned off" if found.is_turned_off else ""
+            if line in unmasked:
+                cure, variant = WHEN_COMPILED, "when compiled"
+            words.setdefault(line, (_MATH.format(scores=scores, cure=cure), found.numbers, variant))
+            is_causal = unmasked.get(line, found.is_causal)
+            by_line[line] += _savings(plan, graph, [*found.ops, *chain], found.operands, causal=is_causal)
     for line, savings in by_line.items():
         if savings:
-            yield plan.advice("attention", savings, *words[line], at=line)
+            text, numbers, variant = words[line]
+            yield plan.advice("attention", savings, text, numbers, at=line, variant=variant)
+
+
+def unmasked_in_eager(plan: PricedPlan) -> dict[Origin | None, bool]:
+    """For a plan: the lines of transformers where eager's attention has no mask, and whether it is causal there."""
+    eager = plan.other_side
+    calls = () if plan.is_eager else eager.forward_calls("attention")
+    lines = ((eager.line(eager.graph_of(each), each.ops[-1:]), call.named) for each, call in calls)
+    return {
+        line: bool(named.get("is_causal"))
+        for line, named in lines
+        if named.get("attn_bias") is None and library_of(line) == "transformers"
+    }
 
 
 def float32_attention(plan: PricedPlan) -> Iterator[Advice]:

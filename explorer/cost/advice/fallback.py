@@ -33,6 +33,7 @@ class Fallback(NamedTuple):
     operands: list[TensorSpec]
     is_causal: bool
     ops: list[fx.Node]
+    is_turned_off: bool
 
 
 class _Call(NamedTuple):
@@ -50,6 +51,8 @@ def fallback_of(card: Card, graph: Graph, chain: list[fx.Node]) -> Fallback | No
     given = [_given(graph, node, own) for node in (*chain[0].all_input_nodes[-2:], chain[-1].all_input_nodes[-1])]
     added = next((op.args[1] for op in chain if name_of(op) == "add" and isinstance(op.args[1], fx.Node)), None)
     is_causal = added is not None and name_of(source_of(added, lambda op: name_of(op) == "where")) == "tril"
+    if added is not None and name_of(added) == "where":  # the kernel is chosen for the booleans, as they were given
+        added = added.all_input_nodes[0]
     mask = None if added is None or is_causal else meta_tensor(specs_of(added)[0])
     operands = [meta_tensor(specs_of(node)[0]) for node in given]
     call = _Call(operands, mask, is_grouped=any(name_of(op) == "unsqueeze" for op in own))
@@ -65,7 +68,7 @@ def fallback_of(card: Card, graph: Graph, chain: list[fx.Node]) -> Fallback | No
             if fused_backend(card, q, k, v, cured.mask, 0.0, cured.is_grouped):
                 numbers = "This changes the numbers: they have fewer bits." if _narrowed in cures else ROUNDING
                 specs = [TensorSpec.of(each) for each in cured.operands]
-                return Fallback(" ".join(sentences) or _TURNED_OFF, numbers, specs, is_causal, own)
+                return Fallback(" ".join(sentences) or _TURNED_OFF, numbers, specs, is_causal, own, not cures)
     return None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from explorer.capture.dynamo.breaks import Break
-from explorer.cost.advice.dataflow import readers_of, results_of, source_of
+from explorer.cost.advice.dataflow import name_of, readers_of, results_of, source_of
 from explorer.cost.advice.fusion import is_fusible
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, WAITING, PricedPlan
@@ -27,6 +27,10 @@ _MOST_WORKERS = 16
 _BATCH_BYTES = 4096  # less than this, inside a model, is a constant and not data
 _WAITS = {
     "host read": _READS,
+    "scaler": (
+        "The GradScaler makes the host wait here, to see whether gradients overflowed. An optimizer with `fused=True` "
+        "checks that on the GPU, and bfloat16 needs no scaler."
+    ),
     "size": "The size of this result depends on data, so the host waits here for the GPU. Use `torch.where` or a mask.",
     "batch upload": (
         "The host waits while it copies {size} to the GPU. Pass `non_blocking=True`, and pin the memory, as "
@@ -119,7 +123,9 @@ def _kind_of_wait(plan: PricedPlan, each: Priced) -> str:
     if not (isinstance(call, OpCall) and call.is_transfer):
         return "size"
     if call.results[0].device.type == "cpu":
-        return "host read"
+        graph = plan.graph_of(each)
+        unscales = (other for other in graph.ops if name_of(other).startswith("_amp_foreach"))
+        return "scaler" if any(graph.origins.get(other.name) == origin for other in unscales) else "host read"
     return "upload" if is_in_model and call.results[0].nbytes < _BATCH_BYTES else "batch upload"
 
 

@@ -40,7 +40,7 @@ _LOOP_SETTINGS = {
 # By the library that the line is in, and then by pattern.
 _LINE_SETTINGS = {
     "transformers": {
-        "attention": 'In transformers, load the model with `attn_implementation="sdpa"`.',
+        "by hand": 'In transformers, load the model with `attn_implementation="sdpa"`.',
         "vocabulary": "In transformers, call `model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=64)`.",
         "logits": "In transformers, pass the model `logits_to_keep`, which is 1 for the last position.",
         "checkpoint": "In transformers, call `model.gradient_checkpointing_enable()`.",
@@ -50,11 +50,12 @@ _LINE_SETTINGS = {
     },
     "peft": {"upcast": "In peft, pass `autocast_adapter_dtype=False` to `get_peft_model`."},
     "timm": {
-        "attention": "In timm, call `timm.layers.set_fused_attn(True)` before the model is made.",
+        "by hand": "In timm, call `timm.layers.set_fused_attn(True)` before the model is made.",
         "checkpoint": "In timm, call `model.set_grad_checkpointing()`.",
     },
 }
 _NEEDS_AN_EDIT = {"attention", "float32 attention", "upcast", "equivalent", "unused", "upload", "host read"}
+_NEED_NO_EDIT = {"when compiled", "turned off", "scaler", "batch upload"}  # variants of those
 _GENERATING = 'With `generate()`, pass `cache_implementation="static"`, which compiles and replays the decode step.'
 
 
@@ -80,6 +81,7 @@ def with_setting(advice: Advice, usage: Usage) -> Advice:
         sentence = _LOOP_SETTINGS.get(usage.library, {}).get(kind) or _LINE_SETTINGS.get(library, {}).get(kind, "")
     if (library, kind) == ("transformers", "host read") and advice.origin and "isnan" in advice.origin.text():
         sentence = _TRAINER.format("logging_nan_inf_filter=False")
-    if not sentence and library not in ("", "torch") and advice.pattern in _NEEDS_AN_EDIT:
+    needs_edit = advice.pattern in _NEEDS_AN_EDIT and kind not in _NEED_NO_EDIT
+    if not sentence and library not in ("", "torch") and needs_edit:
         sentence = f"The line is in {library}, and we know of no setting that reaches it. Override its function."
     return replace(advice, text=f"{advice.text} {sentence}".rstrip())

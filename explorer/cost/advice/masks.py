@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from explorer.cost.advice.attention import fused_seconds
+from explorer.cost.advice.attention import WHEN_COMPILED, fused_seconds, unmasked_in_eager
 from explorer.cost.advice.dataflow import arguments_of, keeps_values, name_of, readers_of, source_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.libraries import library_of
@@ -32,31 +32,25 @@ _CURES = {
     "square": (f"{_SLOWER} If it is only causal, with any padding on the right, pass `is_causal=True` instead.", True),
     "padding": (f"{_SLOWER} Where it hides nothing, as with sequences of one length, pass no mask.", False),
 }
-_WHEN_COMPILED = (
-    "Inside torch.compile, transformers gives this attention a {shape} mask, where eager needs none. "
-    "Compile the layers one by one, so that the mask is left out of the graph: "
-    "`for layer in model.model.layers: layer.compile()`."
-)
 
 
 def costly_masks(plan: PricedPlan) -> Iterator[Advice]:
     by_line: dict[Origin | None, list[Saving]] = defaultdict(list)
     texts: dict[Origin | None, str] = {}
     kinds: dict[tuple[Origin | None, TensorSpec, int], str | None] = {}  # so that layers work theirs out once
-    unmasked = {} if plan.is_eager else _unmasked_lines(plan.other_side)
+    unmasked = unmasked_in_eager(plan)
     for each, call in plan.forward_calls("attention"):
         graph, op, spec = plan.graph_of(each), each.ops[-1], call.named.get("attn_bias")
         if spec is None or len(op.args) < 4:
             continue
         (q, k, v), line, mask = call.operands[:3], plan.line(graph, [op]), arguments_of(op)[3]
-        is_transformers = library_of(line) == "transformers"
-        if is_transformers and line in unmasked:
-            text, is_causal = _WHEN_COMPILED, unmasked[line]
+        if line in unmasked:
+            text, is_causal = WHEN_COMPILED, unmasked[line]
         else:
             key = line, spec, len(_made_by(mask))
             kinds[key] = kind = kinds[key] if key in kinds else _kind_of(mask, q.shape[-2], k.shape[-2])
             # In eager, transformers drops such a mask itself. Only a trace has it.
-            if kind is None or (is_transformers and plan.is_eager and kind in ("causal", "empty")):
+            if kind is None or (library_of(line) == "transformers" and plan.is_eager and kind in ("causal", "empty")):
                 continue
             text, is_causal = _CURES[kind]
         own = [other for other in plan.groups_with(graph, [op]) if other.group.kind == "attention"]
@@ -65,15 +59,6 @@ def costly_masks(plan: PricedPlan) -> Iterator[Advice]:
         by_line[line] += [*plan.in_full(own), Saving(each, -after)]
     for line, savings in by_line.items():
         yield plan.advice("mask", savings, texts[line], ROUNDING)
-
-
-def _unmasked_lines(eager: PricedPlan) -> dict[Origin | None, bool]:
-    """Where eager's attention has no mask, and whether it is causal there."""
-    return {
-        eager.line(eager.graph_of(each), each.ops[-1:]): bool(call.named.get("is_causal"))
-        for each, call in eager.forward_calls("attention")
-        if call.named.get("attn_bias") is None
-    }
 
 
 def _kind_of(mask: fx.Node, queries: int, keys: int) -> str | None:

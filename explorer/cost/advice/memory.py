@@ -66,12 +66,13 @@ def raised_peak(either: PricedPlan) -> Iterator[Advice]:
         (a.bytes - in_eager.get((a.kind, a.source), 0), a, block) for a, block in plan.memory.alive if block.origin
     ]
     if peak > _RAISED * eager_peak and grown:
-        _, alive, block = max(grown, key=lambda entry: entry[0])
+        growth, alive, block = max(grown, key=lambda entry: entry[0])
         text = (
             f"Fusion raises the peak memory from {format_bytes(eager_peak)} to {format_bytes(peak)}: this plan keeps "
-            f"{counted(alive.count, 'tensor')} of this line alive together, {format_bytes(alive.bytes)} in all. If "
-            "they come from a loop, compile the loop's body and leave the loop itself in Python."
+            f"{counted(alive.count, 'tensor')} of this line alive together, {format_bytes(alive.bytes)} in all."
         )
+        if alive.count > 1 and 2 * growth > peak - eager_peak:
+            text += " If they come from a loop, compile the loop's body and leave the loop itself in Python."
         fields = {"bytes": peak - eager_peak, "needs_plan": either.is_eager}
         yield either.advice_at(block.origin, "peak", text, 0.0, **fields)
 

@@ -29,6 +29,7 @@ from explorer.graph.spec import TensorSpec
 from explorer.primitives.memory import value_bytes
 
 _PRODUCTS = ("mm", "bmm")
+_TRANSPOSES = ("t", "transpose", "permute")
 _GELU_FACTOR = 0.044715
 _MUCH = 4  # times fewer
 
@@ -113,8 +114,10 @@ def _takes_an_end(pick: fx.Node, length: int) -> bool:
 
 
 def _one_hot_product(plan: PricedPlan, _graph: Graph, product: fx.Node) -> Swap | None:
-    made = source_of(product.all_input_nodes[0], keeps_values)
-    is_compared = name_of(made) == "eq" and "arange" in (name_of(source_of(each)) for each in made.all_input_nodes)
+    """One-hot columns look alike, but add rows up by group."""
+    made = source_of(product.all_input_nodes[0], lambda op: keeps_values(op) and name_of(op) not in _TRANSPOSES)
+    ranges = (specs_of(each)[0] for each in made.all_input_nodes if name_of(source_of(each)) == "arange")
+    is_compared = name_of(made) == "eq" and any(spec.shape[-1:] == specs_of(made)[0].shape[-1:] for spec in ranges)
     is_scattered = name_of(made) == "scatter" and name_of(source_of(made.all_input_nodes[0])) == "zeros"
     is_scattered = is_scattered and made.args[3:] == (1,) and specs_of(made.all_input_nodes[1])[0].shape[-1] == 1
     if (
@@ -138,7 +141,7 @@ def _diagonal_product(plan: PricedPlan, _graph: Graph, product: fx.Node) -> Swap
 
 def _product_order(plan: PricedPlan, _graph: Graph, outer: fx.Node) -> Swap | None:
     for side, operand in enumerate(arguments_of(outer)[:2]):
-        inner = source_of(operand, lambda op: passes_on(op) and name_of(op) not in ("t", "transpose", "permute"))
+        inner = source_of(operand, lambda op: passes_on(op) and name_of(op) not in _TRANSPOSES)
         is_private = name_of(inner) == name_of(outer) and [r for r in readers_of(inner) if r.op != "output"] == [outer]
         if not is_private or specs_of(inner)[0].shape != specs_of(operand)[0].shape:
             continue
@@ -183,7 +186,7 @@ def _rms_norm(plan: PricedPlan, _graph: Graph, root: fx.Node) -> Swap | None:
             return None
     x, scaled = ops[-1].all_input_nodes[0], users_of(root)
     is_square = len(ops[-1].all_input_nodes) == 1 and ops[-1].args[1:] in ((), (2,), (x,))
-    scaled = [op for op in scaled if name_of(op) == "mul"]
+    scaled = [op for op in scaled if name_of(op) == "mul" and _has_factor(op, x)]
     if not (
         plan.is_eager and is_square and len(scaled) == 1 and specs_of(x)[0].shape[:-1] == specs_of(root)[0].shape[:-1]
     ):
@@ -197,6 +200,13 @@ def _rms_norm(plan: PricedPlan, _graph: Graph, root: fx.Node) -> Swap | None:
     nbytes = value_bytes(source_of(x, keeps_values))
     text = "This RMS norm is written by hand, so eager runs it as many kernels. Use `F.rms_norm` or `nn.RMSNorm`."
     return Swap(text, ops, plan.streaming(2 * nbytes), plan.streaming(5 * nbytes), "rms_norm")
+
+
+def _has_factor(product: fx.Node, value: fx.Node) -> bool:
+    """Whether the value, or a cast of it, is multiplied by this op or by one right before or after it."""
+    near = (op for op in (product, *product.all_input_nodes, *users_of(product)) if name_of(op) == "mul")
+    factors = (source_of(factor, keeps_values) for op in near for factor in op.all_input_nodes)
+    return source_of(value, keeps_values) in factors
 
 
 def _gelu(plan: PricedPlan, graph: Graph, tanh: fx.Node) -> Swap | None:

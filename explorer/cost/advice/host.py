@@ -33,8 +33,8 @@ _WAITS = {
     ),
     "size": "The size of this result depends on data, so the host waits here for the GPU. Use `torch.where` or a mask.",
     "batch upload": (
-        "The host waits while it copies {size} to the GPU. Pass `non_blocking=True`, and pin the memory, as "
-        "`DataLoader(pin_memory=True)` does."
+        "The host waits while it copies {size} to the GPU. Pass `non_blocking=True`. That needs pinned memory, as "
+        "`DataLoader(pin_memory=True)` gives."
     ),
     "upload": (
         "This line makes a tensor on the host and copies it to the GPU, {times} a call, and the host waits each time. "

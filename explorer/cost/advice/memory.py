@@ -46,6 +46,8 @@ def too_large(plan: PricedPlan) -> Iterator[Advice]:
     else:
         fixed = peak - use.at_peak[ACTIVATIONS]
         cure, peak_after = "Its activations are too large even for one sample. Shorten the inputs.", room
+        if largest is None:  # no batch was found, so one sample may well fit
+            cure = "Most of that is activations. Use a smaller batch or shorter inputs."
         if fixed > use.at_peak[ACTIVATIONS]:
             cure = (
                 f"{format_bytes(fixed)} of that does not shrink with the batch. Shard the model over at least "

@@ -8,11 +8,20 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from explorer.cost.advice.dataflow import is_gradient, keeps_values, name_of, results_of, users_of
+from explorer.cost.advice.dataflow import (
+    arguments_of,
+    is_gradient,
+    keeps_values,
+    name_of,
+    passes_on,
+    results_of,
+    users_of,
+)
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving
 from explorer.graph.ops import Graph, kind_name, specs_of
 from explorer.graph.origin import Origin
+from explorer.graph.spec import TensorSpec
 
 _PICKS = ("slice", "select", "narrow", "diagonal", "diagonal_copy", "trace", "index", "index_select", "gather")
 _SPLITS = ("split", "split_with_sizes", "unbind")
@@ -23,7 +32,10 @@ _PART = (
     "first, as in `head(hidden[:, -1])`, and multiply only those."
 )
 _DIAGONAL = "The step reads only the diagonal of this product's {result}. For `a @ b.T`, that is `(a * b).sum(-1)`."
-_NONE = "Nothing in the step reads this product's {result}, and no gradient comes through it. Leave it out."
+_NONE = (
+    "Nothing in the step reads this product's {result}, and no gradient comes through it. Leave it out, unless it is "
+    "kept for later."
+)
 
 
 def unused_results(plan: PricedPlan) -> Iterator[Advice]:
@@ -56,30 +68,30 @@ class _Reading:
     def __init__(self, graph: Graph) -> None:
         self.passed: list[fx.Node] = []
         self.takes_diagonal = False
-        self._shares: dict[tuple[fx.Node, int | None], float] = {}
+        self._shares: dict[tuple[fx.Node, bool], float] = {}
         # An uncompiled graph ends in whatever no op reads. Where it holds the backward pass too, that is not returned.
         trains = not graph.is_compiled and any(map(is_gradient, graph.ops))
         self._returned = set() if trains else set(results_of(graph))
 
-    def share_read(self, node: fx.Node, row: int | None = None) -> float:
-        """Of its elements. With a `row`, an op on the way has needed whole rows of that length."""
+    def share_read(self, node: fx.Node, in_rows: bool = False) -> float:
+        """Of its elements. With `in_rows`, an op on the way has needed whole rows."""
         if node in self._returned:
             return 1.0
-        if (node, row) not in self._shares:
-            self._shares[node, row] = min(sum(self._share_for(user, node, row) for user in users_of(node)), 1.0)
-        return self._shares[node, row]
+        if (node, in_rows) not in self._shares:
+            self._shares[node, in_rows] = min(sum(self._share_for(user, node, in_rows) for user in users_of(node)), 1.0)
+        return self._shares[node, in_rows]
 
-    def _share_for(self, user: fx.Node, node: fx.Node, row: int | None) -> float:
+    def _share_for(self, user: fx.Node, node: fx.Node, in_rows: bool) -> float:
         name, given, made = name_of(user), specs_of(node), specs_of(user)
         if name in _SPLITS and given and given[0].numel:
             pieces = ((piece, specs_of(piece)[0]) for piece in user.users)
-            is_whole = row is None or all(spec.shape[-1:] == (row,) for spec in made)
-            read = sum(self.share_read(piece, row) * spec.numel for piece, spec in pieces)
+            is_whole = not in_rows or all(_keeps_rows(user, given[0], spec) for spec in made)
+            read = sum(self.share_read(piece, in_rows) * spec.numel for piece, spec in pieces)
             return read / given[0].numel if is_whole else 1.0
         if len(given) != 1 or len(made) != 1 or not given[0].numel or len(self.passed) > 32:
             return 1.0
         if name in _PICKS and user.args[0] is node and made[0].numel < given[0].numel:
-            if row is not None and made[0].shape[-1:] != (row,):
+            if in_rows and not _keeps_rows(user, given[0], made[0]):
                 return 1.0
             self.takes_diagonal = name.startswith(("diagonal", "trace"))
             return given[0].shape[0] / given[0].numel if name == "trace" else made[0].numel / given[0].numel
@@ -87,10 +99,19 @@ class _Reading:
         is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ())
         is_its_own = is_pointwise and all(8 * spec.nbytes < given[0].nbytes for spec in others)  # as a bias or a cap is
         if name in _ALONG_ROWS and user.args[1] in (-1, len(given[0].shape) - 1):
-            row = given[0].shape[-1]
-        elif not (keeps_values(user) or is_its_own):
+            in_rows = True
+        elif not (keeps_values(user) or is_its_own) or (in_rows and not _keeps_rows(user, given[0], made[0])):
             return 1.0
         if made[0].numel != given[0].numel or kind_name(user).endswith("_"):
             return 1.0
         self.passed.append(user)
-        return self.share_read(user, row)
+        return self.share_read(user, in_rows)
+
+
+def _keeps_rows(op: fx.Node, given: TensorSpec, made: TensorSpec) -> bool:
+    """Whether each row of the result is a row of the operand. A square matrix's columns and diagonal are as long."""
+    if made.shape[-1:] != given.shape[-1:] or name_of(op) in ("gather", "diagonal_copy"):
+        return False
+    if name_of(op) == "index":
+        return len(made.shape) > 1 and len(arguments_of(op)[1]) < len(given.shape)
+    return not passes_on(op) or made.stride[-1:] == given.stride[-1:]

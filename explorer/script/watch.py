@@ -34,6 +34,7 @@ from explorer.script.loop import Loop, Stack, stack_now, users_line
 from explorer.script.model_call import ModelCall
 from explorer.script.patience import RAN_OUT, Patience
 from explorer.script.repeats import Repeats
+from explorer.script.warm_up import WARMS_UP, capture_ahead
 from explorer.script.window import AS_WRITTEN, MODELS, NOTHING, Window
 from explorer.step.step import Step
 from explorer.step.usage import Usage
@@ -59,6 +60,7 @@ class Watch:
         self._hooks, self._repeats, self._patience, self._history = Hooks(self), Repeats(), Patience(), History()
         self._call: ModelCall | None = None  # the latest of the main model
         self._call_line: Origin | None = None
+        self._capture_line: Origin | None = None  # of a CUDA graph that these steps warm up for
         self._optimizer: torch.optim.Optimizer | None = None  # the first to step
         self._backward: Stack | None = None  # where the latest was called
         self._kind = self._place = ""
@@ -119,6 +121,8 @@ class Watch:
             self._on_inference(call)
         elif call.trains and not (self._kind or self._history.current.window or Loop.is_any_in(stack_now())):
             self._open(self._tracing, call.model, is_recorded=True)  # with no loop, this may be the only step
+        if not self._call:
+            self._capture_line = capture_ahead(stack_now())
         if not self._call or call.is_of(self._call) or call.rank > self._call.rank:
             self._call, self._call_line = call, users_line(stack_now())
         seen, skipped = self._history.current, self._repeats.skipped
@@ -340,10 +344,14 @@ class Watch:
         passes = max(steps[-1].accumulated, 1) if steps else 1
         loading = None if self._history.is_generation else self._loaders.loading(passes) or self._clock.loading(passes)
         usage = replace(Usage.seen(), is_script=True, library=self._library, loading=loading, call=self._call_line)
-        return replace(usage, autocasts=bool(self._call and self._call.autocast))
+        replays = usage.replays or self._capture_line is not None
+        return replace(usage, replays=replays, autocasts=bool(self._call and self._call.autocast))
 
     def _notes(self) -> list[str]:
-        return [RAN_OUT] if self._patience.has_run_out and self._backward is None else []
+        notes = [RAN_OUT] if self._patience.has_run_out and self._backward is None else []
+        if self._capture_line:
+            notes.append(WARMS_UP.format(line=self._capture_line))
+        return notes
 
 
 def _compiles() -> bool:

@@ -17,7 +17,8 @@ def profiler_on_host() -> Iterator[None]:
 
     def on_host(own: profile, *args: Any, **settings: Any) -> None:
         settings.pop("use_cuda", None)
-        make(own, *args, **settings | {"use_device": None, "use_cpu": True})
+        settings.update(use_device=None, use_cpu=True)
+        make(own, *args, **settings)
 
     def without_stacks(own: profile, *args: Any, **settings: Any) -> Any:
         with mock.patch.object(own, "with_stack", False), mock.patch.object(own, "with_modules", False):

@@ -81,6 +81,7 @@ def test_recording_saves_what_a_notebook_measured(tmp_path):
     )
 
 
+@pytest.mark.lengthy
 def test_a_cpu_does_not_replace_the_recordings():
     before = {path: path.read_bytes() for path in run.RECORDINGS.iterdir()}
     done = run_py("record", 1)

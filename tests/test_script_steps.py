@@ -212,6 +212,7 @@ def test_shapes_that_vary_reach_the_limit(watched):
 
 
 @pytest.mark.parametrize("rows", [[64, 128, 256, 512, 32], [64, 64, 512, 512]], ids=["at_once", "later"])
+@pytest.mark.lengthy
 def test_both_sides_have_the_same_shapes(rows, watched):
     found = watched(OPTIMIZER, STEP, f"for rows in {rows}:\n    step(x[:rows].clone())")
     prediction = predicted(found.step)

@@ -187,6 +187,7 @@ BLOCKS = {
 
 @pytest.mark.parametrize("gpu", [None, "H100"])
 @pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.lengthy
 def test_an_ordinary_block_takes_any_batch(block, gpu, tmp_path, no_nvfuser):
     fn, inputs = BLOCKS[block]
     plan = explorer.capture(fn, *inputs(), backward=True, gpu=gpu).partition()

@@ -276,6 +276,7 @@ def test_noise_from_the_steps_own_generator_is_the_same_on_both_sides():
     ],
     ids=["argument", "closure", "method", "partial", "tuple"],
 )
+@pytest.mark.lengthy
 def test_a_step_that_takes_from_an_iterator_is_refused_before_it_does(make):
     items = (number for number in range(9))
     effect, *args = make(items)

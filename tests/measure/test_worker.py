@@ -138,6 +138,7 @@ def test_cancel_kills_the_worker(plan):
     assert is_gone(running)
 
 
+@pytest.mark.lengthy
 def test_an_interrupt_kills_the_worker(plan, request):
     # A shell starts background jobs with interrupts ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -166,6 +167,7 @@ def test_a_run_has_the_thread_count_of_when_it_was_asked_for(plan, in_process):
     assert [job.result().hardware.name.rpartition(", ")[2] for job in started] == ["1 thread", "2 threads", "1 thread"]
 
 
+@pytest.mark.lengthy
 def test_advice_comes_back_from_the_worker_apart_from_its_cause():
     plan = explorer.capture(lambda x: chain(x.view(2, 3)), torch.randn(6)).partition()
     with pytest.raises(ExplorerError, match="lambda n") as caught:

@@ -572,6 +572,7 @@ def test_running_a_cell_again_closes_the_widget_that_it_replaces(notebook, show)
     expect(boxed.boxes).to_have_count(2)
 
 
+@pytest.mark.lengthy
 def test_the_saved_picture_follows_the_widget_after_the_page_is_reloaded(notebook, show):
     screen = show(HALVES)
     notebook.command("docmanager:save")
@@ -586,6 +587,7 @@ def test_the_saved_picture_follows_the_widget_after_the_page_is_reloaded(noteboo
 @pytest.mark.parametrize(
     "end", ["restart", pytest.param("shutdown", marks=pytest.mark.slow), pytest.param("death", marks=pytest.mark.slow)]
 )
+@pytest.mark.lengthy
 def test_a_widget_whose_kernel_ended_says_so_and_keeps_its_picture_even_when_reopened(notebook, show, end):
     page = notebook.page
     if not notebook.value("'halves' in dir()"):

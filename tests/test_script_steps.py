@@ -362,3 +362,15 @@ def test_a_script_that_profiles_itself_has_the_same_step(watched, capfd):
     plain, found = watched(OPTIMIZER, STEP, loop), watched(OPTIMIZER, STEP, profiled)
     assert predicted(found.step).eager == predicted(plain.step).eager
     assert "CUDA event" not in capfd.readouterr().err
+
+
+def test_only_the_optimizer_that_is_not_fused_is_advised(watched):
+    loop = """
+    model.a, model.b = torch.nn.Linear(64, 2**16, device="cuda"), torch.nn.Linear(2**16, 64, device="cuda")
+    first, second = torch.optim.Adam(model.a.parameters(), fused=True), torch.optim.Adam(model.b.parameters())
+    for _ in range(9):
+        model(x[:8]).sum().backward()
+        first.step()
+        second.step()
+    """
+    assert [advice.origin.text() for advice in advice_in(watched(loop), "optimizer")] == ["second.step()"]

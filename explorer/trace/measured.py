@@ -146,7 +146,7 @@ class Measured:
         placement, trace, planned_for = self._placement, self.trace, self._pricing.calibration.card.name
         notes = []
         if self.is_eager:
-            notes.append("The trace ran eagerly. Both the measured and the predicted times are eager's.")
+            notes.append("The trace ran eagerly, so its times are held against eager's prediction, and not the plan's.")
         if self._in_eager:
             graphs = listed(sorted(self._in_eager))
             notes.append(f"The trace did not compile {graphs}. The times there are eager's.")

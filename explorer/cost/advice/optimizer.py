@@ -29,19 +29,19 @@ def unfused_updates(plan: PricedPlan) -> Iterator[Advice]:
         graph, states = plan.graphs[run.graph].graph, defaultdict(list)
         for node in graph.inputs if plan.is_eager or not graph.is_compiled else ():
             held = None if graph.is_compiled else run.memory.get(node.name)
-            states[held.name if held else graph.input_labels.get(node.name)].append(node)
+            if not any(name_of(user).startswith("_fused") for user in node.users):
+                states[held.name if held else graph.input_labels.get(node.name)].append(node)
         for name in _FUSED:
-            groups = _update_in(plan, graph, states[name])
-            if groups and not any(name_of(each.ops[-1]).startswith("_fused") for each in groups):
+            if groups := _update_in(plan, graph, states[name]):
                 yield _advice(plan, name, states[name], groups)
 
 
 def _update_in(plan: PricedPlan, graph: Graph, states: list[fx.Node]) -> list[Priced]:
-    """The groups of the line that touches these states, but for a GradScaler's."""
+    """The groups of the line that touches these states, but for a GradScaler's or another optimizer's fused one."""
     lines = {graph.origins.get(user.name) for node in states for user in node.users}
     own = ((each, each.ops[-1]) for each in plan.groups if each.group.graph == graph.name and each.ops)
     own = ((each, op) for each, op in own if graph.origins.get(op.name) in lines and not is_gradient(op))
-    return [each for each, op in own if not name_of(op).startswith("_amp") and each.kernels]
+    return [each for each, op in own if not name_of(op).startswith(("_amp", "_fused")) and each.kernels]
 
 
 def _advice(plan: PricedPlan, name: str, states: list[fx.Node], groups: list[Priced]) -> Advice:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from explorer.primitives.definition import widened
 from explorer.primitives.numbers import held_as
-from explorer.torch_internals import NEAREST_UPSAMPLING, SMOOTH_UPSAMPLING, UNCHECKED_INDEX, decomposition_table
+from explorer.torch_internals import NEAREST_UPSAMPLING, UNCHECKED_INDEX, decomposition_table
 from explorer.torch_internals.modes import no_modes
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -175,8 +175,8 @@ INDEXING: dict[Any, Callable[..., Any]] = {
     aten.flip.default: _flip,
     aten.roll.default: _roll,
 }
-for _name in SMOOTH_UPSAMPLING:
-    INDEXING[getattr(aten, _name).default] = decomposition_table[getattr(aten, _name).default]
+# In more dimensions it keeps its library kernel: nvFuser takes seconds to cut a bilinear one into six.
+INDEXING[aten.upsample_linear1d.default] = decomposition_table[aten.upsample_linear1d.default]
 for _name in NEAREST_UPSAMPLING:
     _offset = 0.5 if "exact" in _name else 0.0
     INDEXING[getattr(aten, _name).default] = partial(_upsample, _offset)

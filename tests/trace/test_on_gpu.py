@@ -46,5 +46,7 @@ def test_a_fresh_trace_is_placed(plan, inputs, tmp_path):
                 torch.autograd.grad(fn(*inputs), inputs, gradient)
         profile.export_chrome_trace(str(tmp_path / "trace.json"))
         measured = plan.measured(explorer.load_trace(tmp_path / "trace.json"))
-        assert (measured.ran, measured.trace.steps) == (ran, 3)
+        # The profiler's start can make the first step so slow that it is left out as a warm-up, which a note says.
+        left_out = any(note.startswith("Left out") for note in measured.trace.notes)
+        assert (measured.ran, measured.trace.steps) == (ran, 3 - left_out)
         assert measured.matched > 0.95

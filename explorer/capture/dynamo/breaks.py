@@ -21,6 +21,7 @@ _SCALER = "Torch runs a GradScaler outside any graph."
 _MEANINGS = {
     r"Data-dependent branching|generic_jump|Data-dependent assertion": _BRANCHES,
     r"Tensor\.(item|tolist)|Data dependent operator|data-dependent expression": _READS,
+    r"builtin operator `(bool|int|float)` with argument types \['Tensor'\]": _READS,
     r"Dynamic shape operator|Dynamic slicing": _SHAPES,
     r"Tensor\.backward|autograd\.backward": _BACKWARD,
     r"builtin operator `print`": "It prints",

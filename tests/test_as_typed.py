@@ -53,6 +53,7 @@ def outcome(run, fn, args, kwargs, *, differentiate):
 
 @pytest.mark.parametrize(("executor", "device"), [BACKENDS[0], BACKENDS[-1]])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.lengthy
 def test_a_program_as_typed_matches_eager(name, executor, device):
     ours, theirs = build(name, device), build(name, device)
     differentiate = isinstance(ours[0], nn.Module) and name != "decode_dynamic_cache"

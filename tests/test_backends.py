@@ -83,6 +83,7 @@ def test_debug_backend_is_hidden_by_default():
 
 
 @pytest.mark.skipif(not importlib.metadata.entry_points(name="nvprims_nvfuser"), reason="the package is not installed")
+@pytest.mark.lengthy
 def test_nvfuser_backend_needs_no_import():
     script = """import torch
 assert "nvprims_nvfuser" in torch.compiler.list_backends()

@@ -156,6 +156,7 @@ def run(*args, **options):
 
 
 @pytest.mark.parametrize("system", ["traced", *(pytest.param(s, marks=pytest.mark.slow) for s in ("landlock", "bare"))])
+@pytest.mark.lengthy
 def test_a_script_reads_back_all_that_it_wrote_and_none_of_it_stays(system, tmp_path):
     script = MODEL + IN_PYTHON + (NATIVE if system == "traced" else "") + LOOP.format(workers=1)
     status, report, errors = run(tmp_path, script, system)

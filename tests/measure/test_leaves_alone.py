@@ -75,6 +75,7 @@ def saves_everything():
 
 
 @pytest.mark.parametrize("in_process", [True, False])
+@pytest.mark.lengthy
 def test_a_step_that_saves_is_timed_and_changes_no_file(in_process, tmp_path):
     plan = recorded(lambda: saves_everything())
     for file in filter(Path.is_file, tmp_path.rglob("*")):

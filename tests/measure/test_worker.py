@@ -117,6 +117,7 @@ def test_warnings_and_errors_come_back(plan):
     assert worker_id() == first
 
 
+@pytest.mark.lengthy
 def test_a_crash_names_the_partition_and_the_next_run_works(plan):
     with pytest.raises(ExplorerError, match=r"SIGKILL.* while compiling forward P0"):
         plan.benchmark(executor=Executor("dying", lambda *_: os.kill(os.getpid(), signal.SIGKILL)))
@@ -190,6 +191,7 @@ def test_cancel_stops_a_sweep_in_this_process_in_the_middle_of_a_step(plan, monk
     assert steps[-8:] == ["Measuring wall time at size 2"] * 8
 
 
+@pytest.mark.lengthy
 def test_an_interrupt_of_the_process_group_stops_a_sweep_that_no_cell_waits_for(plan):
     def interrupt(done, total, text):
         if "Compiling" in text:

@@ -100,7 +100,8 @@ def predict(file: Path, names: list[str]) -> None:
             step()
             program = explorer.record(step)
         plan = program.inductor() if program.explored.step.usage.compiles else program.partition()
-        advice = next((each for each in plan.advice() if each.pattern == CASES[name].pattern), None)
+        gpu = "H100" if name == "checkpointed" else None  # it is advised only once half of the card is used
+        advice = next((each for each in plan.advice(gpu) if each.pattern == CASES[name].pattern), None)
         before, after = (measured["cases"][name][side] for side in ("before", "after"))
         clock = advice.clock if advice else "wall"
         predicted = f"{advice.seconds * 1e3:.3g} ms, {advice.bytes / 1e9:.3g} GB" if advice else "not advised"

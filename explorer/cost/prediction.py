@@ -37,7 +37,7 @@ class Prediction:
     memory: `peak_bytes` by kind. `alive` has the tensors that make it up, largest first.
     batch: that of the first data that meets a weight, or None if none does.
     largest_batch: the largest that fits on the card, less 5% and 1 GiB for fragmentation and the CUDA context.
-    unpriced: the ops whose cost we do not know, and which are in no total.
+    unpriced: the ops whose cost we do not know, and whose work is in no total.
     """
 
     gpu: str

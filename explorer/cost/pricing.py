@@ -133,7 +133,10 @@ def _priced(p: GroupedGraph, launch: Launch, pricing: Pricing) -> Priced:
     works, calibration = pricing.work(_as_dense(subject) if launch.is_dense_copy else subject), pricing.calibration
     if not works and isinstance(subject, OpCall):
         unpriced = unpriced_call(subject, p.graph.origins.get(ops[-1].name) if ops else None)
-        return Priced(group, ops, subject, 0.0, 1 if unpriced else 0, unpriced)
+        # All that is known of such a kernel is that it takes as long as one that does nothing.
+        is_kernel = unpriced is not None and unpriced.kind != "collective"
+        seconds = calibration.rates["eager"].fixed if is_kernel else 0.0
+        return Priced(group, ops, subject, seconds, 1 if unpriced else 0, unpriced)
     kernels = sum(round(calibration.rates_for(work).kernels) for work in works)
     if isinstance(subject, OpCall) and subject.kind in RECURRENT:
         kernels = 2 * recurrent_steps(subject)  # a product and the gates

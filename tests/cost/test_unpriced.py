@@ -3,6 +3,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 import explorer
+from explorer.cost.calibration import calibration_for
 from explorer.cost.pricing import Priced, Pricing
 from explorer.cost.timeline import events_of
 from explorer.cost.unpriced import unpriced_in, unpriced_notes
@@ -49,11 +50,11 @@ def unpriced_of(plan):
         (lambda x: torch.fft.rfft(x), "aten._fft_r2c"),
     ],
 )
-def test_an_op_of_unknown_cost_is_listed_and_takes_no_time(fn, op):
+def test_an_op_of_unknown_cost_is_listed_and_takes_an_empty_kernels_time(fn, op):
     plan = explorer.capture(fn, X, gpu="H100").partition()
     [entry] = unpriced_of(plan)
     assert (entry.op, entry.source, entry.calls) == (op, f"test_unpriced.py:{fn.__code__.co_firstlineno}", 1)
-    assert plan.predict().eager == plan.predict().fused == 0
+    assert plan.predict().eager == plan.predict().fused == calibration_for("H100").rates["eager"].fixed
     assert [each.group.kind for each in launched_by(plan)] == ["eager"]
 
 

@@ -29,7 +29,7 @@ def fit_notes(card: Card, eager: MemoryUse, plan: MemoryUse) -> list[str]:
 
 
 def _verdict(card: Card, use: MemoryUse) -> str | None:
-    peak, room = sum(use.at_peak.values()), room_on(card)
+    peak, room = use.peak_bytes, room_on(card)
     if peak <= room:
         return None
     verdict = f"would not fit in the {card}'s {format_bytes(card.memory)}"

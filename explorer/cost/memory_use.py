@@ -104,6 +104,10 @@ class MemoryUse:
         return int(self.by_kind.sum(0).argmax())
 
     @property
+    def peak_bytes(self) -> int:
+        return sum(self.at_peak.values())
+
+    @property
     def at_peak(self) -> Memory:
         return Memory(zip(MEMORY_KINDS, self.by_kind[:, self.peak_moment].tolist(), strict=True))
 

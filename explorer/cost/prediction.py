@@ -125,7 +125,7 @@ def predict(grouping: Grouping, pricing: Pricing) -> Prediction:
     eager_use, use = memory_uses(grouping, pricing)
     for prefix, each in (("", use), ("eager_", eager_use)):
         sides |= {
-            f"{prefix}peak_bytes": sum(each.at_peak.values()),
+            f"{prefix}peak_bytes": each.peak_bytes,
             f"{prefix}memory": each.at_peak,
             f"{prefix}alive": tuple(alive for alive, _ in each.alive),
             f"{prefix}largest_batch": each.largest_batch(room_on(card)),

@@ -13,7 +13,8 @@ from explorer.cost.prediction import label_of
 from explorer.cost.totals import Cost, Total, Totals
 from explorer.errors import ExplorerError
 from explorer.files import as_path
-from explorer.script.report import EAGER, FORMAT, OTHER_STEPS, WRITTEN, cost_as_written
+from explorer.script.report import FORMAT, OTHER_STEPS, WRITTEN, cost_as_written
+from explorer.trace.groups import EAGER
 from explorer.wording import format_bytes, listed, wrapped
 
 DEFAULT_THRESHOLD = 5.0  # percent

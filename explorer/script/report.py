@@ -22,13 +22,13 @@ from explorer.plan import Plan
 from explorer.program import Program
 from explorer.script.found import FoundStep
 from explorer.script.line_table import LineTable, place_in_full
+from explorer.trace.groups import COMPILED, EAGER
 from explorer.trace.measured import Measured
 from explorer.trace.trace import Trace
 from explorer.wording import counted, format_bytes, format_seconds, listed, wrapped
 
 FORMAT = 1
 TOP_ADVICE, TOP_BREAKS, TOP_SLOW = 5, 5, 3
-EAGER, COMPILED = "eager", "torch.compile"
 WRITTEN = {EAGER: "in eager", COMPILED: "with torch.compile"}
 OTHER_STEPS = {"prefill": "prefill", "largest": "largest step"}
 _OPENINGS = {"prefill": "The prefill, which reads the prompt,", "largest": "The largest step"}

@@ -47,10 +47,10 @@ def graph_breaks(plan: PricedPlan) -> Iterator[Advice]:
     """Each break that the step could do without. In eager only one that reads data costs anything."""
     for found in plan.side.breaks:
         if not found.is_routine and (found.reads_data or not plan.is_eager):
-            others = [event for event in plan.events if event.cause is not found]
+            without = step_seconds([event for event in plan.events if event.cause is not found])
             fused = 0.0 if plan.is_eager else _lost_fusion(plan, found)
-            is_gpu_bound = step_seconds(others) <= WAITING * plan.seconds
-            waiting = plan.wall - step_seconds(others)
+            is_gpu_bound = without <= WAITING * plan.seconds
+            waiting = plan.wall - without
             seconds, clock = waiting + fused * is_gpu_bound, "wall" if waiting or not fused else "kernel"
             cause = "" if plan.is_eager else "This line is a graph break, and nothing fuses across it. "
             text = f"{cause}{reason_of(found)}. {_READS if found.reads_data else 'Move the line out of the step.'}"

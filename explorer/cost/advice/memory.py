@@ -32,7 +32,7 @@ _LAYER = re.compile(r"((?:.*?\.)??)(\d+)(?:\.|$)")  # the first number in a modu
 
 def too_large(plan: PricedPlan) -> Iterator[Advice]:
     use, room = plan.memory, room_on(plan.card)
-    if (peak := _peak(use)) <= room:
+    if (peak := use.peak_bytes) <= room:
         return
     cause = f"Its peak memory is {format_bytes(peak)}, and the {plan.card} has room for {format_bytes(room)}."
     largest, numbers = use.largest_batch(room), ""
@@ -62,7 +62,7 @@ def too_large(plan: PricedPlan) -> Iterator[Advice]:
 def raised_peak(either: PricedPlan) -> Iterator[Advice]:
     """A kernel needs all of its operands at once, where eager frees each before it makes the next."""
     plan, eager = (either.other_side, either) if either.is_eager else (either, either.other_side)
-    peak, eager_peak = _peak(plan.memory), _peak(eager.memory)
+    peak, eager_peak = plan.memory.peak_bytes, eager.memory.peak_bytes
     in_eager = {(alive.kind, alive.source): alive.bytes for alive, _ in eager.memory.alive}
     grown = [
         (a.bytes - in_eager.get((a.kind, a.source), 0), a, block) for a, block in plan.memory.alive if block.origin
@@ -82,7 +82,7 @@ def raised_peak(either: PricedPlan) -> Iterator[Advice]:
 def checkpointing(plan: PricedPlan) -> Iterator[Advice]:
     """Each segment of layers keeps only its result, and one segment at a time is made again in backward."""
     use = plan.memory
-    if _peak(use) < room_on(plan.card) / 2 or BACKWARD not in use.phases or _recomputes(plan):
+    if use.peak_bytes < room_on(plan.card) / 2 or BACKWARD not in use.phases or _recomputes(plan):
         return
     stacks: dict[str, dict[int, list[Block]]] = defaultdict(lambda: defaultdict(list))
     for block in use.blocks:
@@ -98,7 +98,7 @@ def checkpointing(plan: PricedPlan) -> Iterator[Advice]:
     lengths = (1, math.isqrt(len(layers)))
     peaks = {length: _peak_of(use, _checkpointed(use, layers, length)) for length in lengths}
     length = 1 if peaks[1] <= 1.25 * min(peaks.values()) else lengths[1]
-    if (saved := _peak(use) - peaks[length]) > _WORTH_A_TRADE * _peak(use):
+    if (saved := use.peak_bytes - peaks[length]) > _WORTH_A_TRADE * use.peak_bytes:
         again = (each for each in plan.groups if not plan.is_backward(each) and _stack_of(plan, each) in names)
         each = "each" if length == 1 else f"every {length}"
         owner = listed(f"`{name.rstrip('.')}`" if name else "the model" for name in names)
@@ -126,7 +126,7 @@ def chunked_loss(plan: PricedPlan) -> Iterator[Advice]:
         return spec is not None and width in spec.shape and 0.8 < spec.numel / logits.numel < 1.25
 
     smaller = _scaled(use.blocks, lambda block: block.kind == ACTIVATIONS and is_like_logits(block.spec), 1 / _CHUNKS)
-    if (saved := _peak(use) - _peak_of(use, smaller)) > max(_WORTH_A_TRADE * _peak(use), _SMALL):
+    if (saved := use.peak_bytes - _peak_of(use, smaller)) > max(_WORTH_A_TRADE * use.peak_bytes, _SMALL):
         text = (
             f"The loss holds logits for {logits.numel // width:,} positions and {width:,} classes at once. Split the "
             f"positions into {_CHUNKS} chunks, and work out the last product and the loss for one at a time"
@@ -147,13 +147,9 @@ def _wide_losses(plan: PricedPlan) -> Iterator[tuple[Origin | None, TensorSpec]]
                 yield plan.line(graph, [op]), logits
 
 
-def _peak(use: MemoryUse) -> int:
-    return sum(use.at_peak.values())
-
-
 def _peak_of(use: MemoryUse, blocks: Iterable[Block]) -> int:
     """The step's peak with these blocks in place of its own."""
-    return _peak(replace(use, blocks=list(blocks)))
+    return replace(use, blocks=list(blocks)).peak_bytes
 
 
 def _size(blocks: Iterable[Block]) -> int:

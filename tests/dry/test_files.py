@@ -149,6 +149,26 @@ def test_host_copies_of_weights_have_no_values_afterwards():
     assert best["weight"].is_meta and model.weight.is_meta and not real.is_meta
 
 
+@pytest.mark.parametrize(
+    "save",
+    [
+        numpy.save,
+        numpy.savetxt,
+        lambda path, array: numpy.savez(path, weight=array.T * 2),
+        lambda path, array: array.astype("float16").tofile(path),
+        lambda path, array: Path(path).write_bytes(pickle.dumps({"weight": array})),
+    ],
+)
+def test_a_numpy_copy_of_weights_cannot_be_saved_afterwards(save):
+    before = files()
+    with explorer.dry_run("H100"):
+        weight = nn.Linear(4, 4).cuda().weight.detach().cpu().numpy()
+        assert isinstance(weight.mean(), numpy.float32) and numpy.stack([weight] * 2).shape == (2, 4, 4)
+    with pytest.raises(explorer.ExplorerError, match="never computed"):
+        save("run/last/model.npy", weight)
+    assert files() == before
+
+
 def test_a_large_checkpoint_takes_no_room_and_loads_again():
     safetensors = pytest.importorskip("safetensors.torch")
     with pytest.warns(explorer.ExplorerWarning), explorer.dry_run("H100"):

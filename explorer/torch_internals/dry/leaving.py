@@ -27,7 +27,7 @@ def leaving_the_card(memory: CardMemory, weights: Weights) -> Iterator[None]:
     methods: dict[str, Callable[..., Any]] = {
         "__repr__": _repr,
         "__reduce_ex__": functools.partial(_without_values, weights),
-        "numpy": _numpy,
+        "numpy": functools.partial(_numpy, weights),
         "__dlpack__": functools.partial(_exported, Tensor.__dlpack__),
     }
     interface = functools.partial(_exported, vars(Tensor)["__cuda_array_interface__"].fget)
@@ -61,9 +61,10 @@ def _without_values(weights: Weights, self: Tensor, protocol: Any) -> Any:
     return _REDUCE(empty.requires_grad_(self.requires_grad), protocol)
 
 
-def _numpy(self: Tensor, *, force: bool = False) -> Any:
+def _numpy(weights: Weights, self: Tensor, *, force: bool = False) -> Any:
     if not seems_on_card(self):
-        return _NUMPY(self, force=force)
+        array = _NUMPY(self, force=force)
+        return array.view(weights.array_type) if weights.is_host_copy(self) else array
     if force:
         return self.detach().cpu().numpy()
     raise TypeError(

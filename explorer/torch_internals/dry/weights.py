@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from explorer.torch_internals.dry.arrays import expiring_arrays
 from explorer.torch_internals.dry.placement import is_traced, is_valueless, storage_of
 from explorer.torch_internals.fake_cuda import META
 
@@ -20,6 +21,7 @@ class Weights:
     def __init__(self) -> None:
         self.left_at: float | None = None  # when the first did
         self._on_host: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.array_type = expiring_arrays()
 
     def follow(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         """Note an op on the card."""
@@ -42,6 +44,7 @@ class Weights:
 
     def empty_host_copies(self) -> None:
         """Make meta tensors of those that are still alive, so that they cannot pass for trained weights."""
+        self.array_type.has_expired = True
         if not self._on_host:
             return
         for tensor in [each for each in gc.get_objects() if type(each) in (Tensor, torch.nn.Parameter)]:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from explorer.cost.flex_work import flex_notes
-from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced
+from explorer.cost.timeline import CUDNN_PLAN_SECONDS, is_planned_at_every_step
 from explorer.cost.unpriced import unpriced_in, unpriced_notes
 from explorer.graph.ops import kind_name
 from explorer.partition.grouping import Grouping
@@ -21,10 +21,9 @@ _NO_CARD = (
     "These ops were not traced for a GPU, where attention, dropout and norms differ. "
     "For a GPU's own ops, capture with gpu=, or record in a dry run or on a GPU."
 )
-CUDNN_PLAN_SECONDS = 0.054  # measured on an H100's host, for one forward kernel
 _CUDNN_PLANS = (
-    "cuDNN's attention makes a plan for each new length of a cache, which is not in the wall time. That took "
-    f"{format_seconds(CUDNN_PLAN_SECONDS)} a step on an H100's host."
+    f"The wall time includes {format_seconds(CUDNN_PLAN_SECONDS)} in which cuDNN's attention makes a plan for the "
+    "cache's new length. That was measured on an H100's host. A length that it has met before costs nothing."
 )
 _UNKNOWN_CARD = "The program's own GPU is not a known card. `python -m explorer.calibrate` measures it."
 
@@ -33,7 +32,7 @@ def notes_on(grouping: Grouping, launched: Sequence[Priced]) -> list[str]:
     step = grouping.step
     notes = [*unpriced_notes(unpriced_in(launched)), *_uncompiled(grouping, launched), *_card(grouping)]
     notes += flex_notes(each.subject for each in launched)
-    if any(map(_decodes_with_cudnn, launched)):
+    if any(map(is_planned_at_every_step, launched)):
         notes.append(_CUDNN_PLANS)
     if (loading := step.usage.loading) and loading.seconds > _SHARE_NOTED * sum(each.seconds for each in launched):
         notes.append(
@@ -41,14 +40,6 @@ def notes_on(grouping: Grouping, launched: Sequence[Priced]) -> list[str]:
             "in one process."
         )
     return [*notes, *_recompiles(step), *_stand_ins(step)]
-
-
-def _decodes_with_cudnn(launch: Priced) -> bool:
-    """One query over many keys, of which the next step has one more."""
-    call = launch.subject
-    if not (isinstance(call, OpCall) and call.name == "_scaled_dot_product_cudnn_attention"):
-        return False
-    return call.operands[0].shape[-2] == 1 < call.operands[1].shape[-2]
 
 
 def _uncompiled(grouping: Grouping, launched: Sequence[Priced]) -> list[str]:

@@ -10,6 +10,7 @@ import torch
 
 from explorer.capture.dynamo.breaks import Break
 from explorer.cost.calibration import Host
+from explorer.cost.dataflow import arguments_of, keeps_values, name_of, source_of
 from explorer.cost.eager_side import eager_side
 from explorer.cost.groups import RECURRENT
 from explorer.cost.op_call import OpCall
@@ -21,6 +22,7 @@ from explorer.partition.grouping import GroupedGraph, Grouping
 
 WAIT_SECONDS = 10e-6  # to copy a number to the host, and to start the idle GPU again
 REPLAY_GAP = 1e-6  # between two kernels of a CUDA graph
+CUDNN_PLAN_SECONDS = 0.054  # to plan attention for a new shape, measured on an H100's host
 _CUDNN_LAUNCH = 0.8  # of an eager op's time on the host, for each kernel of a recurrent layer
 # Bytes a second between the host and an H100, on PCIe 5. A copy that blocks is taken to be of unpinned memory.
 _PINNED_RATE, _PAGED_RATE = 32e9, 13e9
@@ -55,7 +57,24 @@ def events_of(grouping: Grouping, pricing: Pricing, eager: bool = False) -> list
             events = replayed(events, host) if p.fuser.replays else events
         by_graph[name] = [*events, *following[name]]
     start = Event(entering + host.backward * (trains and not grouping.step.leaves_backward))
-    return [start, *following[None], *(event for run in grouping.runs for event in by_graph[run.graph])]
+    return _with_planning([start, *following[None], *(event for run in grouping.runs for event in by_graph[run.graph])])
+
+
+def is_planned_at_every_step(launch: Priced) -> bool:
+    """Whether it is cuDNN's attention for one query, over a cache that has one more key at every step."""
+    call = launch.subject
+    if not (isinstance(call, OpCall) and call.name == "_scaled_dot_product_cudnn_attention"):
+        return False
+    keys = source_of(arguments_of(launch.ops[-1])[1], keeps_values)
+    return call.operands[0].shape[-2] == 1 and name_of(keys) == "cat"
+
+
+def _with_planning(events: list[Event]) -> list[Event]:
+    """The layers share one plan, so only the first waits for it."""
+    for at, event in enumerate(events):
+        if event.host and isinstance(event.cause, Priced) and is_planned_at_every_step(event.cause):
+            return [*events[:at], event._replace(host=event.host + CUDNN_PLAN_SECONDS), *events[at + 1 :]]
+    return events
 
 
 def replayed(events: Iterable[Event], host: Host) -> list[Event]:

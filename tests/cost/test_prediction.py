@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import explorer
 from explorer import ExplorerError
@@ -164,3 +165,18 @@ def test_the_shipped_rates_are_what_the_samples_give(program, tmp_path):
     )
     again, shipped = (program.partition().predict(gpu) for gpu in (tmp_path / "again.json", "H200"))
     assert again.eager_kinds == pytest.approx(shipped.eager_kinds, rel=0.02)
+
+
+@pytest.mark.parametrize("grows", [True, False])
+def test_cudnns_plan_for_a_growing_cache_is_in_the_wall_time_once(grows):
+    def decode(query, *caches):
+        for cache in caches:
+            keys = torch.cat([cache, query], 2) if grows else cache
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                query = F.scaled_dot_product_attention(query, keys, keys)
+        return query
+
+    inputs = [torch.empty(8, 8, length, 64, dtype=torch.bfloat16, device="meta") for length in (1, 100, 100)]
+    cost = explorer.capture(decode, *inputs, gpu="H100").partition().predict()
+    assert [round(wall, 3) for wall in (cost.eager_wall, cost.wall)] == [0.054 if grows else 0] * 2
+    assert any("cuDNN" in note for note in cost.notes) == grows

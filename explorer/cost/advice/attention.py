@@ -10,12 +10,12 @@ from torch import fx
 from torch.nn.attention import SDPBackend
 
 from explorer.capture.attention_choice import fused_backend
-from explorer.cost.advice.dataflow import is_gradient, name_of, passes_on, results_of, source_of
 from explorer.cost.advice.fallback import fallback_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.libraries import library_of
 from explorer.cost.advice.precision import halved, is_float32
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving
+from explorer.cost.dataflow import is_gradient, name_of, passes_on, results_of, source_of
 from explorer.cost.groups import kind_named
 from explorer.cost.library_work import attention_calls
 from explorer.cost.op_call import meta_tensor

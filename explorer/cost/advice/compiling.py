@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from explorer.cost.advice import layouts
-from explorer.cost.advice.dataflow import arguments_of, keeps_values, name_of, source_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan
 from explorer.cost.fused_work import Body
-from explorer.cost.notes import CUDNN_PLAN_SECONDS
 from explorer.cost.pricing import Priced
-from explorer.cost.timeline import REPLAY_GAP, Event, replayed, step_seconds, without_wait
+from explorer.cost.timeline import (
+    CUDNN_PLAN_SECONDS,
+    REPLAY_GAP,
+    Event,
+    is_planned_at_every_step,
+    replayed,
+    step_seconds,
+    without_wait,
+)
 from explorer.graph.origin import Origin
 from explorer.partition.grouping import Grouping
 from explorer.wording import format_seconds
@@ -19,7 +25,7 @@ from explorer.wording import format_seconds
 _FIXED_SHAPES = " Each new shape is recorded again, so first pad the batches to a few fixed sizes."
 _CUDNN = (
     "cuDNN's attention makes a plan on the host for each new shape, and {shapes}. That took {time} a shape on an "
-    "H100's host, and is not in the predicted wall time. Call `torch.backends.cuda.enable_cudnn_sdp(False)`, or {cure}."
+    "H100's host. Call `torch.backends.cuda.enable_cudnn_sdp(False)`, or {cure}."
 )
 
 
@@ -83,8 +89,7 @@ def new_shapes(plan: PricedPlan) -> Iterator[Advice]:
     lines: dict[Origin | None, bool] = {}
     for each, call in plan.forward_calls("attention"):
         if "cudnn" in call.name:
-            keys = source_of(arguments_of(each.ops[-1])[1], keeps_values)
-            grows = call.operands[0].shape[-2] == 1 and name_of(keys) == "cat"
+            grows = is_planned_at_every_step(each)
             if grows or plan.usage.shapes_vary:
                 lines.setdefault(plan.line(plan.graph_of(each), each.ops[-1:]), grows)
     for line, grows in list(lines.items())[:1]:

@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 from torch import fx
 
-from explorer.cost.advice.dataflow import (
+from explorer.cost.advice.fusion import is_fusible
+from explorer.cost.advice.item import Advice
+from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving
+from explorer.cost.dataflow import (
     arguments_of,
     keeps_values,
     name_of,
@@ -18,9 +21,6 @@ from explorer.cost.advice.dataflow import (
     source_of,
     users_of,
 )
-from explorer.cost.advice.fusion import is_fusible
-from explorer.cost.advice.item import Advice
-from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving
 from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced
 from explorer.graph.ops import Graph, specs_of

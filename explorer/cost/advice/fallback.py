@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from explorer.capture.attention_choice import ALIGNMENT, fused_backend
-from explorer.cost.advice.dataflow import name_of, passes_on, source_of
 from explorer.cost.advice.priced_plan import ROUNDING
+from explorer.cost.dataflow import name_of, passes_on, source_of
 from explorer.cost.op_call import meta_tensor
 from explorer.graph.cards import Card
 from explorer.graph.ops import Graph, specs_of

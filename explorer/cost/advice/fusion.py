@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from torch import fx
 
-from explorer.cost.advice.dataflow import name_of, source_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan
+from explorer.cost.dataflow import name_of, source_of
 from explorer.graph.ops import Graph, is_op, kind_name, specs_of
 from explorer.partition.grouping import Fuser, Grouping, Search
 from explorer.primitives.memory import value_bytes

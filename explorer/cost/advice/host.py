@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from explorer.capture.dynamo.breaks import Break
-from explorer.cost.advice.dataflow import name_of, readers_of, results_of, source_of
 from explorer.cost.advice.fusion import is_fusible
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, WAITING, PricedPlan
+from explorer.cost.dataflow import name_of, readers_of, results_of, source_of
 from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced
 from explorer.cost.timeline import Event, host_indices, step_seconds, without_wait

@@ -11,10 +11,10 @@ import torch
 from torch import fx
 
 from explorer.cost.advice.attention import WHEN_COMPILED, fused_seconds, unmasked_in_eager
-from explorer.cost.advice.dataflow import arguments_of, keeps_values, name_of, readers_of, source_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.libraries import library_of
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving
+from explorer.cost.dataflow import arguments_of, keeps_values, name_of, readers_of, source_of
 from explorer.graph.ops import kind_name, specs_of
 from explorer.graph.origin import Origin
 from explorer.graph.spec import TensorSpec

@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from explorer.cost.advice.dataflow import is_gradient, name_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan
+from explorer.cost.dataflow import is_gradient, name_of
 from explorer.cost.fit import room_on
 from explorer.cost.groups import kind_named
 from explorer.cost.memory_use import BACKWARD, Block, MemoryUse

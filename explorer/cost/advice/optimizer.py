@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from explorer.cost.advice.dataflow import is_gradient, name_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan
+from explorer.cost.dataflow import is_gradient, name_of
 from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced
 from explorer.cost.timeline import Event, step_seconds

@@ -9,9 +9,9 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from explorer.cost.advice.dataflow import name_of, source_of, users_of
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.priced_plan import PricedPlan, Saving
+from explorer.cost.dataflow import name_of, source_of, users_of
 from explorer.cost.fused_work import Body
 from explorer.cost.op_call import OpCall
 from explorer.cost.pricing import Priced

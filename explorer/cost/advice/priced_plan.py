@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from explorer.cost.advice.dataflow import is_gradient
 from explorer.cost.advice.item import Advice
 from explorer.cost.advice.libraries import users_own
+from explorer.cost.dataflow import is_gradient
 from explorer.cost.eager_side import eager_side
 from explorer.cost.fused_work import Body
 from explorer.cost.memory_use import MemoryUse

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from explorer.cost.advice.dataflow import (
+from explorer.cost.advice.item import Advice
+from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving
+from explorer.cost.dataflow import (
     arguments_of,
     is_gradient,
     keeps_values,
@@ -17,8 +19,6 @@ from explorer.cost.advice.dataflow import (
     results_of,
     users_of,
 )
-from explorer.cost.advice.item import Advice
-from explorer.cost.advice.priced_plan import ROUNDING, PricedPlan, Saving
 from explorer.graph.ops import Graph, kind_name, specs_of
 from explorer.graph.origin import Origin
 from explorer.graph.spec import TensorSpec

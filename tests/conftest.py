@@ -1,6 +1,7 @@
 import os
 import random
 import shutil
+import uuid
 
 import pytest
 import torch
@@ -76,3 +77,9 @@ def pytest_runtest_protocol(item):
 @pytest.fixture(autouse=True)
 def same_random_inputs():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_kernels_on_disk(tmp_path_factory, monkeypatch):
+    """A test neither finds another's kernels, nor fills the user's cache."""
+    monkeypatch.setenv("FUSION_EXPLORER_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "kernels" / uuid.uuid4().hex))

@@ -25,6 +25,7 @@ class Kernel:
     source: Callable[[Sequence[torch.Tensor]], str] | None = None  # the CUDA source, once it has run
     is_bridged: bool = False  # nvFuser was called through the bridge to make it
     launch: str | None = None  # on nvFuser, "direct" or why not
+    portable: Any = None  # if another process can run it, what that needs. It can be pickled
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,14 @@ class NativeExecutor(Executor):
 
     `quickened(kernel, inputs, device)` gives a kernel that has run, in a form that takes the host less time.
     `rescue` is a short `search`, for a default that turns out slow.
+    `restored(portable, device, otherwise)` makes a kernel again, and leaves to `otherwise` the inputs that misfit.
+    `toolchain(device)` names all beside a recipe that decides its kernel, or is None if none is to be kept.
     """
 
     build_together: Callable[[Sequence[Recipe], Options, Callable[[Recipe, Built | None], None]], None]
     quickened: Callable[[Kernel, Sequence[torch.Tensor], torch.device], Kernel]
+    restored: Callable[[Any, torch.device, Run], Kernel]
+    toolchain: Callable[[torch.device], str | None]
     rescue: Search | None = None
 
 

@@ -55,6 +55,9 @@ class TensorSpec:
     def empty(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
 
+    def zeros(self) -> torch.Tensor:
+        return torch.zeros(max(self.span, 0), dtype=self.dtype, device=self.device).as_strided(self.shape, self.stride)
+
     def __str__(self) -> str:
         name = dtype_name(self.dtype)
         for long, short in _SHORT_DTYPES.items():

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 
+KERNEL_CACHE = "FUSION_EXPLORER_CACHE_DIR"
 _GPU_CACHES = {
+    KERNEL_CACHE: "~/.cache/fusion-explorer",
     "TRITON_CACHE_DIR": "~/.triton",
     "CUDA_CACHE_PATH": "~/.nv",
     "PYTORCH_KERNEL_CACHE_PATH": "~/.cache/torch/kernels",
@@ -18,6 +20,11 @@ def gpu_cache_folders() -> list[str]:
     return [*folders, _folder("TRITON_HOME", "~/.triton")]
 
 
+def kernel_cache_folder() -> str:
+    """The folder of our own compiled kernels. It lies inside the one that is named, which may hold other files."""
+    return os.path.join(_folder(KERNEL_CACHE, _GPU_CACHES[KERNEL_CACHE]), "kernels")
+
+
 def extensions_folder() -> str:
     """The folder in which torch builds C++ extensions."""
     return _folder(_EXTENSIONS, "~/.cache/torch_extensions")
@@ -29,4 +36,4 @@ def caches_moved_into(folder: str) -> dict[str, str]:
 
 
 def _folder(variable: str, default: str) -> str:
-    return os.environ.get(variable) or os.path.expanduser(default)
+    return os.path.expanduser(os.environ.get(variable) or default)

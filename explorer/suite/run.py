@@ -11,10 +11,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from explorer.measure.worker import Worker
+from explorer.scratch.caches import caches_moved_into
 from explorer.suite.cases import Case, Setup
 from explorer.suite.report import Entry
-
-_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 def run_cases(cases: Sequence[Case], setup: Setup) -> Iterator[list[Entry]]:
@@ -62,7 +61,7 @@ def _entries(case: Case, setup: Setup, worker: Worker, cancelled: threading.Even
                 caches = stack.enter_context(
                     tempfile.TemporaryDirectory(prefix="explorer-", ignore_cleanup_errors=True)
                 )
-                worker = stack.enter_context(contextlib.closing(Worker({name: f"{caches}/{name}" for name in _CACHES})))
+                worker = stack.enter_context(contextlib.closing(Worker(caches_moved_into(caches))))
             return worker.call(case, setup, progress=lambda *_: None, notices=[], cancelled=cancelled)  # type: ignore[no-any-return]
     except Exception as error:
         failure = "\n".join([str(error) or repr(error), *getattr(error, "__notes__", ())])

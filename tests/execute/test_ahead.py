@@ -46,7 +46,14 @@ def logging(log, ahead):
             log.append("together")
             done(recipe, ahead and Built(ahead(recipe), 7))
 
-    return NativeExecutor("logging", build, build_together=build_together, quickened=lambda kernel, *_: kernel)
+    return NativeExecutor(
+        "logging",
+        build,
+        build_together=build_together,
+        quickened=lambda kernel, *_: kernel,
+        restored=None,
+        toolchain=lambda device: None,
+    )
 
 
 def check_step(fn, fused, x):

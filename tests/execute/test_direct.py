@@ -1,5 +1,3 @@
-import ctypes
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,7 +11,7 @@ GIVEN = [Block(1000, 100, Place(0, 0))]
 
 
 def launch(*addresses, name="nvfuser_pointwise"):
-    return KernelLaunch(name, None, None, (ctypes.c_uint64 * len(addresses))(*addresses), list(range(len(addresses))))
+    return KernelLaunch(name, 0, list(addresses), list(range(len(addresses))))
 
 
 def test_an_output_that_took_a_workspaces_address_is_told_apart():

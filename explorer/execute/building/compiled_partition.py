@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from explorer.errors import ExplorerError, warn
+from explorer.execute.building.kept import Kept, KeptOutcomes
 from explorer.execute.kernel import COMPILE_ERRORS, Built, Executor, Kernel, NativeExecutor, Options
 from explorer.execute.launching.codegen import eager_function
 from explorer.execute.launching.host_constants import on_device
@@ -20,6 +21,7 @@ from explorer.execute.nvfuser.repro import repro_script
 from explorer.execute.recipes.extract import extract
 from explorer.execute.tuning.checking import check_values
 from explorer.execute.tuning.race import Contest, is_slow, random_state_kept
+from explorer.graph.recipe import Recipe
 from explorer.partition.grouping import GroupedGraph
 from explorer.wording import listed
 
@@ -65,6 +67,7 @@ class CompiledPartition:
         self.compile_seconds = 0.0
         self._primitives, self._setting = grouped.primitives, setting
         self._recipe = self.piece.recipe
+        self._kept = KeptOutcomes(setting.executor, setting.options)
         self._outcome = _Outcome()
         self._run: Run | None = None
 
@@ -91,8 +94,9 @@ class CompiledPartition:
     @property
     def is_unbuilt(self) -> bool:
         """Whether its first call would have to compile."""
-        is_known = self._key() in _outcomes or self._recipe.key in self._setting.built_ahead
-        return self.status == "waiting" and not is_known
+        if self.status != "waiting" or self._key() in _outcomes or self._recipe.key in self._setting.built_ahead:
+            return False
+        return not self._kept.spares_building(self._recipe)
 
     @functools.cached_property
     def eager(self) -> Callable[..., Sequence[torch.Tensor]]:
@@ -135,8 +139,11 @@ class CompiledPartition:
         device = self._primitives.graph.device
         moved = [on_device(tensor, device) for tensor in inputs]
         self._recipe = self._recipe.given(moved)  # an eager op's real strides can differ from the traced ones
-        self._outcome = _outcomes.get(self._key()) or self._compile(moved)
+        self._outcome = _outcomes.get(self._key()) or self._restored() or self._compile(moved)
+        _outcomes[self._key()] = self._outcome
         _outcomes.move_to_end(self._key())
+        if len(_outcomes) > MAX_CACHED_KERNELS:
+            _outcomes.popitem(last=False)
         if self.error:
             self._fall_back()
         elif self._outcome.kernel is None:
@@ -147,8 +154,22 @@ class CompiledPartition:
                 self._run = lambda tensors: run([on_device(tensor, device) for tensor in tensors])
             self.status = "fused"
 
+    def _restored(self) -> _Outcome | None:
+        """Gives the outcome that an earlier process kept, if there is one and it loads."""
+        executor, recipe, options = self._setting.executor, self._recipe, self._setting.options
+        if not (isinstance(executor, NativeExecutor) and (kept := self._kept.get(recipe))):
+            return None
+        tuning = kept.tuning and f"{kept.tuning} That was recorded when it was first compiled."
+        if kept.portable is None:
+            return _Outcome(tuning=tuning)
+        try:
+            kernel = executor.restored(kept.portable, recipe.device, _built_when_needed(executor, recipe, options))
+        except RuntimeError:
+            return None
+        return _Outcome(replace(kernel, is_bridged=kept.is_bridged), tuning=tuning)
+
     def _compile(self, inputs: Sequence[torch.Tensor]) -> _Outcome:
-        """Builds and tunes the kernel, and caches the outcome, a failure included."""
+        """Builds and tunes the kernel. A failure is not kept on disk, since its cause may pass."""
         self._setting.before_compiling(self)
         start = time.perf_counter()
         ahead = self._setting.built_ahead.pop(self._recipe.key, None)
@@ -161,9 +182,9 @@ class CompiledPartition:
                 self.eager(*inputs)  # if this fails too, the error is the program's own
             outcome = _Outcome(error=_described(error))
         self.compile_seconds = time.perf_counter() - start + (ahead.seconds if ahead else 0)
-        _outcomes[self._key()] = outcome
-        if len(_outcomes) > MAX_CACHED_KERNELS:
-            _outcomes.popitem(last=False)
+        if not outcome.error and ((kernel := outcome.kernel) is None or kernel.portable):
+            kept = Kept(kernel and kernel.portable, bool(kernel and kernel.is_bridged), outcome.tuning)
+            self._kept.put(self._recipe, kept, self.piece.recipe)
         return outcome
 
     def _default_kernel(self, inputs: Sequence[torch.Tensor], ahead: Built | None) -> Kernel:
@@ -215,6 +236,18 @@ class CompiledPartition:
                 f"The {what}, and runs eagerly from now on: {_headline(self.error or '')} The compiled callable's "
                 "`partitions` give the whole error and a repro script; strict=True raises instead.",
             )
+
+
+def _built_when_needed(executor: Executor, recipe: Recipe, options: Options) -> Run:
+    """Stands in for the kernel that a restored one was made from, which few calls need."""
+
+    @functools.cache
+    def built() -> Run:
+        zeros = [spec.zeros() for spec in recipe.inputs]
+        with random_state_kept(recipe.device):
+            return conforming(executor.build(recipe, zeros, options).run, zeros, recipe.output_specs)
+
+    return lambda inputs: built()(inputs)
 
 
 def _described(error: Exception) -> str:

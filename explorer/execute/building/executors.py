@@ -15,8 +15,7 @@ import torch
 from explorer.errors import ExplorerError
 from explorer.execute.kernel import Executor, Kernel, NativeExecutor, Options
 from explorer.execute.nvfuser import executor as nvfuser
-from explorer.execute.nvfuser.native import targets
-from explorer.execute.nvfuser.native.direct import launched_directly
+from explorer.execute.nvfuser.native import direct, targets
 from explorer.execute.nvfuser.parallel import build_together
 from explorer.execute.recipes.algebra import simplified, with_sums_from_zero
 from explorer.graph.recipe import Recipe
@@ -116,7 +115,9 @@ _NVFUSER = NativeExecutor(
     nvfuser.build,
     nvfuser.search,
     build_together=build_together,
-    quickened=launched_directly,
+    quickened=direct.launched_directly,
+    restored=direct.restored,
+    toolchain=direct.toolchain,
     rescue=nvfuser.rescue,
 )
 _EXECUTORS = {

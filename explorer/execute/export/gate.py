@@ -6,9 +6,21 @@ import hashlib
 import inspect
 import re
 
-from explorer.execute.nvfuser.safety import accesses, expressions, gate, hooks, image, integers, memory, proof, search
+from explorer.execute.nvfuser.safety import (
+    accesses,
+    binaries,
+    expressions,
+    gate,
+    hooks,
+    image,
+    integers,
+    memory,
+    proof,
+    search,
+)
 
-FILES = (image, hooks, memory, integers, search, expressions, accesses, proof, gate)  # each after those that it imports
+# Each comes after those that it imports.
+FILES = (image, binaries, hooks, memory, integers, search, expressions, accesses, proof, gate)
 _JOINED_IMPORT = re.compile(r"^from (?:explorer|__future__)\S* import (?:\([^)]*\)|.*)\n", re.MULTILINE)
 _LOADER = '''@functools.cache
 def _safety():

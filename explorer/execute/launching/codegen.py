@@ -25,7 +25,6 @@ from explorer.execute.recipes.extract import Piece
 from explorer.graph.copies import is_wide_copy
 from explorer.graph.ops import is_view, kind_name, producer, specs_of
 from explorer.graph.recipe import Ref
-from explorer.graph.spec import TensorSpec
 from explorer.primitives.checks import Check, checks_to_run
 from explorer.primitives.definition import Code
 from explorer.primitives.graph import PrimitiveGraph
@@ -86,10 +85,6 @@ def eager_function(primitives: PrimitiveGraph, piece: Piece) -> Callable[..., Se
     return writer.function(head, _names(piece.outputs), piece.inputs, piece.outputs)
 
 
-def _zeros(spec: TensorSpec) -> torch.Tensor:
-    return torch.zeros(max(spec.span, 0), dtype=spec.dtype, device=spec.device).as_strided(spec.shape, spec.stride)
-
-
 def _name(number: int) -> Code:
     return Code(f"v{int(number)}")
 
@@ -121,7 +116,7 @@ class _Writer:
     def make_zeros(self, number: int) -> None:
         """Adds a line that makes a tensor of zeros, just before its first reader."""
         node = self._primitives.nodes[number]
-        text = f"{_name(number)} = {self._global(_zeros)}({self._global(node.spec)})"
+        text = f"{_name(number)} = {self._global(node.spec.zeros)}()"
         self._lines.append(_Line(text, (), (number,), min(node.users) - 1))
 
     def call_check(self, check: Check) -> None:

@@ -9,12 +9,16 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, 
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 _KERNEL_NODE, _MEMSET_NODE = 0, 2
 _COOPERATIVE, _CLUSTER_DIMENSION = 2, 4
 _MEMORY_TYPE = 2
+_LIMITS = (8, 14)  # a function's attributes that nvFuser may raise: its dynamic shared memory, and large clusters
+_FILL = ("vectorized_elementwise_kernel", "FillFunctor")  # its arguments are a count, a value and an address
 
 
-class Unsupported(Exception):
+class Unsupported(RuntimeError):
     """These launches cannot be repeated without nvFuser."""
 
 
@@ -50,16 +54,23 @@ class _MemsetNode(ctypes.Structure):
 
 @dataclass(frozen=True)
 class KernelLaunch:
-    """What the driver needs in order to launch one kernel again."""
+    """What the driver needs in order to launch one kernel again, as plain values that can be pickled."""
 
     name: str
-    function: c_void_p
-    config: Config
-    words: Any  # a copy of the arguments, each starting a new 64-bit word
+    function: int  # its handle when it was recorded
+    words: list[int]  # a copy of the arguments, each starting a new 64-bit word
     starts: list[int]  # the first word of each argument
+    sizes: tuple[int, ...] = ()  # the grid, the block and the bytes of shared memory
+    attributes: tuple[bytes, ...] = ()
+    limits: tuple[int, ...] = ()  # the value of each of `_LIMITS`
 
-    def arguments(self) -> Any:
-        return (c_void_p * len(self.starts))(*(ctypes.addressof(self.words) + 8 * at for at in self.starts))
+    def config(self) -> Config:
+        attributes = (_Attribute * len(self.attributes))(*map(_Attribute.from_buffer_copy, self.attributes))
+        return Config(self.sizes, None, attributes, len(attributes))
+
+    def loaded(self, image: bytes, device: int) -> c_void_p:
+        """Gives its function from the cubin `image`, on `device`, which must be the current one."""
+        return _loaded(image, self.name, self.limits, device)
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,23 @@ def library() -> ctypes.CDLL:
     cuda = ctypes.PyDLL("libcuda.so.1")
     cuda.cuMemsetD8Async.argtypes = c_uint64, ctypes.c_ubyte, c_size_t, c_void_p
     return cuda
+
+
+@functools.cache
+def _loaded(image: bytes, name: str, limits: tuple[int, ...], _device: int) -> c_void_p:
+    """It is never unloaded, since a CUDA graph of the user's may still launch it."""
+    torch.cuda.current_stream().query()  # on a new thread, the driver has no context until the runtime is called
+    _call("cuModuleLoadData", byref(module := c_void_p()), image)
+    _call("cuModuleGetFunction", byref(function := c_void_p()), module, name.encode())
+    for which, value in zip(_LIMITS, limits, strict=True):
+        if value != _limit(function, which):
+            _call("cuFuncSetAttribute", function, which, value)
+    return function
+
+
+def _limit(function: c_void_p, which: int) -> int:
+    library().cuFuncGetAttribute(byref(value := c_int()), which, function)
+    return value.value
 
 
 def is_device_address(word: int) -> bool:
@@ -101,7 +129,7 @@ def _work_of(node: c_void_p) -> KernelLaunch | Zeroing:
     raise Unsupported("it copies memory")
 
 
-def _launch_of(node: c_void_p) -> KernelLaunch:
+def _launch_of(node: c_void_p) -> KernelLaunch | Zeroing:
     _call("cuGraphKernelNodeGetParams_v2", node, byref(kernel := _KernelNode()))
     function, name, size = c_void_p(kernel.function), c_char_p(), c_size_t()
     _call("cuFuncGetName", byref(name), function)
@@ -112,14 +140,17 @@ def _launch_of(node: c_void_p) -> KernelLaunch:
     words = (c_uint64 * total)()
     for number, (at, nbytes) in enumerate(zip(starts, sizes, strict=True)):
         ctypes.memmove(ctypes.addressof(words) + 8 * at, kernel.arguments[number], nbytes)
+    text = (name.value or b"").decode()
+    if all(part in text for part in _FILL) and len(words) == 3 and not words[1]:
+        return Zeroing(words[2], words[0] * sizes[1])  # no other process could load torch's kernel
     attributes = []
     for which, default in ((_COOPERATIVE, 0), (_CLUSTER_DIMENSION, 1)):
         attribute = _Attribute(which)
         _call("cuGraphKernelNodeGetAttribute", node, which, attribute.value)
         if attribute.value[0] > default:
-            attributes.append(attribute)
-    config = Config(kernel.sizes, None, (_Attribute * len(attributes))(*attributes), len(attributes))
-    return KernelLaunch((name.value or b"").decode(), function, config, words, starts)
+            attributes.append(bytes(attribute))
+    limits = tuple(_limit(function, which) for which in _LIMITS)
+    return KernelLaunch(text, kernel.function, list(words), starts, tuple(kernel.sizes), tuple(attributes), limits)
 
 
 def _call(name: str, *args: Any) -> None:

@@ -19,7 +19,6 @@ from explorer.graph.spec import TensorSpec
 from explorer.torch_internals.cuda import allocations_traced
 
 _ALIGNMENT = 512  # that of torch's allocator
-_KNOWN_KERNELS = ("nvfuser_", "FillFunctor")  # each of their arguments has at most one address, at its start
 
 
 class Place(NamedTuple):
@@ -106,8 +105,9 @@ def placed(
 
 
 def _command(work: KernelLaunch | Zeroing, live: Sequence[Block], unused: set[Block]) -> Command:
-    is_nvfusers = isinstance(work, KernelLaunch) and _KNOWN_KERNELS[0] in work.name
-    if isinstance(work, KernelLaunch) and not any(known in work.name for known in _KNOWN_KERNELS):
+    """Each argument of a kernel of nvFuser's has at most one address, at its start."""
+    is_nvfusers = isinstance(work, KernelLaunch)
+    if isinstance(work, KernelLaunch) and "nvfuser_" not in work.name:
         raise Unsupported("it has one of torch's kernels")
     words = {0: work.address} if isinstance(work, Zeroing) else {at: work.words[at] for at in work.starts}
     command, others = Command(work), []

@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from explorer.execute.nvfuser.safety.accesses import with_registers_aligned
+from explorer.execute.nvfuser.safety.binaries import Binary, cubin_at, loaded_binaries
 from explorer.execute.nvfuser.safety.hooks import hooks
 from explorer.execute.nvfuser.safety.memory import ITEM_BYTES, Call, Operand, Owners, UnsafeKernel, tensor_arguments
 from explorer.execute.nvfuser.safety.proof import prove_safe
 
 WIDEST_VECTOR_BYTES = 32  # on any card
 OWN_THREADS = ["parallel_compile"]  # nvFuser's option to turn off, since only the calling thread is heard
-_Kernels = dict[int, tuple[str, int]]  # by handle, a kernel's source and the bytes of its index type
+_Kernels = dict[int, Binary]  # by handle
 
 
 class Gate:
@@ -57,23 +59,26 @@ class _Inspector:
 
     def __init__(self, kernels: _Kernels, owners: Owners) -> None:
         self._kernels, self._owners = kernels, owners
-        self._unloaded: list[tuple[str, int]] = []
+        self._unloaded: list[Binary] = []
         self.launched: list[str] = []
 
     def compiling(self, program: str) -> str:
         start, end = program.rindex("__global__"), program.rindex("} // namespace")
         source = with_registers_aligned(program[start:end])
         (index_type,) = re.findall(r"typedef (\w+) nvfuser_index_t;", program)
-        self._unloaded.append((source, ITEM_BYTES[index_type]))
+        self._unloaded.append(Binary(source, ITEM_BYTES[index_type], b""))
         return program[:start] + source + program[end:]
 
+    def loading(self, image: int) -> None:
+        self._unloaded[-1] = replace(self._unloaded[-1], image=cubin_at(image))
+
     def compiled(self, kernel: int) -> None:
-        self._kernels[kernel] = self._unloaded.pop()
+        self._kernels[kernel] = loaded_binaries[kernel] = self._unloaded.pop()
 
     def launching(self, kernel: int, sizes: tuple[int, ...], arguments: Any) -> None:
         if kernel not in self._kernels:
             raise UnsafeKernel("its kernel's source was not seen, so it cannot be checked")
-        source, index_bytes = self._kernels[kernel]
+        source, index_bytes = self._kernels[kernel].source, self._kernels[kernel].index_bytes
         tensors = tuple(tensor_arguments(source, index_bytes, arguments))
         buffers = tuple(map(self._owners.buffer, tensors))
         prove_safe(Call(source, index_bytes, sizes[:3], sizes[3:6], sizes[6], tensors, buffers))

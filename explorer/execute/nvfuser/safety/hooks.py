@@ -21,6 +21,7 @@ from explorer.execute.nvfuser.safety.image import nvfuser_library, words_holding
 
 _REFUSED = 800  # CUDA_ERROR_NOT_PERMITTED
 _Create = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_void_p)
+_Load = CFUNCTYPE(c_int, c_void_p, c_void_p, c_uint, c_void_p, c_void_p)
 _GetFunction = CFUNCTYPE(c_int, POINTER(c_void_p), c_void_p, c_void_p)
 _Launch = CFUNCTYPE(c_int, POINTER(c_uint * 7), c_void_p, POINTER(c_void_p), c_void_p)
 
@@ -28,6 +29,9 @@ _Launch = CFUNCTYPE(c_int, POINTER(c_uint * 7), c_void_p, POINTER(c_void_p), c_v
 class Listener(Protocol):
     def compiling(self, program: str) -> str:
         """Gives the CUDA source to compile in place of nvFuser's."""
+
+    def loading(self, image: int) -> None:
+        """Is told the address of what that source compiled to."""
 
     def compiled(self, kernel: int) -> None:
         """Is told the handle of the kernel in that source."""
@@ -47,6 +51,7 @@ class Hooks:
         run_trivial_kernel = _trivial_kernel()
         run_trivial_kernel()  # nvFuser fills in each pointer when it first needs it
         self._create = _Pointer(_Create, _linked("nvrtcCreateProgram"), self._on_create)
+        self._load = _Pointer(_Load, _fetched("cuModuleLoadDataEx"), self._on_load)
         self._get_function = _Pointer(_GetFunction, _fetched("cuModuleGetFunction"), self._on_get_function)
         self._launch = _Pointer(_Launch, _fetched("cuLaunchKernelEx"), self._on_launch)
         with contextlib.suppress(_Heard), self.listening(_Refuser()):
@@ -79,7 +84,7 @@ class Hooks:
     def _count(self, change: int) -> None:
         with self._lock:
             self._listeners += change
-            for pointer in (self._create, self._get_function, self._launch):
+            for pointer in (self._create, self._load, self._get_function, self._launch):
                 pointer.set(is_hooked=self._listeners > 0)
 
     def _on_create(self, program: int, source: int, *rest: Any) -> int:
@@ -88,6 +93,12 @@ class Hooks:
             if self._thread.listener:
                 text = self._thread.listener.compiling(text)
         return self._create.original(program, text.encode(), *rest)
+
+    def _on_load(self, module: int, image: int, *rest: Any) -> int:
+        with self._errors_kept():
+            if self._thread.listener:
+                self._thread.listener.loading(image)
+        return self._load.original(module, image, *rest)
 
     def _on_get_function(self, kernel: Any, *rest: Any) -> int:
         status = self._get_function.original(kernel, *rest)
@@ -133,6 +144,9 @@ class _Heard(Exception):
 class _Refuser:
     def compiling(self, program: str) -> str:
         return program
+
+    def loading(self, image: int) -> None:
+        pass
 
     def compiled(self, kernel: int) -> None:
         pass

@@ -58,6 +58,22 @@ def entropy(x, target):
     return F.cross_entropy(x.float(), target, ignore_index=-1)
 
 
+def padded(activation, widths, value=0.0):
+    def fn(x, w):
+        w = w.to(torch.promote_types(w.dtype, torch.float32))  # or a CPU would round the statistics
+        return F.pad(activation(F.batch_norm(x, None, None, w, w, training=True)), widths, value=value)
+
+    return fn
+
+
+def rolled(shifts, dims):
+    return lambda x, w: F.layer_norm(x, w.shape, w, w).roll(shifts, dims)
+
+
+def distillation(student, teacher):
+    return F.kl_div((student / 2).log_softmax(-1), (teacher.detach() / 2).softmax(-1), reduction="batchmean")
+
+
 # With the most kernels that forward and backward may take.
 KINDS = {
     "channels_last batch norm": (batch_norm, (last(24, 48, 9, 7), plain(48)), (3, 3)),
@@ -74,6 +90,12 @@ KINDS = {
     "cross entropy": (entropy, (plain(70, 9000), classes(70, 9000)), (3, 1)),
     "long vocabulary": (entropy, (plain(64, 66_000), classes(64, 66_000)), (3, 1)),
     "odd vocabulary": (entropy, (plain(70, 5027), classes(70, 5027)), (3, 1)),
+    "batch norm and a pad": (padded(F.relu6, (0, 1, 0, 1)), (last(24, 48, 9, 7), plain(48)), (3, 3)),
+    "batch norm and a pad of ones": (padded(F.silu, (2, 1, 3, 0), 1.0), (last(24, 48, 9, 7), plain(48)), (3, 3)),
+    "batch norm and more channels": (padded(F.hardswish, (0, 0, 0, 0, 8, 8)), (last(24, 48, 9, 7), plain(48)), (4, 3)),
+    "a roll along rows": (rolled(3, -1), (plain(10, 196, 96), plain(96)), (2, 3)),
+    "a roll of windows": (rolled((-3, -3), (1, 2)), (plain(10, 14, 14, 96), plain(96)), (2, 3)),
+    "two softmaxes in one loss": (distillation, (plain(70, 9000), plain(70, 9000)), (2, 1)),
     "pooling": (lambda x: x.relu().mean((2, 3)), (last(40, 64, 7, 7),), (2, 0)),
 }
 

@@ -25,6 +25,13 @@ MANY_CLASSES = 1024
 MANY_ELEMENTS = 2**20
 _LOSS_OPS = ("aten.nll_loss_forward", "aten.nll_loss_backward", "aten._log_softmax_backward_data")
 _SMOOTH_GRADIENTS = (aten.silu_backward.default, aten.gelu_backward.default)
+_ACTIVATION_GRADIENTS = (  # each has the activation's operand as its second
+    *_SMOOTH_GRADIENTS,
+    aten.hardtanh_backward.default,
+    aten.hardswish_backward.default,
+    aten.leaky_relu_backward.default,
+    aten.mish_backward.default,
+)
 
 
 def save_less(joint: fx.Graph) -> None:
@@ -33,10 +40,12 @@ def save_less(joint: fx.Graph) -> None:
     _for_extrema(joint)
     _for_logsumexp(joint)
     for node in list(joint.nodes):
-        if kind_name(node) == "aten._log_softmax":
-            _for_cross_entropy(node)
-        elif node.target in _SMOOTH_GRADIENTS:
-            _for_group_norm(node)
+        if kind_name(node) in ("aten._log_softmax", "aten._softmax"):
+            _for_loss(node)
+        elif node.target in _ACTIVATION_GRADIENTS:
+            _for_batch_norm(node)
+            if node.target in _SMOOTH_GRADIENTS:
+                _for_group_norm(node)
         elif node.target is aten.native_group_norm.default and node.all_input_nodes[0].target is aten.clone.default:
             _recomputed(node.all_input_nodes[0])  # on CUDA it copies a channels_last input
     _for_convolutions(joint)
@@ -52,7 +61,7 @@ def _for_extrema(joint: fx.Graph) -> None:
     for comparison in filter(is_gradient_op, joint.find_nodes(op="call_function", target=aten.eq.Tensor)):
         compared = _read_from_forward(comparison)
         for result in compared:
-            if torch.Tag.pointwise not in getattr(result.target, "tags", ()):
+            if not _is_pointwise(result):
                 for operand in compared.intersection(map(_op_behind, result.all_input_nodes)):
                     operand.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
                     _recomputed(comparison)
@@ -82,27 +91,62 @@ def _op_behind(node: fx.Node) -> fx.Node:
     return producer(memory_of(node))
 
 
-def _for_cross_entropy(log_softmax: fx.Node) -> None:
-    """Recomputes a loss's large log-softmax.
+def _for_loss(softmax: fx.Node) -> None:
+    """Recomputes a large softmax or log-softmax of which forward keeps only a loss.
 
-    The loss reads one number from each row. Saving them all would be its only large write.
+    Saving it would be forward's only large write.
     """
-    spec, users = specs_of(log_softmax)[0], list(log_softmax.users)
-    if spec.shape[-1:] < (MANY_CLASSES,) or any(kind_name(user) not in _LOSS_OPS for user in users):
+    spec, (x, dim, _) = specs_of(softmax)[0], softmax.args
+    is_cross_entropy = all(kind_name(user) in _LOSS_OPS for user in softmax.users)
+    if spec.shape[-1:] < (MANY_CLASSES,) or not (is_cross_entropy or _is_only_summed(softmax)):
         return
-    if spec.numel < MANY_ELEMENTS or "recompute" in log_softmax.meta:
-        _recomputed(log_softmax)
+    if spec.numel < MANY_ELEMENTS or "recompute" in softmax.meta:
+        if is_cross_entropy:
+            _recomputed(softmax)
         return
     # With two numbers saved for each row, backward has no reduction left.
-    call, (x, dim, _) = functools.partial(add_op, log_softmax), log_softmax.args
-    with log_softmax.graph.inserting_before(log_softmax):
-        wide = _cast(log_softmax, x, torch.promote_types(spec.dtype, torch.float32))
+    call = functools.partial(add_op, softmax)
+    with softmax.graph.inserting_before(softmax):
+        wide = _cast(softmax, x, torch.promote_types(spec.dtype, torch.float32))
         shifted = _recomputed(call(aten.sub.Tensor, wide, most := call(aten.amax.default, wide, [dim], True)))
         total = call(aten.log.default, call(aten.sum.dim_IntList, call(aten.exp.default, shifted), [dim], True))
-        again = _cast(log_softmax, _recomputed(call(aten.sub.Tensor, shifted, total)), spec.dtype)
+        again = _recomputed(call(aten.sub.Tensor, shifted, total))
+        if kind_name(softmax) == "aten._softmax":
+            again = _recomputed(call(aten.exp.default, again))
+        again = _cast(softmax, again, spec.dtype)
     if specs_of(again) == [spec]:
-        _saved_before(log_softmax, most, total)
-        log_softmax.replace_all_uses_with(again, lambda user: kind_name(user) != _LOSS_OPS[0])
+        _saved_before(softmax, most, total)
+        softmax.replace_all_uses_with(again, lambda user: kind_name(user) != _LOSS_OPS[0])
+
+
+def _is_only_summed(value: fx.Node) -> bool:
+    """Whether forward takes it through pointwise ops to sums and means, and nowhere else."""
+    met, waiting = {value}, [value]
+    while waiting:
+        for user in set(waiting.pop().users) - met:
+            if is_gradient_op(user) or kind_name(user) in ("aten.sum", "aten.mean", _LOSS_OPS[0]):
+                continue
+            if not (is_view(user) or kind_name(user) == "aten._to_copy" or _is_pointwise(user)):
+                return False
+            met.add(user)
+            waiting.append(user)
+    return True
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _for_batch_norm(gradient: fx.Node) -> None:
+    """Recomputes a large batch norm's result for its activation's gradient."""
+    value: Any = gradient.args[1]
+    if specs_of(value)[0].numel < MANY_ELEMENTS or is_saved_anyway(value, gradient):
+        return
+    with gradient.graph.inserting_before(gradient):
+        if (again := _batch_norm_again(gradient, value)) is not None:
+            again = _cast(gradient, again, specs_of(value)[0].dtype)
+    if again is not None and specs_of(again) == specs_of(value):
+        gradient.update_arg(1, again)
 
 
 def _cast(user: fx.Node, value: Any, dtype: torch.dtype) -> Any:
@@ -156,7 +200,7 @@ def _for_convolutions(joint: fx.Graph) -> None:
             continue
         for operand in operands:
             maker = producer(operand)
-            is_fused = "group_norm" in str(maker.target) or torch.Tag.pointwise in getattr(maker.target, "tags", ())
+            is_fused = "group_norm" in str(maker.target) or _is_pointwise(maker)
             if is_fused and not _is_channels_last(operand) and operand.meta["val"].numel() >= MANY_ELEMENTS:
                 if operand not in copies:
                     with joint.inserting_before(node):

@@ -12,6 +12,7 @@ import torch
 from explorer.execute.nvfuser.fusion import Fusion, Loops, Window, part_of
 from explorer.execute.nvfuser.loops.axes import Strides, Unfit, size_of
 from explorer.execute.nvfuser.loops.nests import SMALL_SHARE, Nest, nests
+from explorer.execute.nvfuser.loops.pads import padded_from_statistics
 from explorer.execute.nvfuser.loops.values import LOAD, REGROUPINGS, SLICES, Store, Value, outputs_of, upstream
 from explorer.execute.recipes.builder import Builder
 from explorer.graph.recipe import LOOKUPS, Recipe, RecipeStep, Ref
@@ -50,16 +51,20 @@ def _stages(recipe: Recipe) -> tuple[list[Fusion], Fusion, list[Fusion]]:
             late.add(ref)
         elif not (fits or step.primitive in (*REGROUPINGS, "getitem", "full", "iota")):
             (late if ref in reduced else early).add(ref)
-    given = {ref for number, step in recipe.numbered() if number in late for ref in step.refs}.union(recipe.outputs)
+    ends = [ref for ref in recipe.outputs if ref in late]
+    padded = padded_from_statistics(recipe, inputs | early, reduced - late, *ends) if len(ends) == 1 else None
+    if padded:
+        given = {window.source for window in padded.reads}.union(recipe.outputs)
+    else:
+        given = {ref for number, step in recipe.numbered() if number in late for ref in step.refs}.union(recipe.outputs)
     # What needs no reduction is left to the stage that uses it.
     targets = sorted(ref for ref in given - late - early - inputs if ref in reduced or ref in recipe.outputs)
-    is_mostly_cut = any(recipe.specs[ref].numel * SMALL_SHARE > largest for ref in early | late)
+    is_mostly_cut = any(recipe.specs[ref].numel * SMALL_SHARE > largest for ref in early)
     has_rows = any(PRIMITIVES[s.primitive].is_reduction and s.args[1] == (len(s.spec.shape),) for s in recipe.steps)
     if not targets or (is_mostly_cut and reduced and not has_rows):  # nvFuser joins a cat to a sum over columns
         raise Unfit
-    ends = [ref for ref in recipe.outputs if ref in late]
     core = part_of(recipe, inputs | early, targets)
-    after = [part_of(recipe, inputs | early | set(targets), ends)] if ends else []
+    after = [padded or part_of(recipe, inputs | early | set(targets), ends)] if ends else []
     read = {window.source for fusion in (core, *after) for window in fusion.reads}.union(recipe.outputs)
     before = [part_of(recipe, inputs, sorted(early & read))] if early else []
     if sum(_draws(fusion.recipe.steps) for fusion in (*before, core, *after)) > _draws(recipe.steps):

@@ -219,12 +219,21 @@ def _computed(step: RecipeStep, values: dict[int, Any], dimensions: list[_Dimens
     repeats = over - args[0].axes if step.primitive == "sum" and args[0].dtype == dtype else frozenset()
     if repeats == over:
         return Value("mul", (args[0], float(size_of(repeats))), dtype)
+    if step.primitive == "sum" and not repeats and (row_axes := _shared_row(args[0], over)):
+        by_row = Value("sum", args[:1], dtype, reduces=row_axes, is_row=True)
+        return Value("sum", (by_row,), dtype, reduces=over - row_axes, is_row=over == args[0].axes)
     is_row = _is_along_rows(args[0], over - repeats, is_last=step.args[1] == (len(step.spec.shape),))
     if step.primitive in ("var", "var_mean"):
         pair = _variance_and_mean(args[0], over, args[2], is_row=is_row)
         return pair[0] if step.primitive == "var" else pair
     total = Value(step.primitive, args[:1], dtype, reduces=over - repeats, is_row=is_row)
     return Value("mul", (total, float(size_of(repeats))), dtype) if repeats else total
+
+
+def _shared_row(operand: Value, over: frozenset[Axis]) -> frozenset[Axis] | None:
+    """The row of an earlier reduction, if a sum over more than that can start in its kernel, as a loss's can."""
+    rows = (each.over for each in upstream([operand]) if each.is_row and each.operands[0].axes == operand.axes)
+    return next((row for row in rows if row < over), None)
 
 
 def _variance_and_mean(x: Value, over: frozenset[Axis], correction: float, *, is_row: bool) -> tuple[Value, Value]:

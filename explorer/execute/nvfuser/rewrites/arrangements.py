@@ -19,6 +19,7 @@ from explorer.execute.nvfuser.rewrites.reductions import (
     row_length_beside_columns,
     with_safe_reductions,
 )
+from explorer.execute.nvfuser.rewrites.rolls import slices_of_rolls
 from explorer.execute.nvfuser.rewrites.views import (
     with_repeats_written,
     with_views_at_inputs,
@@ -103,7 +104,8 @@ def _is_bias_gradient(recipe: Recipe) -> bool:
 
 
 def _as_loops(recipe: Recipe) -> Arrangement | None:
-    recipe = with_views_at_inputs(with_picks_as_lookups(recipe), "slice")
+    recipe = with_picks_as_lookups(recipe)
+    recipe = with_views_at_inputs(recipe, "slice", but=slices_of_rolls(recipe))
     fusions = in_loops(recipe)
     return Arrangement(recipe, [f if f.loops else _plain(f) for f in fusions], "loop nests") if fusions else None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -178,11 +178,11 @@ def _inner_reshapes(recipe: Recipe) -> list[RecipeStep]:
     return [step for step in recipe.steps if step.primitive == "view" and step.args[0] >= len(recipe.inputs)]
 
 
-def with_views_at_inputs(recipe: Recipe, *primitives: str) -> Recipe:
-    """`primitives` are among transpose, slice and broadcast_in_dim."""
+def with_views_at_inputs(recipe: Recipe, *primitives: str, but: Container[int] = ()) -> Recipe:
+    """`primitives` are among transpose, slice and broadcast_in_dim. The steps in `but` stay where they are."""
 
     def rule(builder: Builder, old: Ref, step: RecipeStep) -> Ref | None:
-        if step.primitive not in primitives:
+        if step.primitive not in primitives or old in but:
             return None
         mover, shape = ViewMover(builder), step.spec.shape
         if step.primitive == "slice":

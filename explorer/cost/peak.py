@@ -84,7 +84,8 @@ class _Walk:
         return block
 
     def _add_scratch(self, launch: Priced, graph: Graph, bases: Bases) -> None:
-        if launch.ops and launch.kernels and (nbytes := scratch_bytes(launch.subject)):
+        nbytes = launch.padding.held_bytes if launch.padding else scratch_bytes(launch.subject)
+        if launch.ops and launch.kernels and nbytes:
             block = self._add(nbytes, graph, launch.ops[0], bases[launch.ops[0]])
             block.kind, block.name = OTHER, f"workspace of {block.name}"
 

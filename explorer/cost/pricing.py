@@ -26,6 +26,7 @@ from explorer.cost.library_work import (
     recurrent_work,
 )
 from explorer.cost.op_call import OpCall
+from explorer.cost.padded_work import padded_calls
 from explorer.cost.traffic import as_eager, eager_bytes
 from explorer.cost.unpriced import Unpriced, launches_nothing, unknown_kind, unpriced_call
 from explorer.cost.work import Work, channels_last
@@ -33,6 +34,7 @@ from explorer.graph.cards import Card
 from explorer.graph.ops import FLEX_ATTENTION, kind_name, producer, specs_of
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.launch import Launch
+from explorer.partition.padding import Padding
 from explorer.primitives.memory import value_bytes
 
 
@@ -95,6 +97,7 @@ class Priced:
     seconds: float
     kernels: int
     unpriced: Unpriced | None = None
+    padding: Padding | None = None  # `subject` is then the product as it was written, and `seconds` has the copies
 
 
 _PRICED: WeakKeyDictionary[GroupedGraph, tuple[Pricing, list[Priced]]] = WeakKeyDictionary()
@@ -103,7 +106,7 @@ _PRICED: WeakKeyDictionary[GroupedGraph, tuple[Pricing, list[Priced]]] = WeakKey
 def priced(p: GroupedGraph, pricing: Pricing) -> list[Priced]:
     if p not in _PRICED or _PRICED[p][0] != pricing:
         launches = *launches_in(p), *_write_back(p), *p.fuser.side_launches(p)
-        _PRICED[p] = pricing, [_priced(p, launch, pricing) for launch in launches]
+        _PRICED[p] = pricing, [_with_padding(p, _priced(p, launch, pricing), pricing) for launch in launches]
     return _PRICED[p][1]
 
 
@@ -141,6 +144,15 @@ def _priced(p: GroupedGraph, launch: Launch, pricing: Pricing) -> Priced:
     if isinstance(subject, OpCall) and subject.kind in RECURRENT:
         kernels = 2 * recurrent_steps(subject)  # a product and the gates
     return Priced(group, ops, subject, sum(map(calibration.seconds, works)), max(kernels, 1))
+
+
+def _with_padding(p: GroupedGraph, product: Priced, pricing: Pricing) -> Priced:
+    if not (isinstance(product.subject, OpCall) and product.ops and (padding := p.padded.get(product.ops[-1]))):
+        return product
+    calls = padded_calls(product.subject, padding)
+    group = replace(product.group, bytes=product.group.bytes + 2 * sum(padding.moved))
+    kernels = product.kernels + 2 * len(padding.made) + padding.is_result_copied  # zeros have a kernel of their own
+    return replace(product, group=group, seconds=sum(map(pricing.seconds, calls)), kernels=kernels, padding=padding)
 
 
 def _as_dense(copy: Any) -> OpCall:

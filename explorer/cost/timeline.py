@@ -112,6 +112,8 @@ def _graph_events(
             continue
         own = host.op + extra.get(each.group.kind, 0.0) + shared
         own += host.listed * len(call.operands) if call.takes_lists else autograd
+        if each.padding:
+            own += host.op * (each.kernels - 1)
         if call.kind in RECURRENT:
             own += _CUDNN_LAUNCH * host.op * each.kernels
         if call.is_transfer:

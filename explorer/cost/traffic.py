@@ -104,7 +104,8 @@ def partitioned_bytes(p: GroupedGraph) -> tuple[int, dict[int, tuple[int, int]]]
         for id_, count in places.items():  # a split op is shared out by its primitives
             if id_ is not None:
                 replaced[id_] += nbytes * count // places.total()
-    return sum(unfused_bytes(p).values()) + sum(fused), dict(enumerate(zip(replaced, fused, strict=True)))
+    copied = 2 * sum(nbytes for padding in p.padded.values() for nbytes in padding.moved)
+    return sum(unfused_bytes(p).values()) + sum(fused) + copied, dict(enumerate(zip(replaced, fused, strict=True)))
 
 
 def total(grouping: Grouping) -> Traffic:

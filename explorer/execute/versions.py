@@ -23,6 +23,7 @@ from explorer.execute.launching.cuda_graph import Replayer
 from explorer.execute.launching.host_constants import check_recordable, host_constants
 from explorer.graph.ops import Graph, dtypes_of
 from explorer.partition.grouping import GroupedGraph, Grouping, carried
+from explorer.partition.padding import Padding
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.lowered import LoweredCapture, Subject, lower
 from explorer.primitives.support import Verdict
@@ -53,6 +54,7 @@ class _Version:
     setting: Setting
     partitions: list[CompiledPartition]
     runners: Mapping[str, Boxed]
+    pads: bool
     is_new: bool = True  # it has not been called
     is_settled: bool = False  # no partition is waiting for its first call
 
@@ -167,12 +169,12 @@ class Versions:
             own = [CompiledPartition(grouped, number, setting) for number in range(len(grouped.partitions))]
             if grouped.graph.is_backward:
                 runners["backward"] = Backward(
-                    grouped, own, partitions, setting, partial(make_runner, runners["forward"])
+                    grouped, own, partitions, setting, partial(make_runner, runners["forward"], grouped.padded)
                 )
             else:
-                runners["forward"] = make_runner(None, grouped.primitives, own)
+                runners["forward"] = make_runner(None, grouped.padded, grouped.primitives, own)
             partitions += own
-        version = _Version(backward, lowered, setting, partitions, runners)
+        version = _Version(backward, lowered, setting, partitions, runners, any(p.padded for p in graphs.values()))
         self._settle(version)
         return version
 
@@ -187,7 +189,8 @@ class Versions:
         version.is_settled = "waiting" not in statuses
         is_watched = self._observers.wrap_op or (self._observers.wrap and version.partitions)
         is_only = self._captures == 1  # other inputs may well fuse
-        self.is_plain = statuses <= {"eager", "fallback"} and is_only and not (is_watched or self._options.cuda_graph)
+        is_as_eager = statuses <= {"eager", "fallback"} and not version.pads
+        self.is_plain = is_as_eager and is_only and not (is_watched or self._options.cuda_graph)
 
 
 def _runner(
@@ -195,13 +198,15 @@ def _runner(
     options: Options,
     observers: Observers,
     forward_runner: Any,
+    padded: Mapping[fx.Node, Padding],
     primitives: PrimitiveGraph,
     partitions: list[CompiledPartition],
 ) -> Boxed:
     wrap = observers.wrap
     runs = [wrap(partition, partition) if wrap else partition for partition in partitions]
     constants = host_constants(primitives.graph, forward)
-    run = graph_function(primitives, [partition.piece for partition in partitions], runs, constants, observers.wrap_op)
+    pieces = [partition.piece for partition in partitions]
+    run = graph_function(primitives, pieces, runs, constants, observers.wrap_op, padded)
     if not options.cuda_graph:
         return run
     check_on_cuda(primitives.graph.device)

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from explorer.fusers.inductor.fuser import Inductor
-from explorer.fusers.nvfuser.choices import RULE_CHOICES
+from explorer.fusers.nvfuser.choices import PADDING_CHOICE, RULE_CHOICES
 from explorer.fusers.nvfuser.fuser import NvFuser
 from explorer.partition.grouping import Fuser
 from explorer.partition.rules import Rules
 
-__all__ = ["INDUCTOR", "OTHER_FUSERS", "RULE_CHOICES", "inductor_as_written", "under_rules"]
+__all__ = ["INDUCTOR", "OTHER_FUSERS", "PADDING_CHOICE", "RULE_CHOICES", "inductor_as_written", "under_rules"]
 
 INDUCTOR = Inductor()
 OTHER_FUSERS: dict[str, Fuser] = {fuser.name: fuser for fuser in [INDUCTOR]}  # those that follow no rules

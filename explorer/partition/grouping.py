@@ -15,6 +15,7 @@ from explorer.graph.cards import Card
 from explorer.graph.ops import Graph, digest
 from explorer.graph.runs import Run
 from explorer.partition import fuser as interface
+from explorer.partition.padding import Padding, paddings
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.support import LIBRARY, Verdict
 from explorer.step.step import Step
@@ -60,6 +61,10 @@ class GroupedGraph:
     @cached_property
     def partition_ops(self) -> tuple[list[fx.Node], ...]:
         return tuple(self.ops_in(members) for members in self.partitions)
+
+    @cached_property
+    def padded(self) -> dict[fx.Node, Padding]:
+        return paddings(self.graph, self.fuser.rules)
 
     def partitions_with(self, op: fx.Node) -> list[int]:
         return sorted({self.partition_of[n] for n in self.primitives.members[op] if n in self.partition_of})
@@ -129,7 +134,8 @@ class Grouping:
         """Equal where the same ops run in the same partitions, under any rules and in any process."""
         graphs = self.graphs.items()
         lines = (" ".join([name, *map(p.part_name, members)]) for name, p in graphs for members in p.partitions)
-        return digest([self.fingerprint, *lines, *self.fuser.digest_lines()])
+        padded = (f"{name} pads {op.name}" for name, p in graphs for op in p.padded)
+        return digest([self.fingerprint, *lines, *padded, *self.fuser.digest_lines()])
 
     @cached_property
     def content(self) -> Content:

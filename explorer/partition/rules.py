@@ -28,6 +28,7 @@ class Rules:
     ops: "nvfuser" for what today's nvFuser takes, "nvprims" for the primitives of PyTorch 2.0.
     single_op: whether one compute primitive may form a partition alone.
     views: "free", "trim", "compute" or "eager".
+    pad: whether a large matrix product of a misaligned size runs on copies that are padded with zeros.
 
     The next four each list ops, by name ("silu_1"), kind ("aten.silu") or overload ("aten.silu.default").
     Each graph of a recorded step reuses the names, and "forward_1:silu" is the op of one graph.
@@ -41,6 +42,7 @@ class Rules:
     ops: str
     single_op: bool
     views: str
+    pad: bool
     eager: tuple[str, ...]
     as_view: tuple[str, ...]
     as_compute: tuple[str, ...]
@@ -53,6 +55,7 @@ class Rules:
         single_op: bool = False,
         views: str = "free",
         *,
+        pad: bool = True,
         eager: Iterable[Any] = (),
         as_view: Iterable[Any] = (),
         as_compute: Iterable[Any] = (),
@@ -68,6 +71,7 @@ class Rules:
             ops=choice("ops", ops, OP_SETS),
             single_op=flag("single_op", single_op),
             views=choice("views", views, VIEW_RULES),
+            pad=flag("pad", pad),
             eager=_selectors(eager),
             as_view=_selectors(as_view),
             as_compute=_selectors(as_compute),
@@ -101,6 +105,8 @@ def as_rules(rules: object) -> Rules:
 def settings_of(rules: Rules) -> dict[str, Any]:
     """JSON-ready: the three main rules, and any other that is not at its default."""
     settings: dict[str, Any] = {"ops": rules.ops, "single_op": rules.single_op, "views": rules.views}
+    if not rules.pad:
+        settings["pad"] = False
     settings |= {name: list(getattr(rules, name)) for name in SELECTORS if getattr(rules, name)}
     if rules.supported_by is not None:
         settings["supported_by"] = type(rules.supported_by).__name__

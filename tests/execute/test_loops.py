@@ -59,11 +59,7 @@ def entropy(x, target):
 
 
 def padded(activation, widths, value=0.0):
-    def fn(x, w):
-        w = w.to(torch.promote_types(w.dtype, torch.float32))  # or a CPU would round the statistics
-        return F.pad(activation(F.batch_norm(x, None, None, w, w, training=True)), widths, value=value)
-
-    return fn
+    return lambda x, w: F.pad(activation(F.batch_norm(x, None, None, w, w, training=True)), widths, value=value)
 
 
 def rolled(shifts, dims):
@@ -90,8 +86,8 @@ KINDS = {
     "cross entropy": (entropy, (plain(70, 9000), classes(70, 9000)), (3, 1)),
     "long vocabulary": (entropy, (plain(64, 66_000), classes(64, 66_000)), (3, 1)),
     "odd vocabulary": (entropy, (plain(70, 5027), classes(70, 5027)), (3, 1)),
-    "batch norm and a pad": (padded(F.relu6, (0, 1, 0, 1)), (last(24, 48, 9, 7), plain(48)), (3, 3)),
-    "batch norm and a pad of ones": (padded(F.silu, (2, 1, 3, 0), 1.0), (last(24, 48, 9, 7), plain(48)), (3, 3)),
+    "batch norm and a pad": (padded(F.relu6, (0, 1, 0, 1)), (last(24, 48, 9, 7), plain(48)), (4, 3)),
+    "batch norm and a pad of ones": (padded(F.silu, (2, 1, 3, 0), 1.0), (last(24, 48, 9, 7), plain(48)), (4, 3)),
     "batch norm and more channels": (padded(F.hardswish, (0, 0, 0, 0, 8, 8)), (last(24, 48, 9, 7), plain(48)), (4, 3)),
     "a roll along rows": (rolled(3, -1), (plain(10, 196, 96), plain(96)), (2, 3)),
     "a roll of windows": (rolled((-3, -3), (1, 2)), (plain(10, 14, 14, 96), plain(96)), (2, 3)),
@@ -146,6 +142,16 @@ def test_kinds(name, dtype, tolerance, device):
         fn = lambda x, w: F.batch_norm(x, None, None, w, None, training=True).tanh()  # noqa: E731
     counts = check(fn, [make(device=device, dtype=dtype) for make in makers], tolerance)
     assert [0 < count <= limit for count, limit in zip(counts, most, strict=True)] == [limit > 0 for limit in most]
+
+
+@pytest.mark.parametrize("name", ["batch norm and a pad", "two softmaxes in one loss"])
+def test_on_a_gpu_forward_writes_nothing_large_but_its_result(name):
+    fn, makers, _ = KINDS[name]
+    args = [make(device="meta", dtype=torch.bfloat16).requires_grad_() for make in makers]
+    recipe = explorer.capture(fn, *args, backward=True, gpu="H100").partition().inspect(0).recipe
+    fusions = next(arranging.arrangements(simplified(recipe))).fusions
+    written = [spec.shape for fusion in fusions for spec in fusion.recipe.output_specs if spec.numel >= args[0].numel()]
+    assert written == ([(24, 48, 10, 8)] if "pad" in name else [])
 
 
 def nest_program(seed, device):

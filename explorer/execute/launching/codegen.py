@@ -18,6 +18,7 @@ from explorer.capture.runtime.slice_copies import is_packed_copy, packed_copy
 from explorer.capture.runtime.writes import InPlace, copied_when_saved, in_place
 from explorer.execute.launching.batches import batch_key, batched, batches, reads_input
 from explorer.execute.launching.host_constants import is_uploaded, on_device, upload_once
+from explorer.execute.launching.padded_products import padded_product, with_zeros
 from explorer.execute.launching.value_checks import checker
 from explorer.execute.launching.view_chains import ViewChain, entry_for_any_strides
 from explorer.execute.layout import conform, snapshot, wide_clone
@@ -25,6 +26,7 @@ from explorer.execute.recipes.extract import Piece
 from explorer.graph.copies import is_wide_copy
 from explorer.graph.ops import is_view, kind_name, producer, specs_of
 from explorer.graph.recipe import Ref
+from explorer.partition.padding import Copy, Padding, is_column_major
 from explorer.primitives.checks import Check, checks_to_run
 from explorer.primitives.definition import Code
 from explorer.primitives.graph import PrimitiveGraph
@@ -53,12 +55,13 @@ def graph_function(
     runs: Sequence[Callable[..., Any]],
     host_constants: Container[fx.Node] = (),
     wrap_op: WrapOp | None = None,
+    padded: Mapping[fx.Node, Padding] | None = None,
 ) -> Boxed:
     """Makes the function that runs a whole graph. It takes a list of the inputs that are not absent, and empties it.
 
     `runs[i](*inputs)` computes the outputs of `pieces[i]`.
     """
-    writer, graph = _GraphWriter(primitives, host_constants, wrap_op), primitives.graph
+    writer, graph = _GraphWriter(primitives, host_constants, wrap_op, padded or {}), primitives.graph
     for piece, run in zip(pieces, runs, strict=True):
         if piece.outputs:
             writer.call_partition(piece, run)
@@ -260,13 +263,20 @@ class _Writer:
 class _GraphWriter(_Writer):
     """Writes a whole graph, where an op need not run as eager runs it."""
 
-    def __init__(self, primitives: PrimitiveGraph, host_constants: Container[fx.Node], wrap_op: WrapOp | None) -> None:
+    def __init__(
+        self,
+        primitives: PrimitiveGraph,
+        host_constants: Container[fx.Node],
+        wrap_op: WrapOp | None,
+        padded: Mapping[fx.Node, Padding],
+    ) -> None:
         super().__init__(primitives, writes_in_place(primitives), host_constants, wrap_op)
         graph = primitives.graph
         self._chains: dict[int, ViewChain] = {}
         self._results = () if graph.is_backward else set(graph.outputs[: len(graph.outputs) - len(graph.saved)])
         self._shared = _with_bases([*graph.nodes[-1].all_input_nodes, *self._in_place])
         self._batchable: list[fx.Node] = []
+        self._padded, self._padded_copies = padded, dict[Copy, int]()
 
     def run_eagerly(self, numbers: set[int], given: Iterable[int]) -> None:
         super().run_eagerly(numbers, given)
@@ -286,6 +296,9 @@ class _GraphWriter(_Writer):
         if batch_key(op) and not self._wrap_op:  # what is watched is timed op by op
             self._batchable.append(op)
             return
+        if op in self._padded:
+            self._call_padded(op, self._padded[op])
+            return
         specs = specs_of(op.all_input_nodes[0]) if is_view(op) and len(operands) == 1 else []
         chain = (self._chains.get(operands[0]) or ViewChain.starting(operands[0], *specs)).then(op) if specs else None
         # Autograd takes the result of _unsafe_view for a new tensor, which the caller may write to.
@@ -297,6 +310,25 @@ class _GraphWriter(_Writer):
         uses = {"may_be_base": op not in self._results, "is_private": op not in self._shared}
         value = chain.source(_name(chain.base), self._global, **uses)
         self._lines.append(_Line(f"{_name(number)} = {value}", (chain.base,), (number,), first, is_view=True))
+
+    def _call_padded(self, op: fx.Node, padding: Padding) -> None:
+        """Adds a product of padded matrices, and each of their copies that no earlier line makes."""
+        operands: list[Any] = list(op.args)
+        reads, rank = [self._primitives.value[arg] for arg in operands], self._primitives.members[op][0]
+        arguments: list[str] = list(map(_name, reads))
+        for at, copy in enumerate(padding.copies, len(operands) - 2):
+            if copy is None:
+                continue
+            turned = ".t()" if is_column_major(specs_of(operands[at])[0]) else ""
+            if copy not in self._padded_copies:
+                number = self._padded_copies[copy] = next(self._spare_numbers)
+                text = f"{_name(number)} = {self._op_global(op, with_zeros)}({arguments[at]}{turned}, {copy.shape})"
+                self._lines.append(_Line(text, (reads[at],), (number,), rank))
+            reads[at] = self._padded_copies[copy]
+            arguments[at] = f"{_name(reads[at])}{turned}"
+        arguments += (f"{key}={self._global(factor)}" for key, factor in op.kwargs.items())
+        result, run = self._primitives.value[op], self._op_global(op, padded_product(op, padding))
+        self._lines.append(_Line(f"{_name(result)} = {run}({', '.join(arguments)})", tuple(reads), (result,), rank))
 
 
 def _with_bases(values: list[fx.Node]) -> set[fx.Node]:

@@ -28,3 +28,12 @@ RULE_CHOICES: dict[str, tuple[str, dict[Any, tuple[str, str]]]] = {
         },
     ),
 }
+
+# The widget offers it only for a program that has a product to pad.
+PADDING_CHOICE: tuple[str, dict[Any, tuple[str, str]]] = (
+    "Pad products",
+    {
+        False: ("off", "Odd sizes miss the fastest kernels."),
+        True: ("on", "Zeros make odd sizes a multiple of 8."),
+    },
+)

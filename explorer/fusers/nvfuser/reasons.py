@@ -9,8 +9,9 @@ from explorer.fusers.nvfuser.decisions import Drop, Merge, Trim
 from explorer.fusers.nvfuser.partitioner import MIN_SCORE
 from explorer.graph.ops import is_view, label, producer
 from explorer.partition.grouping import GroupedGraph
+from explorer.partition.padding import MULTIPLE
 from explorer.partition.rules import names_for, selects
-from explorer.wording import counted, listed, partition_names, tallied
+from explorer.wording import counted, format_bytes, listed, partition_names, tallied
 
 _TRAIL_SEARCHED = 64  # ops of a cycle among which to look for an eager one
 
@@ -19,7 +20,7 @@ def reason_for(p: GroupedGraph, op: fx.Node) -> str:
     """Why `op` runs where it does."""
     name = label(p.graph, op)
     if op in p.log.barred:
-        return f"{name} stays eager: {bar_clause(p, op)}."
+        return f"{name} stays eager: {bar_clause(p, op)}.{_padding_sentence(p, op)}"
     members = p.primitives.members[op]
     ids = p.partitions_with(op)
     left_out = [number for number in members if number not in p.partition_of]
@@ -37,6 +38,15 @@ def reason_for(p: GroupedGraph, op: fx.Node) -> str:
         causes.append(f"The rest of it ({_names(p, left_out)}) stays outside: {clause}.")
     verb = "is split over" if len(ids) > 1 else "is partly fused in"
     return " ".join([f"{name} {verb} {partition_names(ids)}. Of its primitives, {'; '.join(places[:4])}.", *causes])
+
+
+def _padding_sentence(p: GroupedGraph, op: fx.Node) -> str:
+    if not (padding := p.padded.get(op)):
+        return ""
+    return (
+        f" It is padded with zeros from {padding}, since the tensor cores' fastest kernels need a multiple of "
+        f"{MULTIPLE}. That copies {format_bytes(sum(padding.moved))} here, and pad=False turns it off."
+    )
 
 
 def edge_reason(p: GroupedGraph, source: int, user: int) -> str:

@@ -139,6 +139,8 @@ class _Composer:
         is_folded = not self.shown.outline.is_small and piece.partition is None and not piece.primitives
         if is_folded and origin and origin.module != module and not is_view(op):  # its module has no box to name it
             node.note, node.detail = "", shortened(_relative(origin.module, module), MAX_DETAIL)
+        if op in p.padded:
+            node.detail = "padded to " + ", ".join(map(str, p.padded[op].sizes.values()))
         return node
 
     def _op_with_views(self, group: Fold, module: str) -> Node:

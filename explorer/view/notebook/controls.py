@@ -12,13 +12,14 @@ import ipywidgets as widgets
 
 from explorer.errors import Advised, ExplorerError
 from explorer.execute.kernel import EXECUTORS, Executor
-from explorer.fusers.offered import OTHER_FUSERS, RULE_CHOICES
+from explorer.fusers.offered import OTHER_FUSERS, PADDING_CHOICE, RULE_CHOICES
 from explorer.partition.grouping import Fuser
 from explorer.partition.rules import Rules
 from explorer.view.data.runs import LEVERS
 
 W = TypeVar("W", bound=widgets.DOMWidget)
 _TOOLTIP = "tooltip" if hasattr(widgets.Checkbox, "tooltip") else "description_tooltip"  # Colab has ipywidgets 7
+_CHOICES = {**RULE_CHOICES, "pad": PADDING_CHOICE}
 
 RUN_FLAGS = {
     "fast_math": ("fast_math", "Allow approximate division and transcendentals. The error is shown beside the speed"),
@@ -82,6 +83,8 @@ class RuleControls(_Controls):
         on_rule: Callable[[str, Any], None],
         on_graph: Callable[[str], None],
         on_fuser: Callable[[Fuser], None],
+        *,
+        can_pad: bool,
     ) -> None:
         super().__init__(lock)
         self._fusers = dict(OTHER_FUSERS)  # with their options, which are kept while another plan is shown
@@ -91,6 +94,8 @@ class RuleControls(_Controls):
             "views": widgets.Dropdown(description="Views", options=_options("views")),
             "single_op": widgets.Checkbox(description=RULE_CHOICES["single_op"][0], indent=False),
         }
+        if can_pad:
+            self._inputs["pad"] = widgets.Checkbox(description=_CHOICES["pad"][0], indent=False)
         self._help = {name: styled(widgets.HTML(), "help") for name in self._inputs}
         self._graph = widgets.ToggleButtons(options=[(name.capitalize(), name) for name in graphs])
 
@@ -133,7 +138,7 @@ class RuleControls(_Controls):
                 value, help = fuser.name, fuser.labels.help
             else:
                 value = getattr(rules, name)
-                help = RULE_CHOICES[name][1][value][1]
+                help = _CHOICES[name][1][value][1]
             self._set(control, value=value)
             self._help[name].value = help
         for column in self._rule_columns[1:]:

@@ -19,6 +19,7 @@ from explorer.files import PathLike, write_text
 from explorer.fusers.offered import OTHER_FUSERS, under_rules
 from explorer.measure.jobs import benchmark_job, rank_job, sweep_job
 from explorer.partition.grouping import Fuser, Grouping
+from explorer.partition.padding import paddings
 from explorer.partition.rules import Rules, as_rules
 from explorer.progress import Progress
 from explorer.results.sweep import Sweep
@@ -74,7 +75,12 @@ class Explorer(CellBox):
         # A program in several pieces has its graphs on the canvas, among its breaks.
         graphs = [] if self._channel.overview["sequence"] else list(grouping.graphs)
         self._rule_controls = RuleControls(
-            self._lock, graphs, self._on_rule, lambda name: self._respond("graph", name, name=name), self._choose
+            self._lock,
+            graphs,
+            self._on_rule,
+            lambda name: self._respond("graph", name, name=name),
+            self._choose,
+            can_pad=any(paddings(graph, Rules()) for graph in explored.step.graphs.values()),
         )
         self._runner = runner = Runner(self._lock)
         run = runner.button("Run", lambda: self._benchmark(self._options.values()), button_style="primary", icon="play")

@@ -215,3 +215,15 @@ def test_a_half_logsumexp_has_as_near_a_gradient_as_eagers(name):
     fused = compiled(fn, x, executor=explorer.Executor("as fused", as_fused), backward=True, strict=True)
     exact = gradient(fn, torch.float64)
     assert relative_error(gradient(fused, x.dtype), exact) < 1.2 * relative_error(gradient(fn, x.dtype), exact)
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_a_gate_from_a_mean_over_space_launches_no_copies(layout):
+    def gated(x, w):
+        return x * F.conv2d(F.adaptive_avg_pool2d(x, 1), w).sigmoid()
+
+    args = [torch.randn(shape).to(memory_format=layout).requires_grad_() for shape in ((4, 6, 5, 5), (6, 6, 1, 1))]
+    plan = explorer.capture(gated, *args, backward=True).partition()
+    plan.groups().expect(0, kind="eager")
+    ours, eagers = (torch.autograd.grad(run(*args).square().sum(), args) for run in (plan.compile("aten"), gated))
+    torch.testing.assert_close(ours, eagers, check_stride=True)

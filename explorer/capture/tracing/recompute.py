@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from explorer.capture.runtime.writes import memory_of
 from explorer.capture.tracing.joint import add_op, is_gradient_op
+from explorer.capture.tracing.restrides import skip_idle_scatters
 from explorer.graph.ops import is_getitem, is_view, kind_name, producer, specs_of
 from explorer.torch_internals import private_ops
 
@@ -36,6 +37,7 @@ _ACTIVATION_GRADIENTS = (  # each has the activation's operand as its second
 
 def save_less(joint: fx.Graph) -> None:
     """Rewrites and marks a joint graph, so that its split saves fewer bytes for backward."""
+    skip_idle_scatters(joint)
     _for_relu(joint)
     _for_extrema(joint)
     _for_logsumexp(joint)

@@ -72,8 +72,8 @@ def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
         yield _in_passes(recipe, "a pass for each reduction")
     if row and row < SHORT_ROW and (apart := rows_then_columns(recipe)):
         yield Arrangement(recipe, list(map(_plain, apart)), "rows, and then columns")
-    if any(PRIMITIVES[step.primitive].is_reduction for step in recipe.steps):
-        recipe = with_repeats_written(recipe)
+    if not large or any(PRIMITIVES[step.primitive].is_reduction for step in recipe.steps):
+        recipe = with_repeats_written(recipe)  # a small one too, since torch's copy would rule out direct launches
     whole = Fusion.whole(recipe)
     if large and (parts := written_in_parts(with_views_as_strides(whole))):
         yield Arrangement(recipe, [parts], "the parts of a cat written in place")

@@ -214,7 +214,7 @@ def with_repeats_written(recipe: Recipe) -> Recipe:
     chosen = {*recipe.outputs, *(step.args[0] for step in recipe.steps if step.primitive == "transpose")}
 
     def rule(builder: Builder, old: Ref, step: RecipeStep) -> Ref | None:
-        if old not in chosen or not repeats[old] or step.spec.dtype not in FLOATS:
+        if old not in chosen or not repeats[old] or step.spec.dtype not in (*FLOATS, torch.bool, torch.int64):
             return None
         value, always = builder.add(step), builder.emit("full", True, like=step.spec, dtype=torch.bool)
         return builder.emit("where", always, value, value, like=step.spec)

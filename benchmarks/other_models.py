@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import transformers as hf
+import transformers
 
+hf: Any = transformers
 Model = tuple[torch.nn.Module, dict[str, torch.Tensor]]
 
 

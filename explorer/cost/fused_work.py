@@ -23,6 +23,7 @@ _SLOW = frozenset(
     {"div", "erf", "exp", "expm1", "log", "log1p", "pow", "rand_like", "reciprocal", "sigmoid", "sin", "cos", "tanh"}
 )
 INTERLEAVING = 4  # nvFuser runs a stack on the last dimension as three kernels, and passes its values between them
+_UNVECTORISED = 5  # times as long. A roll of 39 MB by three elements took 92 µs on an H200, and by whole rows 20
 _SLOW_COST = 8  # additions
 _HELD = 65536  # elements of a row that a block keeps between two passes
 # A block waits for memory at each turn of its loop, however idle the rest of the card is. One block took 5,453 µs
@@ -70,14 +71,37 @@ class Body:
         return replace(self, bytes=nbytes)
 
 
-def fused_work(body: Body, card: Card) -> Work:
+def fused_work(body: Body, card: Card) -> list[Work]:
+    """Its main kernel, and any that nvFuser runs beside that."""
     steps = ((part.step.primitive.rpartition(".")[2], part.step.spec) for part in body.parts if part.operand)
     costs = ((_SLOW_COST if name in _SLOW else name not in _FREE) * min(spec.numel, body.loop) for name, spec in steps)
     words, read_again = _passes(body) if body.loop == math.inf else (["pointwise"], 0)
     if body.loop == math.inf:
         read_again += sum(INTERLEAVING * part.step.spec.nbytes for part in body.parts if _interleaves(part))
     memory = max((body.bytes + read_again) / card.bandwidth, (body.turns - _FIRST_TURNS) * _TURN_SECONDS)
-    return Work.of(["fused", *words], memory, sum(costs) / card.float_flops)
+    copies = _joins(body) if words[-1] in ("inner", "both") else []
+    return [
+        Work.of(["fused", *words], memory, sum(costs) / card.float_flops),
+        *(Work.of(["fused", "pointwise"], nbytes / card.bandwidth) for nbytes in copies),
+    ]
+
+
+def _joins(body: Body) -> list[float]:
+    """A large cat or pad cannot share a kernel that reduces rows. This gives the bytes that each is priced as."""
+    largest = max(part.step.spec.numel for part in body.parts)
+    joins = {at: part for at, part in enumerate(body.parts) if part.step.primitive in ("cat", "pad")}
+    inner = {source for part in joins.values() for source in part.sources}  # as in a roll along two dimensions
+    return [
+        2 * part.step.spec.nbytes * (_UNVECTORISED if _breaks_vectors(part) else 1)
+        for at, part in joins.items()
+        if at not in inner and not _interleaves(part) and 2 * part.step.spec.numel >= largest
+    ]
+
+
+def _breaks_vectors(join: Part) -> bool:
+    """Whether it shifts the elements of a row so that they can only be moved one at a time."""
+    assert join.operand
+    return bool((join.step.spec.shape[-1] - join.operand.shape[-1]) * join.operand.dtype.itemsize % 4)
 
 
 def _passes(body: Body) -> tuple[list[str], float]:

@@ -40,7 +40,7 @@ from explorer.primitives.memory import value_bytes
 
 def work_of(subject: OpCall | Body, card: Card, matmul_tf32: bool, convolution_tf32: bool) -> list[Work]:
     if isinstance(subject, Body):
-        return [fused_work(subject, card)]
+        return fused_work(subject, card)
     if subject.kind in FLEX_ATTENTION:
         return [flex_work(subject, card)]
     is_plain = subject.overload and subject.results and all(spec.numel for spec in subject.operands[:2])

@@ -180,3 +180,12 @@ def test_cudnns_plan_for_a_growing_cache_is_in_the_wall_time_once(grows):
     cost = explorer.capture(decode, *inputs, gpu="H100").partition().predict()
     assert [round(wall, 3) for wall in (cost.eager_wall, cost.wall)] == [0.054 if grows else 0] * 2
     assert any("cuDNN" in note for note in cost.notes) == grows
+
+
+@pytest.mark.parametrize(("dim", "measured"), [(-1, 113e-6), (1, 41e-6)])
+def test_a_roll_after_a_norm_is_a_second_kernel(dim, measured):
+    def rolled(x, w):
+        return F.layer_norm(x, w.shape, w, w).roll(3, dim)
+
+    cost = explorer.capture(rolled, meta(64, 56, 56, 96), meta(96), gpu="H200").partition().predict()
+    assert cost.launches == 2 and cost.fused == pytest.approx(measured, rel=0.2)

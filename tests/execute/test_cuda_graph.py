@@ -5,6 +5,7 @@ from comparing import compiled
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import explorer
+from explorer.execute.launching.stream_capture import capturing, replay
 
 pytestmark = pytest.mark.gpu
 
@@ -25,6 +26,20 @@ def test_cuda_graph_draws_new_random_numbers():
     x = torch.ones(4096, device="cuda")
     fused = compiled(lambda x: F.dropout(x * 2), x, executor="nvfuser", cuda_graph=True)
     assert len({tuple(fused(x).tolist()) for _ in range(6)}) == 6
+
+
+def test_a_dropped_graph_is_not_freed_during_a_capture():
+    x, cycle, graph = torch.zeros(4, device="cuda"), [torch.cuda.CUDAGraph()], torch.cuda.CUDAGraph()
+    cycle.append(cycle)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        with capturing(cycle[0], "thread_local"):
+            x.add_(1)
+        with capturing(graph, "thread_local"):
+            del cycle
+            assert len([[] for _ in range(10**6)])  # enough to set off the collector
+            x.add_(2)
+    replay(graph)
+    assert x.tolist() == [2] * 4
 
 
 def normed(x):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from explorer.collector import collector_paused
 from explorer.torch_internals.cuda import stop_allocating_to
 
 
@@ -17,7 +18,8 @@ def capturing(graph: torch.cuda.CUDAGraph, error_mode: str) -> Iterator[None]:
     pool = torch.cuda.graph_pool_handle()
     _begin(graph, pool, error_mode)
     try:
-        yield
+        with collector_paused():  # freeing a dropped CUDA graph during a capture aborts the process
+            yield
     finally:
         try:
             graph.capture_end()

@@ -62,6 +62,10 @@ def padded(activation, widths, value=0.0):
     return lambda x, w: F.pad(activation(F.batch_norm(x, None, None, w, w, training=True)), widths, value=value)
 
 
+def densely_connected(x, y, w):
+    return F.batch_norm(torch.cat([x, y], 1), None, None, w, w, training=True).tanh()
+
+
 def rolled(shifts, dims):
     return lambda x, w: F.layer_norm(x, w.shape, w, w).roll(shifts, dims)
 
@@ -89,6 +93,7 @@ KINDS = {
     "batch norm and a pad": (padded(F.relu6, (0, 1, 0, 1)), (last(24, 48, 9, 7), plain(48)), (4, 3)),
     "batch norm and a pad of ones": (padded(F.silu, (2, 1, 3, 0), 1.0), (last(24, 48, 9, 7), plain(48)), (4, 3)),
     "batch norm and more channels": (padded(F.hardswish, (0, 0, 0, 0, 8, 8)), (last(24, 48, 9, 7), plain(48)), (4, 3)),
+    "batch norm of a cat": (densely_connected, (last(24, 32, 9, 7), last(24, 16, 9, 7), plain(48)), (4, 4)),
     "a roll along rows": (rolled(3, -1), (plain(10, 196, 96), plain(96)), (2, 3)),
     "a roll of windows": (rolled((-3, -3), (1, 2)), (plain(10, 14, 14, 96), plain(96)), (2, 3)),
     "two softmaxes in one loss": (distillation, (plain(70, 9000), plain(70, 9000)), (2, 1)),
@@ -266,3 +271,16 @@ def test_a_repeated_output_is_written_by_its_kernel():
         return (k * 2)[:, :, None].expand(3, 4, 4, 40, 16).reshape(3, 16, 40, 16)
 
     assert check(fn, [torch.randn(3, 4, 40, 16)], 1e-6) == [1, 1]
+
+
+JOINS = {
+    "cat": lambda x, y: torch.cat([x.relu(), y], 1),
+    "pad": lambda x, y: F.pad(x * y, (1, 2, 0, 3), value=2.0),
+    "slices": lambda x, y: torch.cat([(x + y)[:, :, 2:], y[:, :, :2].sin()], 2) + 1,
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", JOINS)
+def test_joins_in_channels_last(name, device):
+    check(JOINS[name], [last(3, 16, 9, 7)(device=device) for _ in "xy"], 1e-5)

@@ -61,7 +61,8 @@ def _stages(recipe: Recipe) -> tuple[list[Fusion], Fusion, list[Fusion]]:
     targets = sorted(ref for ref in given - late - early - inputs if ref in reduced or ref in recipe.outputs)
     is_mostly_cut = any(recipe.specs[ref].numel * SMALL_SHARE > largest for ref in early)
     has_rows = any(PRIMITIVES[s.primitive].is_reduction and s.args[1] == (len(s.spec.shape),) for s in recipe.steps)
-    if not targets or (is_mostly_cut and reduced and not has_rows):  # nvFuser joins a cat to a sum over columns
+    is_norm = has_rows or any(recipe.specs[ref].numel * SMALL_SHARE > largest for ref in reduced)
+    if not targets or (is_mostly_cut and reduced and not is_norm):  # nvFuser joins a cat to a sum over columns
         raise Unfit
     core = part_of(recipe, inputs | early, targets)
     after = [padded or part_of(recipe, inputs | early | set(targets), ends)] if ends else []

@@ -9,6 +9,7 @@ from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.fusion import Fusion, with_outputs_copied, with_views_as_strides
 from explorer.execute.nvfuser.loops.fusions import in_loops
 from explorer.execute.nvfuser.rewrites.cat import written_in_parts
+from explorer.execute.nvfuser.rewrites.memory_order import in_memory_order
 from explorer.execute.nvfuser.rewrites.passes import in_passes, rows_then_columns
 from explorer.execute.nvfuser.rewrites.picks import with_picks_as_lookups
 from explorer.execute.nvfuser.rewrites.pieces import in_pieces
@@ -127,4 +128,6 @@ def _plain(fusion: Fusion) -> Fusion:
     recipe = without_last_reshapes(without_reshapes(fusion.recipe))
     if all(PRIMITIVES[step.primitive].is_pointwise or step.primitive == "transpose" for step in recipe.steps):
         recipe = with_views_at_inputs(recipe, "transpose")
+    elif is_large(recipe) and not fusion.allocates:
+        recipe = in_memory_order(recipe)
     return with_views_as_strides(replace(fusion, recipe=recipe))

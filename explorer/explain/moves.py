@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import product
+from weakref import WeakKeyDictionary
 
 from explorer.partition.grouping import GroupedGraph
+
+_PLACES: WeakKeyDictionary[GroupedGraph, list[tuple[int, ...]]] = WeakKeyDictionary()
 
 
 def moved_ops(before: GroupedGraph, after: GroupedGraph) -> tuple[str, ...]:
     """The ops that changed place. A partition lives on in the one that keeps most of its ops, whatever its number."""
-    places = [
-        (new.name, before.partitions_with(old), after.partitions_with(new))
-        for old, new in zip(before.graph.ops, after.graph.ops, strict=True)
-    ]
-    overlaps = Counter((old, new) for _, olds, news in places for old in olds for new in news)
+    places = list(zip(_places(before), _places(after), strict=True))
+    counts = Counter(places)
+    overlaps: Counter[tuple[int, int]] = Counter()
+    for (olds, news), count in counts.items():
+        for pair in product(olds, news):
+            overlaps[pair] += count
     successor: dict[int, int] = {}
     taken = set()
     for (old, new), _ in overlaps.most_common():
         if old not in successor and new not in taken:
             successor[old] = new
             taken.add(new)
-    return tuple(name for name, olds, news in places if {successor.get(old) for old in olds} != set(news))
+    moves = {(olds, news) for olds, news in counts if set(map(successor.get, olds)) != set(news)}
+    return tuple(op.name for op, place in zip(after.graph.ops, places, strict=True) if place in moves)
+
+
+def _places(p: GroupedGraph) -> list[tuple[int, ...]]:
+    """The partitions of each op. A search for a remedy compares one grouping with many."""
+    if p not in _PLACES:
+        _PLACES[p] = [tuple(p.partitions_with(op)) for op in p.graph.ops]
+    return _PLACES[p]

@@ -10,6 +10,7 @@ from torch import fx
 
 from explorer.capture.dynamo.breaks import Break
 from explorer.explain.boundary import are_fused, links, meetings, working_ops
+from explorer.explain.reason import reason_for
 from explorer.explain.remedy import remedy_for
 from explorer.explain.sequence import breaks_between, place_of, position_of, reason_of, running_order
 from explorer.graph.ops import is_op, label
@@ -81,7 +82,7 @@ def explanation(p: GroupedGraph, a: fx.Node, b: fx.Node | None = None, *, both: 
     if shared := sorted(set(p.fused_in(ops[0])).intersection(p.fused_in(ops[-1]))):
         return Answer(_together(p, ops, shared, both), p.graph.name, names, True)
     if p.fuser.shares_call(p, ops[0], ops[-1]):
-        return Answer(p.fuser.reason_for(p, ops[0]), p.graph.name, names, True)
+        return Answer(reason_for(p, ops[0]), p.graph.name, names, True)
 
     causes, path = p.fuser.why_apart(p, *ops) if len(ops) == 2 else ([], [])
     text = " ".join(dict.fromkeys([*_apart(p, ops, both), *causes]))
@@ -128,15 +129,15 @@ def _named(found: Found, op: fx.Node) -> str:
 
 def _together(p: GroupedGraph, ops: Sequence[fx.Node], shared: list[int], both: str) -> str:
     if len(ops) == 1:
-        return p.fuser.reason_for(p, ops[0])
+        return reason_for(p, ops[0])
     if beside := p.fuser.side_by_side(p, *ops):
         return beside
     sentence = f"{both} are fused together in {partition_names(shared)}."
-    return " ".join([sentence, *(p.fuser.reason_for(p, op) for op in ops if len(p.partitions_with(op)) > 1)])
+    return " ".join([sentence, *(reason_for(p, op) for op in ops if len(p.partitions_with(op)) > 1)])
 
 
 def _apart(p: GroupedGraph, ops: Sequence[fx.Node], both: str) -> list[str]:
-    reasons = [p.fuser.reason_for(p, op) for op in ops if not p.fused_in(op)]
+    reasons = [reason_for(p, op) for op in ops if not p.fused_in(op)]
     if len(ops) == 1:
         return reasons
     places = (f"{op.name} is in {partition_names(p.partitions_with(op))}" for op in ops)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 from explorer.cost.traffic import traffic
 from explorer.explain.paths import neighbours
+from explorer.explain.reason import reason_for
 from explorer.explain.why import explanation
 from explorer.graph.ops import Graph, is_view, kind_name, producer, specs_of, target_name
 from explorer.graph.origin import Origin
@@ -19,6 +21,7 @@ from explorer.wording import counted, format_bytes, listed
 
 CONTEXT_LINES = 3
 MAX_LISTED = 8
+_CUTS_BY_OP: WeakKeyDictionary[ShownGraph, dict[str, list[int]]] = WeakKeyDictionary()
 
 
 def index(shown: ShownGraph) -> Json:
@@ -62,7 +65,7 @@ def placement(shown: ShownGraph, name: str) -> Json:
     """Where these rules put an op. A partition of None is eager."""
     op, pieces = shown.ops[name], shown.outline.pieces_named(name)
     return {
-        "text": shown.partitioning.fuser.reason_for(shown.partitioning, op),
+        "text": reason_for(shown.partitioning, op),
         "partitions": [piece.partition for piece in pieces],
         "shares": [[piece.partition, ", ".join(piece.primitives)] for piece in pieces if piece.primitives],
     }
@@ -96,15 +99,27 @@ def partition_details(shown: ShownGraph, id: int) -> Json:
             ["Bandwidth", f"{timing.bandwidth_share:.0%} of this card's" if timing.bandwidth_share else ""],
             ["Tuning", timing.tuning or ""],
         ]
-    inside = set(ops)
+    by_op = _cuts_by_op(shown)
+    costliest = sorted({at for op in ops for at in by_op.get(op, ())})[:MAX_LISTED]
     return {
         "size": f"{counted(len(ops), 'op')}, {counted(primitives, 'primitive')}",
         "views": p.fuser.view_names(p, id),
         "ops": ops,
         "facts": facts,
         "error": timing.error if timing and shown.fell_back(id) else None,
-        "cuts": [cut_entry(c) for c in shown.cuts if c.producer in inside or c.consumer in inside][:MAX_LISTED],
+        "cuts": [cut_entry(shown.cuts[at]) for at in costliest],
     }
+
+
+def _cuts_by_op(shown: ShownGraph) -> dict[str, list[int]]:
+    """The positions in `shown.cuts` of each op's costliest."""
+    if shown not in _CUTS_BY_OP:
+        found = _CUTS_BY_OP[shown] = {}
+        for at, cut in enumerate(shown.cuts):
+            for op in {cut.producer, cut.consumer}:
+                if len(own := found.setdefault(op, [])) < MAX_LISTED:
+                    own.append(at)
+    return _CUTS_BY_OP[shown]
 
 
 @lru_cache(maxsize=2)

@@ -62,7 +62,7 @@ def _rank(mark: Json) -> int:
 def _cuts(rows: Rows, graphs: Sequence[GroupedGraph]) -> dict[int, list[Json]]:
     """The first cut of each size that leaves a row, largest first, with every row that reads one."""
     found: dict[int, dict[int, Json]] = defaultdict(dict)
-    by_graph = {p: list(crossings(p)) for p in graphs}
+    by_graph = {p: crossings(p) for p in graphs}
     largest = max((cut.nbytes for own in by_graph.values() for cut in own), default=0)
     for p, own in by_graph.items():
         ops = {op.name: op for op in p.graph.ops}

@@ -149,7 +149,7 @@ def test_the_commands_page_predicts_with_the_calibration_that_the_terminal_used(
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     times = re.search(r"\nkernel time +(\S+ \S+) +(\S+ \S+)", printed).groups()
     archive = archive_in(tmp_path / "out.html")
-    budget = archive["pool"][next(iter(archive["budgets"][archive["start"]].values()))[0]]
+    budget = archive["pool"][next(iter(archive["budgets"][archive["start"]].values()))["budget"]]
     assert budget["headline"].endswith(" → ".join(times))
 
 

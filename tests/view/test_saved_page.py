@@ -17,7 +17,7 @@ from view.screen import Screen
 
 import explorer
 from explorer.cost.calibration import calibration_for
-from explorer.view.export import archive
+from explorer.view.export import archive, limits
 from explorer.wording import format_bytes, format_seconds
 
 pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("no_script_errors")]
@@ -34,7 +34,7 @@ def small_page(tmp_path_factory):
 def stack(tmp_path_factory):
     plan = explorer.capture(Stack(6), torch.randn(2, 3, 8)).partition()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(archive, "MIN_PAIRS", 300)
+        patch.setattr(limits, "ALL_PAIRS", 300)
         return plan, plan.save_html(tmp_path_factory.mktemp("pages") / "stack.html")
 
 

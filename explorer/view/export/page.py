@@ -9,6 +9,7 @@ import json
 from html import escape
 from string import Template
 
+from explorer.collector import collector_paused
 from explorer.explored import Explored
 from explorer.files import PathLike
 from explorer.partition.grouping import Grouping
@@ -21,6 +22,7 @@ from explorer.view.graph.diagram import printable
 FORMAT = 1
 
 
+@collector_paused()
 def page(
     explored: Explored, grouping: Grouping, runs: Runs, gpu: PathLike | None = None, progress: Progress | None = None
 ) -> str:

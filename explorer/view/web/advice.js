@@ -1,11 +1,11 @@
 // The Advice tab.
 
-import { button, fill, h } from "./dom.js";
+import { button, fill, h, noticeOf } from "./dom.js";
 
 export function adviceTab(app) {
   const element = h("div", {}, h("p.muted", {}, "Looking for what to change…"));
   app.ask("advice", { card: app.budget.card }).then(
-    ({ headline, items, cardNote }) => fill(element, cardNote && h("p.warning", {}, cardNote), h("p.muted", {}, headline), items.map((item) => entry(app, item))),
+    ({ headline, items, notice }) => fill(element, noticeOf(notice), h("p.muted", {}, headline), items.map((item) => entry(app, item))),
     (error) => fill(element, h("p.muted", {}, error.message)),
   );
   return element;

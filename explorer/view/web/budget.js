@@ -1,7 +1,7 @@
 // The time budget under the graph: a bar for eager and one for the plan, the groups in them, and shading by time.
 // The Memory tab shares its place and its card.
 
-import { button, cardChoice, fill, h, plural, refill } from "./dom.js";
+import { button, cardChoice, fill, h, noticeOf, plural, refill } from "./dom.js";
 import { Memory } from "./memory.js";
 
 const FIRST_ROWS = 8;
@@ -110,7 +110,7 @@ export class Budget {
         h("span.budget-by", {}, by("kind", "By kind"), by("place", `By ${data.placeTitle}`)),
         data.facts.map(([name, text]) => h("span", {}, h("span.muted", {}, `${name} `), text)),
       ),
-      data.cardNote && h("p.warning", {}, data.cardNote),
+      noticeOf(data.notice),
       h(".bars", {}, Object.keys(SIDES).map((side) => this.bar(side))),
       h(".keys", {}, this.names.map((name, part) => this.key(name, part))),
       this.table(),

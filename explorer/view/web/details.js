@@ -31,6 +31,15 @@ export function sentences(text) {
   return `${text} `.split(/(?<=\. )/).map((sentence) => h("p.reason", {}, sentence));
 }
 
+// In a saved page, the call that gives an answer which it lacks, and a way to one that it has for another layer.
+export function notStored(app, { call, alike }) {
+  const show = () => app.jump({ type: alike.length > 1 ? "pair" : "op", ops: alike });
+  return [
+    call && h("pre.expression", {}, call),
+    alike && h("p.reason", {}, "It does hold the answer for ", button(".link", alike.join(" and "), show), ", from the same source."),
+  ];
+}
+
 function facts(rows) {
   const shown = rows.filter(([, value]) => value && value.length !== 0);
   return h("dl.facts", {}, shown.map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]));
@@ -138,7 +147,7 @@ async function pairDetails(app, { ops }) {
   const details = [
     h(".heading", {}, opChip(app, ops[0]), "and", opChip(app, ops[1]), !answer.call && verdict),
     sentences(answer.text),
-    answer.call && h("pre.expression", {}, answer.call),
+    notStored(app, answer),
     remedy,
     answer.path.length > 0 && [h("h4", {}, "The path between them"), opChips(app, answer.path)],
   ];

@@ -33,6 +33,11 @@ export function cardChoice({ card, cards }, choose) {
   return h("label.check", {}, "Card", select);
 }
 
+// What a saved page shows in place of what was asked for, and the call that gives that.
+export function noticeOf(notice) {
+  return notice && [h("p.warning", {}, notice.text, " In Python:"), h("pre.expression", {}, notice.call)];
+}
+
 export function copyButton(text, source) {
   const copy = async () => {
     getSelection().selectAllChildren(source());

@@ -1,6 +1,6 @@
 // The Memory tab beside the time budget: a chart for eager and one for the plan, and the tensors alive at the peak.
 
-import { button, cardChoice, h, plural, refill } from "./dom.js";
+import { button, cardChoice, h, noticeOf, plural, refill } from "./dom.js";
 import { chart, scaleFor, size, total } from "./stacked.js";
 
 const FIRST_ROWS = 8;
@@ -58,7 +58,8 @@ export class Memory {
         fact("Capacity", `${size(data.capacity)} (${Math.round(data.capacity / 2 ** 30)} GiB)`),
         batch && [fact("Batch", batch.size.toLocaleString("en")), fact("Largest batch that fits", batch.largest)],
       ),
-      [data.cardNote, ...data.warnings].map((text) => text && h("p.warning", {}, text)),
+      noticeOf(data.notice),
+      data.warnings.map((text) => h("p.warning", {}, text)),
       h(".charts", {}, Object.entries(SIDES).map(([side, title]) => chart(title, data[side], scale, data))),
       h(".keys", {}, h("span.muted", {}, "At the peak"), data.kinds.map((name, kind) => this.key(name, kind))),
       this.table(),

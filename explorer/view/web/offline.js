@@ -106,18 +106,27 @@ export class Offline {
     return this.archive.pool[this.plan.partitions[id]];
   }
 
-  // A large program has other cards only for the plan that the page was saved with.
+  // What the page lacks for this card or these rules comes from its own card or plan, with a `notice` that says so.
   predictions(wanted) {
-    const stored = this.archive.budgets[this.setting];
+    const { budgets, cards, pool, source, start } = this.archive;
+    const stored = budgets[this.setting];
     const card = wanted in stored ? wanted : Object.keys(stored)[0];
-    const [plan, eager, advice, fit, eagerMemory, planMemory, marks, ...columns] = stored[card].map((position) => this.archive.pool[position]);
-    const cardNote = wanted && wanted !== card && `These figures are for the ${card}. This page has the ${wanted}'s only for the plan that it was saved with.`;
-    const cards = Object.keys(stored);
+    const { columns, advice, ...parts } = stored[card];
+    const { budget, eagerGroups, fit, eagerMemory, planMemory, marks } = valuesAt(parts, pool);
+    const lacksCard = wanted && wanted !== card;
+    const lack = wanted in budgets[start] ? `has the ${wanted}'s only for the plan that it was saved with` : `does not hold the ${wanted}'s`;
+    const cardNotice = (method) =>
+      lacksCard && { text: `These figures are for the ${card}. This page ${lack}.`, call: this.call(method, [wanted]) };
+    const planNotice = advice === undefined && {
+      text: `This page holds advice only for the rules that it was saved with, and for the ${card}. That is shown here.`,
+      call: this.call("advice", wanted ? [wanted] : []),
+    };
+    const notice = cardNotice("predict");
     return {
-      budget: { ...plan, eager, cards, cardNote },
-      advice: { ...advice, cardNote },
-      memory: { ...fit, eager: eagerMemory, plan: planMemory, cards, cardNote },
-      source: { text: this.archive.source, marks, columns, cardNote },
+      budget: { ...budget, eager: eagerGroups, cards, notice },
+      advice: { ...pool[advice ?? budgets[start][card].advice], notice: planNotice || cardNotice("advice") },
+      memory: { ...fit, eager: eagerMemory, plan: planMemory, cards, notice },
+      source: { text: source, marks, columns: columns.map((position) => pool[position]), notice },
     };
   }
 
@@ -138,32 +147,66 @@ export class Offline {
   }
 
   code({ id }) {
-    const views = this.plan.code[id];
-    if (!views) throw new Error(`This page does not hold the code of P${id}. In Python:\n${this.call("inspect", id)}`);
-    return Object.fromEntries(Object.entries(views).map(([name, position]) => [name, this.archive.pool[position]]));
+    const stored = this.plan.code[id];
+    const call = this.callOnGraph("inspect", id);
+    if (!stored) throw new Error(`This page does not hold the code of P${id}. In Python:\n${call}`);
+    const views = valuesAt(stored.views, this.archive.pool);
+    const [graph, first] = stored.of;
+    if (graph === this.graphName && first === id) return views;
+    const other = graph === this.graphName ? `P${first}` : `P${first} of ${graph}`;
+    const note = `This is the code of ${other}, which has the same primitives as P${id}.`;
+    return Object.fromEntries(Object.entries(views).map(([name, view]) => [name, { ...view, note: `${note} ${view.note ?? ""}` }]));
   }
 
   replay({ count }) {
     const total = this.plan.steps.length - 1;
-    if (total < 0) return { text: "This graph is too large for the page to hold its replay. In Python:", call: this.call("replay") };
+    if (total < 0) {
+      const isElsewhere = this.stored.plans[this.archive.start].steps.length > 0;
+      const text = isElsewhere ? "This page holds the replay only for the rules that it was saved with." : "This graph is too large for the page to hold its replay.";
+      return { text: `${text} In Python:`, call: this.callOnGraph("replay") };
+    }
     const taken = this.plan.steps.slice(0, count + 1).map((position) => this.archive.pool[position]);
     return { ...taken.at(-1), count: taken.length - 1, total, tags: Object.assign({}, ...taken.map((step) => step.tags)) };
   }
 
+  answer(ops) {
+    return this.archive.pool[this.stored.answers[[...new Set(ops)].sort().join(" ")]?.[this.setting]];
+  }
+
+  // The first ops with an answer that are to another layer what these are to theirs.
+  alike(ops) {
+    const { answers, roles } = this.stored;
+    const rolesOf = (names) => String(names.map((name) => roles[name]).sort());
+    const wanted = rolesOf(ops);
+    return Object.keys(answers).map((key) => key.split(" ")).find((names) => rolesOf(names) === wanted && this.answer(names));
+  }
+
   why({ ops }) {
-    const positions = this.stored.answers[[...new Set(ops)].sort().join(" ")];
-    if (positions) return this.archive.pool[positions[this.setting]];
+    const stored = this.answer(ops);
+    if (stored) return stored;
     const own = ops.map((name) => this.placement({ name }).text).join(" ");
-    return { text: `${own} This page holds no answer for the two together. In Python:`, call: this.call("why", ...ops), path: [] };
+    return { ...this.missing(`${own} This page holds no answer for the two together.`, ops), path: [] };
   }
 
   remedy({ ops }) {
-    return this.why({ ops }).remedy ?? {};
+    return this.answer(ops)?.remedy ?? (ops.length > 1 ? {} : this.missing("This page does not say whether a setting fuses it.", ops));
   }
 
-  call(method, ...values) {
-    const given = [...values.map((value) => JSON.stringify(value)), `graph="${this.graphName}"`];
+  missing(text, ops) {
+    return { text: `${text} In Python:`, call: this.callOnGraph("why", ...ops), alike: this.alike(ops) };
+  }
+
+  callOnGraph(method, ...values) {
+    return this.call(method, values, `graph="${this.graphName}"`);
+  }
+
+  call(method, values, ...keywords) {
+    const given = [...values.map((value) => JSON.stringify(value)), ...keywords];
     const { expression, fuser } = this.plan.overview;
     return `${fuser.hasRules ? `program.partition(${expression})` : expression}.${method}(${given.join(", ")})`;
   }
+}
+
+function valuesAt(positions, pool) {
+  return Object.fromEntries(Object.entries(positions).map(([name, position]) => [name, pool[position]]));
 }

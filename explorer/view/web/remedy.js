@@ -1,5 +1,6 @@
 // The setting that would fuse the selected ops. The search for it may take long, so it comes after the reason.
 
+import { notStored } from "./details.js";
 import { button, fill, h } from "./dom.js";
 
 export class Remedy {
@@ -57,6 +58,6 @@ export class Remedy {
     }
     const { text, rules, options, change } = found;
     const apply = () => (rules ? app.act("rules", { settings: rules }) : app.act("fuser", { name: app.overview.fuser.name, options }));
-    fill(element, text && h("p.reason", {}, text), (rules || options) && button(".button.primary.apply", `Apply: ${change}`, apply));
+    fill(element, text && h("p.reason", {}, text), notStored(app, found), (rules || options) && button(".button.primary.apply", `Apply: ${change}`, apply));
   }
 }

@@ -86,12 +86,12 @@ export class SourceView {
 
   draw() {
     const { listings } = this;
-    const { columns, cardNote } = listings.data;
+    const { columns, notice } = listings.data;
     this.offerOrder();
     refill(this.element, listings.table(this.pointed, this.byCost.checked));
     const methods = [...new Set(columns.map(({ method }) => `${method[0].toUpperCase()}${method.slice(1)}.`))];
     if (columns.some(({ slow = {} }) => Object.keys(slow).length)) methods.push("⚠ marks a kernel far slower than its bytes allow.");
-    fill(this.methods, methods.join(" "), cardNote && h("span.warning", {}, ` ${cardNote}`));
+    fill(this.methods, methods.join(" "), notice && h("span.warning", {}, ` ${notice.text}`));
     this.mark();
   }
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
+from torch import fx
+
 from explorer.cost.traffic import traffic
 from explorer.explain.paths import neighbours
 from explorer.explain.reason import reason_for
 from explorer.explain.why import explanation
 from explorer.graph.ops import Graph, is_view, kind_name, producer, specs_of, target_name
 from explorer.graph.origin import Origin
+from explorer.graph.source_file import SourceFile
 from explorer.partition.lookup import names_repeat
 from explorer.partition.rules import in_graph
 from explorer.results import tables
@@ -54,7 +57,7 @@ def op_details(shown: ShownGraph, name: str) -> Json:
         "module": origin and origin.module,
         "source": origin and _source(graph, origin),
         "forward": _forward_op(shown, name),
-        "isSaved": not graph.is_backward and any(producer(value) is op for value in graph.saved),
+        "isSaved": not graph.is_backward and op in _savers(graph),
         "neighbours": list(dict.fromkeys(other.name for other in neighbours(op) if other.name in shown.ops))[
             :MAX_LISTED
         ],
@@ -129,13 +132,23 @@ def _places(graph: Graph) -> dict[tuple[str, int], int]:
     return {line: number for number, line in enumerate(lines)}
 
 
+@lru_cache(maxsize=2)
+def _savers(graph: Graph) -> set[fx.Node]:
+    return set(map(producer, graph.saved))
+
+
 def _source(graph: Graph, origin: Origin) -> Json:
     places = _places(graph)
-    own = {origin.line, *scope_of(origin.source, origin.line).lines}
-    numbers = [n for n in range(origin.line - CONTEXT_LINES, origin.line + CONTEXT_LINES + 1) if n in own]
-    texts = texts_of(origin.source, numbers)
-    lines = [[number, text, places.get((origin.file, number))] for number, text in zip(numbers, texts, strict=True)]
+    around = _lines_around(origin.source, origin.line)
+    lines = [[number, text, places.get((origin.file, number))] for number, text in around]
     return {"place": places[origin.file, origin.line], "title": origin.title, "lines": lines}
+
+
+@lru_cache(maxsize=1024)
+def _lines_around(source: SourceFile, line: int) -> list[tuple[int, str]]:
+    own = scope_of(source, line).lines
+    numbers = [n for n in range(line - CONTEXT_LINES, line + CONTEXT_LINES + 1) if n == line or n in own]
+    return list(zip(numbers, texts_of(source, numbers), strict=True))
 
 
 def _forward_op(shown: ShownGraph, name: str) -> Json | None:

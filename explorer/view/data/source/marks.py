@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import cache
 from typing import Any
 
 from torch import fx
@@ -63,6 +64,7 @@ def _cuts(rows: Rows, graphs: Sequence[GroupedGraph]) -> dict[int, list[Json]]:
     """The first cut of each size that leaves a row, largest first, with every row that reads one."""
     found: dict[int, dict[int, Json]] = defaultdict(dict)
     by_graph = {p: crossings(p) for p in graphs}
+    reader_of = cache(_reader)  # naming a layer goes through all of its repeats
     largest = max((cut.nbytes for own in by_graph.values() for cut in own), default=0)
     for p, own in by_graph.items():
         ops = {op.name: op for op in p.graph.ops}
@@ -74,7 +76,7 @@ def _cuts(rows: Rows, graphs: Sequence[GroupedGraph]) -> dict[int, list[Json]]:
             if giver and taker and (giver is not taker or cut.nbytes >= _LEAST_WITHIN * largest):
                 entry: Json = {"graph": p.graph.name, "ops": [op.name for op in ends], "tensor": cut.tensor}
                 entry = found[giver.id].setdefault(cut.nbytes, entry | {"size": format_bytes(cut.nbytes), "to": []})
-                if (reader := _reader(giver, taker)) not in entry["to"]:
+                if (reader := reader_of(giver, taker)) not in entry["to"]:
                     entry["to"].append(reader)
     return {id_: [cuts[nbytes] for nbytes in sorted(cuts, reverse=True)] for id_, cuts in found.items()}
 

@@ -15,12 +15,18 @@ from explorer.view.highlight import highlighted
 MAX_PRIMITIVES_DRAWN = 150
 
 
-def code_views(shown: ShownGraph, id: int, drawn: dict[str, str | None] | None = None) -> Json:
-    """Each view by its name. `drawn` keeps the pictures of recipes between calls, since layers repeat them."""
+def code_views(
+    shown: ShownGraph, id: int, drawn: dict[str, str | None] | None = None, *, colours_files: bool = True
+) -> Json:
+    """Each view by its name. `drawn` keeps the pictures of recipes between calls, since layers repeat them.
+
+    colours_files: whether to highlight the views that can be downloaded, which are the long ones.
+    """
     drawn, grouping = {} if drawn is None else drawn, shown.grouping
     views: Json = {}
     for name, view in grouping.fuser.code_views(grouping, shown.name, id, shown.own_timings).items():
-        entry = {"note": view.note, "html": view.text and highlighted(view.text, view.language), "file": view.file}
+        language = "text" if view.file and not colours_files else view.language
+        entry = {"note": view.note, "html": view.text and highlighted(view.text, language), "file": view.file}
         if view.recipe:
             if view.recipe.key not in drawn:
                 drawn[view.recipe.key] = _primitives_svg(view.recipe)

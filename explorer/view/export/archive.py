@@ -30,7 +30,7 @@ from explorer.view.export.pool import Pool
 from explorer.view.export.predictions import predictions_of
 from explorer.view.export.questions import Questions
 from explorer.view.export.settings import Saving, Settings
-from explorer.view.export.whys import Move, whys_of
+from explorer.view.export.whys import whys_of
 from explorer.view.graph.compose import shows_state_at_first
 from explorer.view.graph.folding import LEVELS, Folding
 from explorer.view.graph.shown import ShownGraph
@@ -78,8 +78,7 @@ def _archive(saving: Saving, grouping: Grouping, *, is_saved: bool) -> Json:
         for name, stored in code.under(setting).items():
             graphs[name]["plans"][at]["code"] = stored
 
-    rules = [_main_rules(each.grouping.fuser.rules) for each in settings.all]
-    moves = _moves_of_one_rule(rules)
+    moves = settings.moves_of_one_rule()
     marks = [pool.values[next(iter(by_card.values()))["marks"]] for by_card in budgets]
     may_take_long = not own.limits.is_large and (is_saved or not grouping.fuser.is_slow)
     for name, graph in graphs.items():
@@ -105,7 +104,7 @@ def _archive(saving: Saving, grouping: Grouping, *, is_saved: bool) -> Json:
         ],
         "key": grouping.title,
         "fuser": fuser_entry(grouping.fuser),
-        "settings": rules,
+        "settings": [each.rules for each in settings.all],
         "start": 0,
         "sequence": sequence_of(own.first_graph),
         "graphs": graphs,
@@ -117,15 +116,6 @@ def _archive(saving: Saving, grouping: Grouping, *, is_saved: bool) -> Json:
     }
 
 
-def _main_rules(rules: Rules | None) -> Json:
-    return {name: getattr(rules, name) for name in RULE_CHOICES} if rules else {}
-
-
-def _moves_of_one_rule(rules: list[Json]) -> set[Move]:
-    pairs = itertools.permutations(range(len(rules)), 2)
-    return {(old, new) for old, new in pairs if len(rules[old].items() - rules[new].items()) == 1}
-
-
 def _graph(settings: Settings, name: str, pool: Pool) -> Json:
     """One graph's ops, and its plan under each setting."""
     versions = [each.graphs[name] for each in settings.all]
@@ -135,7 +125,7 @@ def _graph(settings: Settings, name: str, pool: Pool) -> Json:
         settings.saving.report("pictures")
         key = setting.twin.graphs[name], shown.row and shown.grouping.digest  # a run's times are drawn in
         if key not in pictures:
-            pictures[key] = list(map(pool.add, _pictures(shown)))
+            pictures[key] = list(map(pool.add, _pictures(shown, setting.limits.depths)))
         plans.append(_plan(shown, pool, has_replay=setting.limits.has_replay) | {"pictures": pictures[key]})
     return {
         "index": answers.index(versions[0]),
@@ -146,9 +136,9 @@ def _graph(settings: Settings, name: str, pool: Pool) -> Json:
     }
 
 
-def _pictures(shown: ShownGraph) -> list[Json]:
+def _pictures(shown: ShownGraph, depths: int) -> list[Json]:
     foldings = {(folding := Folding.at_level(shown.outline, level)).keys: folding for level in range(LEVELS)}
-    return [picture_of(shown, folding, shows_state_at_first(shown)) for folding in foldings.values()]
+    return [picture_of(shown, folding, shows_state_at_first(shown)) for folding in list(foldings.values())[:depths]]
 
 
 def _plan(shown: ShownGraph, pool: Pool, *, has_replay: bool) -> Json:

@@ -30,7 +30,7 @@ class StoredCode:
             return stored
         is_shared = setting.limits.is_large and setting.grouping.fuser.rules  # only our partitions are recipes
         for alike in _alike(setting.graphs.values())[:MAX_RECIPES] if is_shared else ():
-            code = self._code(*alike[0])
+            code = self._code(*alike[0], colours_files=False)
             for shown, id_ in alike:
                 stored[shown.name][id_] = code
         for name, shown in setting.graphs.items():
@@ -39,12 +39,13 @@ class StoredCode:
                 stored[name][id_] = self._code(shown, id_)
         return stored
 
-    def _code(self, shown: ShownGraph, id_: int) -> Json:
+    def _code(self, shown: ShownGraph, id_: int, *, colours_files: bool = True) -> Json:
         p = shown.partitioning
         key = p.primitives, p.partitions[id_], id_, shown.row and shown.grouping.digest
         if key not in self._written:
-            views = {name: self._pool.add(view) for name, view in code_views(shown, id_, self._drawn).items()}
-            self._written[key] = {"views": views, "of": [shown.name, id_]}
+            views = code_views(shown, id_, self._drawn, colours_files=colours_files)
+            positions = {name: self._pool.add(view) for name, view in views.items()}
+            self._written[key] = {"views": positions, "of": [shown.name, id_]}
         return self._written[key]
 
 

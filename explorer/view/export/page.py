@@ -27,13 +27,14 @@ def page(
     explored: Explored, grouping: Grouping, runs: Runs, gpu: PathLike | None = None, progress: Progress | None = None
 ) -> str:
     """The page, whose predictions open on `gpu`."""
-    data = json.dumps(archive_of(explored, grouping, runs, gpu, progress), separators=(",", ":")).encode()
+    archive = archive_of(explored, grouping, runs, gpu, progress)
+    data = json.dumps(archive, separators=(",", ":"), check_circular=False).encode()
     script = assets.script("page.js")
     return Template(assets.read("page.html")).substitute(
         title=escape(printable(grouping.name)),
         styles=assets.styles("page.css"),
         format=FORMAT,
-        data=base64.b64encode(gzip.compress(data, 6, mtime=0)).decode(),
+        data=base64.b64encode(gzip.compress(data, 4, mtime=0)).decode(),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )

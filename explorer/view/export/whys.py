@@ -11,9 +11,7 @@ from explorer.view.data.overview import editable
 from explorer.view.data.remedies import found_by
 from explorer.view.export.pool import Pool
 from explorer.view.export.questions import Question
-from explorer.view.export.settings import Settings
-
-Move = tuple[int, int]  # from one setting to another
+from explorer.view.export.settings import Move, Settings
 
 
 def whys_of(

@@ -26,10 +26,10 @@ export function checkbox(text, onchange, checked = false) {
   return h("label.check", {}, input, text);
 }
 
-export function cardChoice({ card, cards }, choose) {
-  const select = h("select", { "aria-label": "Card", onchange: () => choose(select.value) },
-    cards.map((name) => h("option", { selected: name === card }, name)),
-  );
+// A saved page offers cards that it `lacks` too, and gives the call for the one that is `wanted`.
+export function cardChoice({ card, cards, lacks = [], wanted = undefined }, choose) {
+  const option = (name) => h("option", { value: name, selected: name === (wanted ?? card) }, name, lacks.includes(name) && " (not stored)");
+  const select = h("select", { "aria-label": "Card", onchange: () => choose(select.value) }, cards.map(option));
   return h("label.check", {}, "Card", select);
 }
 

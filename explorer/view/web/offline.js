@@ -15,6 +15,10 @@ export class Offline {
     return this.stored.plans[this.setting];
   }
 
+  get startingRules() {
+    return this.stored.plans[this.archive.start].overview.expression;
+  }
+
   get pictures() {
     return this.plan.pictures.map((position) => this.archive.pool[position]);
   }
@@ -118,14 +122,15 @@ export class Offline {
     const cardNotice = (method) =>
       lacksCard && { text: `These figures are for the ${card}. This page ${lack}.`, call: this.call(method, [wanted]) };
     const planNotice = advice === undefined && {
-      text: `This page holds advice only for the rules that it was saved with, and for the ${card}. That is shown here.`,
+      text: `This advice is for the ${card} under ${this.startingRules}. This page holds none for other rules.`,
       call: this.call("advice", wanted ? [wanted] : []),
     };
     const notice = cardNotice("predict");
+    const choice = { cards, lacks: cards.filter((name) => !(name in stored)), wanted };
     return {
-      budget: { ...budget, eager: eagerGroups, cards, notice },
+      budget: { ...budget, ...choice, eager: eagerGroups, notice },
       advice: { ...pool[advice ?? budgets[start][card].advice], notice: planNotice || cardNotice("advice") },
-      memory: { ...fit, eager: eagerMemory, plan: planMemory, cards, notice },
+      memory: { ...fit, ...choice, eager: eagerMemory, plan: planMemory, notice },
       source: { text: source, marks, columns: columns.map((position) => pool[position]), notice },
     };
   }
@@ -162,7 +167,7 @@ export class Offline {
     const total = this.plan.steps.length - 1;
     if (total < 0) {
       const isElsewhere = this.stored.plans[this.archive.start].steps.length > 0;
-      const text = isElsewhere ? "This page holds the replay only for the rules that it was saved with." : "This graph is too large for the page to hold its replay.";
+      const text = isElsewhere ? `This page holds the replay only under ${this.startingRules}.` : "This graph is too large for the page to hold its replay.";
       return { text: `${text} In Python:`, call: this.callOnGraph("replay") };
     }
     const taken = this.plan.steps.slice(0, count + 1).map((position) => this.archive.pool[position]);

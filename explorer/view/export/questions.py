@@ -71,6 +71,6 @@ def _roles(graph: Graph) -> dict[str, int]:
     roles = {}
     for op in graph.ops:
         origin = graph.origins.get(op.name)
-        place = origin and (origin.file, origin.line, layer_pattern(origin.module))
+        place = origin and (origin.file, origin.line, layer_pattern(f"{origin.module}."))
         roles[op.name] = numbers.setdefault((op.target, place), len(numbers))
     return roles

@@ -123,7 +123,7 @@ export class Offline {
       lacksCard && { text: `These figures are for the ${card}. This page ${lack}.`, call: this.call(method, [wanted]) };
     const planNotice = advice === undefined && {
       text: `This advice is for the ${card} under ${this.startingRules}. This page holds none for other rules.`,
-      call: this.call("advice", wanted ? [wanted] : []),
+      call: this.call("advice", [wanted ?? card]),
     };
     const notice = cardNotice("predict");
     const choice = { cards, lacks: cards.filter((name) => !(name in stored)), wanted };

@@ -91,7 +91,7 @@ export class SourceView {
     refill(this.element, listings.table(this.pointed, this.byCost.checked));
     const methods = [...new Set(columns.map(({ method }) => `${method[0].toUpperCase()}${method.slice(1)}.`))];
     if (columns.some(({ slow = {} }) => Object.keys(slow).length)) methods.push("⚠ marks a kernel far slower than its bytes allow.");
-    fill(this.methods, methods.join(" "), notice && h("span.warning", {}, ` ${notice.text}`));
+    fill(this.methods, methods.join(" "), notice && h("span.warning", {}, ` ${notice.text} In Python: ${notice.call}`));
     this.mark();
   }
 

@@ -131,6 +131,9 @@ def test_a_small_graphs_page_holds_every_answer_as_python_gives_it(tmp_path, eag
     for setting in (0, 7, 13):
         plan = program.partition(Rules(**archive["settings"][setting], eager=eager))
         for ops, positions in answers.items():
+            if positions[setting] is None:  # the page asks about one op only where it is eager
+                assert " " not in ops and plan.why(ops).together
+                continue
             stored, asked = archive["pool"][positions[setting]], plan.why(*ops.split())
             remedy = stored["remedy"]
             text = f"{stored['text']} {remedy.get('text', '')}".rstrip()

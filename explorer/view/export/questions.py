@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain, islice
 
 from explorer.explain.paths import consumers
@@ -26,7 +26,7 @@ class Questions:
         self._distinct_edges = self._distinct(self._edges)
 
     def under(self, shown: ShownGraph, pictures: Sequence[Json], marks: Sequence[Json], count: int) -> list[Question]:
-        """What a click in these `pictures` or on the Source view's `marks` asks, and others up to `count` pairs."""
+        """What a click in these `pictures` or on the Source view's `marks` asks, and others until `count` pairs."""
         drawn = {op for item in pictures[-1]["items"] if item["kind"] in ("op", "eager") for op in item["ops"]}
         cuts = [(cut.producer, cut.consumer) for cut in shown.cuts]
         marked = (cut for each in marks for own in each["cuts"].values() for cut in own)
@@ -40,7 +40,11 @@ class Questions:
         )
         pairs: dict[Question, None] = {}
         self._fill(pairs, led_to, max(count, MAX_LED_TO))
-        self._fill(pairs, chain(cuts, self._edges, self._nearest()), count)
+        self._fill(pairs, chain(cuts, self._edges), count)
+        names = list(self.roles)
+        for gap in range(1, len(names)):  # the ops that run closest in time, a whole distance at once
+            if len(pairs) < count:
+                self._fill(pairs, zip(names, names[gap:], strict=False), count + len(names))
 
         eager = [(name,) for name, op in shown.ops.items() if not shown.partitioning.partitions_with(op)]
         ops = chain((each for each in eager if each[0] in drawn), self._distinct(eager), islice(eager, count))
@@ -59,11 +63,6 @@ class Questions:
         for ops in questions:
             firsts.setdefault(tuple(map(self.roles.get, ops)), ops)
         return list(firsts.values())
-
-    def _nearest(self) -> Iterator[Question]:
-        """Every pair, those that run closest in time first."""
-        names = list(self.roles)
-        return (pair for gap in range(1, len(names)) for pair in zip(names, names[gap:], strict=False))
 
 
 def _roles(graph: Graph) -> dict[str, int]:

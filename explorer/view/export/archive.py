@@ -87,6 +87,8 @@ def _archive(saving: Saving, grouping: Grouping, *, is_saved: bool) -> Json:
             questions.under(each.graphs[name], [pool.values[at] for at in plan["pictures"]], marked, each.limits.pairs)
             for each, plan, marked in zip(settings.all, graph["plans"], marks, strict=True)
         ]
+        if not own.limits.is_large:  # so that a pair keeps its answer through any toggle
+            asked = [[*asked[0], *each] for each in asked]
         is_thorough = may_take_long and own.graphs[name].outline.is_small
         graph["answers"], applied = whys_of(settings, name, asked, pool, is_thorough=is_thorough)
         graph["roles"] = questions.roles

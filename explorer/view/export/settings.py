@@ -69,7 +69,8 @@ class Settings:
 
     def twin_under(self, fuser: Fuser) -> Grouping:
         """A grouping with the partitions that `fuser` gives, which may have been priced already."""
-        return self._twins.of(self.saving.explored.grouping(fuser))
+        twin = next((each.twin for each in self.all if each.grouping.fuser == fuser), None)
+        return twin or self.saving.explored.grouping(fuser)
 
     def _setting(self, grouping: Grouping, traces: Sequence[Measured]) -> Setting:
         graphs = {name: self.saving.shown(grouping, name, traces) for name in grouping.graphs}

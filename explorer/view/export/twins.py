@@ -9,7 +9,7 @@ from explorer.partition.grouping import GroupedGraph, Grouping
 
 
 class Twins:
-    """Gives, for one fuser's groupings, the first that runs in the same way. Its reasons may differ."""
+    """Gives the first grouping that runs in the same way, of those that differ only in the main rules."""
 
     def __init__(self) -> None:
         self._graphs: dict[Hashable, GroupedGraph] = {}

@@ -131,6 +131,9 @@ def test_a_small_graphs_page_holds_every_answer_as_python_gives_it(tmp_path, eag
     for setting in (0, 7, 13):
         plan = program.partition(Rules(**archive["settings"][setting], eager=eager))
         for ops, positions in answers.items():
+            if positions[setting] is None:  # the page asks about one op only where it is eager
+                assert " " not in ops and plan.why(ops).together
+                continue
             stored, asked = archive["pool"][positions[setting]], plan.why(*ops.split())
             remedy = stored["remedy"]
             text = f"{stored['text']} {remedy.get('text', '')}".rstrip()
@@ -149,7 +152,7 @@ def test_the_commands_page_predicts_with_the_calibration_that_the_terminal_used(
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     times = re.search(r"\nkernel time +(\S+ \S+) +(\S+ \S+)", printed).groups()
     archive = archive_in(tmp_path / "out.html")
-    budget = archive["pool"][next(iter(archive["budgets"][archive["start"]].values()))[0]]
+    budget = archive["pool"][next(iter(archive["budgets"][archive["start"]].values()))["budget"]]
     assert budget["headline"].endswith(" → ".join(times))
 
 

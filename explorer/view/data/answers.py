@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from weakref import WeakKeyDictionary
+
+from torch import fx
 
 from explorer.cost.traffic import traffic
 from explorer.explain.paths import neighbours
+from explorer.explain.reason import reason_for
 from explorer.explain.why import explanation
 from explorer.graph.ops import Graph, is_view, kind_name, producer, specs_of, target_name
 from explorer.graph.origin import Origin
+from explorer.graph.source_file import SourceFile
 from explorer.partition.lookup import names_repeat
 from explorer.partition.rules import in_graph
 from explorer.results import tables
@@ -19,6 +24,7 @@ from explorer.wording import counted, format_bytes, listed
 
 CONTEXT_LINES = 3
 MAX_LISTED = 8
+_CUTS_BY_OP: WeakKeyDictionary[ShownGraph, dict[str, list[int]]] = WeakKeyDictionary()
 
 
 def index(shown: ShownGraph) -> Json:
@@ -51,7 +57,7 @@ def op_details(shown: ShownGraph, name: str) -> Json:
         "module": origin and origin.module,
         "source": origin and _source(graph, origin),
         "forward": _forward_op(shown, name),
-        "isSaved": not graph.is_backward and any(producer(value) is op for value in graph.saved),
+        "isSaved": not graph.is_backward and op in _savers(graph),
         "neighbours": list(dict.fromkeys(other.name for other in neighbours(op) if other.name in shown.ops))[
             :MAX_LISTED
         ],
@@ -62,7 +68,7 @@ def placement(shown: ShownGraph, name: str) -> Json:
     """Where these rules put an op. A partition of None is eager."""
     op, pieces = shown.ops[name], shown.outline.pieces_named(name)
     return {
-        "text": shown.partitioning.fuser.reason_for(shown.partitioning, op),
+        "text": reason_for(shown.partitioning, op),
         "partitions": [piece.partition for piece in pieces],
         "shares": [[piece.partition, ", ".join(piece.primitives)] for piece in pieces if piece.primitives],
     }
@@ -96,15 +102,27 @@ def partition_details(shown: ShownGraph, id: int) -> Json:
             ["Bandwidth", f"{timing.bandwidth_share:.0%} of this card's" if timing.bandwidth_share else ""],
             ["Tuning", timing.tuning or ""],
         ]
-    inside = set(ops)
+    by_op = _cuts_by_op(shown)
+    costliest = sorted({at for op in ops for at in by_op.get(op, ())})[:MAX_LISTED]
     return {
         "size": f"{counted(len(ops), 'op')}, {counted(primitives, 'primitive')}",
         "views": p.fuser.view_names(p, id),
         "ops": ops,
         "facts": facts,
         "error": timing.error if timing and shown.fell_back(id) else None,
-        "cuts": [cut_entry(c) for c in shown.cuts if c.producer in inside or c.consumer in inside][:MAX_LISTED],
+        "cuts": [cut_entry(shown.cuts[at]) for at in costliest],
     }
+
+
+def _cuts_by_op(shown: ShownGraph) -> dict[str, list[int]]:
+    """The positions in `shown.cuts` of each op's costliest."""
+    if shown not in _CUTS_BY_OP:
+        found = _CUTS_BY_OP[shown] = {}
+        for at, cut in enumerate(shown.cuts):
+            for op in {cut.producer, cut.consumer}:
+                if len(own := found.setdefault(op, [])) < MAX_LISTED:
+                    own.append(at)
+    return _CUTS_BY_OP[shown]
 
 
 @lru_cache(maxsize=2)
@@ -114,13 +132,23 @@ def _places(graph: Graph) -> dict[tuple[str, int], int]:
     return {line: number for number, line in enumerate(lines)}
 
 
+@lru_cache(maxsize=2)
+def _savers(graph: Graph) -> set[fx.Node]:
+    return set(map(producer, graph.saved))
+
+
 def _source(graph: Graph, origin: Origin) -> Json:
     places = _places(graph)
-    own = {origin.line, *scope_of(origin.source, origin.line).lines}
-    numbers = [n for n in range(origin.line - CONTEXT_LINES, origin.line + CONTEXT_LINES + 1) if n in own]
-    texts = texts_of(origin.source, numbers)
-    lines = [[number, text, places.get((origin.file, number))] for number, text in zip(numbers, texts, strict=True)]
+    around = _lines_around(origin.source, origin.line)
+    lines = [[number, text, places.get((origin.file, number))] for number, text in around]
     return {"place": places[origin.file, origin.line], "title": origin.title, "lines": lines}
+
+
+@lru_cache(maxsize=1024)
+def _lines_around(source: SourceFile, line: int) -> list[tuple[int, str]]:
+    own = scope_of(source, line).lines
+    numbers = [n for n in range(line - CONTEXT_LINES, line + CONTEXT_LINES + 1) if n == line or n in own]
+    return list(zip(numbers, texts_of(source, numbers), strict=True))
 
 
 def _forward_op(shown: ShownGraph, name: str) -> Json | None:

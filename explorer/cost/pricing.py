@@ -31,7 +31,7 @@ from explorer.cost.traffic import as_eager, eager_bytes
 from explorer.cost.unpriced import Unpriced, launches_nothing, unknown_kind, unpriced_call
 from explorer.cost.work import Work, channels_last
 from explorer.graph.cards import Card
-from explorer.graph.ops import FLEX_ATTENTION, kind_name, producer, specs_of
+from explorer.graph.ops import FLEX_ATTENTION, Graph, kind_name, producer, specs_of
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.launch import Launch
 from explorer.partition.padding import Padding
@@ -101,12 +101,13 @@ class Priced:
 
 
 _PRICED: WeakKeyDictionary[GroupedGraph, tuple[Pricing, list[Priced]]] = WeakKeyDictionary()
+_CALLS: WeakKeyDictionary[Graph, tuple[Pricing, dict[object, Priced]]] = WeakKeyDictionary()
 
 
 def priced(p: GroupedGraph, pricing: Pricing) -> list[Priced]:
     if p not in _PRICED or _PRICED[p][0] != pricing:
         launches = *launches_in(p), *_write_back(p), *p.fuser.side_launches(p)
-        _PRICED[p] = pricing, [_with_padding(p, _priced(p, launch, pricing), pricing) for launch in launches]
+        _PRICED[p] = pricing, [_with_padding(p, _shared(p, launch, pricing), pricing) for launch in launches]
     return _PRICED[p][1]
 
 
@@ -120,6 +121,19 @@ def priced_eager(p: GroupedGraph, pricing: Pricing) -> list[Priced]:
         launches = (Launch(tuple(members[op]), None, nbytes, kind_name(op), op) for op, nbytes in ops)
         _PRICED[eager] = pricing, [_priced(eager, launch, pricing) for launch in launches]
     return _PRICED[eager][1]
+
+
+def _shared(p: GroupedGraph, launch: Launch, pricing: Pricing) -> Priced:
+    """A library call costs the same under every setting of the rules, so it is priced once."""
+    if not launch.call:
+        return _priced(p, launch, pricing)
+    if p.graph not in _CALLS or _CALLS[p.graph][0] != pricing:
+        _CALLS[p.graph] = pricing, {}
+    known, group = _CALLS[p.graph][1], group_of(p, launch)
+    key = launch.call, group.ops, launch.bytes, launch.is_channels_last, launch.is_dense_copy
+    if key not in known:
+        known[key] = _priced(p, launch, pricing)
+    return replace(known[key], group=group)
 
 
 def _priced(p: GroupedGraph, launch: Launch, pricing: Pricing) -> Priced:

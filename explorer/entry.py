@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from explorer.collector import collector_paused
 from explorer.cost.calibration import target_named
 from explorer.errors import ExplorerError
 from explorer.files import PathLike
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from explorer.view.notebook.widget import Explorer
 
 
+@collector_paused()
 def explore(
     fn_or_module: Callable[..., Any] | Program | Plan[Program],
     /,

@@ -15,6 +15,7 @@ from explorer.capture.call import Call, autocast_state
 from explorer.capture.state.walk import Seen
 from explorer.capture.tracing.on_card import pretending
 from explorer.capture.tracing.trace import Capture, trace
+from explorer.collector import collector_paused
 from explorer.graph.cards import Card
 from explorer.graph.ops import Graph, backward_name, digest
 from explorer.graph.target import is_dry
@@ -76,6 +77,7 @@ class LoweredCapture:
         return replace(self, capture=replace(self.capture, graphs=graphs), verdicts=verdicts)
 
 
+@collector_paused()
 def lower(call: Call, *, backward: bool, recompute: bool, card: Card | None = None) -> LoweredCapture:
     pretended = None if any(tensor.is_cuda for tensor in call.tensors) and not is_dry(card) else card
     capture, call = trace(call, backward=backward, recompute=recompute, card=pretended)

@@ -23,6 +23,7 @@ from explorer.primitives.indexing import INDEXING
 from explorer.primitives.losses import LOSSES, loss_by_lookup
 from explorer.primitives.recorder import NotFunctionalError, Recorder
 from explorer.primitives.table import COMPARISONS, NVFUSER, NVPRIMS, PRIMITIVES, objection
+from explorer.stack_room import with_stack_room
 from explorer.torch_internals import FakeTensorMode, pytree
 
 # An op's `support`, beside the table's two op sets.
@@ -69,6 +70,7 @@ class Verdict:
         return self.support in (NVPRIMS, op_set)
 
 
+@with_stack_room
 def verdicts_of(graph: Graph) -> dict[fx.Node, Verdict]:
     fake_mode = FakeTensorMode()
     known: dict[str, Verdict] = {}  # repeated layers repeat their calls

@@ -40,6 +40,7 @@ from explorer.graph.cards import Card
 from explorer.graph.ops import Graph
 from explorer.graph.origin import Origin
 from explorer.graph.target import is_dry
+from explorer.stack_room import with_stack_room
 from explorer.torch_internals import Boxed, is_tensor_view, is_traced, mark_as_parameter, pytree
 from explorer.torch_internals.dynamo import compile_lock, pretend_compiling
 from explorer.torch_internals.threads import around_backward, function_inputs_mapped, tracing_alone
@@ -114,6 +115,7 @@ def trace_with(call: Call, make: Callable[..., AotTrace], *, backward: bool, car
     return _settled(call, make, backward, card).aot
 
 
+@with_stack_room
 def _settled(
     call: Call, make: Callable[..., AotTrace], backward: bool, card: Card | None, *, for_torch_compile: bool = False
 ) -> _Attempt:

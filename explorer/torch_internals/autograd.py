@@ -22,10 +22,11 @@ from torch._functorch.partitioners import default_partition, min_cut_remateriali
 from torch._subclasses.fake_tensor import (
     FakeTensor,
 )
-from torch.fx._lazy_graph_module import _make_graph_module, _use_lazy_graph_module
+from torch.fx._lazy_graph_module import _make_graph_module
 from torch.utils.checkpoint import CheckpointPolicy
 
 from explorer.torch_internals import NEAREST_UPSAMPLING, SMOOTH_UPSAMPLING, Boxed, is_negative_zero, pytree
+from explorer.torch_internals.mode_shortcuts import Shortcuts
 
 next_autograd_number = torch.autograd._get_sequence_nr
 copy_each = torch._foreach_copy_
@@ -159,6 +160,7 @@ def aot_trace(
 
     class Flat(nn.Module):
         def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+            shortcuts.add_to_active_modes()
             return flat_fn(*inputs)
 
         __call__ = forward  # or the hooks that a user has put on every module would run on this one
@@ -183,10 +185,10 @@ def aot_trace(
 
     settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": True, "backward_pass_autocast": "off"}
     with (
+        Shortcuts() as shortcuts,
         _kept_whole(),
         _errors_kept(),
         mock.patch.object(partitioners, "has_recomputable_rng_ops", lambda _: False),  # see `_keep_draws`
-        _use_lazy_graph_module(True),  # nothing runs a graph's Python, which is slow to write out
         torch._functorch.config.patch(settings),  # type: ignore[attr-defined]
         torch._dynamo.config.patch(error_on_nested_fx_trace=False),  # compiled parts are traced through
         # With the setting off, torch leaves the list unset, and backward then refuses retain_graph=True.

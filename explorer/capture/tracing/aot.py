@@ -38,6 +38,7 @@ from explorer.torch_internals.autograd import (
 from explorer.torch_internals.checkpoints import checkpoints_marked
 from explorer.torch_internals.fake_cuda import retarget
 from explorer.torch_internals.flex import flex_attention_traced
+from explorer.torch_internals.graph_text import no_python_written
 from explorer.torch_internals.threads import compiled_functions_eager
 from explorer.torch_internals.triton_kernels import name_after_kernels, triton_launches_as_ops
 
@@ -211,14 +212,15 @@ class AotTrace:
                 retarget(module.graph)
             return lambda inputs: run(inputs)
 
-        self._wrapped = aot_trace(
-            flat_fn,
-            tensors,
-            on_forward=lambda module: keep("forward", module, self._switch.forward),
-            on_backward=lambda module: keep("backward", module, self._switch.backward),
-            on_joint=self._on_joint,
-            recompute=self.recompute,
-        )
+        with no_python_written():
+            self._wrapped = aot_trace(
+                flat_fn,
+                tensors,
+                on_forward=lambda module: keep("forward", module, self._switch.forward),
+                on_backward=lambda module: keep("backward", module, self._switch.backward),
+                on_joint=self._on_joint,
+                recompute=self.recompute,
+            )
 
     def _run_pass(self, flat_fn: FlatFn, *given: torch.Tensor) -> list[torch.Tensor]:
         """Runs one pass of the program. The first also notes its effects, since later ones may be given clones."""

@@ -39,6 +39,7 @@ from explorer.torch_internals.checkpoints import checkpoints_marked
 from explorer.torch_internals.fake_cuda import retarget
 from explorer.torch_internals.flex import flex_attention_traced
 from explorer.torch_internals.graph_text import no_python_written
+from explorer.torch_internals.split_shortcuts import split_shortcuts
 from explorer.torch_internals.threads import compiled_functions_eager
 from explorer.torch_internals.triton_kernels import name_after_kernels, triton_launches_as_ops
 
@@ -212,7 +213,7 @@ class AotTrace:
                 retarget(module.graph)
             return lambda inputs: run(inputs)
 
-        with no_python_written():
+        with no_python_written(), split_shortcuts():
             self._wrapped = aot_trace(
                 flat_fn,
                 tensors,
@@ -293,7 +294,7 @@ class AotTrace:
         module = backward_module
         # A plain split leaves an unused copy of each of forward's random ops here, attention among them.
         module.graph.eliminate_dead_code(
-            lambda node: is_run_by_eager(node) or node.is_impure(impure_random=is_gradient_op(node))
+            lambda node: bool(node.users) or is_run_by_eager(node) or node.is_impure(impure_random=is_gradient_op(node))
         )
         inputs = module.graph.find_nodes(op="placeholder")
         labels = {node.name: node.name.replace("tangents_", "grad_output") for node in inputs}

@@ -174,9 +174,12 @@ def is_literal_upload(op: fx.Node) -> bool:
 
 def specs_of(node: fx.Node) -> list[TensorSpec]:
     """The specs of the strided tensors that a node yields."""
-    value = node.meta.get("val")
-    values = value if isinstance(value, (tuple, list)) else [value]
-    return [TensorSpec.of(item) for item in values if isinstance(item, torch.Tensor) and item.layout == torch.strided]
+    value, known = node.meta.get("val"), vars(node).get("specs")
+    if known is None or known[0] is not value:  # every stage asks, and a rewrite may give a node another value
+        values = value if isinstance(value, (tuple, list)) else [value]
+        tensors = (item for item in values if isinstance(item, torch.Tensor) and item.layout == torch.strided)
+        known = vars(node)["specs"] = value, tuple(map(TensorSpec.of, tensors))
+    return list(known[1])
 
 
 def label(graph: Graph, node: fx.Node) -> str:

@@ -43,13 +43,12 @@ class Origin:
         cls, file: str, line: int, module: str = "", callers: Iterable[tuple[str, int]] = (), kind: type = object
     ) -> Origin:
         """The origin at a line of the file as it is now. `kind` is the module's class."""
-        path = PurePath(file)
-        in_cell = path.parent.name.startswith("ipykernel_") or file.startswith("<ipython-input")
+        name = _base_name(file)
         layer = kind.__name__ if module and kind.__module__.startswith("torch.") else ""
         return cls(
             file,
             line,
-            _cell_title(file) if in_cell else path.name,
+            _cell_title(file) if name is None else name,
             module,
             source_file(file),
             _shared(tuple(callers)),
@@ -93,6 +92,13 @@ class Origin:
 def _shared(callers: tuple[tuple[str, int], ...]) -> tuple[tuple[str, int], ...]:
     """One copy for all the ops that have these callers."""
     return callers
+
+
+@lru_cache(maxsize=1024)
+def _base_name(file: str) -> str | None:
+    """None for a notebook's cell."""
+    path = PurePath(file)
+    return None if path.parent.name.startswith("ipykernel_") or file.startswith("<ipython-input") else path.name
 
 
 def _cell_title(file: str) -> str:

@@ -82,7 +82,7 @@ def lower(call: Call, *, backward: bool, recompute: bool, card: Card | None = No
     pretended = None if any(tensor.is_cuda for tensor in call.tensors) and not is_dry(card) else card
     capture, call = trace(call, backward=backward, recompute=recompute, card=pretended)
     with pretending(pretended), torch.autocast("cuda", enabled=False) if pretended else contextlib.nullcontext():
-        verdicts = {name: verdicts_of(graph) for name, graph in capture.graphs.items()}
+        verdicts = {name: verdicts_of(graph, pretended) for name, graph in capture.graphs.items()}
     return LoweredCapture(capture, verdicts, call.key, call.overlaps(), autocast_state(), call.seen, pretended)
 
 

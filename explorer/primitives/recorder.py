@@ -77,7 +77,8 @@ class Recorder(TorchDispatchMode):
             self.ref(a) if isinstance(a, torch.Tensor) else tuple(a) if isinstance(a, list) else a for a in args
         )
         if isinstance(result, torch.Tensor):
-            result = result.detach()  # a distinct object, even where the call returned its operand
+            if id(result) in self._refs:  # the call returned its operand
+                result = result.detach()
             self._refs[id(result)] = result, self.add(primitive, args, TensorSpec.of(result))
             return result
         tensors = {at: item for at, item in enumerate(result) if isinstance(item, torch.Tensor)}

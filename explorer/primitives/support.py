@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
+from explorer.capture.call import autocast_state
 from explorer.capture.runtime.writes import in_place
-from explorer.graph.ops import Graph, is_attention, is_getitem, is_view, kind_name, specs_of, triton_kernel_of
+from explorer.graph.cards import Card
+from explorer.graph.ops import (
+    Graph,
+    is_attention,
+    is_getitem,
+    is_view,
+    kind_name,
+    specs_of,
+    target_name,
+    triton_kernel_of,
+)
 from explorer.graph.recipe import LOOKUPS, Cast, Recipe, Ref
 from explorer.graph.spec import TensorSpec
 from explorer.primitives.advice import REWRITE, clause_about, complex_clause
@@ -24,12 +36,14 @@ from explorer.primitives.losses import LOSSES, loss_by_lookup
 from explorer.primitives.recorder import NotFunctionalError, Recorder
 from explorer.primitives.table import COMPARISONS, NVFUSER, NVPRIMS, PRIMITIVES, objection
 from explorer.stack_room import with_stack_room
-from explorer.torch_internals import FakeTensorMode, pytree
+from explorer.torch_internals import FakeTensorMode, pytree, switches
+from explorer.torch_internals.mode_shortcuts import Shortcuts
 
 # An op's `support`, beside the table's two op sets.
 NONE = "none"
 UNCOMPILED = "uncompiled"  # no fuser is given it
 GENERATED, LIBRARY, NO_KERNEL = "generated", "library", "free"  # what a fuser that takes every op made of it
+_VERDICTS_KEPT = 5000
 
 
 def _kinds(names: str) -> frozenset[str]:
@@ -71,21 +85,32 @@ class Verdict:
 
 
 @with_stack_room
-def verdicts_of(graph: Graph) -> dict[fx.Node, Verdict]:
-    fake_mode = FakeTensorMode()
-    known: dict[str, Verdict] = {}  # repeated layers repeat their calls
-    verdicts = {}
-    for op in graph.ops:
-        inputs = {node: Ref(number) for number, node in enumerate(op.all_input_nodes)}
-        arguments = fx.node.map_arg((op.args, op.kwargs), inputs.__getitem__)
-        operands = [(specs_of(node), _is_lazy(node)) for node in inputs]
-        setting = bool(in_place(op)), bool(loss_by_lookup(op))
-        key = repr((op.target, arguments, operands, specs_of(op), _used_positions(op), setting))
-        if key not in known:
-            reason = _plain_objection(op, graph.device)
-            known[key] = Verdict(NONE, reason) if reason else _try_decomposing(op, arguments, fake_mode)
-        verdicts[op] = known[key]
+def verdicts_of(graph: Graph, pretended: Card | None = None) -> dict[fx.Node, Verdict]:
+    """Each distinct call is judged once, for every layer, graph and capture that has it."""
+    known = _known_verdicts(pretended, graph.device, autocast_state(), switches(), torch.is_inference_mode_enabled())
+    fake_mode, verdicts = FakeTensorMode(), {}
+    with Shortcuts() as shortcuts:
+        shortcuts.add_to_fake_mode(fake_mode)
+        fake_mode.cache_enabled = False  # most calls here are new, and a miss in torch's cache is slow
+        for op in graph.ops:
+            inputs = {node: Ref(number) for number, node in enumerate(op.all_input_nodes)}
+            arguments = fx.node.map_arg((op.args, op.kwargs), inputs.__getitem__)
+            values = [(tuple(specs_of(node)), _is_lazy(node)) for node in (op, *inputs)]
+            setting = bool(in_place(op)), bool(loss_by_lookup(op))
+            key = target_name(op), repr(arguments), *values, _used_positions(op), setting  # `==` takes 1 for 1.0
+            if (verdict := known.get(key)) is None:
+                reason = _plain_objection(op, graph.device)
+                verdict = known[key] = Verdict(NONE, reason) if reason else _try_decomposing(op, arguments, fake_mode)
+            verdicts[op] = verdict
+    if len(known) > _VERDICTS_KEPT:
+        known.clear()
     return verdicts
+
+
+@functools.lru_cache(maxsize=8)
+def _known_verdicts(*_settings: Hashable) -> dict[Hashable, Verdict]:
+    """The verdicts so far, under the settings that can change a decomposition."""
+    return {}
 
 
 def _used_positions(op: fx.Node) -> tuple[int | None, ...]:

@@ -221,6 +221,7 @@ def is_resumed(code: types.CodeType) -> bool:
     return code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_scaffolding(file: str) -> bool:
     return file == contextlib.__file__ or file.startswith((os.path.dirname(__file__), torch._dynamo.__path__[0]))
 

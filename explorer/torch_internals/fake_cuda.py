@@ -73,7 +73,7 @@ def fakes_on_cuda(
         mock.patch.object(FakeTensor, "is_meta", False),
         mock.patch.dict(fake_tensor._DISPATCH_META_HANDLERS, {_DEVICE: device_in_cpp}),
         mock.patch.object(fake_tensor, "init_gpu_context", lambda _: None),
-        mock.patch.object(FakeTensorMode, "cache", {}),
+        mock.patch.object(FakeTensorMode, "cache", _results_on(card, keeps_host)),
         in_this_thread(torch.cuda, "get_device_properties", lambda device=None: properties(card)),
         in_this_thread(torch.cuda, "current_device", lambda: 0),
         in_this_thread(torch.backends.cudnn, "is_acceptable", lambda _: False),  # an RNN would repack its weights
@@ -88,6 +88,12 @@ def fakes_on_cuda(
         for op in WHOLE_ON_CUDA:
             stack.enter_context(mock.patch.object(op, "decompose", lambda *_, **__: NotImplemented))
         yield
+
+
+@functools.cache
+def _results_on(_card: Any, _keeps_host: bool) -> dict[Any, Any]:
+    """What fake ops have given under this pretence. Torch's own cache has what they give without one."""
+    return {}
 
 
 def is_pretending() -> bool:

@@ -61,7 +61,7 @@ def call_of(mode: FakeTensorMode, op: Any, args: Sequence[Any], kwargs: Mapping[
     """None if the results could depend on more than a key holds."""
     if not is_plain_op(op):
         return None
-    key, tensors = [op, torch.get_default_dtype(), torch.is_inference_mode_enabled(), *kwargs], list[FakeTensor]()
+    key, tensors = [id(op), torch.get_default_dtype(), torch.is_inference_mode_enabled(), *kwargs], list[FakeTensor]()
     try:
         _describe((*args, *kwargs.values()), mode, key, tensors)
     except _UnusualError:
@@ -104,7 +104,10 @@ def _layout(tensor: FakeTensor) -> tuple[Any, ...]:
         tensor.dtype,
         tensor.fake_device,
         tensor.requires_grad,
-        torch._C._dispatch_keys(tensor).raw_repr(),  # they tell a lazy conjugate, a zero and an inference tensor
+        tensor.is_conj(),
+        tensor.is_neg(),
+        tensor.is_inference(),
+        tensor._is_zerotensor(),
     )
 
 
@@ -148,9 +151,8 @@ class Results:
         """None unless results that are made again come out the same as those `given`."""
         container = type(given) if type(given) in (tuple, list) else None
         tensors = given if container else [given]
-        if not all(_is_ordinary(tensor, mode) for tensor in tensors) or set(map(id, tensors)) & set(
-            map(id, call.tensors)
-        ):
+        operands = set(map(id, call.tensors))
+        if not all(_is_ordinary(tensor, mode) and id(tensor) not in operands for tensor in tensors):
             return None
         is_view = op.is_view or op is torch.ops.aten._unsafe_view.default
         results = cls(container, [_Form(tensor, is_view) for tensor in tensors])
@@ -169,8 +171,8 @@ class Results:
 
 
 def _aliased_layouts(call: Call, results: Sequence[FakeTensor]) -> list[Any]:
-    """Each result's layout, with the first of the operands and results that has its memory."""
+    """Each result's layout and dispatch keys, with the first of the operands and results that has its memory."""
     first: dict[int, int] = {}
     for at, tensor in enumerate((*call.tensors, *results)):
         first.setdefault(tensor.untyped_storage()._cdata, at)
-    return [(_layout(tensor), first[tensor.untyped_storage()._cdata]) for tensor in results]
+    return [(_layout(each), torch._C._dispatch_keys(each), first[each.untyped_storage()._cdata]) for each in results]

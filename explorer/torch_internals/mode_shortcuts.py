@@ -22,7 +22,7 @@ from explorer.torch_internals.fake_results import DEVICE_OF, Call, Results, call
 
 _Mode = torch._C._TorchDispatchModeKey
 _FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
-_ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)  # newer releases pass more on through these
+_ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 _FUNCTIONALIZE_SET = torch._C.DispatchKeySet(_FUNCTIONALIZE)
 
 
@@ -33,11 +33,15 @@ class Shortcuts(contextlib.ExitStack):
         fake, functional, proxy = map(torch._C._get_dispatch_mode, (_Mode.FAKE, _Mode.FUNCTIONAL, _Mode.PROXY))
         if not _can_repeat(fake):
             return
-        self._add(fake, _Fake(fake))
+        self.add_to_fake_mode(fake)
         if functional:
             self._add(functional, _Functional(functional))
         if proxy and not proxy.emulate_precision_casts:
             self._add(proxy, _Proxy(proxy, fake))
+
+    def add_to_fake_mode(self, mode: FakeTensorMode) -> None:
+        if _can_repeat(mode):
+            self._add(mode, _Fake(mode))
 
     def _add(self, mode: Any, shortcut: _Shortcut) -> None:
         def __torch_dispatch__(_mode: Any, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -137,10 +141,11 @@ class _Functional(_Shortcut):
             operands.append(tensor.elem)
             return tensor.elem
 
-        if not is_plain_op(op) or op in _ALIASES or any(kind is not FunctionalTensor for kind in kinds):
+        if not is_plain_op(op) or any(kind is not FunctionalTensor for kind in kinds):
             return self._torchs_way(op, kinds, args, kwargs)
         inner_args, inner_kwargs = _mapped((args, kwargs), FunctionalTensor, unwrapped)
-        if any(map(torch._functionalize_has_data_mutation, operands)):  # type: ignore[attr-defined]
+        is_stale = any(map(torch._functionalize_has_data_mutation, operands))  # type: ignore[attr-defined]
+        if is_stale or (op in _ALIASES and any(map(_has_own_keys, operands))):
             return self._torchs_way(op, kinds, args, kwargs)
 
         included = torch._C._dispatch_tls_local_include_set() | _FUNCTIONALIZE_SET
@@ -157,6 +162,11 @@ class _Functional(_Shortcut):
 
     def _wrapped(self, tensor: torch.Tensor) -> torch.Tensor:
         return FunctionalTensor(tensor, self._mode) if torch._is_functional_tensor(tensor) else tensor
+
+
+def _has_own_keys(functional: torch.Tensor) -> bool:
+    """Whether its fake tensor notes the real one's dispatch keys, which torch 2.16 passes on to an alias."""
+    return getattr(torch._from_functional_tensor(functional), "dispatch_keys", None) is not None
 
 
 def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 from collections.abc import Mapping
@@ -35,12 +36,17 @@ def lines_on_stack(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
     lines, is_left_at_break = [], False
     while frame and (module := frame.f_globals.get("__name__")) not in _ENTRIES:
         file = frame.f_code.co_filename
-        if not (is_torchs(file) or is_ours(module) or is_scaffolding(file)):
+        if _may_be_programs(file) and not is_ours(module):
             if not is_left_at_break:
                 lines.append((file, frame.f_lineno))
             is_left_at_break = is_resumed(frame.f_code)
         frame = frame.f_back
     return tuple(reversed(lines))
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_be_programs(file: str) -> bool:
+    return not (is_torchs(file) or is_scaffolding(file))
 
 
 def enclosing_now() -> Enclosing:

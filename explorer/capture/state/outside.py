@@ -103,7 +103,7 @@ class Outside:
         """Judges each object that the program can have touched. Native code can be entered without a call."""
         names = {name for ran in footprint.users_lines() for name in ran.line.loaded}
         for value, ran in footprint.touched(walk).values():
-            kind, origin = type(value), ran.origin if ran else start
+            kind = type(value)
             is_users = ran is None or ran.owner is Owner.USER
             if kind is types.BuiltinFunctionType:
                 cause = None if can_be_asked_again(value) else why_unsure(value)
@@ -116,7 +116,7 @@ class Outside:
             else:
                 cause = why_opaque(value)
             if cause:
-                self.unwatched.setdefault(cause, origin)
+                self.unwatched.setdefault(cause, ran.origin if ran else start)
             elif is_users:
                 self._ask_about(value, walk)
                 self._ask_attributes(value, names)

@@ -55,8 +55,11 @@ class CellBox(widgets.VBox):
             del self._repr_mimebundle_  # `close` hid it
             self._is_released = True
 
+    def __del__(self) -> None:
+        """Closes nothing. ipywidgets holds an open box until Python exits, and by then IPython cannot be asked."""
+
     def close(self) -> None:
-        if getattr(self, "comm", None):  # ipywidgets also closes a widget that failed to open, or is collected
+        if getattr(self, "comm", None):
             for widget in reversed(list(_tree(self))):
                 widgets.Widget.close(widget)
             self._cells.clear()

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from explorer.primitives.graph import Edge, Node
 
+_LONG_SEARCH = 256  # groups. A shorter one is done again, since it finds the most direct path
+
 
 class Trail(NamedTuple):
     """A path as a linked list, last edge first. Paths share their starts, so each costs little to record."""
@@ -81,8 +83,16 @@ class Clusters:
                     self._join(first, last, between, seen is forward)
                     reached.pop(b, None)
                     return None
-                if step:
-                    return step  # type: ignore[return-value]
+                if isinstance(step, Trail):
+                    if seen is forward and len(forward) > _LONG_SEARCH:
+                        self._note_reached(step, reached)
+                    return step
+
+    def _note_reached(self, trail: Trail | None, reached: Reached) -> None:
+        """Lets the next search back stop at this path. Each slice of a sequence would walk from its first step."""
+        while trail:
+            reached.setdefault(self.of[trail.edge[1]], trail)
+            trail = trail.before
 
     def _search_forward(self, first: Cluster, last: Cluster, seen: Reached) -> Iterator[Trail | None]:
         queue = deque([first])

@@ -143,8 +143,13 @@ def _refusal_within(p: GroupedGraph, op: fx.Node) -> Merge | None:
     groups = {p.log.group_of[number] for number in members}
     if len(groups) == 1:
         return None
-    visited = dict.fromkeys([*members, *(source for number in members for source in p.primitives.nodes[number].inputs)])
-    return next(filter(None, (p.log.refusals.get((at, group)) for at in visited for group in sorted(groups))), None)
+    nodes = p.primitives.nodes
+    for at in dict.fromkeys([*members, *(source for number in members for source in nodes[number].inputs)]):
+        offered = {p.log.group_of[number] for number in (at, *nodes[at].users)}
+        for group in sorted(groups.intersection(offered)):
+            if refusal := p.log.refusals.get((at, group)):
+                return refusal
+    return None
 
 
 def _names(p: GroupedGraph, numbers: list[int]) -> str:

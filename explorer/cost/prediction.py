@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from explorer.collector import collector_paused
 from explorer.cost.eager_side import eager_side
 from explorer.cost.fit import fit_notes, room_on
 from explorer.cost.groups import KINDS
@@ -107,6 +108,7 @@ def label_of(gpu: str, calibrated: bool) -> str:
     return f"predicted for the {gpu}{'' if calibrated else ' (uncalibrated, from its data sheet)'}"
 
 
+@collector_paused()
 def predict(grouping: Grouping, pricing: Pricing) -> Prediction:
     calibration, sides = pricing.calibration, dict[str, Any]()
     own, eager = events_of(grouping, pricing), events_of(grouping, pricing, eager=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -47,6 +48,7 @@ def _regions(primitives: PrimitiveGraph) -> list[Region]:
     return regions
 
 
+@lru_cache(maxsize=4096)
 def _stored(spec: TensorSpec) -> int:
     """Windows that overlap, as those of unfold do, hold no more than the memory that they span."""
     return min(spec.nbytes, max(spec.span, 0) * spec.dtype.itemsize)

@@ -47,7 +47,7 @@ def is_plain_op(op: Any) -> bool:
 
 
 def device_in_cpp(tensor: FakeTensor) -> torch.device:
-    return fake_tensor._DISPATCH_META_HANDLERS[DEVICE_OF]((tensor,))  # type: ignore[no-any-return, arg-type]
+    return fake_tensor._DISPATCH_META_HANDLERS[DEVICE_OF]((tensor,))  # type: ignore[return-value]
 
 
 class Call(NamedTuple):

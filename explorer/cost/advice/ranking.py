@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from explorer.collector import collector_paused
 from explorer.cost.advice import (
     attention,
     compiling,
@@ -57,6 +58,7 @@ _ALWAYS = (
 )
 
 
+@collector_paused()
 def advice_for(
     grouping: Grouping,
     pricing: Pricing,

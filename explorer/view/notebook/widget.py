@@ -13,6 +13,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from explorer.collector import collector_paused
 from explorer.execute.kernel import OPTION_NAMES, Options
 from explorer.explored import Explored
 from explorer.files import PathLike, write_text
@@ -162,6 +163,7 @@ class Explorer(CellBox):
     def _choose_rules(self, rules: Rules) -> None:
         self._choose(under_rules(self._state.explored.checked(rules)))
 
+    @collector_paused()
     def _choose(self, fuser: Fuser) -> None:
         """Show a fuser's plan, in place of any that is still being made."""
         state = self._state

@@ -406,6 +406,13 @@ def test_an_interrupted_question_gets_a_reply_and_an_interrupted_toggle_goes_bac
     )
 
 
+def test_a_widget_that_is_collected_at_exit_asks_ipython_nothing(widget, monkeypatch):
+    asked = []
+    monkeypatch.setattr("explorer.view.notebook.kernel.get_ipython", lambda: asked.append("the shell"))
+    widget.__del__()
+    assert not asked
+
+
 def test_closing_the_widget_closes_every_model_that_it_opened():
     opened = []
     ipywidgets.Widget.on_widget_constructed(opened.append)

@@ -1,7 +1,8 @@
-"""Time and memory of GPT-2 at 12 and 120 layers, forward and backward, and how soon too large a program is refused.
+"""How each wait grows with the graph, forward and backward, and how soon too large a program is refused.
 
-    python benchmarks/scaling.py
+    python benchmarks/scaling.py [--layers 12 120] [--positions 20 200]
 
+The models are GPT-2, and a recurrent cell that is called once for each position.
 Times are CPU time, so that other work on the machine disturbs them less. Each row runs in a new process.
 The weights are meta tensors, so the memory is the explorer's own.
 """
@@ -10,15 +11,17 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import torch
 import transformers
+from waits import Model, Unrolled
 
 import explorer
 from explorer.capture.tracing.tracer import MAX_OPS
@@ -30,12 +33,13 @@ def peak_megabytes() -> float:
 
 @contextlib.contextmanager
 def timed(row: list[str], name: str) -> Iterator[None]:
+    gc.collect()  # or one wait would pay for the garbage of the last
     start = time.process_time()
     yield
     row.append(f"{name} {time.process_time() - start:.2f} s")
 
 
-def gpt2(layers: int) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+def gpt2(layers: int) -> Model:
     transformers.logging.set_verbosity_error()
     with torch.device("meta"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=layers, use_cache=False))
@@ -43,22 +47,38 @@ def gpt2(layers: int) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     return model.train(), {"input_ids": ids, "labels": ids}
 
 
-def model_row(layers: int) -> str:
-    model, kwargs = gpt2(1)
-    explorer.capture(model, kwargs=kwargs, backward=True)  # torch's lazy imports are no cost of size
-    model, kwargs = gpt2(layers)
+def rnn(positions: int) -> Model:
+    with torch.device("meta"):
+        return Unrolled(), {"inputs": torch.empty(positions, 32, 128)}
+
+
+def waits_of(model: torch.nn.Module, kwargs: dict[str, torch.Tensor]) -> str:
     row: list[str] = []
     baseline = peak_megabytes()
     with timed(row, "capture"):
-        program = explorer.capture(model, kwargs=kwargs, backward=True)
+        program = explorer.capture(model, kwargs=kwargs, backward=True, gpu="H100")
     with timed(row, "partition"):
         plan = program.partition()
     row.append(f"peak memory +{peak_megabytes() - baseline:.0f} MB")
+    with timed(row, "picture"):
+        widget = explorer.explore(plan)
+    with timed(row, "toggle"):
+        widget.rules = explorer.Rules(ops="nvprims")
+    with timed(row, "predict"):
+        plan.predict()
+    with timed(row, "advice"):
+        plan.advice()
+    partitions = plan.grouping.graphs["forward"].partition_ops
+    with timed(row, "why, first to last"):
+        plan.why(partitions[0][0].name, partitions[-1][-1].name)
     with timed(row, "every reason and cut"):
         graphs = plan.to_dict()["graphs"]
-    with timed(row, "toggle with diff"):
-        plan.diff(program.partition(explorer.Rules(ops="nvprims")))
-    return f"{layers} layers, {sum(len(graph['ops']) for graph in graphs.values()):,} ops: {', '.join(row)}"
+    return f"{sum(len(graph['ops']) for graph in graphs.values()):,} ops: {', '.join(row)}"
+
+
+def model_row(make: Callable[[int], Model], size: int) -> str:
+    waits_of(*make(2))  # torch's lazy imports are no cost of size
+    return f"{make.__name__} of {size}, {waits_of(*make(size))}"
 
 
 def refusal_row(ops: int) -> str:
@@ -79,11 +99,14 @@ def refusal_row(ops: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, nargs="*", default=[12, 120])
-    rows = [(model_row, layers) for layers in parser.parse_args().layers]
+    parser.add_argument("--positions", type=int, nargs="*", default=[20, 200])
+    options = parser.parse_args()
+    models = [*((gpt2, size) for size in options.layers), *((rnn, size) for size in options.positions)]
     print(f"torch {torch.__version__}, CPU time")
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for measure, size in [*rows, (refusal_row, 10 * MAX_OPS)]:
-            print(pool.submit(measure, size).result(), flush=True)
+        for make, size in models:
+            print(pool.submit(model_row, make, size).result(), flush=True)
+        print(pool.submit(refusal_row, 10 * MAX_OPS).result())
 
 
 if __name__ == "__main__":

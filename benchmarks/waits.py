@@ -56,15 +56,21 @@ def gpt2(layers: int, batch: int = 4) -> Model:
 
 
 def llama(layers: int, batch: int = 4) -> Model:
-    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=256,
+        intermediate_size=688,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        use_cache=False,
+    )
     return transformers.LlamaForCausalLM(config), tokens(batch)
 
 
 def t5(layers: int, batch: int = 4) -> Model:
     """Half of the layers are the decoder's."""
-    sizes = {"num_layers": max(1, layers // 2), "d_model": 256, "d_ff": 1024}
-    config = transformers.T5Config(use_cache=False, decoder_start_token_id=0, **sizes)
+    config = transformers.T5Config(num_layers=max(1, layers // 2), d_model=256, d_ff=1024, use_cache=False)
+    config.decoder_start_token_id = 0
     return transformers.T5ForConditionalGeneration(config), tokens(batch)
 
 

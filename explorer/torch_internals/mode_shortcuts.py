@@ -94,7 +94,7 @@ class _Proxy(_Shortcut):
         self._known: dict[Hashable, tuple[Results, list[fx.Node]] | None] = {}
 
     def run(self, op: Any, kinds: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        call = None if op in self._mode.decomposition_table else call_of(self._fake_mode, op, args, kwargs)
+        call = call_of(self._fake_mode, op, args, kwargs)
         slots = list(map(self._tracer.tensor_tracker.get, call.tensors)) if call else []
         if not call or any(slot is None or slot.constant is not None for slot in slots):
             return self._torchs_way(op, kinds, args, kwargs)

@@ -34,7 +34,7 @@ class Alike(nn.Module):
             if at:
                 y.mul_(2)
             left, right = (y + rows).chunk(2, -1)
-            turned = torch.cat([right, left], -1).exp()
+            turned = torch.cat([right, left], -1).sin()
             turned.t_()
             x = turned * (counts * (1, 1.0, True)[at]) + torch.tensor(2.0) * at + y.t().reshape(2, 8).view(4, 4)
         return x.cumprod(0), x[0]

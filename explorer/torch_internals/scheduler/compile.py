@@ -24,8 +24,11 @@ from torch.fx import traceback as fx_traceback
 
 from explorer.torch_internals.fake_cuda import retarget
 from explorer.torch_internals.flex import flex_attention_as_one_call
+from explorer.torch_internals.graph_text import no_python_written
+from explorer.torch_internals.mode_shortcuts import Shortcuts
 from explorer.torch_internals.scheduler.absent_card import absent_card
 from explorer.torch_internals.scheduler.schedule import Compilation, Schedule, stamps_in
+from explorer.torch_internals.scheduler.shortcuts.taken import shortcuts_taken
 from explorer.torch_internals.scheduler.stamps import decompose, rewrites_stamped
 from explorer.torch_internals.scheduler.watcher import SchedulerWatcher
 
@@ -56,6 +59,7 @@ def compile_without_building(
 
     class Flat(nn.Module):
         def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+            mode_shortcuts.add_to_active_modes()
             results = flat_fn(*inputs)
             outputs[0] = len(results)
             return results
@@ -127,6 +131,9 @@ def compile_without_building(
         config.patch({**options, **_NO_CACHES}),
         torch._functorch.config.patch(_AOT),  # type: ignore[attr-defined]
         absent_card(card, found.guessed_padding) if card else contextlib.nullcontext(),
+        Shortcuts() as mode_shortcuts,
+        no_python_written(),
+        shortcuts_taken(),
         watcher.watching(),
         rewrites_stamped(),
         flex_attention_as_one_call(),

@@ -18,6 +18,7 @@ from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils import _pytree as pytree
 
 from explorer.torch_internals.scheduler.schedule import OPS
+from explorer.torch_internals.scheduler.shortcuts.fakes import RepeatedCalls
 
 aten = torch.ops.aten
 
@@ -29,11 +30,12 @@ def decompose(module: fx.GraphModule, table: Mapping[Any, Callable[..., Any]]) -
     bodies: dict[Hashable, tuple[fx.GraphModule, pytree.TreeSpec]] = {}
     mode = detect_fake_mode([node.meta.get("val") for node in module.graph.nodes])
     assert mode is not None
+    calls = RepeatedCalls(mode)
 
     def call(op: fx.Node, target: Any, args: Any, kwargs: Any) -> fx.Node:
         operands, settings = fx.map_arg((args, kwargs), lambda node: node.meta["val"])
         try:
-            value = target(*operands, **settings)
+            [value] = calls.results(target, operands, settings, lambda: target(*operands, **settings))
         except (RuntimeError, ValueError):
             if target not in (aten.view.default, aten._unsafe_view.default):
                 raise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence, ValuesView
 from numbers import Number
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from sympy.core import relational
 from sympy.core.parameters import global_parameters
 from torch._inductor import dependencies, ir, lowering, ops_handler, utils
+from torch._inductor.codegen.simd import SIMDKernel
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.sizevars import SizeVarAllocator
 from torch._inductor.virtualized import V
@@ -41,6 +42,7 @@ def arithmetic_remembered() -> Iterator[None]:
         (ops_handler, "sympy_str", _exactly),
         (ir, "is_contiguous_strides_for_shape", _about_shapes),
         (lowering, "get_promoted_dtype", _promotion),
+        (SIMDKernel, "is_compatible", _about_loops),
         (dependencies._RecordLoadStoreInner, "canonicalize", _access),
         *((SizeVarAllocator, name, _about_sizes) for name in _QUESTIONS if hasattr(SizeVarAllocator, name)),
     ]
@@ -65,9 +67,8 @@ def _remembered(function: Callable[..., Any], key: Callable[..., Hashable | None
     def answer(*args: Any, **kwargs: Any) -> Any:
         try:
             asked = key(*args, **kwargs)
-            return answers[asked]
-        except KeyError:
-            pass
+            if (known := answers.get(asked)) is not None:
+                return known
         except TypeError:  # an argument has no hash
             asked = None
         result = function(*args, **kwargs)
@@ -97,6 +98,12 @@ def _about_sizes(sizes: SizeVarAllocator, *args: Any, **kwargs: Any) -> Hashable
 
 def _about_shapes(*shapes: Any) -> Hashable | None:
     return _about_sizes(V.graph.sizevars, *map(tuple, shapes))
+
+
+def _about_loops(groups: Any, lengths: Any, reduction_numel: Any = sympy.S.One) -> Hashable | None:
+    if not isinstance(groups, (Sequence, ValuesView)):  # an iterator would be used up
+        return None
+    return _about_sizes(V.graph.sizevars, tuple(groups), *map(tuple, lengths), reduction_numel)
 
 
 def _promotion(*operands: Any, **how: Any) -> Hashable | None:

@@ -17,7 +17,9 @@ from torch._inductor.codegen.common import Kernel, TensorArg
 from torch._inductor.codegen.triton import TritonKernel, TritonScheduling
 from torch._inductor.codegen.triton_utils import is_unaligned_buffer
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.loop_body import MemoryUsageType
 from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
 
 from explorer.torch_internals.fake_cuda import in_this_thread
 from explorer.torch_internals.scheduler.shortcuts.arithmetic import has_fixed_sizes
@@ -85,6 +87,7 @@ def _stands_alone(node: Any) -> bool:
         return False
     if config.triton.enable_pdl:  # it would depend on the kernel before it
         return False
+    # A scan holds a Python function, and a search names buffers among its settings.
     return not any(
         part.get_name() in V.graph.scheduler.removed_ops or any(map(part._body.has_op, ("scan", "bucketize")))
         for part in node.get_nodes()
@@ -108,7 +111,7 @@ class _Description:
     def __init__(self, parts: list[Any], in_place: dict[str, str]) -> None:
         self.buffers: dict[str, int] = {}
         self._seeds: dict[int, int] = {}
-        self._operations = [part.get_name() for part in parts]
+        self._operations = OrderedSet(part.get_name() for part in parts)
         loops = tuple(map(self._loop, parts))
         overwritten = self._numbers(name for pair in in_place.items() for name in pair)
         self.key = V.graph, loops, overwritten, tuple(map(self._buffer, list(self.buffers)))
@@ -123,9 +126,7 @@ class _Description:
         body, accesses, loops = part._body, part.read_writes, part.node.data
         blocks = {"": body.root_block, **body.subblocks}
         shims = (getattr(getattr(shim, "clone", None), "keywords", {}) for shim in body.submodules.values())
-        seeds = {
-            entry.buffer_name for kind, own in body.memory_usage.items() if kind.name == "LOAD_SEED" for entry in own
-        }
+        seeds = {entry.buffer_name for entry in body.memory_usage[MemoryUsageType.LOAD_SEED]}
         return (
             tuple((name, *self._calls(block.graph, body.indexing_exprs)) for name, block in blocks.items()),
             tuple(tuple(settings.items()) for settings in shims),
@@ -156,8 +157,8 @@ class _Description:
     def _access(self, access: Any, seeds: set[str]) -> Hashable:
         number = self.number(access.name)
         if not isinstance(access, dependencies.MemoryDep):
-            return type(access), number, getattr(access, "mode", None)
-        is_seed = access.name in seeds and int(access.index) in self._seeds if access.index.is_Integer else False
+            return type(access).__name__, number, getattr(access, "mode", None)
+        is_seed = access.name in seeds and access.index.is_Integer
         index = self._seed(int(access.index)) if is_seed else access.index
         return number, index, access.var_names, access.size, access.mode
 
@@ -170,7 +171,7 @@ class _Description:
         real = scheduler.mutation_real_name.get(name, name)
         buffer = graph.get_buffer(real)
         if not buffer.has_tensor_output():
-            return type(buffer)
+            return type(buffer).__name__
         layout = buffer.get_layout()
         return (
             self.number(real),

@@ -20,8 +20,11 @@ def loop_bodies_bare() -> Iterator[None]:
         yield
 
 
-def _create_node(tracer: LightTracer, *description: Any, **more: Any) -> fx.Node:
-    return tracer.graph.create_node(*description, **more)
+def _create_node(tracer: LightTracer, kind: str, target: Any, args: Any, kwargs: Any, *more: Any) -> fx.Node:
+    """The arguments are set afterwards, or the graph would search them for symbolic sizes to warn of."""
+    node = tracer.graph.create_node(kind, target, (), {}, *more)
+    node._update_args_kwargs(args, kwargs)
+    return node
 
 
 def _replay(interpreter: Any, handler: Any, initial_env: dict[fx.Node, Any] | None = None) -> Any:

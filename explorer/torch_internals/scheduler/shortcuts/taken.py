@@ -13,6 +13,7 @@ from explorer.torch_internals.scheduler.shortcuts.kernels import kernels_generat
 from explorer.torch_internals.scheduler.shortcuts.loop_bodies import loop_bodies_bare
 from explorer.torch_internals.scheduler.shortcuts.patterns import patterns_screened
 from explorer.torch_internals.scheduler.shortcuts.sets import sets_joined_at_once
+from explorer.torch_internals.scheduler.shortcuts.split import split_shortened
 from explorer.torch_internals.scheduler.shortcuts.unread import unread_work_skipped
 
 _FIRST_UNCHECKED_TORCH = "2.17"
@@ -23,6 +24,7 @@ _SHORTCUTS = (
     patterns_screened,
     propagation_repeated,
     sets_joined_at_once,
+    split_shortened,
     unread_work_skipped,
 )
 

@@ -1,13 +1,10 @@
-"""Leaves out the text and the checks that torch makes along the way, and that no plan reads."""
+"""Leaves out work of Inductor's whose result no plan reads."""
 
 from __future__ import annotations
 
 import contextlib
-import types
 from collections.abc import Iterator
-from unittest import mock
 
-from torch import fx
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.dtype_propagation import DtypePropagationOpsHandler
 from torch._inductor.ir import ExternKernel
@@ -19,15 +16,13 @@ from explorer.torch_internals.fake_cuda import in_this_thread
 
 @contextlib.contextmanager
 def unread_work_skipped() -> Iterator[None]:
+    """Most of it is for the wrapper, the Python that calls the kernels."""
     DtypePropagationOpsHandler()  # a singleton, which would fill in its rules again at each use
     with (
         in_this_thread(DtypePropagationOpsHandler, "__init__", lambda _: None),
         in_this_thread(TritonScheduling, "codegen_comment", lambda *_, **__: None),
         in_this_thread(ExternKernel, "codegen_comment", lambda *_, **__: None),
-        # These are the arguments of a CUDA graph's function in the wrapper.
+        # These are the arguments of a CUDA graph's function.
         in_this_thread(Scheduler, "get_graph_partition_symbol_inputs", lambda *_, **__: OrderedSet()),
-        mock.patch.object(
-            fx.graph, "pytree", types.SimpleNamespace(**vars(fx.graph.pytree) | {"tree_iter": lambda _: ()})
-        ),
     ):
         yield

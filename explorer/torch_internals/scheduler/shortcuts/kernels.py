@@ -25,6 +25,13 @@ from explorer.torch_internals.fake_cuda import in_this_thread
 from explorer.torch_internals.scheduler.shortcuts.arithmetic import has_fixed_sizes
 
 _ACCESSES = ("load", "load_seed", "store", "store_reduction")  # the first operand of each is a buffer's name
+_LOOP_SETTINGS = (
+    "reduction_type",
+    "reduction_hint",
+    "src_dtype",
+    "strict_reduction_multirow",
+    "strict_reduction_rblock",
+)
 
 
 class _Generated(NamedTuple):
@@ -85,7 +92,7 @@ def _stands_alone(node: Any) -> bool:
     """Whether a `_Description` holds all that the kernel is made from."""
     if not (_is_unread(V.graph.wrapper_code) and has_fixed_sizes(V.graph.sizevars)):
         return False
-    if config.triton.enable_pdl:  # it would depend on the kernel before it
+    if config.triton.enable_pdl or config.max_autotune or config.max_autotune_gemm:  # it may wait for the one before
         return False
     # A scan holds a Python function, and a search names buffers among its settings.
     return not any(
@@ -117,6 +124,7 @@ class _Description:
         self.key = V.graph, loops, overwritten, tuple(map(self._buffer, list(self.buffers)))
 
     def number(self, name: str) -> int:
+        """A buffer's number, which is the next one if it has none yet."""
         return self.buffers.setdefault(name, len(self.buffers))
 
     def _numbers(self, names: Iterable[str]) -> tuple[int, ...]:
@@ -139,7 +147,8 @@ class _Description:
             tuple(name in part.ancestors for name in self._operations),
             tuple(self._numbers([each.get_name(), *each.get_mutations()]) for each in part.get_outputs()),
             self._numbers(name for pair in part.mutation_renames.items() for name in pair),
-            (type(loops), loops.get_reduction_type(), getattr(loops, "reduction_hint", None)),
+            (type(loops), *(getattr(loops, name, None) for name in _LOOP_SETTINGS)),
+            getattr(part.node, "_grid_split_factor", None),
             repr(getattr(part.node, "get_config_patches", dict)()),
         )
 
@@ -176,6 +185,7 @@ class _Description:
         return (
             self.number(real),
             (layout.dtype, layout.device, *layout.size, *layout.stride, layout.offset),
+            tuple(graph.buffer_to_padded_size.get(real, ())),
             is_unaligned_buffer(TensorArg(real, real, layout.dtype)),
             graph.is_unspec_arg(real),
             real in graph.constants,

@@ -147,7 +147,7 @@ class _Description:
             tuple(name in part.ancestors for name in self._operations),
             tuple(self._numbers([each.get_name(), *each.get_mutations()]) for each in part.get_outputs()),
             self._numbers(name for pair in part.mutation_renames.items() for name in pair),
-            (type(loops), *(getattr(loops, name, None) for name in _LOOP_SETTINGS)),
+            (type(loops).__name__, *(getattr(loops, name, None) for name in _LOOP_SETTINGS)),
             getattr(part.node, "_grid_split_factor", None),
             repr(getattr(part.node, "get_config_patches", dict)()),
         )

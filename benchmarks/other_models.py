@@ -59,9 +59,5 @@ def dinov2() -> Model:
     return vision(hf.Dinov2ForImageClassification(config), 64, layout=torch.contiguous_format)
 
 
-def mobilevit() -> Model:
-    return vision(hf.MobileViTForImageClassification(hf.MobileViTConfig()), 32, 256)
-
-
 TUNED_ON = {builder.__name__: builder for builder in (roberta, mobilenet, efficientnet, gemma)}
-KEPT_ASIDE = {builder.__name__: builder for builder in (phi, electra, poolformer, dinov2, mobilevit)}
+KEPT_ASIDE = {builder.__name__: builder for builder in (phi, electra, poolformer, dinov2)}

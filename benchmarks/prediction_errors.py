@@ -44,7 +44,7 @@ def plan_of(name: str, gpu: str) -> Any:
     torch.set_float32_matmul_precision(case.precision)
     if not case.is_recorded:
         program = explorer.capture(case.fn, *case.inputs, backward=case.backward, gpu=gpu)
-        return program.partition(explorer.Rules(**case.rules))
+        return program.partition(explorer.Rules(pad=False, **case.rules))  # as it was measured
     case = BUILDERS[name](int)  # a recording runs, so it needs the CPU
     library = torch.library.Library("aten", "IMPL")  # where only the products' shapes matter, and they take minutes
     library.impl("mm", lambda a, b: a.new_zeros(len(a), b.shape[1]), "CPU")

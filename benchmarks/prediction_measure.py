@@ -50,7 +50,7 @@ class Run:
             program = explorer.record(case.fn, *case.inputs)
         else:
             program = explorer.capture(case.fn, *case.inputs, backward=case.backward)
-        plan = program.partition(explorer.Rules(**case.rules))
+        plan = program.partition(explorer.Rules(pad=False, **case.rules))
         options = Options.of(executor="auto" if device == "cuda" else "aten", **case.options)
         self.fused = CompiledStep(plan.grouping, options)
         self.watched = self.sides["fused"] = self.fused

@@ -14,7 +14,7 @@ from view import gate, programs
 from view.notebook_driver import Notebook, lab_server
 from view.screen import Screen
 
-pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("no_script_errors")]
+pytestmark = [pytest.mark.browser, pytest.mark.lengthy, pytest.mark.usefixtures("no_script_errors")]
 
 SETUP = f"{inspect.getsource(programs)}\n{inspect.getsource(gate)}\nhold_at_the_gate()\nimport explorer"
 GATED = "explorer.explore(gated, *gated_inputs(), backward=True)"

@@ -8,6 +8,9 @@ import re
 import pytest
 import torch
 from torch import nn
+
+pytest.importorskip("playwright.sync_api", reason="needs Playwright, from the extra [test]")
+
 from view.programs import Stack, branching, branching_inputs, state_of
 from view.screen import Screen
 

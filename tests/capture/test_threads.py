@@ -185,6 +185,7 @@ def test_a_change_during_a_recapture_is_not_missed():
 @pytest.mark.parametrize("other", [explorer.capture, explorer.record])
 def test_two_captures_at_once(other):
     model = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Tanh())
+    torch.compile(nn.Tanh(), backend="eager")(X)  # Dynamo's first use changes nn.Module for good
     before = dict(vars(nn.Module)), torch.compiler.is_compiling, torch.random.set_rng_state
     with ThreadPoolExecutor(2) as pool:
         programs = list(pool.map(lambda take: take(model, X), [explorer.capture, other]))

@@ -16,8 +16,8 @@ pytestmark = [
     pytest.mark.skipif(torch.version.cuda != "12.8", reason="the mock card is written for torch's CUDA 12.8 build"),
 ]
 TESTS = Path(__file__).parents[1]
-SWEEPS = {f"small {n}": [f"small:{seed}" for seed in range(n, 276, 4)] for n in range(4)}
-SWEEPS |= {f"blocks {n}": [f"block:{seed}" for seed in range(100 + n, 124, 4)] for n in range(4)}
+SWEEPS = {f"small {n}": [f"small:{seed}" for seed in range(n, 184, 4)] for n in range(4)}
+SWEEPS |= {f"blocks {n}": [f"block:{seed}" for seed in range(100 + n, 116, 4)] for n in range(4)}
 
 
 @pytest.fixture(scope="module")

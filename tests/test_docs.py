@@ -12,7 +12,7 @@ import explorer
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LINKING = [*PAGES, ROOT / "notebooks/README.md", *sorted(ROOT.glob("notebooks/*.ipynb"))]
+LINKING = [*PAGES, ROOT / "CHANGELOG.md", ROOT / "notebooks/README.md", *sorted(ROOT.glob("notebooks/*.ipynb"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\(([^)\s]+)\)|\b(?:src|href)=\"([^\"]+)\"")
 # In one namespace, as a reader would paste them, and with no GPU to be seen.
@@ -53,6 +53,20 @@ def test_python_blocks_run(page, tmp_path):
     done = subprocess.run([sys.executable, "-c", AS_A_READER], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "WRONG" not in done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="other versions of torch run other ops")
+def test_the_readme_quotes_a_real_report():
+    [quoted] = (block[2] for block in FENCE.finditer(PAGES[0].read_text(encoding="utf-8")) if block[1] == "console")
+    command, report = quoted.split("\n", 1)
+    arguments = command.removeprefix("$ python").split()
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, encoding="utf-8")
+    assert report in done.stdout, done.stderr
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 15_000
 
 
 @pytest.mark.parametrize("path", LINKING, ids=name_of)

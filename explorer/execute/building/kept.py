@@ -15,7 +15,7 @@ from explorer.execute.kernel import Executor, NativeExecutor, Options
 from explorer.graph.recipe import Recipe
 from explorer.scratch.caches import kernel_cache_folder
 
-_MAKE_KERNELS = ("execute", "graph", "primitives")  # the folders whose code can change a kernel
+_MAKE_KERNELS = ("execute", "graph", "primitives", "torch_internals")  # the folders that can change a kernel
 
 
 class Kept(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from weakref import WeakKeyDictionary
 
 from torch import fx
 
@@ -16,6 +15,7 @@ from explorer.graph.origin import Origin
 from explorer.graph.source_file import SourceFile
 from explorer.partition.lookup import names_repeat
 from explorer.partition.rules import in_graph
+from explorer.remembered import remembered
 from explorer.results import tables
 from explorer.view.data.overview import Json, cut_entry, modules_of
 from explorer.view.data.source.scopes import scope_of, texts_of
@@ -24,7 +24,6 @@ from explorer.wording import counted, format_bytes, listed
 
 CONTEXT_LINES = 3
 MAX_LISTED = 8
-_CUTS_BY_OP: WeakKeyDictionary[ShownGraph, dict[str, list[int]]] = WeakKeyDictionary()
 
 
 def index(shown: ShownGraph) -> Json:
@@ -114,25 +113,25 @@ def partition_details(shown: ShownGraph, id: int) -> Json:
     }
 
 
+@remembered
 def _cuts_by_op(shown: ShownGraph) -> dict[str, list[int]]:
     """The positions in `shown.cuts` of each op's costliest."""
-    if shown not in _CUTS_BY_OP:
-        found = _CUTS_BY_OP[shown] = {}
-        for at, cut in enumerate(shown.cuts):
-            for op in {cut.producer, cut.consumer}:
-                if len(own := found.setdefault(op, [])) < MAX_LISTED:
-                    own.append(at)
-    return _CUTS_BY_OP[shown]
+    found: dict[str, list[int]] = {}
+    for at, cut in enumerate(shown.cuts):
+        for op in {cut.producer, cut.consumer}:
+            if len(own := found.setdefault(op, [])) < MAX_LISTED:
+                own.append(at)
+    return found
 
 
-@lru_cache(maxsize=2)
+@remembered
 def _places(graph: Graph) -> dict[tuple[str, int], int]:
     origins = (graph.origins.get(op.name) for op in graph.ops)
     lines = dict.fromkeys((origin.file, origin.line) for origin in origins if origin)
     return {line: number for number, line in enumerate(lines)}
 
 
-@lru_cache(maxsize=2)
+@remembered
 def _savers(graph: Graph) -> set[fx.Node]:
     return set(map(producer, graph.saved))
 

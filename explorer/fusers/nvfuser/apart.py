@@ -4,22 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import NamedTuple
 
 from torch import fx
 
 from explorer.explain.paths import neighbours, path_from, path_through, shortest
-from explorer.fusers.nvfuser.decisions import Log, Merge
+from explorer.explain.reason import reason_for
+from explorer.fusers.nvfuser.decisions import Merge
 from explorer.fusers.nvfuser.merging import Trail, edges_of
-from explorer.fusers.nvfuser.reasons import cycle_blocker, reason_for, refusal_clause
+from explorer.fusers.nvfuser.reasons import cycle_blocker, refusal_clause
 from explorer.graph.ops import is_view, label, producer
 from explorer.partition.grouping import GroupedGraph
+from explorer.primitives.graph import PrimitiveGraph
+from explorer.remembered import remembered
 from explorer.wording import arrows
 
-Finding = tuple[list[str], list[fx.Node]]  # sentences, and the path that they speak of
+
+class Finding(NamedTuple):
+    """Sentences, the path that they speak of, and the eager op on it whose own reason completes them."""
+
+    sentences: list[str]
+    path: list[fx.Node]
+    blocker: fx.Node | None = None
 
 
-def why_apart(p: GroupedGraph, first: fx.Node, last: fx.Node) -> Finding:
+def why_apart(p: GroupedGraph, first: fx.Node, last: fx.Node) -> tuple[list[str], list[fx.Node]]:
     """The ops are in graph order, and share no partition."""
+    known = _findings(p.primitives)
+    if (first, last) not in known:
+        known[first, last] = _find(p, first, last)
+    sentences, path, blocker = known[first, last]
+    return [*sentences, reason_for(p, blocker)] if blocker else sentences, path
+
+
+@remembered
+def _findings(_primitives: PrimitiveGraph) -> dict[tuple[fx.Node, fx.Node], Finding]:
+    """Those so far. They rest on the merges alone, which settings share along with the primitives."""
+    return {}
+
+
+def _find(p: GroupedGraph, first: fx.Node, last: fx.Node) -> Finding:
     refusals = _refusals_between(p, first, last)
     if refusals and len(refusals) == 1:
         return _refused(p, first, last, refusals[0], "The partitioner refused to merge their groups")
@@ -28,7 +52,7 @@ def why_apart(p: GroupedGraph, first: fx.Node, last: fx.Node) -> Finding:
     if refusals:
         return _refused_on_the_way(p, first, last, refusals[0])
     if refusals is not None or first in p.log.barred or last in p.log.barred:
-        return [], path_from(first, last)
+        return Finding([], path_from(first, last))
     return _unrelated(p, first, last)
 
 
@@ -55,7 +79,7 @@ def _refusals_between(p: GroupedGraph, first: fx.Node, last: fx.Node) -> list[Me
     """The fewest refused merges that would have joined the two: none in one group, and None if nothing would have."""
     if first in p.log.barred or last in p.log.barred:
         return None
-    links = _refused_links(p.log)
+    links = p.log.refused_links
     starts, goals = (
         [p.log.group_of[n] for n in p.primitives.members[op] if not p.primitives.nodes[n].is_getitem]
         for op in (first, last)
@@ -64,34 +88,23 @@ def _refusals_between(p: GroupedGraph, first: fx.Node, last: fx.Node) -> list[Me
     return [links[a][b] for a, b in pairwise(groups)] if groups else None
 
 
-def _refused_links(log: Log) -> dict[int, dict[int, Merge]]:
-    """A refusal between each two groups that have one."""
-    links: dict[int, dict[int, Merge]] = {}
-    for merge in log.refusals.values():
-        a, b = log.group_of[merge.into], log.group_of[merge.other]
-        links.setdefault(a, {}).setdefault(b, merge)
-        links.setdefault(b, {}).setdefault(a, merge)
-    return links
-
-
 def _refused(p: GroupedGraph, first: fx.Node, last: fx.Node, refusal: Merge, opening: str) -> Finding:
     sentences = [f"{opening}: {refusal_clause(p, refusal)}."]
     if refusal.trail is None:
-        return sentences, path_from(first, last) or shortest([first], {last}, neighbours)
+        return Finding(sentences, path_from(first, last) or shortest([first], {last}, neighbours))
     edges, members = edges_of(refusal.trail), p.primitives.members
     ends = [*members[first], *members[last]]
     lead, tail = _across_group(p, ends, [edges[0][0]]), _across_group(p, [edges[-1][1]], ends)
     before, after = ([producer(p.primitives.nodes[number].op) for number in way] for way in (lead, tail))
     cycle = trail_ops(p, refusal.trail)
     sentences.append(f"The path is {arrows(op.name for op in cycle)}.")
-    if (blocker := cycle_blocker(p, refusal)) in p.log.barred:
-        sentences.append(reason_for(p, blocker))
     path = list(dict.fromkeys([*before, *cycle, *after]))
     if first not in path:
         path.insert(0, first)
     if last not in path:
         path.append(last)
-    return sentences, path
+    blocker = cycle_blocker(p, refusal)
+    return Finding(sentences, path, blocker if blocker in p.log.barred else None)
 
 
 def _refused_on_the_way(p: GroupedGraph, first: fx.Node, last: fx.Node, refusal: Merge) -> Finding:
@@ -104,7 +117,7 @@ def _blocked(p: GroupedGraph, path: list[fx.Node]) -> Finding:
     blocker = min((op for op in path[1:-1] if op in p.log.barred), key=is_view)
     route = arrows(op.name for op in path)
     sentence = f"Data goes from one to the other through {blocker.name} ({route}), which has to run between them."
-    return [sentence, reason_for(p, blocker)], path
+    return Finding([sentence], path, blocker)
 
 
 def _unrelated(p: GroupedGraph, first: fx.Node, last: fx.Node) -> Finding:
@@ -112,6 +125,6 @@ def _unrelated(p: GroupedGraph, first: fx.Node, last: fx.Node) -> Finding:
     path = shortest([first], {last}, neighbours)
     blocker = next((op for op in path if op in p.log.barred), None)
     if blocker is None:
-        return [f"{rule}, and nothing connects these two."], []
+        return Finding([f"{rule}, and nothing connects these two."], [])
     sentence = f"{rule}. Neither of these feeds the other, and the nearest link between them is {blocker.name}."
-    return [sentence, reason_for(p, blocker)], path
+    return Finding([sentence], path, blocker)

@@ -55,6 +55,16 @@ class Log:
         return {(merge.at, self.group_of[merge.other]): merge for merge in merges if merge.refused}
 
     @cached_property
+    def refused_links(self) -> dict[int, dict[int, Merge]]:
+        """A refusal between each two groups that have one."""
+        links: dict[int, dict[int, Merge]] = {}
+        for merge in self.refusals.values():
+            a, b = self.group_of[merge.into], self.group_of[merge.other]
+            links.setdefault(a, {}).setdefault(b, merge)
+            links.setdefault(b, {}).setdefault(a, merge)
+        return links
+
+    @cached_property
     def removals(self) -> dict[int, Drop | Trim]:
         """For each node that a rule sent back to eager, the decision that did."""
         removals = (decision for decision in self.decisions if not isinstance(decision, Merge))

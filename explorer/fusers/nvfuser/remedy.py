@@ -11,11 +11,12 @@ from torch import fx
 
 from explorer.explain.moves import moved_ops
 from explorer.explain.paths import consumers, neighbours, path_from, path_through, producers, reached, shortest
-from explorer.graph.ops import is_op, producer
+from explorer.graph.ops import Graph, is_op, producer
 from explorer.partition.fuser import Pays, Remedy
 from explorer.partition.grouping import GroupedGraph, Search
 from explorer.partition.rules import OP_SETS, VIEW_RULES, Rules
 from explorer.primitives.support import NONE
+from explorer.remembered import remembered
 from explorer.wording import listed
 
 MAX_FENCE = 12  # ops that a suggestion may keep eager: a longer list is no help, and each costs a partitioning
@@ -56,7 +57,7 @@ class RuleSearch:
         them = "them" if len(ops) == 2 else "it"
         if any(map(self._is_unsupported, ops)):
             return Remedy(f"No change of rules fuses {them}.")
-        if path_through(ops[0], ops[-1], self._is_unsupported):
+        if self._has_unsupported_between(ops[0], ops[-1]):
             # A stray primitive of one, such as a broadcast, may still land beside the other.
             return Remedy("No change of rules puts the whole of both in one partition.")
         tried = ["the other settings of ops, single_op and views"]
@@ -126,6 +127,18 @@ class RuleSearch:
 
     def _is_unsupported(self, op: fx.Node) -> bool:
         return self._p.verdicts[op].support == NONE
+
+    def _has_unsupported_between(self, first: fx.Node, last: fx.Node) -> bool:
+        known = _pairs_searched(self._p.graph)
+        if (first, last) not in known:
+            known[first, last] = bool(path_through(first, last, self._is_unsupported))
+        return known[first, last]
+
+
+@remembered
+def _pairs_searched(_graph: Graph) -> dict[tuple[fx.Node, fx.Node], bool]:
+    """Whether an unsupported op lies between each, which no rule changes."""
+    return {}
 
 
 def _fence_round(ops: Sequence[fx.Node], is_unsupported: Callable[[fx.Node], bool]) -> list[fx.Node]:

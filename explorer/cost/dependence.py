@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from explorer.cost.groups import RECURRENT, kind_named
 from explorer.cost.op_call import OpCall
 from explorer.graph.ops import Graph, is_attention, is_getitem, is_view, kind_name, producer
 from explorer.graph.runs import GRADIENTS, OPTIMIZER, WEIGHTS, Held, Run, results_of
+from explorer.remembered import remembered
+from explorer.step.step import Step
 
 aten = torch.ops.aten
 
@@ -45,8 +47,18 @@ class Batch(NamedTuple):
         return self.shape[self.is_second]
 
 
-def batch_of(runs: Iterable[tuple[Run, Graph]]) -> Batch | None:
-    dependence, runs = Dependence(None), list(runs)
+@remembered
+def dependence_of(step: Step, graphs: Mapping[str, Graph]) -> Dependence:
+    """With all of the step's runs followed through these graphs, which are the same under any rules."""
+    runs = [(run, graphs[run.graph]) for run in step.runs]
+    dependence = Dependence(_batch_of(runs))
+    for run, graph in runs:
+        dependence.follow(run, graph)
+    return dependence
+
+
+def _batch_of(runs: Sequence[tuple[Run, Graph]]) -> Batch | None:
+    dependence = Dependence(None)
     for run, graph in runs:
         bases = dependence.follow(run, graph)
         for op in graph.ops:
@@ -72,7 +84,8 @@ class Dependence:
     """Give it a step's runs in order. With no `batch`, no value has the basis BATCH."""
 
     def __init__(self, batch: Batch | None) -> None:
-        self._batch = batch.size if batch else None
+        self.batch, self._batch_size = batch, batch.size if batch else None
+        self.gradients: list[list[fx.Node]] = []  # by the run's place
         self._followed: list[tuple[Graph, Bases]] = []
         self._of_held: dict[Held, Basis] = {}
         self._weight_shapes: set[tuple[int, ...]] = set()
@@ -101,13 +114,17 @@ class Dependence:
         for value, held in zip(results_of(graph), run.results, strict=False):
             if held and value in bases:
                 self._of_held.setdefault(held, bases[value])
-        for node in _summed_over_batch(self.gradients_in(run, graph, bases), bases):
+        self.gradients.append(self._gradients_in(run, graph, bases))
+        for node in _summed_over_batch(self.gradients[-1], bases):
             bases[node] = Basis.WEIGHTS
             if held := run.memory.get(node.name):
                 self._of_held[held] = Basis.WEIGHTS
         return bases
 
-    def gradients_in(self, run: Run, graph: Graph, bases: Bases) -> list[fx.Node]:
+    def bases_at(self, place: int) -> Bases:
+        return self._followed[place][1]
+
+    def _gradients_in(self, run: Run, graph: Graph, bases: Bases) -> list[fx.Node]:
         """The values that are gradients of weights, or of what is made from weights alone."""
         if run.forward is not None:
             forward, known = self._followed[run.forward]
@@ -127,11 +144,15 @@ class Dependence:
     def grows(self, held: Held) -> bool:
         """A module's buffer does if it is filled from the batch, as a cache of keys and values is."""
         if held.kind == WEIGHTS and held.spec:
-            return self._of_held.get(held) == Basis.BATCH and held.spec.shape[:1] == (self._batch,)
+            return self._of_held.get(held) == Basis.BATCH and held.spec.shape[:1] == (self._batch_size,)
         return self.of_held(held) == Basis.BATCH
 
     def _of_unknown(self, shape: tuple[int, ...], may_be_flattened: bool) -> Basis:
-        if shape and self._batch and (shape[0] % self._batch == 0 if may_be_flattened else shape[0] == self._batch):
+        if (
+            shape
+            and self._batch_size
+            and (shape[0] % self._batch_size == 0 if may_be_flattened else shape[0] == self._batch_size)
+        ):
             return Basis.BATCH
         return Basis.DATA if math.prod(shape) > 1 else Basis.CONSTANTS
 
@@ -142,7 +163,7 @@ class Dependence:
         basis = max(map(bases.__getitem__, operands), default=Basis.CONSTANTS)
         if basis == Basis.CONSTANTS and math.prod(shape) > 1 and _makes_data(op):
             basis = Basis.DATA
-        if basis == Basis.BATCH or shape[:1] != (self._batch,):
+        if basis == Basis.BATCH or shape[:1] != (self._batch_size,):
             return basis
         if basis == Basis.WEIGHTS and math.prod(shape) <= max(math.prod(_shape(node)) for node in operands):
             return basis  # a weight whose width happens to be the batch's size

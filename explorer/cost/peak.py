@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import fx
 
-from explorer.cost.dependence import Bases, Basis, Dependence, batch_of, reads_update
+from explorer.cost.dependence import Bases, Basis, dependence_of, reads_update
 from explorer.cost.library_work import scratch_bytes
 from explorer.cost.memory_use import BACKWARD, FORWARD, UPDATE, Block, MemoryUse
 from explorer.cost.pricing import Priced, Pricing, priced, priced_eager
@@ -45,8 +45,7 @@ class _Walk:
 
     def __init__(self, step: Step, launches: Mapping[str, Launches], eager: bool) -> None:
         self._step, self._launches, self._eager = step, launches, eager
-        batch = batch_of((run, launches[run.graph][0].graph) for run in step.runs)
-        self._dependence = Dependence(batch)
+        self._dependence = dependence_of(step, {name: p.graph for name, (p, _) in launches.items()})
         self._ticks: list[int] = []  # by moment, as are the phases
         self._phases: list[str] = []
         self._blocks: list[Block] = []
@@ -56,7 +55,7 @@ class _Walk:
         self._assumed_ends: dict[Origin | None, int] = {}  # the last moment of each uncompiled line's assumed gradient
         for place, run in enumerate(step.runs):
             p, groups = launches[run.graph]
-            bases = self._dependence.follow(run, p.graph)
+            bases = self._dependence.bases_at(place)
             if p.graph.is_compiled or run.is_assumed:
                 self._follow_launches(place, run, p, groups, bases)
             else:
@@ -65,7 +64,8 @@ class _Walk:
         for block in self._assumed_gradients.values():
             block.last = self._now
         self._blocks += (self._block_of(held) for run in step.runs for held in run.held)
-        self.use = MemoryUse([block for block in self._blocks if block.first <= block.last], self._phases, batch)
+        blocks = [block for block in self._blocks if block.first <= block.last]
+        self.use = MemoryUse(blocks, self._phases, self._dependence.batch)
 
     @property
     def _now(self) -> int:
@@ -107,7 +107,7 @@ class _Walk:
         if run.forward is not None:
             self._note_gradients(run, self._step.runs[run.forward], outputs)
         elif run.is_assumed:
-            gradients = self._dependence.gradients_in(run, graph, bases)
+            gradients = self._dependence.gradients[place]
             for value, block in zip(graph.outputs, outputs, strict=True):
                 if block and value in gradients:
                     block.kind, self._assumed_gradients[block] = GRADIENTS, block

@@ -35,7 +35,9 @@ from explorer.graph.ops import FLEX_ATTENTION, Graph, kind_name, producer, specs
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.launch import Launch
 from explorer.partition.padding import Padding
+from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.memory import value_bytes
+from explorer.remembered import remembered
 
 
 def work_of(subject: OpCall | Body, card: Card, matmul_tf32: bool, convolution_tf32: bool) -> list[Work]:
@@ -101,7 +103,6 @@ class Priced:
 
 
 _PRICED: WeakKeyDictionary[GroupedGraph, tuple[Pricing, list[Priced]]] = WeakKeyDictionary()
-_CALLS: WeakKeyDictionary[Graph, tuple[Pricing, dict[object, Priced]]] = WeakKeyDictionary()
 
 
 def priced(p: GroupedGraph, pricing: Pricing) -> list[Priced]:
@@ -124,16 +125,19 @@ def priced_eager(p: GroupedGraph, pricing: Pricing) -> list[Priced]:
 
 
 def _shared(p: GroupedGraph, launch: Launch, pricing: Pricing) -> Priced:
-    """A library call costs the same under every setting of the rules, so it is priced once."""
-    if not launch.call:
-        return _priced(p, launch, pricing)
-    if p.graph not in _CALLS or _CALLS[p.graph][0] != pricing:
-        _CALLS[p.graph] = pricing, {}
-    known, group = _CALLS[p.graph][1], group_of(p, launch)
-    key = launch.call, group.ops, launch.bytes, launch.is_channels_last, launch.is_dense_copy
-    if key not in known:
-        known[key] = _priced(p, launch, pricing)
-    return replace(known[key], group=group)
+    """A library call or a kernel costs the same under every setting of the rules that has it, so it is priced once."""
+    known, group = _prices(p.graph if launch.call else p.primitives, pricing), group_of(p, launch)
+    what = (launch.call, group.ops) if launch.call else (launch.numbers, launch.loop_size, launch.turns)
+    key = what, launch.bytes, launch.is_channels_last, launch.is_dense_copy
+    if not (same := known.get(key)):
+        same = known[key] = _priced(p, launch, pricing)
+    return Priced(group, same.ops, same.subject, same.seconds, same.kernels, same.unpriced)
+
+
+@remembered
+def _prices(_graph: Graph | PrimitiveGraph, _pricing: Pricing) -> dict[object, Priced]:
+    """Those so far."""
+    return {}
 
 
 def _priced(p: GroupedGraph, launch: Launch, pricing: Pricing) -> Priced:

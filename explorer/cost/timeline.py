@@ -19,6 +19,7 @@ from explorer.cost.traffic import as_eager
 from explorer.graph.ops import is_literal_upload, is_view
 from explorer.graph.spec import TensorSpec
 from explorer.partition.grouping import GroupedGraph, Grouping
+from explorer.remembered import remembered
 
 WAIT_SECONDS = 10e-6  # to copy a number to the host, and to start the idle GPU again
 REPLAY_GAP = 1e-6  # between two kernels of a CUDA graph
@@ -48,16 +49,27 @@ def events_of(grouping: Grouping, pricing: Pricing, eager: bool = False) -> list
     trains = any(run.forward is not None or run.backward_ticks or run.is_assumed for run in grouping.runs)
     by_graph = {}
     for name, p in grouping.graphs.items():
-        if eager or not p.graph.is_compiled:
-            launches = priced_eager(p, pricing) if eager else priced(p, pricing)
-            events = _graph_events(as_eager(p) if eager else p, launches, host, host.autograd * trains, 0.0)
-            events = map(_with_hidden_upload, events)
+        if eager:
+            events = _uncompiled_events(as_eager(p), priced_eager(p, pricing), host, trains)
+        elif not p.graph.is_compiled:
+            events = _uncompiled_events(p, priced(p, pricing), host, trains)
         else:
-            events = _graph_events(p, priced(p, pricing), host, 0.0, p.fuser.launch_seconds(host.op, host.partition))
-            events = replayed(events, host) if p.fuser.replays else events
+            events = _compiled_events(p, pricing)
         by_graph[name] = [*events, *following[name]]
     start = Event(entering + host.backward * (trains and not grouping.step.leaves_backward))
     return _with_planning([start, *following[None], *(event for run in grouping.runs for event in by_graph[run.graph])])
+
+
+@remembered
+def _uncompiled_events(p: GroupedGraph, launches: Sequence[Priced], host: Host, trains: bool) -> list[Event]:
+    return list(map(_with_hidden_upload, _graph_events(p, launches, host, host.autograd * trains, 0.0)))
+
+
+@remembered
+def _compiled_events(p: GroupedGraph, pricing: Pricing) -> list[Event]:
+    host = pricing.calibration.host
+    events = _graph_events(p, priced(p, pricing), host, 0.0, p.fuser.launch_seconds(host.op, host.partition))
+    return replayed(events, host) if p.fuser.replays else list(events)
 
 
 def is_planned_at_every_step(launch: Priced) -> bool:

@@ -19,6 +19,7 @@ from explorer.primitives.checks import checked_values
 from explorer.primitives.graph import PrimitiveGraph
 from explorer.primitives.memory import Region, regions_of, value_bytes, writes_in_place
 from explorer.primitives.support import NONE, Verdict
+from explorer.remembered import remembered
 from explorer.wording import format_bytes
 
 _GATHERS = frozenset(f"aten.{name}" for name in ("embedding", "gather", "index", "index_select", "take"))
@@ -79,6 +80,7 @@ def eager_bytes(p: GroupedGraph) -> dict[fx.Node, int]:
     return _eager(as_eager(p) if p.graph.eager else p).op_bytes
 
 
+@remembered
 def unfused_bytes(p: GroupedGraph) -> dict[fx.Node, int]:
     """What each op moves outside the partitions: all of its bytes, or those of the primitives that it left there."""
     regions, found = regions_of(p.primitives), {}

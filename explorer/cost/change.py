@@ -69,8 +69,8 @@ class Change:
 def have_same_ops(before: Grouping, after: Grouping) -> bool:
     """Whether one kind of fuser grouped the same graphs both times, so that an op's name means the same in both."""
 
-    def names(grouping: Grouping) -> dict[str, list[str]]:
-        return {name: [op.name for op in p.graph.ops] for name, p in grouping.graphs.items()}
+    def names(grouping: Grouping) -> dict[str, tuple[str, ...]]:
+        return {name: p.graph.op_names for name, p in grouping.graphs.items()}
 
     return before.fuser.name == after.fuser.name and names(before) == names(after)
 

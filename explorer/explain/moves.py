@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from itertools import product
-from weakref import WeakKeyDictionary
 
 from explorer.partition.grouping import GroupedGraph
-
-_PLACES: WeakKeyDictionary[GroupedGraph, list[tuple[int, ...]]] = WeakKeyDictionary()
+from explorer.remembered import remembered
 
 
 def moved_ops(before: GroupedGraph, after: GroupedGraph) -> tuple[str, ...]:
@@ -29,8 +27,7 @@ def moved_ops(before: GroupedGraph, after: GroupedGraph) -> tuple[str, ...]:
     return tuple(op.name for op, place in zip(after.graph.ops, places, strict=True) if place in moves)
 
 
+@remembered
 def _places(p: GroupedGraph) -> list[tuple[int, ...]]:
     """The partitions of each op. A search for a remedy compares one grouping with many."""
-    if p not in _PLACES:
-        _PLACES[p] = [tuple(p.partitions_with(op)) for op in p.graph.ops]
-    return _PLACES[p]
+    return list(map(p.partitions_with, p.graph.ops))

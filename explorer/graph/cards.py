@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from explorer.errors import ExplorerError, did_you_mean
@@ -78,6 +79,7 @@ class _Name(NamedTuple):
     memory: set[str]
 
     @classmethod
+    @lru_cache(maxsize=256)
     def of(cls, text: str) -> _Name:
         text = re.sub(r"\b([a-z])[\s-]+(?=\d)", r"\1", text.lower().replace("_", " ").replace("pci-e", "pcie"))
         text = re.sub(r"sxm[2456]", "sxm ", text)  # the V100's SXM3 is a faster board than its SXM2

@@ -7,7 +7,7 @@ import operator
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -25,6 +25,7 @@ GRADIENT_OF = "gradient_of"  # in the meta of an uncompiled gradient op: its for
 STAYS_ON_HOST = "stays_on_host"  # an annotation of a number that a trace for a card shows on it
 _ATTENTION = re.compile(r"aten\._?(scaled_dot_product|(flash|efficient|cudnn)_attention)\w*")
 _GRAPH_NAMES: WeakKeyDictionary[fx.Graph, str] = WeakKeyDictionary()
+_printed = cache(str)  # an operator is slow to print
 
 
 def dtypes_of(graphs: Iterable[Graph]) -> set[torch.dtype]:
@@ -81,6 +82,10 @@ class Graph:
     @cached_property
     def ops(self) -> tuple[fx.Node, ...]:
         return tuple(node for node in self.nodes if is_op(node))
+
+    @cached_property
+    def op_names(self) -> tuple[str, ...]:
+        return tuple(op.name for op in self.ops)
 
     @cached_property
     def inputs(self) -> tuple[fx.Node, ...]:
@@ -143,9 +148,11 @@ def target_name(node: fx.Node) -> str:
 
 def kind_name(node: fx.Node) -> str:
     """`aten.silu`"""
+    if packet := getattr(node.target, "overloadpacket", None):
+        return _printed(packet)
     if wrapped := wrapped_name(node):
         return wrapped.rpartition(".")[0]
-    return str(getattr(node.target, "overloadpacket", None) or target_name(node))
+    return target_name(node)
 
 
 def is_attention(kind: str) -> bool:

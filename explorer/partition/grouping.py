@@ -66,12 +66,21 @@ class GroupedGraph:
     def padded(self) -> dict[fx.Node, Padding]:
         return paddings(self.graph, self.fuser.rules)
 
-    def partitions_with(self, op: fx.Node) -> list[int]:
-        return sorted({self.partition_of[n] for n in self.primitives.members[op] if n in self.partition_of})
+    @cached_property
+    def _places(self) -> dict[fx.Node, tuple[int, ...]]:
+        """The partitions of each op."""
+        places: dict[fx.Node, tuple[int, ...]] = dict.fromkeys(self.graph.nodes, ())
+        for id_, ops in enumerate(self.partition_ops):
+            for op in ops:
+                places[op] += (id_,)
+        return places
 
-    def fused_in(self, op: fx.Node) -> list[int]:
+    def partitions_with(self, op: fx.Node) -> tuple[int, ...]:
+        return self._places[op]
+
+    def fused_in(self, op: fx.Node) -> tuple[int, ...]:
         """The partitions that compute `op`. A library call has none, though a kernel may add its bias for it."""
-        return [] if self.verdicts[op].support == LIBRARY else self.partitions_with(op)
+        return () if self.verdicts[op].support == LIBRARY else self.partitions_with(op)
 
     def is_recomputed(self, op: fx.Node, partition: int) -> bool:
         """Whether all that the partition computes of the op, another computes too."""

@@ -61,7 +61,7 @@ def _op_dict(p: GroupedGraph, op: fx.Node) -> dict[str, Any]:
         "name": op.name,
         "target": target_name(op),
         "support": p.verdicts[op].support,
-        "partitions": p.partitions_with(op),
+        "partitions": list(p.partitions_with(op)),
         "reason": p.fuser.reason_for(p, op),
         "source": str(origin) if origin else None,
         "module": origin.module if origin else "",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -13,6 +14,11 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from explorer.torch_internals.dynamo import compile_lock
+
+# With CUDA installed and no GPU, Inductor's first CPU kernel would log this in red, though it needs no CUDA.
+logging.getLogger("torch.utils.cpp_extension").addFilter(
+    lambda record: not str(record.msg).startswith("No CUDA runtime is found")
+)
 
 
 def inductor_compile(fn: Callable[..., Any], inputs: Sequence[torch.Tensor], options: dict[str, Any]) -> Any:

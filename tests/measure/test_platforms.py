@@ -4,6 +4,7 @@ import enum
 import types
 
 import pytest
+import torch
 
 from explorer.measure import worker
 
@@ -40,3 +41,15 @@ def test_a_death_on_windows_is_named(windows, code, cause):
 
 def test_a_signal_with_no_name_is_given_by_number():
     assert worker._cause_of_death(-40) == "was killed by signal 40"
+
+
+def test_a_machine_with_cuda_installed_and_no_gpu_is_not_warned_of_it(monkeypatch, tmp_path):
+    from torch.utils import cpp_extension
+
+    logged = []
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(cpp_extension.logger, "callHandlers", lambda record: logged.append(record.getMessage()))
+    assert cpp_extension._find_cuda_home() == str(tmp_path)  # which Inductor's first CPU kernel leads to
+    cpp_extension.logger.warning("Something else")
+    assert logged == ["Something else"]

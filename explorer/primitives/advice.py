@@ -58,6 +58,11 @@ _CLAUSES = {
 }
 
 
+def names_substitutes(clause: str) -> bool:
+    """Whether a clause ends by saying what fuses in the op's place. That holds for today's op set, not for nvprims."""
+    return clause in _CLAUSES and clause.endswith((" fuse", " fuses"))
+
+
 def complex_clause(op: fx.Node) -> str | None:
     dtypes = [spec.dtype for node in (op, *op.all_input_nodes) for spec in specs_of(node) if spec.dtype.is_complex]
     return f"it works on {dtype_name(dtypes[0])}, and {_COMPLEX}" if dtypes else None

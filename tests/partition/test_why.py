@@ -140,3 +140,11 @@ def test_keeping_a_neighbour_eager_is_suggested_where_it_makes_the_cycle():
 )
 def test_only_a_proof_says_that_no_rules_would_do(name, ops, claim):
     assert claim in case(name).partition().why(*ops).text
+
+
+def test_a_substitute_is_not_promised_to_fuse_under_nvprims():
+    x, nvprims = torch.ones(8), Rules(ops="nvprims")
+    assert not explorer.capture(lambda x: torch.maximum(x, -x), x).partition(nvprims).traffic().partitions
+    program = explorer.capture(lambda x: torch.fmax(x, -x), x)
+    assert 'maximum and minimum fuse under ops="nvfuser".' in str(program.partition(nvprims).why("fmax"))
+    assert "maximum and minimum fuse." in str(program.partition().why("fmax"))

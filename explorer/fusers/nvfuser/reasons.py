@@ -11,6 +11,7 @@ from explorer.graph.ops import is_view, label, producer
 from explorer.partition.grouping import GroupedGraph
 from explorer.partition.padding import MULTIPLE
 from explorer.partition.rules import names_for, selects
+from explorer.primitives.advice import names_substitutes
 from explorer.wording import counted, format_bytes, listed, partition_names, tallied
 
 _TRAIL_SEARCHED = 64  # ops of a cycle among which to look for an eager one
@@ -72,7 +73,9 @@ def bar_clause(p: GroupedGraph, op: fx.Node) -> str:
     """Why `op` was never offered to the partitioner."""
     match p.log.barred[op]:
         case "support":
-            return p.verdicts[op].reason
+            reason = p.verdicts[op].reason
+            may_lack_them = p.log.rules.ops == "nvprims" and names_substitutes(reason)
+            return f'{reason} under ops="nvfuser"' if may_lack_them else reason
         case "ops":
             return f'{p.verdicts[op].reason}, so only ops="nvfuser" takes it'
         case "eager":

@@ -111,6 +111,7 @@ class Sweep(Stored):
             for kind in KINDS[:2]
             if (found := self.regimes(kind))
         ]
+        notes += tables.bridge_notes(self.series().values())
         return tables.Table([self.subject, self.origin], records, [*self.notes, *notes, "Wall time per call."])
 
     def __repr__(self) -> str:

@@ -14,6 +14,11 @@ from explorer.wording import format_bytes, format_seconds
 
 _ALARM = re.compile(r"^(WRONG|FALLBACK|MISSED|FAILED|UNRELIABLE)")
 _FALLBACKS_LISTED = 3
+_BRIDGE = "The bridge is the explorer's own C++ link to nvFuser, which lets several partitions compile at once."
+_BANDWIDTH = (
+    '"Of bandwidth" sets the predicted bytes per second against a large copy\'s. '
+    "It can pass 100%, since the GPU's cache may hold some of those bytes."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -138,6 +143,7 @@ def _method(timings: Measurement) -> list[str]:
     checked = [row.agreement for row in rows if row.kind == "fused" and row.agreement and not row.is_wrong]
     notes += [agreement.detail for agreement in checked[-1:]]
     notes += dict.fromkeys(_executor_note(timings, row) for row in rows if row.executor_reason)
+    notes += bridge_notes(rows)
     if any(has_other_eager(timings, row) for row in rows):
         notes.append('A row from another run has its speed-up against the eager of that run, shown as "its eager".')
     if timings.floor_seconds:
@@ -147,6 +153,11 @@ def _method(timings: Measurement) -> list[str]:
         )
     on_cpu = " These are CPU timings, which have no kernel time." if timings.hardware.device == "cpu" else ""
     return [*notes, f"Medians per call, ± half the interquartile range.{on_cpu}"]
+
+
+def bridge_notes(rows: Iterable[Row]) -> list[str]:
+    """What the bridge is, for a table whose heading speaks of it."""
+    return [_BRIDGE] if any(row.bridge for row in rows) else []
 
 
 def _executor_note(timings: Measurement, row: Row) -> str:
@@ -172,6 +183,8 @@ def of_partitions(timings: Measurement, row: Row) -> Table:
         for partition in sorted(row.partitions, key=lambda partition: -(partition.seconds or 0))
     ]
     notes = warnings_for([row]) if records else ["This plan has no partitions."]
+    if any(partition.bandwidth_share for partition in row.partitions):
+        notes.append(_BANDWIDTH)
     return Table([f"{timings.subject}: {row.name}", origin_of(timings, [row])], records, notes)
 
 

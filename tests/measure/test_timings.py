@@ -6,6 +6,7 @@ from measure import samples
 from measure.samples import row, stat, timings
 
 from explorer import ExplorerError, Sweep, Timings
+from explorer.results.sweep import SweepPoint
 from explorer.results.values import NOISY_NOTE, Hardware, Stat, noise_notes
 
 
@@ -124,6 +125,18 @@ def test_trouble_is_printed_loudly():
 
 def test_names_stay_text_in_html():
     assert "<script>" not in timings(row("<script>", 1), program="<script>")._repr_html_()
+
+
+def test_a_table_that_speaks_of_the_bridge_says_what_it_is():
+    bridged = timings(row("nvfuser: default rules", 125, bridge="bridge used"))
+    for result in bridged, Sweep((SweepPoint(1, bridged),)):
+        assert "bridge used" in repr(result) and "The bridge is" in repr(result)
+    assert "bridge" not in repr(timings())
+
+
+def test_a_share_of_bandwidth_is_explained_where_there_is_one():
+    assert "It can pass 100%" in repr(timings().partition_table())
+    assert "bandwidth" not in repr(timings(row("inductor", 1, partitions=(samples.FALLBACK,))).partition_table())
 
 
 def test_the_partition_table_names_schedulers():

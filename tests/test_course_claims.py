@@ -225,6 +225,12 @@ def test_batch_norm_is_several_kernels():
     assert 1.5 < timings.fused.kernel.median / timings.floor_seconds < 1.725
 
 
+def test_only_a_reported_fallback_loses_its_prediction():
+    says(7, "The `retry` and `remember` rows predict a saving in traffic that never happened", "has no prediction")
+    timings = recorded("fallback")
+    assert [timings.predicted_speedup(row) for row in timings.rows[1:]] == [3.5, 3.5, None]
+
+
 def test_what_each_fallback_policy_costs():
     says(7, "all four rows launch the same kernels", "over 100 times as long", "still over 10 times", "within 10% of")
     eager, retry, remember, cache = rows = recorded("fallback").rows
@@ -262,7 +268,21 @@ def test_what_library_attention_gains():
     assert after.fused.wall.median > 1.2 * after.fused.kernel.median
 
 
-def test_the_recorded_partitions_are_those_in_the_widget():
+def test_what_is_left_after_library_attention():
+    says(8, "Most of the time is now in matrix products and attention")
+    row = recorded("decoder_fixed").fused
+    library = [each.seconds for each in row.timeline if re.search("nvjet|gemm|sdpa|flash", each.name, re.IGNORECASE)]
+    assert sum(library) > 0.5 * row.kernel.median
+
+
+def test_more_than_all_of_the_bandwidth():
+    says(8, "P12 reaches 107%", "a tensor of 17 MB")
+    fastest = max(recorded("decoder").fused.partitions, key=lambda partition: partition.bandwidth_share)
+    assert (fastest.id, round(fastest.bandwidth_share, 2)) == (12, 1.07)
+    assert fastest.bytes / 4 == approx(17e6, rel=0.02)  # it reads two tensors and writes two
+
+
+def test_the_recorded_partitions_are_those_in_the_widget(capsys):
     says(8, "The two slowest partitions are P4 and P11")
     names = lessons.definitions(8)
     [cell] = [source for source in lessons.cells(8) if "explorer.explore(" in source]
@@ -271,6 +291,15 @@ def test_the_recorded_partitions_are_those_in_the_widget():
     timed = recorded("decoder").fused.partitions
     assert [(p["id"], tuple(p["ops"])) for p in drawn] == [(p.id, p.ops) for p in timed]
     assert {p.id for p in sorted(timed, key=lambda p: p.seconds)[-2:]} == {4, 11}
+    says(8, "So they are the softmaxes")
+    [cell] = [source for source in lessons.cells(8) if '"P4"' in source]
+    exec(cell, names)
+    assert ["_softmax" in line for line in capsys.readouterr().out.splitlines()] == [True, True]
+
+
+def test_the_triton_source_is_there_to_read_with_or_without_triton():
+    says(9, "**Triton** for its source", "needs neither a GPU nor Triton")
+    assert "@triton.jit" in inductor_plan("running").inspect(0).source
 
 
 def test_inductor_fuses_the_scan():
@@ -334,3 +363,7 @@ def test_the_steps_breaks_budget_and_advice():
     finally:
         torch.set_float32_matmul_precision(precision)
     assert abs(predicted.fused / row.kernel.median - 1) < abs(predicted.wall / row.wall.median - 1)
+    says(10, "The recording is at the slow end of that range, where Python is the limit")
+    slow_host = predicted.wall_range[1]
+    assert row.wall.median == approx(slow_host, rel=0.1)
+    assert predicted.fused / slow_host == approx(0.5, rel=0.15)

@@ -4,10 +4,11 @@ import warnings
 
 import torch
 
-from course.exercises import check
-from course.results import report
+from course.exercises import check, is_right
+from course.pictures import picture
+from course.results import measure, recording, report
 
-__all__ = ["check", "device", "on_gpu", "report", "size"]
+__all__ = ["check", "device", "is_right", "measure", "on_gpu", "picture", "recording", "report", "size"]
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -16,9 +17,9 @@ def size(*, gpu, cpu):
     return gpu if device == "cuda" else cpu
 
 
-def on_gpu(measure):
-    """`measure()`, or None without a GPU: for an experiment that is slow on a CPU, and shows nothing there."""
-    return measure() if device == "cuda" else None
+def on_gpu(benchmark):
+    """`benchmark()`, or None without a GPU: for an experiment that is slow on a CPU, and shows nothing there."""
+    return benchmark() if device == "cuda" else None
 
 
 # The file and line of a warning would be the package's or a temporary one, which tells a reader nothing.

@@ -14,6 +14,7 @@ from view.programs import Stack, gated, gated_inputs, halves, state_of
 import explorer
 from explorer import ExplorerError, Rules
 from explorer.cost.calibration import calibration_for
+from explorer.view.graph import layout
 from explorer.view.graph.layout import run_graphviz
 
 QUICK_HAZARDS = {"awkward_labels", "many_inputs", "no_ops"}  # test_folding.py draws long_chain
@@ -177,6 +178,7 @@ def test_a_page_that_cannot_be_written_names_the_cause(tmp_path):
 
 def test_a_failed_pygraphviz_import_names_the_system_packages(plan, monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    layout._placed.cache_clear()
     with pytest.raises(ExplorerError, match=r"apt-get install libglib2\.0-0 libx11-6"):
         plan.to_svg()
 

@@ -86,7 +86,7 @@ class RuleSearch:
             found = [each for each in found if each not in shorter]
             if self._fuses(change, ops):
                 found.append(change)
-            elif self._fuses(change + self._lifts, ops):
+            elif self._lifts and self._fuses(change + self._lifts, ops):
                 found.append(self._pared(change + self._lifts, self._lifts, ops))
         yield from sorted(found, key=self._size)
 

@@ -47,8 +47,10 @@ class _Line:
     @cached_property
     def origin(self) -> Origin | None:
         """The one whose ops would write most."""
+        if len(ops := main_ops(self.priced.ops)) == 1:
+            return self.graph.origins.get(ops[0].name)
         sizes: Counter[Origin] = Counter()
-        for op in main_ops(self.priced.ops):
+        for op in ops:
             if op.name in self.graph.origins:
                 sizes[self.graph.origins[op.name]] += value_bytes(op)
         return max(sizes, key=sizes.__getitem__, default=None)

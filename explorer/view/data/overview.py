@@ -8,9 +8,10 @@ from typing import Any
 from explorer.cost.saved import saved_tensors
 from explorer.cost.traffic import traffic
 from explorer.explain.cuts import Cut
-from explorer.graph.ops import producer
+from explorer.graph.ops import Graph, producer
 from explorer.partition.grouping import Fuser
 from explorer.partition.rules import SELECTORS, Rules, settings_of
+from explorer.remembered import remembered
 from explorer.view.data.summary import legend_of, summary_of
 from explorer.view.graph.compose import compose, kinds_of
 from explorer.view.graph.diagram import Box, Diagram, Node
@@ -136,13 +137,18 @@ def _saved(shown: ShownGraph) -> Json | None:
     forward = shown.forward.graph
     if not any(p.graph.is_backward and p.graph.forward_name == forward.name for p in shown.grouping.graphs.values()):
         return None
+    kept = _kept_by(forward)
+    return kept | {"summary": f"{kept['summary']} {shown.grouping.fuser.saving_note(shown.grouping.step)}"}
+
+
+@remembered
+def _kept_by(forward: Graph) -> Json:
     pairs = zip(saved_tensors(forward), forward.saved, strict=True)
     saved = sorted(pairs, key=lambda pair: (pair[0].is_input, -pair[0].bytes))
     extra = sum(tensor.bytes for tensor, _ in saved if not tensor.is_input)
     keeper, tensors = forward.name.capitalize(), counted(len(saved), "tensor")
-    kept = f"{keeper} keeps {tensors} for backward, {format_bytes(extra)} beyond its inputs."
     return {
-        "summary": f"{kept} {shown.grouping.fuser.saving_note(shown.grouping.step)}",
+        "summary": f"{keeper} keeps {tensors} for backward, {format_bytes(extra)} beyond its inputs.",
         "count": len(saved),
         "tensors": [
             {

@@ -6,7 +6,8 @@ import json
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import graphviz
 
@@ -93,7 +94,7 @@ def lay_out(diagram: Diagram) -> Layout:
     for upper, lower in _tethers(diagram):
         dot.edge(names[upper], names[lower], style="invis")
 
-    result = json.loads(run_graphviz(dot.source, "json0"))
+    result = _placed(dot.source)
     _, _, width, height = _numbers(result["bb"])
     placed = {item["name"]: item for item in result.get("objects", ())}
     rects: dict[Node | Box, Rect] = {}
@@ -107,6 +108,12 @@ def lay_out(diagram: Diagram) -> Layout:
     routed = {int(edge["id"]): edge for edge in result.get("edges", ()) if "id" in edge}
     routes = {edge: _route(edge, routed[number], rects, height) for number, edge in enumerate(diagram.edges)}
     return Layout(width, height, rects, routes)
+
+
+@lru_cache(maxsize=16)
+def _placed(source: str) -> Any:
+    """Pictures that differ only in their words, as those of two settings may, are laid out once."""
+    return json.loads(run_graphviz(source, "json0"))
 
 
 def _add_children(dot: graphviz.Digraph, box: Box, names: dict[Node | Box, str]) -> None:

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from explorer.graph.ops import is_view, kind_name, producer
+from explorer.graph.ops import Graph, is_view, kind_name, producer
+from explorer.remembered import remembered
 from explorer.view.graph.flow import Flow, OpPiece
 
 SMALL_GRAPH = 40  # ops; up to here, modules would only add boxes
@@ -46,12 +47,8 @@ class Outline:
         self.flow = flow
         graph = flow.partitioning.graph
         self.is_small = len(graph.ops) <= SMALL_GRAPH
-        self._modules: dict[str, Path] = {
-            name: tuple(origin.module.split("."))
-            for name, origin in graph.origins.items()
-            if origin.module and not self.is_small
-        }
-        self._shapes = self._module_shapes()
+        modules, self._shapes = _modules_in(graph, self.is_small)
+        self._modules = dict(modules)
         self._windows = _windows(flow)
         self._lift_shared_views()
         units = [(self._home(unit), unit) for unit in self._units()]
@@ -113,7 +110,7 @@ class Outline:
         if unit.partition is not None:
             ops = self._windows[unit.partition].narrowed(ops)
         paths = [self._modules.get(op.name, ()) for op in ops]
-        if len(paths) == 1:
+        if len(set(paths)) == 1:
             return paths[0]
         home: Path = ()
         while inner := Counter(p[: len(home) + 1] for p in paths if len(p) > len(home) and p[: len(home)] == home):
@@ -156,16 +153,20 @@ class Outline:
                 runs |= dict.fromkeys(run, run)
         return runs
 
-    def _module_shapes(self) -> dict[Path, frozenset[Path]]:
-        """What makes layers alike: their submodules, or else their kinds of op. Rules do not change it."""
-        kinds: dict[Path, set[Path]] = {}
-        for op in self.flow.partitioning.graph.ops:
-            kinds.setdefault(self._modules.get(op.name, ()), set()).add((kind_name(op),))
-        inner: dict[Path, set[Path]] = {}
-        for path in kinds:
-            for depth in range(len(path)):
-                inner.setdefault(path[:depth], set()).add(path[depth:])
-        return {path: frozenset(shape) for path, shape in (kinds | inner).items()}
+
+@remembered
+def _modules_in(graph: Graph, is_small: bool) -> tuple[dict[str, Path], dict[Path, frozenset[Path]]]:
+    """Each op's module, and what makes layers alike: their submodules, or else their kinds of op."""
+    named = ((name, origin.module) for name, origin in graph.origins.items() if origin.module and not is_small)
+    modules = {name: tuple(module.split(".")) for name, module in named}
+    kinds: dict[Path, set[Path]] = {}
+    for op in graph.ops:
+        kinds.setdefault(modules.get(op.name, ()), set()).add((kind_name(op),))
+    inner: dict[Path, set[Path]] = {}
+    for path in kinds:
+        for depth in range(len(path)):
+            inner.setdefault(path[:depth], set()).add(path[depth:])
+    return modules, {path: frozenset(shape) for path, shape in (kinds | inner).items()}
 
 
 def main_ops(ops: Iterable[fx.Node]) -> list[fx.Node]:

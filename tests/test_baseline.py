@@ -11,6 +11,7 @@ import pytest
 import torch
 from test_command_line import run
 from test_script_steps import Stopped, stop
+from trace_files import RECORDED_GPT
 
 import explorer
 from explorer.__main__ import main
@@ -45,7 +46,7 @@ while True:
     optimizer.zero_grad()
     print(x.sum().item())
 """
-TRACE = Path(__file__).parent / "trace/recorded/gpt.json.gz"
+TRACE = RECORDED_GPT / "gpt.json.gz"
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 """Traces for tests: recorded ones with parts taken out, and small ones written event by event.
 
-The files in trace/recorded/ were taken on an H100 with torch 2.11, and keep only the fields that are read. Two are of
-benchmarks/scripts/gpt.py, and the rest of `step` in trace/test_measured.py.
+The files were taken on an H100 with torch 2.11, and keep only the fields that are read. Those in trace/recorded/ are of
+`step` in trace/test_measured.py. The two of benchmarks/scripts/gpt.py are kept with the course, which shows them.
 """
 
 import gzip
@@ -12,13 +12,15 @@ from pathlib import Path
 import explorer
 
 RECORDED = Path(__file__).with_name("trace") / "recorded"
+RECORDED_GPT = Path(__file__).parents[1] / "notebooks" / "course" / "recorded_gpt"
 ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 ADD = "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>>(int)"
 GEMM = "nvjet_sm90_tst_192x192_64x4_2x1_v_bz_coopB_TNN"
 
 
 def recorded(name):
-    return json.loads(gzip.decompress((RECORDED / f"{name}.json.gz").read_bytes()))
+    folder = RECORDED_GPT if name.startswith("gpt") else RECORDED
+    return json.loads(gzip.decompress((folder / f"{name}.json.gz").read_bytes()))
 
 
 def loaded(data, folder):

@@ -8,12 +8,14 @@ from pathlib import Path
 import nbformat
 
 FOLDER = Path(__file__).resolve().parent.parent / "notebooks"
-PATHS = {int(path.name[:2]): path for path in sorted(FOLDER.glob("[0-9][0-9]_*.ipynb"))}
+ALL_PATHS = {int(path.name[:2]): path for path in sorted(FOLDER.glob("[0-9][0-9]_*.ipynb"))}
+DRY_RUNS = 11, 12  # these time nothing, and show what course/recorded_gpt holds
+PATHS = {number: path for number, path in ALL_PATHS.items() if number not in DRY_RUNS}  # those with `course.report`
 sys.path.append(str(FOLDER))
 
 
 def notebook(number):
-    return nbformat.read(PATHS[number], 4)
+    return nbformat.read(ALL_PATHS[number], 4)
 
 
 def cells(number, kind="code", tag=None):

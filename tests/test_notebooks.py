@@ -14,7 +14,8 @@ import explorer
 
 from course import results, run  # isort: skip
 
-each_notebook = pytest.mark.parametrize("number", lessons.PATHS)
+each_notebook = pytest.mark.parametrize("number", lessons.ALL_PATHS)
+each_timed_notebook = pytest.mark.parametrize("number", lessons.PATHS)
 LOCAL_PATH = re.compile(r"(?<![\w.:/<])/(home|Users|root|tmp|opt|usr|var|mnt|work\w*)/|site-packages|[A-Z]:\\\\Users")
 
 
@@ -52,7 +53,7 @@ def check_static(path, number):
 
 @pytest.mark.slow
 @pytest.mark.browser
-@each_notebook
+@each_timed_notebook  # test_course_gpt.py runs the others
 def test_runs_on_a_cpu(number, tmp_path):
     done = run_py("rebuild", number, "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -61,7 +62,7 @@ def test_runs_on_a_cpu(number, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.gpu
-@each_notebook
+@each_timed_notebook
 def test_runs_on_a_gpu(number, tmp_path):
     done = run_py("record", number, "--out", tmp_path, gpu=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -90,6 +91,13 @@ def test_a_cpu_does_not_replace_the_recordings():
     assert {path: path.read_bytes() for path in run.RECORDINGS.iterdir()} == before
 
 
+def test_a_lesson_that_times_nothing_is_not_recorded(tmp_path):
+    assert [number for number in lessons.ALL_PATHS if not run.digests(lessons.notebook(number))] == [*lessons.DRY_RUNS]
+    done = run_py("record", *lessons.DRY_RUNS, "--out", tmp_path)
+    assert (done.returncode, done.stdout.count("nothing to record")) == (0, len(lessons.DRY_RUNS))
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_failing_cell_is_reported_and_later_ones_still_run():
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in ("1 / 0", "6 * 7")])
     [error] = run.execute(notebook)
@@ -106,14 +114,14 @@ def test_a_kernel_takes_no_port_that_another_could_want():
 
 
 def test_each_lesson_is_listed_and_leads_to_the_next():
-    assert list(lessons.PATHS) == list(range(1, 11))
-    for number, path in lessons.PATHS.items():
+    assert list(lessons.ALL_PATHS) == list(range(1, 13))
+    for number, path in lessons.ALL_PATHS.items():
         assert f"]({path.name})" in (lessons.FOLDER / "README.md").read_text(encoding="utf-8")
         assert number == 1 or f"]({path.name})" in lessons.cells(number - 1, "markdown")[-1]
 
 
 def test_every_link_works_when_jupyterlab_serves_this_folder_alone():
-    texts = [text for number in lessons.PATHS for text in lessons.cells(number, "markdown")]
+    texts = [text for number in lessons.ALL_PATHS for text in lessons.cells(number, "markdown")]
     for text in [*texts, (lessons.FOLDER / "README.md").read_text(encoding="utf-8")]:
         for link in re.findall(r"\]\(([^)#]+)", text):
             assert ".." not in link and (lessons.FOLDER / link).exists()
@@ -125,16 +133,19 @@ def test_has_every_part_of_a_lesson(number):
     assert re.match(rf"# {number}\. .+\n\n\*\*.+\?\*\*", text)
     assert re.search(r"^## Predict$.*^## Try it$.*^## Measure.*^## Exercise$", text, re.MULTILINE | re.DOTALL)
     assert "explorer.explore(" in "\n".join(lessons.cells(number))
-    assert reported(number)
+    if number in lessons.DRY_RUNS:
+        assert re.search(r"recorded_gpt\.(print_peaks|compiled_trace)\(", "\n".join(lessons.cells(number)))
+    else:
+        assert reported(number)
 
 
 @each_notebook
 def test_reads_well_on_a_static_viewer(number):
-    check_static(lessons.PATHS[number], number)
-    assert "UNRELIABLE" not in lessons.PATHS[number].read_text(encoding="utf-8")
+    check_static(lessons.ALL_PATHS[number], number)
+    assert "UNRELIABLE" not in lessons.ALL_PATHS[number].read_text(encoding="utf-8")
 
 
-@each_notebook
+@each_timed_notebook
 def test_the_saved_outputs_show_the_current_recordings(number):
     tables = shown(lessons.notebook(number), "text/html")
     for name in reported(number):
@@ -144,7 +155,7 @@ def test_the_saved_outputs_show_the_current_recordings(number):
         assert any(all(str(row.wall) in table for row in timings.rows) for table in tables), "run `run.py rebuild`"
 
 
-@each_notebook
+@each_timed_notebook
 def test_the_recordings_were_made_by_these_cells(number):
     made_by = json.loads((run.RECORDINGS / f"{lessons.PATHS[number].stem}.cells.json").read_text())
     assert set(run.digests(lessons.notebook(number))) <= set(made_by["cells"]), f"run `run.py record {number}` on a GPU"
@@ -153,7 +164,7 @@ def test_the_recordings_were_made_by_these_cells(number):
 
 
 def test_every_recording_is_shown_once():
-    names = [name for number in lessons.PATHS for name in reported(number)]
+    names = [name for number in lessons.ALL_PATHS for name in reported(number)]
     assert sorted(names) == sorted(path.stem for path in run.RECORDINGS.glob("*.json") if "." not in path.stem)
 
 

@@ -4,6 +4,7 @@ import warnings
 
 import torch
 
+from course import gpt_exercises  # noqa: F401 (it adds its exercises to those of `check`)
 from course.exercises import check, is_right
 from course.pictures import picture
 from course.results import measure, recording, report

@@ -151,6 +151,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(options.jobs) as pool:
         lock = os.path.join(folder, "lock") if options.jobs > 1 else None
         paths = [found[number] for number in options.numbers or found]
+        if options.action == "record":
+            for path in [path for path in paths if not digests(nbformat.read(path, 4))]:
+                print(f"{path.name}: nothing to record", flush=True)
+                paths.remove(path)
         runs = {pool.submit(run, path, options.action, out, lock): path for path in paths}
         for done in as_completed(runs):
             errors, seconds = ([repr(done.exception())], 0) if done.exception() else done.result()

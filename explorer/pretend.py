@@ -22,10 +22,12 @@ def dry_run(gpu: PathLike = DEFAULT_CARD) -> Iterator[None]:
     gpu: a card's name, or a file from `python -m explorer.calibrate`.
 
     What stays on the host is real. `capture` and `record` are for this card, and afterwards torch is as it was.
-    Changes to files wait until the block ends. If it saved weights, only its logs and plots are kept.
+    Changes to files wait until the block ends. If it saved the card's tensors, only its logs and plots are kept.
+    If it read a value from the card, no file that existed is replaced or deleted.
     """
     run = DryRun(target_named(gpu, is_dry=True))
-    with run, OwnCompiles(), _default_device_kept(), process_group_ended(), weights_held_back(run.weights):
+    files_kept = weights_held_back(run.weights, run.stand_ins)
+    with run, OwnCompiles(), _default_device_kept(), process_group_ended(), files_kept:
         yield
 
 

@@ -1,7 +1,7 @@
-"""Keeps a dry run's made-up weights from the user's files.
+"""Keeps a dry run's made-up weights and results from the user's files.
 
 A save begins by emptying or deleting files, before any tensor is seen. So every change waits in an overlay until the
-block ends. It is made then, unless the block saved weights or would replace a checkpoint.
+block ends. It is made then, unless it saves made-up tensors, replaces a checkpoint, or may rest on a stand-in.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import io
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -55,14 +55,15 @@ class _BlocksHold(Hold):
 
 
 @contextlib.contextmanager
-def weights_held_back(weights: Weights) -> Iterator[None]:
+def weights_held_back(weights: Weights, stand_ins: Sized) -> Iterator[None]:
+    """`stand_ins` grows with each made-up value that the block reads."""
     with contextlib.ExitStack() as stack:
         stack.callback(weights.empty_host_copies)
         if not is_held():  # as under `python -m explorer`
             hide_from_dynamo()
             stack.callback(delete_scratch, scratch := make_scratch())
             overlay = Deferred(scratch)
-            stack.push(lambda error, *_: _conclude(overlay, weights, has_failed=error is not None))
+            stack.push(lambda error, *_: _conclude(overlay, weights, stand_ins, has_failed=error is not None))
             stack.enter_context(held_in_process(_BlocksHold(overlay)))
             stack.enter_context(_temporary_files_deleted())
         yield
@@ -79,7 +80,7 @@ def _temporary_files_deleted() -> Iterator[None]:
         yield
 
 
-def _conclude(overlay: Deferred, weights: Weights, *, has_failed: bool) -> None:
+def _conclude(overlay: Deferred, weights: Weights, stand_ins: Sized, *, has_failed: bool) -> None:
     written = set(overlay.written())
     still_open = _open_among(written) if written else []
     for file, _ in still_open:
@@ -87,9 +88,11 @@ def _conclude(overlay: Deferred, weights: Weights, *, has_failed: bool) -> None:
     later = (path for path in written if weights.left_at and os.stat(path).st_ctime > weights.left_at - _TICK)
     saved = set(filter(_may_hold_weights, later))
     if saved:
-        cause, wanted = "saved weights, which are made up", set(filter(_is_result, written - saved))
+        cause, wanted = "saved tensors whose values are made up", set(filter(_is_result, written - saved))
     elif any(_is_checkpoint(path, has_failed) for path in overlay.replaced()):
         cause, wanted = "would have replaced or deleted a checkpoint", written
+    elif stand_ins and overlay.replaced():
+        cause, wanted = "read made-up values, which must not replace real ones", written
     else:
         _carry_over(still_open, overlay.apply())
         return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -13,6 +14,7 @@ from explorer.scratch.overlay import Entry, Overlay
 
 # What is appended to one is written at once, so that it can be watched, and survives a crash.
 LOGS = (".log", ".out", ".txt", ".csv", ".tsv", ".jsonl")
+_BYTECODE = re.compile(r"\.cpython-[\w.-]+\.pyc(\.\d+)?$")  # PYTHONPYCACHEPREFIX puts it outside __pycache__
 
 
 class Deferred(Overlay):
@@ -24,7 +26,7 @@ class Deferred(Overlay):
         self._new_folders: list[str] = []
 
     def is_writable(self, path: str) -> bool:
-        return super().is_writable(path) or "__pycache__" in path.split(os.sep)
+        return super().is_writable(path) or "__pycache__" in path.split(os.sep) or bool(_BYTECODE.search(path))
 
     def making_folder(self, entry: Entry) -> str:
         if entry.path is not None or not self._is_untouched(entry):

@@ -1,12 +1,14 @@
-"""Made-up weights reach no file, and a block that saves none loses nothing."""
+"""Made-up tensors reach no file, a stand-in replaces none, and a block that reads neither loses nothing."""
 
 import contextlib
 import gzip
+import importlib
 import json
 import logging
 import os
 import pickle
 import shutil
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -122,13 +124,67 @@ def tidy(results):
         file.write(b"gone")
 
 
-def test_a_block_that_saves_no_weights_leaves_what_it_would_have(tmp_path_factory):
+def test_a_block_that_reads_only_true_values_leaves_what_it_would_have(tmp_path_factory):
     shutil.copytree(".", expected := tmp_path_factory.mktemp("expected") / "all")
     with contextlib.chdir(expected):
-        tidy(numpy.ones(4, "float32"))
+        tidy(numpy.arange(4))
     with explorer.dry_run("H100"):
-        tidy(nn.Linear(4, 4).cuda()(torch.ones(4, device="cuda")).detach().cpu().numpy())
+        nn.Linear(4, 4).cuda()(torch.ones(4, device="cuda"))
+        tidy(torch.arange(4, device="cuda").cpu().numpy())
     assert files() == files(expected)
+
+
+def result():
+    return nn.Linear(4, 16).cuda()(torch.ones(2, 4, device="cuda")).detach()
+
+
+def into_host(tensor):
+    return torch.empty(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("path", ["run/last/model.npy", "cache.npy"])
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda path: numpy.save(path, result().cpu().numpy()),
+        lambda path: numpy.save(path, result().argmax(-1).tolist()),
+        lambda path: numpy.savetxt(path, result().cpu().numpy()),
+        lambda path: torch.save(into_host(result()), path),
+    ],
+)
+def test_a_made_up_result_reaches_no_file(save, path):
+    before = files()
+    with pytest.warns(explorer.ExplorerWarning, match=f"made up.*{path}"), explorer.dry_run("H100"):
+        save(path)
+    assert files() == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda loss: Path("run/last/config.json").write_text(json.dumps({"loss": loss.item()})),
+        lambda loss: Path("notes.txt").write_text(f"{loss:.3f}"),
+        lambda loss: os.remove("notes.txt") if loss > 0 else None,
+        lambda loss: shutil.move("run/last", "run/worse") if loss.cpu() > 0 else None,
+    ],
+)
+def test_a_stand_in_replaces_and_deletes_nothing(change):
+    before = files()
+    with pytest.warns(explorer.ExplorerWarning, match="made-up values.*held back"), explorer.dry_run("H100"):
+        change(result().mean())
+        Path("new.json").write_text("{}")
+    assert files() == before | {"new.json": b"{}"}
+
+
+def test_a_modules_bytecode_is_no_file_of_the_users(tmp_path_factory, monkeypatch):
+    Path("imported_late.py").touch()
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    monkeypatch.setattr(sys, "pycache_prefix", str(prefix := tmp_path_factory.mktemp("bytecode")))
+    with pytest.warns(explorer.ExplorerWarning, match="held back: model.pt.$"), explorer.dry_run("H100"):
+        importlib.import_module("imported_late")
+        torch.save(nn.Linear(4, 4).cuda(), "model.pt")
+    assert list(prefix.rglob("imported_late.*.pyc"))
 
 
 def test_a_log_that_stays_open_goes_on():

@@ -143,6 +143,8 @@ class AbsentCard(PlainOps):
 
     def _read(self, tensor: Tensor) -> Tensor:
         self._note_read([tensor])
+        if tensor.numel() > 1 and contents.is_made_up(tensor):
+            self._weights.note_leaving()  # a saved result could pass for a real one, as weights could
         return contents.on_host(tensor)
 
     def _note_read(self, tensors: Sequence[Tensor], use: str | None = None) -> None:

@@ -19,7 +19,7 @@ class Weights:
     """What is made from weights alone counts too: a cast, a shard, an average, an optimizer's state."""
 
     def __init__(self) -> None:
-        self.left_at: float | None = None  # when the first did
+        self.left_at: float | None = None  # when the first did, or any other tensor of made-up values
         self._on_host: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.array_type = expiring_arrays()
 

@@ -19,7 +19,9 @@ from explorer.script.options import Options
 from explorer.script.report import FORMAT
 from explorer.trace.trace import load_trace
 
-_USAGE = "%(prog)s [options] (train.py | -m pkg.train) [its own arguments]\n       %(prog)s [--json] trace.json"
+_USAGE = """%(prog)s [options] (train.py | -m pkg.train) [its own arguments]
+       %(prog)s [options] torchrun [torchrun's options] train.py [its own arguments]
+       %(prog)s [--json] trace.json"""
 _TRACES = (".json", ".gz")
 
 

@@ -147,6 +147,14 @@ def test_the_page_is_written_where_the_command_was_given(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_reader_that_leaves_early_is_no_error():
+    command = [sys.executable, "-m", "explorer", ROOT / "notebooks/course/recorded_gpt/gpt.json.gz"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert "BrokenPipeError" not in process.stderr.read() and process.wait() == 0
+
+
+@pytest.mark.slow
 def test_bytecode_is_not_listed_as_held_back(tmp_path):
     writes = "import py_compile\npy_compile.compile('code/net.py')\nopen('log.txt', 'w').close()\n"
     assert report(tmp_path, START + writes + "while True: model(x)\n")["held_back"] == ["log.txt"]

@@ -126,9 +126,12 @@ def _conclude(scratch: str, script: str, options: Options) -> int:
 
 
 def show(text: str, stream: TextIO | None = None) -> None:
-    """Print text, by default to stdout, even where its encoding lacks some characters."""
+    """Print text, by default to stdout, even where its encoding lacks some characters or its reader has left."""
     stream = stream or sys.stdout
-    print(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream, flush=True)
+    try:
+        print(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream, flush=True)
+    except BrokenPipeError:  # as after `| head`. Python's own flush at exit must not fail either
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _failed(name: str, status: int, files: Sequence[str]) -> int:

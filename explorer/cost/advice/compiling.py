@@ -61,7 +61,8 @@ def cuda_graphs(plan: PricedPlan) -> Iterator[Advice]:
     if whole > 2 * gain and not (plan.usage.is_generation or plan.usage.library):
         cure = (
             "Capture the whole step as a CUDA graph, with `torch.cuda.graph`. Keep uploads and reads of values out of "
-            "it, and pass `capturable=True` to an optimizer that takes it, as Adam does."
+            "it, and pass `capturable=True` to an optimizer that takes it, as Adam does. A dry run cannot replay "
+            "a graph, so check this change on a GPU."
         )
         if gain > 0:
             cure += f' `torch.compile` with `mode="reduce-overhead"` is less work, and saves {format_seconds(gain)}.'

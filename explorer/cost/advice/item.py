@@ -81,7 +81,7 @@ class Ranked(list[Advice]):
         else:
             self.headline = f"What to change, out of {whole}.{' Gains may overlap.' * (len(self) > 1)}"
             if is_host_bound and any(item.clock == "kernel" and item.seconds > 0 for item in self):
-                self.headline += " While the host is the limit, less kernel time does not shorten the step."
+                self.headline += " While the host is the limit, less kernel time may not shorten the step."
 
     def to_dict(self) -> dict[str, Any]:
         return {"provenance": "predicted", "headline": self.headline, "items": [item.to_dict() for item in self]}

@@ -88,7 +88,7 @@ def check_will_it_fit(printed):
     says(11, "our plan keeps the float32 log-softmax", "is most of why", "It keeps only the bfloat16 logits")
     assert "our plan keeps for backward: bf16[12288, 50304] and f32[12288, 50304]\n" in printed.text
     assert "torch.compile keeps for backward: bf16[12288, 50304]\n" in printed.text
-    assert 2 * LOGITS / 1e9 > (eager[0] - compiled[0]) / 2
+    assert (eager[0] - compiled[0]) / 2 < 2 * LOGITS / 1e9
 
     says(11, "6.9 billion weights", "It does not fit, and nearly all of the 110 GB is those 16 bytes")
     large, (needed, capacity) = weights(width=4096, layers=32), printed.row("Predicted peak: # GB, on a card of # GB")

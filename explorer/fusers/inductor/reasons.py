@@ -56,7 +56,7 @@ def reason_for(p: GroupedGraph, op: fx.Node) -> str:
     return " ".join(sentences)
 
 
-def _generated(p: GroupedGraph, op: fx.Node, ids: list[int]) -> str:
+def _generated(p: GroupedGraph, op: fx.Node, ids: tuple[int, ...]) -> str:
     name, log = label(p.graph, op), log_of(p)
     if len(ids) == 1:
         pieces = [piece for piece in log.launch_of(ids[0]).pieces if op in piece.ops]
@@ -69,7 +69,7 @@ def _generated(p: GroupedGraph, op: fx.Node, ids: list[int]) -> str:
     if is_view(op):
         return f"{name} is a view, so it is only indexing in each kernel that reads through it: {partition_names(ids)}."
     again = sorted({p.partition_of[n] for n in p.primitives.members[op] if n in p.recomputed and n in p.partition_of})
-    if again == ids:
+    if tuple(again) == ids:
         return f"{name} is recomputed in {partition_names(ids)}: each works it out again, in place of reading it."
     sentences = [f"{name} is split over {partition_names(ids)}."]
     places = places_of(p, op)
@@ -80,7 +80,7 @@ def _generated(p: GroupedGraph, op: fx.Node, ids: list[int]) -> str:
     return " ".join(sentences)
 
 
-def _library(p: GroupedGraph, op: fx.Node, calls: list[InductorLaunch], ids: list[int]) -> str:
+def _library(p: GroupedGraph, op: fx.Node, calls: list[InductorLaunch], ids: tuple[int, ...]) -> str:
     name, call = label(p.graph, op), min(calls, key=lambda each: each.role)
     others = [other.name for other in p.ops_in(call.numbers) if other is not op]
     if call.role:

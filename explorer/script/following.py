@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 from explorer.script.loading import LineClock
-from explorer.script.loop import Loop, stack_now
+from explorer.script.loop import Loop
 from explorer.torch_internals.dynamo import never_compile
 
 
@@ -34,7 +35,7 @@ class Following:
         self._on_line, self._clock = on_line, clock
         self.loop, self._on_pass, self._on_leaving = loop, on_pass, on_leaving
         self.is_inside, self._is_open, self._has_failed = True, True, False
-        frame = next(frame for frame in stack_now() if frame.f_code is loop.code)
+        frame = next(frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code is loop.code)
         self._earlier, self._line = sys.gettrace(), frame.f_lineno
         frame.f_trace = self._on_event
         sys.settrace(self._on_call)

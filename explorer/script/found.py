@@ -14,8 +14,8 @@ from explorer.capture.dry.run import DryRun
 from explorer.capture.dynamo.as_written import OwnCompiles
 from explorer.errors import ExplorerError
 from explorer.graph.ops import specs_of
-from explorer.script.loop import Stack
 from explorer.script.model_call import ModelCall
+from explorer.script.stack import Stack
 from explorer.script.window import AS_WRITTEN, NOTHING, Window
 from explorer.step.step import Step
 from explorer.step.usage import Usage
@@ -61,7 +61,7 @@ class Seen:
             self.main.append(self.calls[-1])
 
     def note_backward(self, stack: Stack) -> None:
-        self.backwards[tuple((frame.f_code, line) for frame, line in stack.items())] += 1
+        self.backwards[tuple((place.code, place.line) for place in stack)] += 1
 
     def close(self) -> None:
         if self.window:

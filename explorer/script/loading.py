@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from explorer.capture.recording.listener import CallListener
 from explorer.collector import collector_paused
 from explorer.graph.origin import Origin
-from explorer.script.loop import stack_now, users_line
+from explorer.script.stack import stack_now, users_line
 from explorer.step.usage import Loading
 from explorer.torch_internals.dispatch import unheard
 

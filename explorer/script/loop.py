@@ -6,28 +6,15 @@ import ast
 import copy
 import functools
 import linecache
-import sys
-import traceback
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from explorer.capture.state.code import is_users
 from explorer.graph.origin import Origin
-
-Stack = Mapping[types.FrameType, int]  # the line that each frame was at, innermost first
-
-
-def stack_now() -> Stack:
-    return {frame: line or 0 for frame, line in traceback.walk_stack(sys._getframe(1))}  # Dynamo's code may have none
-
-
-def users_line(stack: Stack) -> Origin | None:
-    """The innermost that is not in a library."""
-    return next((Origin.at(frame.f_code.co_filename, line) for frame, line in stack.items() if is_users(frame)), None)
+from explorer.script.stack import Place, Stack
 
 
 @dataclass(frozen=True)
@@ -38,19 +25,21 @@ class Loop:
     @classmethod
     def around(cls, first: Stack, second: Stack) -> Loop | None:
         """The innermost loop that holds both moments, unless it is a library's."""
-        for frame, line in second.items():
-            if found := [loop for loop in cls._holding(frame, line) if frame in first and loop.holds(first[frame])]:
-                return max(found, key=lambda loop: loop.node.lineno) if is_users(frame) else None
+        earlier = {(place.call, place.code): place.line for place in first}
+        for place in second:
+            line = earlier.get((place.call, place.code))
+            if line and (found := [loop for loop in cls._holding(place) if loop.holds(line)]):
+                return max(found, key=lambda loop: loop.node.lineno) if place.is_users else None
         return None
 
     @classmethod
     def is_any_in(cls, stack: Stack) -> bool:
-        return any(cls._holding(frame, line) for frame, line in stack.items())
+        return any(map(cls._holding, stack))
 
     @classmethod
-    def _holding(cls, frame: types.FrameType, line: int) -> list[Loop]:
-        loops = (cls(frame.f_code, node) for node in _loops_in(frame.f_code.co_filename))
-        return [loop for loop in loops if loop.node.lineno >= frame.f_code.co_firstlineno and loop.holds(line)]
+    def _holding(cls, place: Place) -> list[Loop]:
+        loops = (cls(place.code, node) for node in _loops_in(place.code.co_filename))
+        return [loop for loop in loops if loop.node.lineno >= place.code.co_firstlineno and loop.holds(place.line)]
 
     def holds(self, line: int) -> bool:
         """Whether a line is in the body."""

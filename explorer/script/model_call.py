@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,13 +11,19 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from explorer.capture.call import Autocast, autocast_state, start_of
+from explorer.capture.dry.contents import is_followed
+from explorer.capture.dry.run import DryRun
 from explorer.graph.origin import Origin, is_torchs
+from explorer.script.blanks import blank_of
 from explorer.torch_internals import pytree
 
 
 @dataclass(frozen=True, eq=False)
 class ModelCall:
-    """`model` is a module or a compiled function. `weights` has the ids of its parameters, and `size` counts them."""
+    """`model` is a module or a compiled function. `weights` has the ids of its parameters, and `size` counts them.
+
+    remake: gives `args` and `kwargs` again, if it has let go of them.
+    """
 
     model: Callable[..., Any]
     args: tuple[Any, ...]
@@ -26,6 +32,7 @@ class ModelCall:
     weights: frozenset[int]
     size: int
     trains: bool
+    remake: Callable[[], Any] | None = None
 
     @classmethod
     def of(
@@ -45,9 +52,23 @@ class ModelCall:
         is_same = self.model is other.model or (self.weights == other.weights and bool(self.args or self.kwargs))
         return is_same and self.trains >= other.trains
 
+    def released(self) -> ModelCall:
+        """The call without the tensors that a dry run can make again, which would count in the peak while kept."""
+        blank, tensors = blank_of((self.args, self.kwargs)) if DryRun.current else (None, [])
+        if blank is None:
+            return self
+        kept = {at: each for at, each in enumerate(tensors) if is_followed(each)}
+
+        def remake() -> Any:
+            specs = enumerate(blank.specs)
+            return blank.filled([kept[at] if at in kept else s.empty().requires_grad_(grad) for at, (s, grad) in specs])
+
+        return replace(self, args=(), kwargs={}, remake=remake)
+
     def step(self, trains: bool, optimizer: torch.optim.Optimizer | None) -> Callable[[], Any]:
         model = self.model
-        args, kwargs = pytree.tree_map_only(torch.Tensor, _as_new, (self.args, self.kwargs))
+        given = self.remake() if self.remake else (self.args, self.kwargs)
+        args, kwargs = pytree.tree_map_only(torch.Tensor, _as_new, given)
 
         def step() -> Any:
             output = model(*args, **kwargs)

@@ -6,63 +6,31 @@ Python state. If a window is open they must have run the same ops too, and it he
 
 from __future__ import annotations
 
-import io
-import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from explorer.capture.call import whole_state
 from explorer.capture.dry.run import DryRun
-from explorer.capture.recording.allocations import dense_tensors, is_dense
+from explorer.capture.recording.allocations import dense_tensors
 from explorer.capture.recording.excerpts import Echo, Excerpt
 from explorer.capture.recording.listener import CallListener
 from explorer.capture.state.snapshot import PythonState
-from explorer.graph.spec import TensorSpec
+from explorer.script.blanks import Blank, blank_of
 from explorer.script.model_call import ModelCall
 from explorer.torch_internals.dispatch import next_node_number, nodes_since
 from explorer.torch_internals.dynamo import uncompiled
 from explorer.torch_internals.storages import accumulated_leaf
 
 
-class _Blank(NamedTuple):
-    """Any value, with its tensors left out. For each it has the spec, and whether it needs a gradient."""
-
-    pickled: bytes
-    specs: tuple[tuple[TensorSpec, bool], ...]
-
-
-class _Blanker(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.tensors: dict[int, torch.Tensor] = {}  # by id
-
-    def persistent_id(self, item: Any) -> int | None:
-        if not isinstance(item, (torch.Tensor, nn.Module)):
-            return None
-        if type(item) is not torch.Tensor or not (is_dense(item) and item.is_cuda):
-            raise pickle.PicklingError
-        self.tensors[id(item)] = item
-        return list(self.tensors).index(id(item))
-
-
-class _Filler(pickle.Unpickler):
-    def __init__(self, blank: _Blank, tensors: Sequence[torch.Tensor]) -> None:
-        super().__init__(io.BytesIO(blank.pickled))
-        self._tensors = tensors
-
-    def persistent_load(self, place: Any) -> torch.Tensor:
-        return self._tensors[int(place)]
-
-
 @dataclass(eq=False)
 class _Heard:
     """One call. `backward` is what ran from the first of its autograd nodes to the end of that pass."""
 
-    outputs: _Blank
+    outputs: Blank
     forward: Excerpt
     next_node: int
     is_whole: bool  # if it has a backward pass, that has been heard too
@@ -77,7 +45,7 @@ class _Heard:
 class _Series:
     """Calls of one model with alike inputs. `state` is the model's before the first of `heard`."""
 
-    inputs: _Blank
+    inputs: Blank
     state: PythonState | None = None
     heard: list[_Heard] = field(default_factory=list)
 
@@ -122,7 +90,7 @@ class Repeats:
         series.state = series.state or whole_state(uncompiled(model), (), {})
         forward = Excerpt(listener)
         output = run()
-        outputs, tensors = _blank(output)
+        outputs, tensors = blank_of(output)
         forward.end(tensors)
         if outputs and all(each.is_floating_point() for each in tensors) and _inputs_of(call) == inputs:
             self._note(series, outputs, forward, [each.grad_fn for each in tensors if each.grad_fn], listener)
@@ -145,7 +113,7 @@ class Repeats:
         return result
 
     def _note(
-        self, series: _Series, outputs: _Blank, forward: Excerpt, nodes: list[Any], listener: CallListener | None
+        self, series: _Series, outputs: Blank, forward: Excerpt, nodes: list[Any], listener: CallListener | None
     ) -> None:
         heard = _Heard(outputs, forward, next_node_number(), is_whole=not nodes)
         series.heard.append(heard)
@@ -158,34 +126,22 @@ class Repeats:
             self._awaited = heard
 
 
-def _inputs_of(call: ModelCall) -> _Blank | None:
-    return _blank((call.args, call.kwargs, call.autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled()))[
-        0
-    ]
-
-
-def _blank(value: Any) -> tuple[_Blank | None, list[torch.Tensor]]:
-    """A value's blank and its tensors. It has none if it holds a module, or a tensor whose values are real."""
-    blanker = _Blanker(file := io.BytesIO())
-    try:
-        blanker.dump(value)
-    except Exception:  # an object's own way to be pickled may raise anything
-        return None, []
-    found = list(blanker.tensors.values())
-    return _Blank(file.getvalue(), tuple((TensorSpec.of(each), each.requires_grad) for each in found)), found
+def _inputs_of(call: ModelCall) -> Blank | None:
+    modes = call.autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return blank_of((call.args, call.kwargs, modes))[0]
 
 
 def _stand_in(heard: _Heard) -> Any:
     echo = Echo(heard.forward, heard.backward)
     made = _Skipped.apply(torch.empty(0, device="cpu", requires_grad=True), heard.outputs, echo)
-    return _Filler(heard.outputs, made).load()
+    return heard.outputs.filled(made)
 
 
 class _Skipped(torch.autograd.Function):
     """Earlier passes have given the weights their gradients, and in a dry run to add to one changes nothing."""
 
     @staticmethod
-    def forward(ctx: Any, _anchor: torch.Tensor, outputs: _Blank, echo: Echo) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, _anchor: torch.Tensor, outputs: Blank, echo: Echo) -> tuple[torch.Tensor, ...]:
         tensors = echo.forward([spec for spec, _ in outputs.specs])
         ctx.echo = echo
         ctx.set_materialize_grads(False)

@@ -30,10 +30,11 @@ from explorer.script.following import Following
 from explorer.script.found import FoundStep, History, Seen
 from explorer.script.hooks import Hooks
 from explorer.script.loading import LineClock, Loaders
-from explorer.script.loop import Loop, Stack, stack_now, users_line
+from explorer.script.loop import Loop
 from explorer.script.model_call import ModelCall
 from explorer.script.patience import RAN_OUT, Patience
 from explorer.script.repeats import Repeats
+from explorer.script.stack import Stack, stack_now, users_line
 from explorer.script.warm_up import WARMS_UP, capture_ahead
 from explorer.script.window import AS_WRITTEN, MODELS, NOTHING, Window
 from explorer.step.step import Step
@@ -131,6 +132,8 @@ class Watch:
         with self._untraced():
             output = self._repeats.call(call, listener, functools.partial(self._run, call))
         seen.skipped += self._repeats.skipped - skipped
+        if call is self._call:
+            self._call = call.released()
         if self._updates and not self._following:  # the update was inside a compiled function
             self._next_step()
         return output
@@ -360,7 +363,7 @@ def _compiles() -> bool:
 
 def _library_in(stack: Stack) -> str:
     """That whose loop this is. Trainer and Lightning may themselves use accelerate."""
-    packages = {str(frame.f_globals.get("__name__")).partition(".")[0].removeprefix("pytorch_") for frame in stack}
+    packages = {place.module.partition(".")[0].removeprefix("pytorch_") for place in stack}
     return next((name for name in ("lightning", "transformers", "accelerate") if name in packages), "")
 
 

@@ -12,6 +12,7 @@ from torch import fx
 
 from explorer.capture.runtime.writes import in_place, is_part_write, overwritten
 from explorer.graph.ops import Graph, is_view, specs_of
+from explorer.graph.origin import Origin
 from explorer.graph.recipe import LOOKUPS
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.rules import names_for
@@ -51,6 +52,7 @@ class _Eager(NamedTuple):
 
 _EAGER: WeakKeyDictionary[Graph, _Eager] = WeakKeyDictionary()
 _AS_EAGER: WeakKeyDictionary[Graph, GroupedGraph] = WeakKeyDictionary()  # a value must not hold its key
+_SHARES: WeakKeyDictionary[Graph, dict[fx.Node, int]] = WeakKeyDictionary()
 _TRAFFIC: WeakKeyDictionary[GroupedGraph, Traffic] = WeakKeyDictionary()
 
 
@@ -80,6 +82,33 @@ def eager_bytes(p: GroupedGraph) -> dict[fx.Node, int]:
     return _eager(as_eager(p) if p.graph.eager else p).op_bytes
 
 
+def eager_shares(p: GroupedGraph) -> dict[fx.Node, int]:
+    """The part of eager's bytes that each of the graph's ops stands for.
+
+    An op that eager does not run, as a recomputed or a decomposed one, shares in what else eager runs for its line.
+    """
+    own, real = _eager(p).op_bytes, eager_bytes(p)
+    if own is real:
+        return own
+    if p.graph not in _SHARES:
+        ours, theirs = p.graph.origins, as_eager(p).graph.origins
+        unmatched = Counter((theirs.get(op.name), op.target, nbytes) for op, nbytes in real.items())
+        names, shares = {op.name for op in real}, {}
+        for op in sorted(own, key=lambda op: op.name not in names):
+            if unmatched[key := (ours.get(op.name), op.target, own[op])]:
+                unmatched[key] -= 1
+                shares[op] = own[op]
+        spare: Counter[Origin | None] = Counter()
+        claimed: Counter[Origin | None] = Counter()
+        for (origin, _, nbytes), count in unmatched.items():
+            spare[origin] += nbytes * count
+        others = {op: ours.get(op.name) for op in own if op not in shares and own[op]}
+        for op, origin in others.items():
+            claimed[origin] += own[op]
+        _SHARES[p.graph] = shares | {op: spare[origin] * own[op] // claimed[origin] for op, origin in others.items()}
+    return _SHARES[p.graph]
+
+
 @remembered
 def unfused_bytes(p: GroupedGraph) -> dict[fx.Node, int]:
     """What each op moves outside the partitions: all of its bytes, or those of the primitives that it left there."""
@@ -97,17 +126,27 @@ def unfused_bytes(p: GroupedGraph) -> dict[fx.Node, int]:
 
 def partitioned_bytes(p: GroupedGraph) -> tuple[int, dict[int, tuple[int, int]]]:
     """`Fuser.moved_bytes`, where each partition is one kernel and every other op runs as it does in eager."""
-    eager, regions = _eager(p), regions_of(p.primitives)
+    regions, replaced = regions_of(p.primitives), _by_partition(p, eager_shares(p))
     fused = [_kernel_bytes(p.primitives, regions, members) for members in p.partitions]
-    replaced = [0] * len(fused)
-    for op, nbytes in eager.op_bytes.items():
+    copied = 2 * sum(nbytes for padding in p.padded.values() for nbytes in padding.moved)
+    return sum(unfused_bytes(p).values()) + sum(fused) + copied, dict(enumerate(zip(replaced, fused, strict=True)))
+
+
+@remembered
+def fallback_bytes(p: GroupedGraph) -> list[int]:
+    """What each partition moves if its own ops run one at a time, recomputed ones too."""
+    return _by_partition(p, _eager(p).op_bytes)
+
+
+def _by_partition(p: GroupedGraph, op_bytes: Mapping[fx.Node, int]) -> list[int]:
+    regions, found = regions_of(p.primitives), [0] * len(p.partitions)
+    for op, nbytes in op_bytes.items():
         members = p.primitives.members[op]
         places = Counter(p.partition_of.get(number) for number in members if regions[number].base == number)
         for id_, count in places.items():  # a split op is shared out by its primitives
             if id_ is not None:
-                replaced[id_] += nbytes * count // places.total()
-    copied = 2 * sum(nbytes for padding in p.padded.values() for nbytes in padding.moved)
-    return sum(unfused_bytes(p).values()) + sum(fused) + copied, dict(enumerate(zip(replaced, fused, strict=True)))
+                found[id_] += nbytes * count // places.total()
+    return found
 
 
 def total(grouping: Grouping) -> Traffic:

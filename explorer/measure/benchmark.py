@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from explorer.capture.call import callable_name
-from explorer.cost.traffic import Traffic, total
+from explorer.cost.traffic import Traffic, fallback_bytes, total
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.execute.compiled_step import CompiledStep
 from explorer.execute.kernel import Options
@@ -340,13 +340,13 @@ def rules_label(rules: Rules) -> str:
 
 
 def _predicted(grouping: Grouping, partitions: Sequence[PartitionTiming]) -> int:
-    """A partition that ran eagerly is charged eager's bytes."""
+    """A partition that ran eagerly is charged the bytes of its ops, one at a time."""
     traffic = total(grouping)
     predicted = traffic.fused
     for partition in partitions:
         if partition.ran_eagerly and (key := (partition.graph, partition.id)) in traffic.partitions:
-            eager, fused = traffic.partitions[key]
-            predicted += (eager - fused) * grouping.graphs[partition.graph].graph.calls
+            p, (_, fused) = grouping.graphs[partition.graph], traffic.partitions[key]
+            predicted += (fallback_bytes(p)[partition.id] - fused) * p.graph.calls
     return predicted
 
 

@@ -15,6 +15,10 @@ from explorer.wording import format_bytes, format_seconds
 _ALARM = re.compile(r"^(WRONG|FALLBACK|MISSED|FAILED|UNRELIABLE)")
 _FALLBACKS_LISTED = 3
 _BRIDGE = "The bridge is the explorer's own C++ link to nvFuser, which lets several partitions compile at once."
+_IN_EAGER = (
+    '"In eager" is the partition\'s own ops, one at a time. Where the plan recomputes or decomposes an op, '
+    "that is more than the eager step runs."
+)
 _BANDWIDTH = (
     '"Of bandwidth" sets the predicted bytes per second against a large copy\'s. '
     "It can pass 100%, since the GPU's cache may hold some of those bytes."
@@ -185,6 +189,8 @@ def of_partitions(timings: Measurement, row: Row) -> Table:
     notes = warnings_for([row]) if records else ["This plan has no partitions."]
     if any(partition.bandwidth_share for partition in row.partitions):
         notes.append(_BANDWIDTH)
+    if timings.backward and any(partition.eager_seconds for partition in row.partitions):
+        notes.append(_IN_EAGER)
     return Table([f"{timings.subject}: {row.name}", origin_of(timings, [row])], records, notes)
 
 

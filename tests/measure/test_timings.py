@@ -139,6 +139,11 @@ def test_a_share_of_bandwidth_is_explained_where_there_is_one():
     assert "bandwidth" not in repr(timings(row("inductor", 1, partitions=(samples.FALLBACK,))).partition_table())
 
 
+def test_a_partitions_eager_time_is_explained_where_backward_may_recompute():
+    assert "recomputes" in repr(replace(timings(), backward=True).partition_table())
+    assert "recomputes" not in repr(replace(timings(), backward=False).partition_table())
+
+
 def test_the_partition_table_names_schedulers():
     assert "inner_persistent" in repr(timings().partition_table())
 

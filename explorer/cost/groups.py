@@ -97,4 +97,6 @@ def group_of(p: GroupedGraph, launch: Launch) -> Group:
     kind = kind_named(".".join(launch.name.split(".")[:2])) if launch.partition is None else "fused"
     ops = tuple(op.name for op in p.ops_in(launch.numbers))
     role = "" if ops else launch.role
-    return Group(p.graph.name, kind, ops, launch.bytes, launch.partition, launch.numbers, role)
+    padding = p.padded.get(launch.call) if launch.call else None
+    nbytes = launch.bytes + (2 * sum(padding.moved) if padding else 0)
+    return Group(p.graph.name, kind, ops, nbytes, launch.partition, launch.numbers, role)

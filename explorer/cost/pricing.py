@@ -168,9 +168,8 @@ def _with_padding(p: GroupedGraph, product: Priced, pricing: Pricing) -> Priced:
     if not (isinstance(product.subject, OpCall) and product.ops and (padding := p.padded.get(product.ops[-1]))):
         return product
     calls = padded_calls(product.subject, padding)
-    group = replace(product.group, bytes=product.group.bytes + 2 * sum(padding.moved))
     kernels = product.kernels + 2 * len(padding.made) + padding.is_result_copied  # zeros have a kernel of their own
-    return replace(product, group=group, seconds=sum(map(pricing.seconds, calls)), kernels=kernels, padding=padding)
+    return replace(product, seconds=sum(map(pricing.seconds, calls)), kernels=kernels, padding=padding)
 
 
 def _as_dense(copy: Any) -> OpCall:

@@ -1,4 +1,4 @@
-"""What each partition saves adds up to what the plan saves."""
+"""The bytes of the parts add up to those of the plan."""
 
 import pytest
 import torch
@@ -38,3 +38,10 @@ def test_a_partition_that_falls_back_still_recomputes():
     plan = plan_of(gated)
     in_eager = sum(eager for (graph, _), (eager, _) in plan.traffic().partitions.items() if graph == "backward")
     assert sum(fallback_bytes(plan.grouping.graphs["backward"])) > in_eager
+
+
+def test_a_padded_products_copies_are_in_its_group():
+    x, weight = (torch.empty(size, device="meta", dtype=torch.bfloat16) for size in ((8192, 768), (768, 50257)))
+    program = explorer.capture(lambda x, weight: (x @ weight).softmax(-1), x, weight, gpu="H100")
+    padded, plain = (program.partition(explorer.Rules(pad=pad)) for pad in (True, False))
+    assert sum(group.bytes for group in padded.groups()) == padded.traffic().fused > plain.traffic().fused

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 from explorer.errors import choice
 from explorer.graph.ops import Graph, is_attention
 from explorer.partition.grouping import GroupedGraph, Grouping
 from explorer.partition.launch import Launch
 from explorer.partition.lookup import graph_named
+from explorer.remembered import remembered
 from explorer.wording import counted, format_bytes, listed
 
 KINDS = ("matmul", "convolution", "attention", "fused", "eager")
@@ -84,13 +84,9 @@ def all_groups(grouping: Grouping) -> Groups:
     return groups
 
 
-_LAUNCHES: WeakKeyDictionary[GroupedGraph, Sequence[Launch]] = WeakKeyDictionary()
-
-
+@remembered
 def launches_in(p: GroupedGraph) -> Sequence[Launch]:
-    if p not in _LAUNCHES:
-        _LAUNCHES[p] = p.fuser.launches(p)
-    return _LAUNCHES[p]
+    return p.fuser.launches(p)
 
 
 def group_of(p: GroupedGraph, launch: Launch) -> Group:
@@ -98,5 +94,5 @@ def group_of(p: GroupedGraph, launch: Launch) -> Group:
     ops = tuple(op.name for op in p.ops_in(launch.numbers))
     role = "" if ops else launch.role
     padding = p.padded.get(launch.call) if launch.call else None
-    nbytes = launch.bytes + (2 * sum(padding.moved) if padding else 0)
+    nbytes = launch.bytes + (padding.traffic if padding else 0)
     return Group(p.graph.name, kind, ops, nbytes, launch.partition, launch.numbers, role)

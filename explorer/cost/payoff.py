@@ -5,16 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from weakref import WeakKeyDictionary
 
 from explorer.cost.prediction import label_of
 from explorer.cost.pricing import Priced, Pricing
 from explorer.cost.timeline import events_of, step_seconds
 from explorer.partition.fuser import Payoff, Payoffs
 from explorer.partition.grouping import Fuser, Grouping
+from explorer.remembered import remembered
 from explorer.wording import format_seconds, listed
-
-_CLOCKS: WeakKeyDictionary[Grouping, tuple[Pricing, dict[str, float]]] = WeakKeyDictionary()
 
 
 def payoffs_for(grouping: Grouping, regroup: Callable[[Fuser], Grouping], gpu: object = None) -> Payoffs:
@@ -34,12 +32,11 @@ def payoffs_for(grouping: Grouping, regroup: Callable[[Fuser], Grouping], gpu: o
     return payoff
 
 
+@remembered
 def _clocks(grouping: Grouping, pricing: Pricing) -> dict[str, float]:
-    if grouping not in _CLOCKS or _CLOCKS[grouping][0] != pricing:
-        events = events_of(grouping, pricing)
-        kernel = sum(event.cause.seconds for event in events if isinstance(event.cause, Priced))
-        _CLOCKS[grouping] = pricing, {"kernel time": kernel, "wall time": step_seconds(events)}
-    return _CLOCKS[grouping][1]
+    events = events_of(grouping, pricing)
+    kernel = sum(event.cause.seconds for event in events if isinstance(event.cause, Priced))
+    return {"kernel time": kernel, "wall time": step_seconds(events)}
 
 
 def _in_words(clock: str, before: float, after: float) -> str:

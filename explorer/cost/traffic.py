@@ -53,16 +53,12 @@ class _Eager(NamedTuple):
 _EAGER: WeakKeyDictionary[Graph, _Eager] = WeakKeyDictionary()
 _AS_EAGER: WeakKeyDictionary[Graph, GroupedGraph] = WeakKeyDictionary()  # a value must not hold its key
 _SHARES: WeakKeyDictionary[Graph, dict[fx.Node, int]] = WeakKeyDictionary()
-_TRAFFIC: WeakKeyDictionary[GroupedGraph, Traffic] = WeakKeyDictionary()
 
 
+@remembered
 def traffic(p: GroupedGraph) -> Traffic:
-    if p not in _TRAFFIC:
-        fused, partitions = p.fuser.moved_bytes(p)
-        _TRAFFIC[p] = Traffic(
-            sum(eager_bytes(p).values()), fused, _eager(p.unfused or p).floor, dict(partitions.items())
-        )
-    return _TRAFFIC[p]
+    fused, partitions = p.fuser.moved_bytes(p)
+    return Traffic(sum(eager_bytes(p).values()), fused, _eager(p.unfused or p).floor, dict(partitions.items()))
 
 
 def as_eager(p: GroupedGraph) -> GroupedGraph:
@@ -128,7 +124,7 @@ def partitioned_bytes(p: GroupedGraph) -> tuple[int, dict[int, tuple[int, int]]]
     """`Fuser.moved_bytes`, where each partition is one kernel and every other op runs as it does in eager."""
     regions, replaced = regions_of(p.primitives), _by_partition(p, eager_shares(p))
     fused = [_kernel_bytes(p.primitives, regions, members) for members in p.partitions]
-    copied = 2 * sum(nbytes for padding in p.padded.values() for nbytes in padding.moved)
+    copied = sum(padding.traffic for padding in p.padded.values())
     return sum(unfused_bytes(p).values()) + sum(fused) + copied, dict(enumerate(zip(replaced, fused, strict=True)))
 
 

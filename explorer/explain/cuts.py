@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from explorer.graph.ops import producer, specs_of
 from explorer.partition.grouping import GroupedGraph
 from explorer.primitives.graph import Edge
 from explorer.primitives.memory import regions_of
+from explorer.remembered import remembered
 from explorer.wording import format_bytes
 
 
@@ -49,9 +49,6 @@ class Crossing(NamedTuple):
     nbytes: int
 
 
-_CROSSINGS: WeakKeyDictionary[GroupedGraph, tuple[Crossing, ...]] = WeakKeyDictionary()
-
-
 def cuts(p: GroupedGraph) -> list[Cut]:
     """Every edge that enters or leaves a partition, but for the graph's inputs and outputs, costliest first."""
     found: dict[tuple[int, str, str], Cut] = {}
@@ -65,11 +62,10 @@ def cuts(p: GroupedGraph) -> list[Cut]:
     return sorted(found.values(), key=lambda cut: -cut.bytes)
 
 
+@remembered
 def crossings(p: GroupedGraph) -> tuple[Crossing, ...]:
     """The cuts, the picture and the Source view all read these, so they are found once."""
-    if p not in _CROSSINGS:
-        _CROSSINGS[p] = tuple(_crossings(p))
-    return _CROSSINGS[p]
+    return tuple(_crossings(p))
 
 
 def _crossings(p: GroupedGraph) -> Iterator[Crossing]:

@@ -56,6 +56,11 @@ class Padding:
         return [*moved, self.result.nbytes] if self.is_result_copied else moved
 
     @property
+    def traffic(self) -> int:
+        """The bytes that its copies add, read and written."""
+        return 2 * sum(self.moved)
+
+    @property
     def held_bytes(self) -> int:
         """What it holds beside eager's tensors while it runs."""
         return sum(copy.nbytes for copy in self.copies if copy) + (self.result.nbytes if self.is_result_copied else 0)

@@ -23,6 +23,12 @@ def cells(number, kind="code", tag=None):
     return [cell.source for cell in chosen if tag is None or tag in cell.metadata.get("tags", ())]
 
 
+def says(number, *claims):
+    text = " ".join(" ".join(cells(number, "markdown")).split())
+    for claim in claims:
+        assert claim in text
+
+
 def reported(number):
     return re.findall(r'course\.report\(\s*"(\w+)"', "\n".join(cells(number)))
 

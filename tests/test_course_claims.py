@@ -6,18 +6,13 @@ import re
 import lessons
 import pytest
 import torch
+from lessons import says
 from pytest import approx
 
 import explorer
 from explorer import Rules
 
 RECORDINGS = lessons.FOLDER / "course" / "recordings"
-
-
-def says(number, *claims):
-    text = " ".join(" ".join(lessons.cells(number, "markdown")).split())
-    for claim in claims:
-        assert claim in text
 
 
 def recorded(name):

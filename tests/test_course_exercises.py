@@ -123,6 +123,57 @@ WRONG = [
     (10, LOSS.format("total.detach() / count.clamp(min=1)"), "no gradient"),
 ]
 
+CHUNKED = """
+def rewritten(head, hidden, targets):
+    def part(h, t):
+        return F.cross_entropy(head(h), t, reduction="sum")
+
+    chunks = zip(hidden.split(2048), targets.split(2048))
+    return sum(checkpoint(part, h, t, use_reentrant=False) for h, t in chunks) / len(targets)
+"""
+CALL = "checkpoint(part, h, t, use_reentrant=False)"
+MEANS = CHUNKED.replace(', reduction="sum"', "")
+RIGHT += [
+    (11, CHUNKED),
+    (11, MEANS.replace(CALL, f"{CALL} * len(t)").replace("split(2048)", "chunk(8)")),
+    (12, "percent = 65"),
+    (12, "percent = 66"),
+    (12, "percent = 100 * (2 * 12288 * 50304 * 2) / 1127.1e-6 / 3.35e12"),
+]
+WRONG += [
+    (11, "rewritten = whole_loss", "Which of the three trades"),
+    (11, CHUNKED.replace(CALL, "part(h, t)"), "in chunks or not"),
+    (11, CHUNKED.replace("2048", "10**6"), "makes all the logits again at once"),
+    (11, CHUNKED.replace("2048", "4096"), "Use more chunks"),
+    (11, CHUNKED.replace("2048", "1"), "more than 128 chunks"),
+    (11, CHUNKED.replace("head(h)", "h").replace("hidden.split", "head(hidden).split"), "inside the checkpoint too"),
+    (11, CHUNKED.replace(" / len(targets)", ""), "the loss is their mean"),
+    (11, CHUNKED.replace("len(targets)", "12288"), "shorter last chunk"),
+    (11, MEANS, "divide once"),
+    (11, MEANS.replace(" / len(targets)", ""), "divide once"),
+    (11, MEANS.replace("split(2048)", "chunk(8)").replace("len(targets)", "8"), "shorter last chunk"),
+    (11, CHUNKED.replace("targets.split", "targets.flip(0).split"), "meet its own target"),
+    (11, CHUNKED.replace("part, h, t,", "lambda h: part(h, t), h,"), "a loop's variables"),
+    (11, CHUNKED.replace("part, h, t,", "part, h.detach(), t,"), "no gradient reaches `hidden`"),
+    (11, CHUNKED.replace(CALL, "part(h, t).detach()"), "has no gradient"),
+    (11, CHUNKED.replace(CALL, "part(h, t).item()"), "should return a tensor"),
+    (11, CHUNKED.replace("targets.split(2048)", "targets.split(1024)"), "raised ValueError"),
+    (11, CHUNKED.replace("/ len(targets)", "/ torch.tensor([len(targets)])"), "on the card your function raised"),
+    (11, 'def rewritten(head, hidden, t): return F.cross_entropy(head(hidden), t, reduction="none")', "one number"),
+    (11, "rewritten = 8", "is a function"),
+    (12, "percent = 33", "inputs only"),
+    (12, "percent = 16.4", "counts elements"),
+    (12, "percent = 131", "No kernel passes 100%"),
+    (12, "percent = 0.65", "in percent"),
+    (12, "percent = 153", "upside down"),
+    (12, "percent = 35", "leaves unused"),
+    (12, "percent = 2.2", "That is its speed"),
+    (12, "percent = 65e-6", "Check the units"),
+    (12, "percent = 68", "Too high. Take the forward kernel's row"),
+    (12, "percent = 45", "Too low"),
+    (12, 'percent = "65%"', "is a number"),
+]
+
 
 def verdict(number, answer, capsys):
     names = lessons.definitions(number)
@@ -136,7 +187,7 @@ def verdict(number, answer, capsys):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("number", lessons.PATHS)
+@pytest.mark.parametrize("number", lessons.ALL_PATHS)
 def test_no_answer_is_no_error(number, capsys):
     assert verdict(number, "", capsys).startswith("Not answered yet")
 

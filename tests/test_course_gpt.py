@@ -1,4 +1,4 @@
-"""Lessons 11 and 12: their text against their outputs and recordings, their exercises, and a reader's edits."""
+"""Lessons 11 and 12: their text against their outputs and recordings, and a reader's edits."""
 
 import ast
 import gzip
@@ -10,7 +10,9 @@ import lessons
 import nbformat
 import pytest
 import torch
+from lessons import says
 from pytest import approx
+from test_course_exercises import CHUNKED, verdict
 
 import explorer
 from explorer.graph.cards import card_named
@@ -21,12 +23,6 @@ from course.recorded_gpt import COMPILED_TRACE, COSTS, EAGER_TRACE, launches, sc
 BENCHMARKS = lessons.FOLDER.parent / "benchmarks"
 H100 = card_named("H100")
 LOGITS = 12 * 1024 * 50304 * 2  # bytes
-
-
-def says(number, *claims):
-    text = " ".join(" ".join(lessons.cells(number, "markdown")).split())
-    for claim in claims:
-        assert claim in text
 
 
 class Printed:
@@ -269,81 +265,6 @@ def test_another_step_has_predicted_peaks_alone(capsys):
     assert heading.split() == ["peak", "memory", "predicted"]
     assert (eager.count("GB"), compiled.count("GB")) == (1, 1)
     assert note.startswith("There is no recorded peak for this program")
-
-
-CHUNKED = """
-def rewritten(head, hidden, targets):
-    def part(h, t):
-        return F.cross_entropy(head(h), t, reduction="sum")
-
-    chunks = zip(hidden.split(2048), targets.split(2048))
-    return sum(checkpoint(part, h, t, use_reentrant=False) for h, t in chunks) / len(targets)
-"""
-CALL = "checkpoint(part, h, t, use_reentrant=False)"
-MEANS = CHUNKED.replace(', reduction="sum"', "")
-RIGHT = [
-    (11, CHUNKED),
-    (11, MEANS.replace(CALL, f"{CALL} * len(t)").replace("split(2048)", "chunk(8)")),
-    (12, "percent = 65"),
-    (12, "percent = 66"),
-    (12, "percent = 100 * (2 * 12288 * 50304 * 2) / 1127.1e-6 / 3.35e12"),
-]
-WRONG = [
-    (11, "rewritten = whole_loss", "Which of the three trades"),
-    (11, CHUNKED.replace(CALL, "part(h, t)"), "in chunks or not"),
-    (11, CHUNKED.replace("2048", "10**6"), "makes all the logits again at once"),
-    (11, CHUNKED.replace("2048", "4096"), "Use more chunks"),
-    (11, CHUNKED.replace("2048", "1"), "more than 128 chunks"),
-    (11, CHUNKED.replace("head(h)", "h").replace("hidden.split", "head(hidden).split"), "inside the checkpoint too"),
-    (11, CHUNKED.replace(" / len(targets)", ""), "the loss is their mean"),
-    (11, CHUNKED.replace("len(targets)", "12288"), "shorter last chunk"),
-    (11, MEANS, "divide once"),
-    (11, MEANS.replace(" / len(targets)", ""), "divide once"),
-    (11, MEANS.replace("split(2048)", "chunk(8)").replace("len(targets)", "8"), "shorter last chunk"),
-    (11, CHUNKED.replace("targets.split", "targets.flip(0).split"), "meet its own target"),
-    (11, CHUNKED.replace("part, h, t,", "lambda h: part(h, t), h,"), "a loop's variables"),
-    (11, CHUNKED.replace("part, h, t,", "part, h.detach(), t,"), "no gradient reaches `hidden`"),
-    (11, CHUNKED.replace(CALL, "part(h, t).detach()"), "has no gradient"),
-    (11, CHUNKED.replace(CALL, "part(h, t).item()"), "should return a tensor"),
-    (11, CHUNKED.replace("targets.split(2048)", "targets.split(1024)"), "raised ValueError"),
-    (11, CHUNKED.replace("/ len(targets)", "/ torch.tensor([len(targets)])"), "on the card your function raised"),
-    (11, 'def rewritten(head, hidden, t): return F.cross_entropy(head(hidden), t, reduction="none")', "one number"),
-    (11, "rewritten = 8", "is a function"),
-    (12, "percent = 33", "inputs only"),
-    (12, "percent = 16.4", "counts elements"),
-    (12, "percent = 131", "No kernel passes 100%"),
-    (12, "percent = 0.65", "in percent"),
-    (12, "percent = 153", "upside down"),
-    (12, "percent = 35", "leaves unused"),
-    (12, "percent = 2.2", "That is its speed"),
-    (12, "percent = 65e-6", "Check the units"),
-    (12, "percent = 68", "Too high. Take the forward kernel's row"),
-    (12, "percent = 45", "Too low"),
-    (12, 'percent = "65%"', "is a number"),
-]
-
-
-def verdict(number, answer, capsys):
-    [cell] = lessons.cells(number, tag="exercise")
-    exec(cell.replace("course.check(", f"{answer}\ncourse.check("), lessons.definitions(number))
-    return capsys.readouterr().out
-
-
-@pytest.mark.parametrize("number", lessons.DRY_RUNS)
-def test_no_answer_is_no_error(number, capsys):
-    assert verdict(number, "", capsys).startswith("Not answered yet")
-
-
-@pytest.mark.parametrize(("number", "answer"), RIGHT)
-def test_a_right_answer_passes(number, answer, capsys):
-    assert verdict(number, answer, capsys).startswith("✓ Right.")
-
-
-@pytest.mark.parametrize(("number", "answer", "hint"), WRONG, ids=[hint for *_, hint in WRONG])
-def test_a_wrong_answer_gets_a_hint(number, answer, hint, capsys):
-    said = verdict(number, answer, capsys)
-    assert said.startswith("✗ Not yet.")
-    assert hint in said
 
 
 def test_the_exercise_states_the_peaks_that_it_checks(capsys):

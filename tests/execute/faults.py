@@ -76,3 +76,20 @@ INTERLEAVED = {
     "a spread mean": lambda x: x.mean(1, keepdim=True).expand_as(x).flatten(0, 1).exp(),
     "after a transpose": lambda x: x[:, None].expand(-1, 2, -1, -1).transpose(1, 2).flatten(1, 2).abs(),
 }
+
+
+def masks_of_three_layers(x):
+    return [torch.where(x > 0, 0.0, -1e4) for _ in range(3)]
+
+
+def normed_twice(x):
+    return F.layer_norm(x, x.shape[-1:]), F.layer_norm(x, x.shape[-1:]), x.mean(-1), x.mean(-1, keepdim=True)
+
+
+# Each has an output that nvFuser would return as a view. The shape is that of its input.
+LEFT_TO_COPY = {
+    "equal outputs": (masks_of_three_layers, (16, 1024)),
+    "equal reductions": (normed_twice, (64, 256)),
+    "a copy of an input": (lambda x: (x[:, 8:].clone(), x.clone(), x.exp() + 1), (16, 72)),
+    "a large repeat": (lambda x: (x * x.sigmoid())[:, :32].repeat_interleave(2, -1), (32768, 64)),
+}

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparing import backpropagate, compiled, relative_error
+from execute.faults import LEFT_TO_COPY
 from execute.programs import program
 
 import explorer
@@ -103,6 +104,13 @@ def check_program(seed, device, executor):
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 40)) for seed in range(400)])
 def test_random_programs(seed):
     check_program(seed, "cpu", checking_every_arrangement(InTorch))
+
+
+@pytest.mark.parametrize("name", LEFT_TO_COPY)
+def test_outputs_that_repeat_other_values(name):
+    fn, shape = LEFT_TO_COPY[name]
+    x = torch.randn(shape)
+    torch.testing.assert_close(compiled(fn, x, executor=checking_every_arrangement(InTorch), strict=True)(x), fn(x))
 
 
 @pytest.mark.parametrize("seed", [77, 101])  # each takes the variance of equal values

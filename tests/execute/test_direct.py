@@ -1,6 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from comparing import tensors_in
+from execute.faults import LEFT_TO_COPY
 
 import explorer
 from explorer.execute.nvfuser.native import recording
@@ -94,3 +96,16 @@ def test_inputs_that_shared_memory_at_first_need_not_later():
     for given in (x, x + 1):
         torch.testing.assert_close(fused(given, w), fn(given, w))
     assert fused.partitions[0].launch == "direct"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LEFT_TO_COPY)
+def test_outputs_that_repeat_other_values_are_launched_directly_into_their_own_memory(name):
+    fn, shape = LEFT_TO_COPY[name]
+    fused = explorer.capture(fn, torch.randn(shape, device="cuda")).partition().compile("nvfuser", strict=True)
+    for _ in range(2):
+        x = torch.randn(shape, device="cuda")
+        torch.testing.assert_close(outputs := fused(x), fn(x))
+        tensors = [x, *tensors_in(outputs)]
+        assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors)
+    assert {partition.launch for partition in fused.partitions if partition.status == "fused"} == {"direct"}

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from comparing import compiled
-from execute.faults import STORED_PAST_THE_END, joined_slices
+from execute.faults import LEFT_TO_COPY, STORED_PAST_THE_END, joined_slices
 from execute.test_export import exported
 
+from explorer.execute import layout
 from explorer.execute.launching.stream_capture import capturing
 from explorer.execute.nvfuser import source
 from explorer.execute.nvfuser.safety import gate
@@ -115,3 +116,10 @@ def test_random_ops_and_the_allocator_work_after_a_spoilt_capture():
     torch.empty(2**30, dtype=torch.uint8, device="cuda")
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() < 2**30
+
+
+@pytest.mark.parametrize("name", LEFT_TO_COPY)
+def test_no_output_is_left_for_torch_to_copy(name, monkeypatch):
+    fn, shape = LEFT_TO_COPY[name]
+    monkeypatch.setattr(layout, "_copied", lambda *_: pytest.fail("torch had to copy an output"))
+    assert not report_on(fn, torch.randn(shape, device="cuda"))["refused"]

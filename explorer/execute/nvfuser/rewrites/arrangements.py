@@ -21,12 +21,8 @@ from explorer.execute.nvfuser.rewrites.reductions import (
     with_safe_reductions,
 )
 from explorer.execute.nvfuser.rewrites.rolls import slices_of_rolls
-from explorer.execute.nvfuser.rewrites.views import (
-    with_repeats_written,
-    with_views_at_inputs,
-    without_last_reshapes,
-    without_reshapes,
-)
+from explorer.execute.nvfuser.rewrites.views import with_views_at_inputs, without_last_reshapes, without_reshapes
+from explorer.execute.nvfuser.rewrites.written import with_aliases_written, with_repeats_written
 from explorer.execute.nvfuser.source import Arrangement
 from explorer.graph.recipe import Recipe
 from explorer.primitives.table import PRIMITIVES
@@ -73,12 +69,12 @@ def _candidates(recipe: Recipe) -> Iterator[Arrangement]:
         yield _in_passes(recipe, "a pass for each reduction")
     if row and row < SHORT_ROW and (apart := rows_then_columns(recipe)):
         yield Arrangement(recipe, list(map(_plain, apart)), "rows, and then columns")
-    if not large or any(PRIMITIVES[step.primitive].is_reduction for step in recipe.steps):
-        recipe = with_repeats_written(recipe)  # a small one too, since torch's copy would rule out direct launches
+    recipe = with_repeats_written(recipe)
     whole = Fusion.whole(recipe)
     if large and (parts := written_in_parts(with_views_as_strides(whole))):
         yield Arrangement(recipe, [parts], "the parts of a cat written in place")
-    yield Arrangement(recipe, [_plain(whole)], "one fusion")
+    plain = _plain(whole)
+    yield Arrangement(recipe, [replace(plain, recipe=with_aliases_written(plain.recipe))], "one fusion")
     yield from [looped] if looped else []
     yield Arrangement(recipe, [whole], "one fusion, with its views inside")
     # nvFuser cannot join slices of an expanded dimension.

@@ -6,14 +6,12 @@ import math
 from collections.abc import Callable, Container
 from typing import Any
 
-import torch
-
 from explorer.execute.layout import same_layout
 from explorer.execute.recipes.algebra import padded_span
 from explorer.execute.recipes.builder import Builder, rewritten
 from explorer.execute.recipes.casts import CONVERT
 from explorer.graph.recipe import Recipe, RecipeStep, Ref
-from explorer.primitives.table import FLOATS, PRIMITIVES
+from explorer.primitives.table import PRIMITIVES
 
 
 def resized(shape: tuple[int, ...], dim: int, size: int) -> tuple[int, ...]:
@@ -192,31 +190,3 @@ def with_views_at_inputs(recipe: Recipe, *primitives: str, but: Container[int] =
         return mover.transposed(source, dims) if step.primitive == "transpose" else mover.broadcast(source, dims, shape)
 
     return rewritten(recipe, rule)
-
-
-def with_repeats_written(recipe: Recipe) -> Recipe:
-    """Outputs and transposes get values that nvFuser does not know to repeat.
-
-    It would return an expanded output for torch to copy, and it misreads a transposed one in a later kernel.
-    """
-    repeats: list[set[int]] = [set() for _ in recipe.inputs]  # the dimensions along which each value does
-    for step in recipe.steps:
-        every = {dim for dim, size in enumerate(step.spec.shape) if size > 1}
-        if step.primitive == "broadcast_in_dim":
-            source, dims = step.args
-            sizes = recipe.specs[source].shape
-            every -= {dim for at, dim in enumerate(dims) if sizes[at] > 1 and at not in repeats[source]}
-        elif PRIMITIVES[step.primitive].is_pointwise:
-            every = every.intersection(*(repeats[ref] for ref in step.refs if recipe.specs[ref].shape))
-        else:
-            every = set()
-        repeats.append(every)
-    chosen = {*recipe.outputs, *(step.args[0] for step in recipe.steps if step.primitive == "transpose")}
-
-    def rule(builder: Builder, old: Ref, step: RecipeStep) -> Ref | None:
-        if old not in chosen or not repeats[old] or step.spec.dtype not in (*FLOATS, torch.bool, torch.int64):
-            return None
-        value, always = builder.add(step), builder.emit("full", True, like=step.spec, dtype=torch.bool)
-        return builder.emit("where", always, value, value, like=step.spec)
-
-    return rewritten(recipe, rule) if any(repeats[ref] for ref in chosen) else recipe

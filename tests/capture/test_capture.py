@@ -221,3 +221,31 @@ def test_a_branch_inside_torch_is_not_blamed_on_the_user():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
     with pytest.raises(explorer.ExplorerError, match="That line is torch's"):
         explorer.capture(model, torch.randn(2, 5, 8), nn.Transformer.generate_square_subsequent_mask(5))
+
+
+def root_of_width(x: torch.Tensor, factor: int):
+    return x / torch.sqrt(torch.tensor(x.size(-1), dtype=torch.float) * factor)
+
+
+def capped(x: torch.Tensor, factor: int):
+    return torch.where(x > 0, torch.as_tensor(factor - 1).type_as(x), x.abs())
+
+
+def shifted(x: torch.Tensor, factor: int):
+    if factor > 1:
+        x = root_of_width(x, factor) + torch.tensor([1.0, 2.0, 3.0, float(factor)])
+    return x
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("source", [root_of_width, capped, shifted])
+def test_a_scripted_function_may_make_tensors_from_numbers(source):
+    scripted, x = torch.jit.script(source), torch.randn(3, 4, requires_grad=True)
+
+    def fn(x, factor):
+        return scripted(x.sin(), factor) * 2
+
+    fused = compiled(fn, x, 3, backward=True)
+    for factor in (3, 5):
+        ours, eagers = ((out := run(x, factor), torch.autograd.grad(out.sum(), x)) for run in (fused, fn))
+        torch.testing.assert_close(ours, eagers)

@@ -44,6 +44,7 @@ from explorer.stack_room import with_stack_room
 from explorer.torch_internals import Boxed, is_tensor_view, is_traced, mark_as_parameter, pytree
 from explorer.torch_internals.dynamo import compile_lock, pretend_compiling
 from explorer.torch_internals.threads import around_backward, function_inputs_mapped, tracing_alone
+from explorer.torch_internals.torchscript import scripts_as_python
 
 _MAX_ATTEMPTS = 8
 
@@ -183,6 +184,7 @@ class _Attempt:
         try:
             with (
                 tracing_alone(),
+                scripts_as_python(),
                 pretend_compiling() if as_compiled else contextlib.nullcontext(),
                 function_inputs_mapped(lambda value: self.swapper.swapped(value)),
                 around_backward(self._in_backward),

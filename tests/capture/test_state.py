@@ -224,6 +224,14 @@ def fail():
     raise ValueError("the program's own")
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def interrupt():
     signal.raise_signal(signal.SIGINT)
 
@@ -238,7 +246,7 @@ def assert_unharmed(model, twin, x):
 
 @pytest.mark.parametrize(("stop", "raised"), [(fail, explorer.ExplorerError), (interrupt, KeyboardInterrupt)])
 @pytest.mark.parametrize("point", range(8))  # the program runs twice in a trace
-def test_a_capture_that_stops_in_the_program_harms_nothing(point, stop, raised):
+def test_a_capture_that_stops_in_the_program_harms_nothing(point, stop, raised, interruptible):
     model, x, cache = Stateful(), torch.randn(3, 4), {}
     twin, reached = copy.deepcopy(model), os.pipe()  # a count that capture cannot put back
 
@@ -260,7 +268,7 @@ def test_a_capture_that_stops_in_the_program_harms_nothing(point, stop, raised):
 
 @pytest.mark.filterwarnings("ignore::explorer.ExplorerWarning")
 @pytest.mark.parametrize("point", [0, 3, 10, 20, 40, 60])
-def test_an_interrupt_inside_torch_harms_nothing(point):
+def test_an_interrupt_inside_torch_harms_nothing(point, interruptible):
     model, x = Stateful(), torch.randn(3, 4)
     twin = copy.deepcopy(model)
 

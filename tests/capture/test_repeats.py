@@ -3,6 +3,8 @@
 import contextlib
 import math
 import random
+import subprocess
+import sys
 from unittest import mock
 
 import networkx
@@ -60,8 +62,18 @@ def test_the_graphs_are_those_of_torchs_own_way(gpu, monkeypatch):
     quick = explorer.capture(*inputs, backward=True, gpu=gpu)
     monkeypatch.setattr(Shortcuts, "add_to_active_modes", lambda _: None)
     monkeypatch.setattr(aot, "split_shortcuts", contextlib.nullcontext)
+    monkeypatch.setattr(aot, "inductor_left_unloaded", contextlib.nullcontext)
     monkeypatch.setattr(aot, "no_python_written", contextlib.nullcontext)
     assert described(quick) == described(explorer.capture(*inputs, backward=True, gpu=gpu))
+
+
+def test_a_capture_with_backward_merges_repeated_ops_and_does_not_load_inductor():
+    code = """if True:
+        import sys, torch, explorer
+        program = explorer.capture(lambda x: x.exp() * x.exp(), torch.ones(3, requires_grad=True), backward=True)
+        print(*(op.name for op in program.explored.step.graphs["forward"].ops))
+        print("torch._inductor.lowering" in sys.modules)"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines() == ["exp mul", "False"]
 
 
 def stack(layers, width):

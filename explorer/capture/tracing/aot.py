@@ -39,6 +39,7 @@ from explorer.torch_internals.checkpoints import checkpoints_marked
 from explorer.torch_internals.fake_cuda import retarget
 from explorer.torch_internals.flex import flex_attention_traced
 from explorer.torch_internals.graph_text import no_python_written
+from explorer.torch_internals.merging_repeats import inductor_left_unloaded
 from explorer.torch_internals.split_shortcuts import split_shortcuts
 from explorer.torch_internals.threads import compiled_functions_eager
 from explorer.torch_internals.triton_kernels import name_after_kernels, triton_launches_as_ops
@@ -213,7 +214,7 @@ class AotTrace:
                 retarget(module.graph)
             return lambda inputs: run(inputs)
 
-        with no_python_written(), split_shortcuts():
+        with no_python_written(), split_shortcuts(), inductor_left_unloaded():
             self._wrapped = aot_trace(
                 flat_fn,
                 tensors,

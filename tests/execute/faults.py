@@ -86,10 +86,17 @@ def normed_twice(x):
     return F.layer_norm(x, x.shape[-1:]), F.layer_norm(x, x.shape[-1:]), x.mean(-1), x.mean(-1, keepdim=True)
 
 
+def shifted_right(x):
+    shifted = torch.zeros_like(x)
+    shifted[:, 1:] = x[:, :-1].clone()
+    return shifted
+
+
 # Each has an output that nvFuser would return as a view. The shape is that of its input.
 LEFT_TO_COPY = {
     "equal outputs": (masks_of_three_layers, (16, 1024)),
     "equal reductions": (normed_twice, (64, 256)),
     "a copy of an input": (lambda x: (x[:, 8:].clone(), x.clone(), x.exp() + 1), (16, 72)),
+    "a write to a slice": (shifted_right, (16, 72)),
     "a large repeat": (lambda x: (x * x.sigmoid())[:, :32].repeat_interleave(2, -1), (32768, 64)),
 }

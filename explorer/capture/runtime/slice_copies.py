@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from explorer.capture.runtime.writes import input_under
 from explorer.graph.ops import is_getitem, is_view
 from explorer.torch_internals.autograd import returned_values
 
@@ -18,12 +17,12 @@ _PACKED = "packed"
 
 
 def pack_slice_copies(graph: fx.Graph) -> None:
-    """Takes the gaps out of each copy to a part of an input, unless something could tell."""
+    """Takes the gaps out of the result of each copy, unless something could tell."""
     returned = returned_values(graph)
     for copy in graph.find_nodes(op="call_function", target=torch.ops.aten.copy.default):
         views = _with_views(copy)
         addresses_memory = any(_addresses(user, view) for view in views for user in view.users)
-        if input_under(copy.args[0]) and returned.isdisjoint(views) and not addresses_memory:
+        if returned.isdisjoint(views) and not addresses_memory:
             with copy.meta["val"].fake_mode:
                 copy.meta["val"] = torch.empty_like(copy.meta["val"])
                 for view in views[1:]:

@@ -12,6 +12,7 @@ QUICK_CASES = 6
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow or lengthy")
     parser.addoption("--quick", action="store_true", help=f"run at most {QUICK_CASES} cases of each test")
+    parser.addoption("--blocks", type=int, help="run this many of the random programs in tests/execute/blocks.py")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,7 +15,12 @@ pytestmark = pytest.mark.gpu
 ONCE_FAILED = [70, 79, 122, 139, 159, 167, 173, 246, 515]
 
 
-@pytest.mark.parametrize("seed", [*ONCE_FAILED, *range(1000, 1012)])
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        count = metafunc.config.getoption("--blocks")
+        metafunc.parametrize("seed", range(count) if count else [*ONCE_FAILED, *range(1000, 1012)])
+
+
 def test_results_are_nearly_as_close_to_float64_as_eagers(seed):
     block = Block(seed, "cuda")
     arenas = [arena.clone() for arena in block.arenas]

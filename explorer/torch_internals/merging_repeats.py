@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch import partitioners
+from torch._functorch.compile_utils import fx_graph_cse
 
 from explorer.torch_internals.fake_cuda import in_this_thread
 
@@ -20,13 +21,13 @@ _ONE_REGION = {"compute_mutation_region_ids": lambda graph: None, "same_mutation
 
 def inductor_left_unloaded() -> AbstractContextManager[None]:
     """Inside, this thread's splits of graphs with no writes do not import Inductor's pattern matcher."""
-    torchs = partitioners.fx_graph_cse
+    names = fx_graph_cse.__globals__ | {"__builtins__": vars(builtins) | {"__import__": _import}}
+    without_inductor = types.FunctionType(fx_graph_cse.__code__, names, argdefs=fx_graph_cse.__defaults__)
+    without_inductor.__kwdefaults__ = fx_graph_cse.__kwdefaults__
 
-    def merged(graph: fx.Graph) -> fx.Graph:
-        if not all(_writes_nothing(node.target) for node in graph.nodes if node.op == "call_function"):
-            return torchs(graph)
-        names = torchs.__globals__ | {"__builtins__": vars(builtins) | {"__import__": _import}}
-        return types.FunctionType(torchs.__code__, names, argdefs=torchs.__defaults__)(graph)  # type: ignore[no-any-return]
+    def merged(graph: fx.Graph, **options: Any) -> Any:
+        is_pure = all(_writes_nothing(node.target) for node in graph.nodes if node.op == "call_function")
+        return (without_inductor if is_pure else fx_graph_cse)(graph, **options)
 
     return in_this_thread(partitioners, "fx_graph_cse", merged)
 

@@ -237,6 +237,7 @@ def shifted(x: torch.Tensor, factor: int):
     return x
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("source", [root_of_width, capped, shifted])
 def test_a_scripted_function_may_make_tensors_from_numbers(source):

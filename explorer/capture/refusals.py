@@ -11,6 +11,7 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.graph.origin import Origin, is_torchs
+from explorer.torch_internals import DataDependentOutputException, DynamicOutputShapeException
 
 _USE_RECORD = (
     "use explorer.record(fn, *inputs), which runs the program once and splits the graph there, "
@@ -18,6 +19,10 @@ _USE_RECORD = (
 )
 _OURS = (str(Path(__file__).parent), str(Path(__file__).parents[1] / "torch_internals"), "<frozen")
 _MAX_CAUSES = 3
+NEEDS_DATA: dict[type[Exception], str] = {
+    DataDependentOutputException: "turns tensor data into a Python value",
+    DynamicOutputShapeException: "makes a tensor whose shape depends on data",
+}
 
 
 class Refusal(BaseException):
@@ -51,11 +56,14 @@ def would_go_stale(unwatched: Mapping[str, Origin]) -> str:
 
 def failure(error: Exception, args: tuple[Any, ...], tensors: list[torch.Tensor], names: list[str]) -> ExplorerError:
     """An error from the user's code or from torch, with the user's line and, where it is clear, the way out."""
-    place = ""
+    origin = None
     for frame, line in traceback.walk_tb(error.__traceback__):
         file = frame.f_code.co_filename
         if not (is_torchs(file) or file.startswith(_OURS)):
-            place = f" at {Origin.at(file, line).quoted()}"
+            origin = Origin.at(file, line)
+    if origin and type(error) in NEEDS_DATA:  # in backward, where the tracer does not listen
+        return NotOneGraph(origin, NEEDS_DATA[type(error)])
+    place = f" at {origin.quoted()}" if origin else ""
     examples = {str(t.device): name for t, name in reversed(list(zip(tensors, names, strict=True))) if t.ndim}
     if len(examples) > 1 and "device" in str(error).lower():
         listed = ", ".join(f"`{name}` is on {device}" for device, name in examples.items())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -195,7 +196,9 @@ def aot_trace(
         mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
         # torch logs a shape error in full before it raises it.
         mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True),
+        warnings.catch_warnings(),
     ):
+        warnings.filterwarnings("ignore", "Error detected in ")  # forward's whole stack, before an error in backward
         return aot_module_simplified(Flat(), tensors, compiler(on_forward), compiler(on_backward), split)  # type: ignore
 
 

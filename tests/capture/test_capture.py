@@ -250,3 +250,21 @@ def test_a_scripted_function_may_make_tensors_from_numbers(source):
     for factor in (3, 5):
         ours, eagers = ((out := run(x, factor), torch.autograd.grad(out.sum(), x)) for run in (fused, fn))
         torch.testing.assert_close(ours, eagers)
+
+
+@pytest.mark.parametrize(
+    ("gradient", "cause"),
+    [
+        (lambda grad: grad * grad.sum().item(), "Python value"),
+        (lambda grad: grad * grad.tolist()[0], "Python value"),
+        (lambda grad: grad * grad.nonzero().sum(), "shape depends on data"),
+    ],
+)
+def test_a_backward_that_needs_data_is_refused_with_its_line_and_the_way_out(gradient, cause, recwarn):
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: gradient(grad))
+
+    with pytest.raises(explorer.ExplorerError, match=rf"test_capture.py:\d+ .*{cause}.*explorer.record"):
+        explorer.capture(lambda x: Scaled.apply(x), torch.ones(3, requires_grad=True), backward=True)
+    assert not [each for each in recwarn if "Traceback" in str(each.message)]

@@ -12,7 +12,7 @@ from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
 from explorer.capture.call import untraceable
-from explorer.capture.refusals import NotOneGraph, Refusal
+from explorer.capture.refusals import NEEDS_DATA, NotOneGraph, Refusal
 from explorer.capture.state.module_names import ModuleName
 from explorer.capture.state.walk import is_traceable
 from explorer.capture.state.watcher import Interrupts, watching_paused
@@ -22,8 +22,6 @@ from explorer.capture.tracing.tensor_facts import ASKED, TensorFacts
 from explorer.errors import ExplorerError
 from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
     is_inside_traced,
     is_traced,
     pytree,
@@ -160,10 +158,8 @@ class Tracer(TorchFunctionMode):
         try:
             with fx_traceback.annotate({"origin": len(self.origins) - 1}):
                 result = func(*args, **kwargs)
-        except DataDependentOutputException:
-            raise self._reads_data("turns tensor data into a Python value") from None
-        except DynamicOutputShapeException:
-            raise self._reads_data("makes a tensor whose shape depends on data") from None
+        except tuple(NEEDS_DATA) as error:
+            raise self._reads_data(NEEDS_DATA[type(error)]) from None
         self.made_at[id(result)] = origin
         return result
 

@@ -283,6 +283,32 @@ def test_prefill_is_told_from_decode(script, watched):
     assert products(found.step) == products(found.step.plain) and found.notes == ()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "later",
+    [
+        "decode = torch.compile(lambda model, *inputs: model(*inputs))\n"
+        "for _ in range(50):\n    ids, cache = decode(decoder, ids, cache)",
+        "decoder = torch.compile(decoder)\n" + LOOP,
+        "pick = torch.compile(lambda ids: ids + 1)\n" + LOOP + "    ids = pick(ids)",
+    ],
+    ids=["function", "module", "helper"],
+)
+def test_a_decode_step_that_is_compiled_after_an_eager_prefill(later, watched):
+    with torch.no_grad():
+        found = watched(DECODER, "ids, cache = decoder(ids)\n", later)
+    assert found.compiled_with == {} and longest_input_to_a_product(found.step) == 4
+    compiled = [kind_name(op) for graph in found.step.graphs.values() if graph.is_compiled for op in graph.ops]
+    assert ("aten.addmm" in compiled) == ("pick" not in later) and compiled
+
+
+def test_the_loops_own_lines_fuse_after_an_evaluation(watched):
+    evaluation = "with torch.no_grad():\n    for _ in range(9):\n        model(x)\n"
+    found = watched(OPTIMIZER, STEP, evaluation, "while True: step()")
+    assert found.what.startswith("one pass of the training loop")
+    assert_is_whole_step(found)
+
+
 def test_the_report_leads_with_the_cost_as_written(watched):
     found = watched(OPTIMIZER, STEP, "while True: step()")
     first = " ".join(Report(found, "H100").lead().partition("\n\n")[0].split())

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 from unittest import mock
@@ -41,12 +42,14 @@ class Hooks:
     """Between `start` and `stop`, it tells `hearer` what the script's own thread does.
 
     running: the model or compiled function that is being called.
+    calls_inductor: whether the script has called something that it compiled for Inductor, which may not have run yet.
     """
 
     def __init__(self, hearer: Hearer) -> None:
         self._hearer = hearer
         self.running: Callable[..., Any] | None = None
-        self.has_optimizer = self._has_stepped = self._is_started = False
+        self.has_optimizer = self.calls_inductor = self._has_stepped = self._is_started = False
+        self._for_inductor: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id
         self._torch_modules: dict[nn.Module, Origin] = {}  # those that the script calls itself, and where
         self._optimizers: set[torch.optim.Optimizer] = set()
         self._changes = contextlib.ExitStack()
@@ -121,7 +124,11 @@ class Hooks:
             args = (types.MethodType(_MODULE_CALL, args[0].__self__), *args[1:])  # as generate() compiles a model
         with self._modules_unwatched():
             compiled = original(*args, **kwargs)
-        if not args or isinstance(compiled, nn.Module) or compiled is args[0]:
+        if not args or compiled is args[0]:
+            return compiled
+        if kwargs.get("backend") in (None, "inductor"):
+            self._for_inductor[id(compiled)] = compiled
+        if isinstance(compiled, nn.Module):
             return compiled
         weights: list[list[torch.Tensor]] = []  # those that its first call can reach
 
@@ -144,6 +151,7 @@ class Hooks:
         return self._on_model(call) if call.weights or uncompiled(module) is not module else original(*args, **kwargs)
 
     def _on_model(self, call: ModelCall) -> Any:
+        self.calls_inductor |= id(call.model) in self._for_inductor
         with self._modules_unwatched(), mock.patch.object(self, "running", call.model):
             return self._hearer.on_model(call)
 

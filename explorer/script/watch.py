@@ -128,6 +128,8 @@ class Watch:
             self._call, self._call_line = call, users_line(stack_now())
         seen, skipped = self._history.current, self._repeats.skipped
         seen.note_call(call, is_main=call is self._call)
+        if self._hooks.calls_inductor and self._history.steps and seen.window and seen.window.compiles == MODELS:
+            seen.is_recorded = False  # it was opened for a script that does not compile
         listener = seen.window.listener if seen.window else None
         with self._untraced():
             output = self._repeats.call(call, listener, functools.partial(self._run, call))
@@ -281,7 +283,7 @@ class Watch:
         steps, model = self._history.steps, self._call.model if self._call else stack_now
         is_last = len(steps) == NEEDED_STEPS - 1
         if len(steps) >= NEEDED_STEPS:
-            if not _compiles():  # or it could not recompile
+            if not self._compiles:  # or it could not recompile
                 self._open(NOTHING, model, is_recorded=False)
         elif (not steps[-1].is_recorded) if is_last else not self._is_one_pass:
             self._open(self._tracing, model, is_recorded=True)
@@ -293,14 +295,21 @@ class Watch:
         seen.window, seen.is_recorded = Window(uncompiled(model), self._card(), compiles), is_recorded
 
     @property
+    def _compiles(self) -> bool:
+        own = OwnCompiles.current
+        return self._hooks.calls_inductor or bool(own and own.options is not None)
+
+    @property
     def _tracing(self) -> str:
-        return AS_WRITTEN if _compiles() else MODELS
+        return AS_WRITTEN if self._compiles else MODELS
 
     @property
     def _is_one_pass(self) -> bool:
         """Whether the last step was one pass of the user's loop, with all of it run and none compiled."""
         last = self._history.steps[-1]
-        return bool(self._following) and last.passes <= 1 and not (last.skipped or _compiles())
+        # What the first step skipped may have come before the loop, as an evaluation or a rollout does.
+        skips = last.skipped and (len(self._history.steps) > 1 or last.accumulated > 1)
+        return bool(self._following) and last.passes <= 1 and not (skips or self._compiles)
 
     def _can_record_a_pass(self) -> bool:
         """Then the loop's own lines go through Dynamo too. The script cannot go on afterwards."""
@@ -312,7 +321,7 @@ class Watch:
     def _stop_if_done(self) -> None:
         if not self.has_enough:
             return
-        seconds = SECONDS_IF_COMPILED if _compiles() else 0
+        seconds = SECONDS_IF_COMPILED if self._compiles else 0
         if self._history.shapes_vary or self._history.is_recompiling:
             seconds = SECONDS_IF_CHANGING
         if len(self._history.steps) >= MOST_STEPS or time.monotonic() - self._settled_at >= seconds:
@@ -355,10 +364,6 @@ class Watch:
         if self._capture_line:
             notes.append(WARMS_UP.format(line=self._capture_line))
         return notes
-
-
-def _compiles() -> bool:
-    return bool(OwnCompiles.current and OwnCompiles.current.options is not None)
 
 
 def _library_in(stack: Stack) -> str:

@@ -309,6 +309,29 @@ def test_the_loops_own_lines_fuse_after_an_evaluation(watched):
     assert_is_whole_step(found)
 
 
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_recurrent_cell_is_two_products_and_one_kernel(kind, bias, watched):
+    cell = f"model = torch.nn.{kind}Cell(64, 32, {bias}).cuda()\n"
+    found = watched(cell, OPTIMIZER, "while True:\n    model(x)[0].sum().backward()\n    optimizer.step()")
+    ops, kernel = ops_of(found.step.plain), f"_thnn_fused_{kind.lower()}_cell"
+    assert [name.removesuffix("_impl") for name in ops if "cell" in name] == [kernel, f"{kernel}_backward"]
+    assert products(found.step) == products(found.step.plain) == 4 and "sigmoid" not in "".join(ops)
+
+
+def test_a_sparse_input_keeps_its_shape(watched):
+    script = """\
+    Net.forward = lambda self, edges: self.a(edges @ x)
+    edges = torch.eye(300, 512).to_sparse().cuda()
+    while True:
+        model(edges).sum().backward()
+        optimizer.step()
+    """
+    found = watched(OPTIMIZER, script)
+    assert found.notes == () and products(found.step.plain) == 2
+    assert [each.op for each in predicted(found.step).unpriced] == ["aten._sparse_mm"]
+
+
 def test_the_report_leads_with_the_cost_as_written(watched):
     found = watched(OPTIMIZER, STEP, "while True: step()")
     first = " ".join(Report(found, "H100").lead().partition("\n\n")[0].split())

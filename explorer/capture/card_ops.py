@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend
 from explorer.capture.attention_choice import ALIGNMENT, attention_backend, needs_gradients
 from explorer.graph.cards import Card
 from explorer.torch_internals import private_ops
+from explorer.torch_internals.dry import card_only
 
 aten = torch.ops.aten
 
@@ -24,6 +25,7 @@ def card_ops(card: Card) -> dict[Any, Callable[..., Any]]:
         aten.scaled_dot_product_attention.default: functools.partial(_attention, card),
         aten.softmax.int: functools.partial(_softmax, private_ops.softmax),
         aten.log_softmax.int: functools.partial(_softmax, private_ops.log_softmax),
+        aten.lstm_cell.default: _lstm_cell,
     }
 
 
@@ -82,6 +84,12 @@ def _fused_attention(
             mask = F.pad(mask, (0, ALIGNMENT - mask.shape[-1] % ALIGNMENT))[..., : mask.shape[-1]]
         mask = mask.expand(*query.shape[:-1], key.shape[-2])
     return private_ops.efficient_attention(*operands, mask, trains, dropout_p, is_causal, scale=scale)[0]
+
+
+def _lstm_cell(x: Tensor, state: Sequence[Tensor], w_ih: Tensor, w_hh: Tensor, *biases: Tensor | None) -> Any:
+    if not biases or biases[0] is None:  # torch's meta kernel fails without them
+        biases = (w_ih.new_empty(w_ih.shape[0]),) * 2
+    return card_only.lstm_cell(x @ w_ih.t(), state[0] @ w_hh.t(), state[1], *biases)[:2]
 
 
 def _softmax(kernel: Any, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:

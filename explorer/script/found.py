@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import torch
-
 from explorer.capture.dry.run import DryRun
 from explorer.capture.dynamo.as_written import OwnCompiles
+from explorer.capture.recording.allocations import dense_tensors
 from explorer.errors import ExplorerError
 from explorer.graph.ops import specs_of
 from explorer.script.model_call import ModelCall
@@ -19,7 +18,6 @@ from explorer.script.stack import Stack
 from explorer.script.window import AS_WRITTEN, NOTHING, Window
 from explorer.step.step import Step
 from explorer.step.usage import Usage
-from explorer.torch_internals import pytree
 from explorer.wording import listed
 
 Shape = tuple[int, ...]
@@ -34,8 +32,7 @@ class Inputs(NamedTuple):
 
     @classmethod
     def of(cls, call: ModelCall) -> Inputs:
-        leaves = pytree.tree_leaves((call.args, call.kwargs))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and not leaf.is_nested]
+        tensors = dense_tensors((call.args, call.kwargs))
         chief = min(tensors, key=lambda each: (each.ndim < 2, each.is_floating_point()), default=None)
         return cls(() if chief is None else tuple(chief.shape), tuple(tuple(each.shape) for each in tensors))
 

@@ -246,6 +246,27 @@ def test_sparse_embeddings(kind):
     assert table.weight.grad.is_sparse and table.weight.grad.device == CUDA
 
 
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_sparse_product_is_listed_as_unpriced(layout):
+    edges, x = torch.eye(8).to_sparse(layout=layout).cuda(), ones(8, 4, requires_grad=True)
+    assert (edges.to_dense().shape, edges.to_dense().device) == ((8, 8), CUDA)
+    prediction = explorer.record(lambda: (edges @ x.sin()).sum().backward()).partition().predict()
+    assert [(each.op, each.calls) for each in prediction.unpriced] == [("aten._sparse_mm", 2)]
+    assert prediction.eager_kinds["matmul"] == 0
+
+
+def test_a_librarys_op_whose_shape_depends_on_data():
+    boxes = pytest.importorskip("torchvision.ops")
+    kept = boxes.nms(torch.randn(7, 4, device="cuda"), torch.randn(7, device="cuda"), 0.5)
+    assert (kept.shape, kept.dtype, kept.device) == ((7,), torch.int64, CUDA)
+
+
+@pytest.mark.parametrize("method", ["new_tensor", "new"])
+def test_dynamo_takes_new_values_for_a_tensor(method):
+    assert not explorer.record(lambda x: x - getattr(x, method)([0.4, 0.5]).view(-1, 1), ones(2, 4)).breaks
+    assert getattr(ones(2, dtype=torch.long), method)([4, 5]).tolist() == [4, 5]
+
+
 def test_results_are_laid_out_as_cudas_are():
     x = ones(2, 4, 3, 3).to(memory_format=torch.channels_last).requires_grad_()
     assert nn.Conv2d(4, 4, 3, padding=1).cuda()(x).stride() == x.stride()

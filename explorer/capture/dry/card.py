@@ -34,6 +34,7 @@ from explorer.torch_internals.fake_cuda import META
 aten = torch.ops.aten
 _IN_PLACE_ON_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")
 _SHAPED_BY_DATA = (aten.bincount.default, aten.unique_consecutive.default)  # besides those that torch tags so
+_NEEDS_DATA = "data-dependent shape"  # in torch's refusal of a library's op that has no such tag, as nms has none
 
 
 class AbsentCard(PlainOps):
@@ -92,7 +93,12 @@ class AbsentCard(PlainOps):
             for tensor in written:
                 contents.mark_made_up(tensor)
             return None
-        result = self._shapes(op, args, kwargs)
+        try:
+            result = self._shapes(op, args, kwargs)
+        except RuntimeError as error:
+            if _NEEDS_DATA not in str(error):
+                raise
+            return self._shaped_by_data(op, args, kwargs, operands)
         old = set(map(storage_of, operands))
         new = [each for each in flat_tensors([result], {}) if is_valueless(each) and storage_of(each) not in old]
         contents.follow(op, args, kwargs, operands, new, written)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from explorer.torch_internals import private_ops, suggest_memory_format
-from explorer.torch_internals.fake_cuda import cudnn_memory_format
+from explorer.torch_internals.dry import card_only
+from explorer.torch_internals.fake_cuda import META, cudnn_memory_format
 
 aten = torch.ops.aten
 _RNN_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")  # in cuDNN's order
@@ -23,7 +24,11 @@ _NORM_LAYOUTS: dict[Any, Callable[[Tensor], torch.memory_format]] = {
 
 def cuda_composites() -> dict[Any, Callable[..., Any]]:
     """What CUDA calls in place of each op."""
-    kernels: dict[Any, Callable[..., Any]] = {aten.dropout.default: _dropout, aten.ctc_loss.Tensor: _ctc_loss}
+    kernels: dict[Any, Callable[..., Any]] = {
+        aten.dropout.default: _dropout,
+        aten.ctc_loss.Tensor: _ctc_loss,
+        aten.gru_cell.default: _gru_cell,  # no trace can have it, since it has no meta kernel
+    }
     for mode, name in enumerate(_RNN_MODES):
         kernels[getattr(aten, name).input] = functools.partial(_padded_rnn, mode)
         kernels[getattr(aten, name).data] = functools.partial(_packed_rnn, mode)
@@ -39,6 +44,22 @@ def _dropout(x: Tensor, p: float, train: bool) -> Any:
 def _ctc_loss(log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, *rest: Any) -> Any:
     lengths = (each.reshape(-1).tolist() for each in (input_lengths, target_lengths))
     return aten.ctc_loss.IntList(log_probs, targets, *lengths, *rest)
+
+
+def _gru_cell(x: Tensor, state: Tensor, w_ih: Tensor, w_hh: Tensor, *biases: Tensor | None) -> Any:
+    return card_only.gru_cell(x @ w_ih.t(), state @ w_hh.t(), state, *biases)[0]
+
+
+def _gru_cell_results(hx: Tensor, **_named: Any) -> Any:
+    """The new state, and the five values for each unit that backward reads."""
+    return hx.new_empty(hx.shape), hx.new_empty(hx.shape[0], 5 * hx.shape[1])
+
+
+def _gru_cell_gradients(grad_hy: Tensor, has_bias: bool, **_named: Any) -> Any:
+    rows, width = grad_hy.shape
+    gates = (grad_hy.new_empty(rows, 3 * width) for _ in range(2))
+    biases = (grad_hy.new_empty(3 * width) if has_bias else None for _ in range(2))
+    return *gates, grad_hy.new_empty(rows, width), *biases
 
 
 def _padded_rnn(mode: int, x: Tensor, *settings: Any) -> Any:
@@ -116,6 +137,10 @@ def _statistics(**named: Any) -> Any:
     return _per_channel(**named), _per_channel(**named)
 
 
+def _dense(self: Tensor, dtype: torch.dtype | None = None, **_named: Any) -> Tensor:
+    return torch.empty(self.shape, dtype=dtype or self.dtype, device=META)
+
+
 def _like_input(input: Tensor, **_named: Any) -> Tensor:
     return torch.empty_like(input)
 
@@ -130,10 +155,13 @@ def _reduced_gradients(input: Tensor, weight: Tensor | None, input_g: bool, **na
 RESULTS: dict[Any, Callable[..., Any]] = {
     private_ops.cudnn_rnn.default: _rnn_results,
     private_ops.cudnn_rnn_backward.default: _rnn_gradients,
+    card_only.gru_cell.default: _gru_cell_results,
+    card_only.gru_cell_backward.default: _gru_cell_gradients,
     aten.convolution_backward.default: _convolution_gradients,
     aten.convolution.default: _convolution,
     **{op: functools.partial(_norm_gradients, op, layout_of) for op, layout_of in _NORM_LAYOUTS.items()},
     aten.sparse_mask.default: lambda self, mask: mask.clone(),
+    card_only.to_dense.default: _dense,
     # SyncBatchNorm's
     aten.batch_norm_stats.default: _statistics,
     aten.batch_norm_gather_stats_with_counts.default: _statistics,

@@ -18,11 +18,13 @@ from explorer.graph.origin import Origin
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import FakeTensorMode, pytree
 from explorer.torch_internals.dispatch import fake_tensor, written_arguments
+from explorer.torch_internals.dry.card_only import sparse_product
 
 aten = torch.ops.aten
 
 ELSEWHERE = -1  # the place of an op that is not on this tape
 _SAME_VALUE = (aten.detach.default, aten.lift_fresh.default)  # they only give a tensor another Python object
+_PRODUCTS = tuple(getattr(aten, name).default for name in ("mm", "addmm", "bmm", "mv", "addmv"))
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -77,6 +79,8 @@ class Tape:
             if not result:
                 return
         is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in dense_tensors((args, kwargs)))
+        if op in _PRODUCTS and not all(map(is_dense, args[-2:])):  # cuSPARSE's work, which no dense product's rate fits
+            op, args, kwargs = sparse_product.default, args[-2:], {}
         args, kwargs = pytree.tree_map(self._argument, (args, kwargs))
         targets = tuple(map(self._argument, written_tensors))
         gives = pytree.tree_map(self._result, tuple(result) if isinstance(result, (tuple, list)) else result)

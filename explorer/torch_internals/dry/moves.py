@@ -172,7 +172,9 @@ class _OldType:
 
 
 def _new_tensor(self: Tensor, data: Any, **kwargs: Any) -> Any:
-    """On the meta device it would lose its values."""
+    """On the meta device it would lose its values, and be made behind a tracer's back."""
+    if is_traced(self) and not isinstance(data, Tensor):
+        return torch.tensor(data, **{"dtype": self.dtype, "device": self.device} | kwargs)
     return _BASE.new_tensor(self, data, **({"device": CUDA} if seems_on_card(self) else {}) | kwargs)
 
 
@@ -185,6 +187,8 @@ def _set_item(self: Tensor, index: Any, value: Any) -> None:
 
 
 def _new(memory: CardMemory, self: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and isinstance(args[0], (list, tuple)) and not isinstance(args[0], torch.Size):  # values
+        return _new_tensor(self, *args, **kwargs)
     tensor = _BASE.new(self, *args, **kwargs)
     if seems_on_card(self):
         memory.place(storage_of(tensor))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import explorer
+from explorer.capture.dry import contents
 from explorer.capture.dry.run import DryRun
 
 
@@ -93,3 +94,25 @@ def test_in_eager(program):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_in_a_recording(program):
     assert named(explorer.record(program, torch.randn(4, device="cuda")).stand_ins) == marked(program)
+
+
+def test_a_little_data_from_the_host_keeps_its_values():
+    earlier = len(DryRun.current.stand_ins)
+    boxes = torch.tensor([[10.0, 20, 200, 300], [50, 60, 150, 170]]).cuda()
+    boxes = torch.stack([side * 0.5 for side in boxes.unbind(1)], 1)
+    boxes[1] += 1
+    assert boxes.tolist() == [[5, 10, 100, 150], [26, 31, 76, 86]]
+    assert not (boxes[:, 2:] <= boxes[:, :2]).any() and len(DryRun.current.stand_ins) == earlier
+
+
+def test_what_has_met_a_weight_or_a_stand_in_is_made_up():
+    data, norm = torch.full((2, 4), 3.0).cuda(), torch.nn.BatchNorm1d(4, affine=False).cuda()
+    norm(data)
+    results = [
+        torch.nn.Linear(4, 4).cuda()(data),
+        data.clone().add_(torch.randn(4, device="cuda")),
+        torch.rand_like(data),
+        norm.running_mean,
+        torch.full((4097,), 3.0).cuda(),
+    ]
+    assert [contents.is_made_up(each) for each in (data, *results)] == [False] + [True] * 5

@@ -1,7 +1,8 @@
 """What a script finds when it reads from the card.
 
-Masks, indices and single numbers decide what a script does next, so they are followed on the host. All else has a
-stand-in, and what comes from a stand-in is marked as made up.
+Masks, indices and single numbers decide what a script does next, so they are followed on the host. So is a little
+data from the host, such as boxes or a schedule, until it meets a weight. All else has a stand-in, and what comes from
+a stand-in is marked as made up.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from explorer.torch_internals.dispatch import named_arguments, op_name
 from explorer.torch_internals.dry.placement import is_valueless, storage_of
 
 MOST_FOLLOWED = 2**25  # elements of a tensor
+MOST_FLOATS = 2**12  # of a tensor that is followed since it is data from the host
 _HOST = torch.device("cpu")
 _CHOOSE = frozenset({"topk", "sort", "argmax", "argmin", "max", "min", "multinomial", "kthvalue", "median"})
 # Where all of its operands' elements are alike, such an op gives what it gives for one.
@@ -36,7 +38,9 @@ class Contents:
 def is_followed(tensor: Tensor) -> bool:
     if tensor.layout != torch.strided or (storage := storage_of(tensor)) is None or tensor.is_complex():
         return False
-    return storage.nbytes() <= tensor.itemsize * (1 if tensor.is_floating_point() else MOST_FOLLOWED)
+    if not tensor.is_floating_point():
+        return storage.nbytes() <= tensor.itemsize * MOST_FOLLOWED
+    return storage.nbytes() <= tensor.itemsize or bool(hasattr(storage, "contents") and contents_of(tensor).values.ndim)
 
 
 def contents_of(tensor: Tensor) -> Contents:
@@ -87,10 +91,16 @@ def follow(
 ) -> None:
     """Work out the contents of what an op has made and written to."""
     changed = [*new, *written]
+    name, is_random = op_name(op).removesuffix("_"), torch.Tag.nondeterministic_seeded in op.tags
+    if "batch_norm" in name:  # its schema may not say that it writes the running statistics
+        for tensor in operands[1:]:
+            mark_made_up(tensor)
+    elif _is_on_small_data(operands, changed) and "empty" not in name and not is_random:
+        with contextlib.suppress(RuntimeError, IndexError):
+            _run_whole(op, args, kwargs, new, written, made_up=False, keeps_floats=True)
+            return
     if all(each.is_floating_point() and not is_followed(each) for each in changed):
         return
-    name = op_name(op).removesuffix("_")
-    is_random = torch.Tag.nondeterministic_seeded in op.tags
     are_all_followed = all(is_followed(each) or not is_valueless(each) for each in (*operands, *changed))
     gives_only_shape = name.endswith("_like") or name.startswith("new_")
     made_up = is_random or (not gives_only_shape and any(map(is_made_up, operands)))
@@ -119,8 +129,28 @@ def mark_made_up(tensor: Tensor) -> None:
         known.is_made_up = True
 
 
+def _is_on_small_data(operands: Sequence[Tensor], changed: Sequence[Tensor]) -> bool:
+    """Whether an op has true values for all of its operands, some floats among them, and no weight."""
+
+    def is_small(tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided and tensor.numel() <= MOST_FLOATS and not tensor.is_complex()
+
+    def is_known(tensor: Tensor) -> bool:
+        return not is_valueless(tensor) or (is_followed(tensor) and not is_made_up(tensor))
+
+    is_data = all(is_small(each) and not each.requires_grad and type(each) is Tensor for each in operands)
+    has_floats = is_data and any(each.is_floating_point() and each.numel() > 1 for each in operands)
+    return has_floats and all(map(is_small, changed)) and all(map(is_known, operands))
+
+
 def _run_whole(
-    op: Any, args: Any, kwargs: dict[str, Any], new: Sequence[Tensor], written: Sequence[Tensor], made_up: bool
+    op: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    new: Sequence[Tensor],
+    written: Sequence[Tensor],
+    made_up: bool,
+    keeps_floats: bool = False,
 ) -> None:
     for tensor in filter(is_followed, written):
         contents = _spread(tensor)
@@ -128,6 +158,8 @@ def _run_whole(
         contents.is_made_up = any(map(is_made_up, filter(torch.is_tensor, args[1:]))) if is_replaced else made_up
     results = pytree.tree_leaves(run_on_host(op, args, kwargs))
     for tensor, values in zip(new, () if written else filter(torch.is_tensor, results), strict=False):
+        if keeps_floats:
+            _spread(tensor)
         store(tensor, values, made_up=made_up)
 
 

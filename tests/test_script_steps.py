@@ -319,6 +319,74 @@ def test_a_recurrent_cell_is_two_products_and_one_kernel(kind, bias, watched):
     assert products(found.step) == products(found.step.plain) == 4 and "sigmoid" not in "".join(ops)
 
 
+CRITIC = """\
+critic = torch.nn.Linear(64, 1).cuda()
+critics, optimizer = (torch.optim.SGD(each.parameters(), 0.1) for each in (critic, model))
+for at in range(99):
+    critic(model(x).detach()).mean().backward()
+    critics.step()
+    if {when}:
+        critic(model(x)).mean().backward()
+        optimizer.step()
+"""
+WITHOUT_GENERATOR, WITH_GENERATOR = 3 + 1, 3 + 1 + 3 + 5  # products, forward and backward
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("when", "note", "count"),
+    [
+        ("at % 2 == 0", "ran in 5 of 11. The recorded step has it.", WITH_GENERATOR),
+        ("at % 2 == 1", "ran in 6 of 11. The recorded step has it.", WITH_GENERATOR),
+        ("at % 5 == 0", "ran in 2 of 11. The recorded step lacks it.", WITHOUT_GENERATOR),
+        ("at % 5 == 4", "ran in 2 of 11. The recorded step lacks it.", WITHOUT_GENERATOR),
+    ],
+)
+def test_an_update_that_only_some_steps_make(when, note, count, watched):
+    found = watched(CRITIC.format(when=when))
+    assert found.notes == (f"Steps differ: SGD's update at train.py:16 {note}",)
+    assert products(found.step) == products(found.step.plain) == count
+    assert products(found.others.get("largest", found.step)) == WITH_GENERATOR
+
+
+def test_two_optimizers_that_always_update_make_one_pass(watched):
+    found = watched(CRITIC.format(when=True))
+    assert found.what.startswith("one pass") and found.notes == () and products(found.step) == WITH_GENERATOR
+
+
+def test_an_update_that_never_comes_is_said_to_be_left_out(watched):
+    found = watched(CRITIC.format(when="at > 50"))
+    assert "made no update in 11 steps" in found.notes[0] and products(found.step) == WITHOUT_GENERATOR
+
+
+def test_episodes_of_several_lengths_have_one_shape(watched):
+    loop = "for at in range(99):\n    sum(model(x).sum() for _ in range(1 + at % 3)).backward()\n    optimizer.step()"
+    found = watched(OPTIMIZER, loop)
+    assert found.notes == ("Steps differ: they called the model from 1 to 3 times. The recorded step has 3 calls.",)
+    assert products(found.step) == products(found.step.plain) == 15 and not found.step.usage.shapes_vary
+
+
+def test_a_step_that_goes_round_its_loop_several_times_says_so(watched):
+    found = watched(OPTIMIZER, STEP, "for at in range(99):\n    model(x)\n    if at % 4 == 3:\n        step()")
+    assert found.what.endswith("which goes round it 4 times") and products(found.step.plain) == 4 * 2 + 5
+
+
+@pytest.mark.parametrize("kind", ["SGD", "LBFGS"])
+def test_a_model_that_a_closure_calls_is_compiled(kind, watched):
+    script = f"""\
+    optimizer = torch.optim.{kind}(model.parameters(), 0.1)
+    def closure():
+        loss = model(x).sum()
+        loss.backward()
+        return loss
+    while True:
+        optimizer.step(closure)
+    """
+    found = watched(script)
+    assert any(graph.is_compiled and graph.is_backward for graph in found.step.graphs.values())
+    assert any("up to 25 times" in note for note in found.notes) == (kind == "LBFGS")
+
+
 def test_a_sparse_input_keeps_its_shape(watched):
     script = """\
     Net.forward = lambda self, edges: self.a(edges @ x)

@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import torch
 
 from explorer.capture.dry.run import DryRun
 from explorer.capture.dynamo.as_written import OwnCompiles
 from explorer.capture.recording.allocations import dense_tensors
 from explorer.errors import ExplorerError
 from explorer.graph.ops import specs_of
+from explorer.graph.origin import Origin
 from explorer.script.model_call import ModelCall
 from explorer.script.stack import Stack
 from explorer.script.window import AS_WRITTEN, NOTHING, Window
 from explorer.step.step import Step
 from explorer.step.usage import Usage
-from explorer.wording import listed
+from explorer.wording import counted, listed
 
 Shape = tuple[int, ...]
 _FIRST_STEP = "That is the script's only step, so it also makes the optimizer's state, which later steps would hold."
+_NO_UPDATE = "One of its models has an optimizer that made no update in {steps} steps, so that work is left out."
 
 
 class Inputs(NamedTuple):
@@ -45,20 +49,29 @@ class Seen:
     main: list[Inputs] = field(default_factory=list)
     weights: set[frozenset[int]] = field(default_factory=set)  # of each model
     backwards: Counter[object] = field(default_factory=Counter)  # by where they were called
+    updates: dict[torch.optim.Optimizer, Origin | None] = field(default_factory=dict)  # with the user's line
+    is_partial: bool = False  # it called a model whose optimizer made no update
     window: Window | None = None
     is_recorded: bool = False  # its window gives the step that is reported
     passes: int = 0  # of the loop
+    trained: int = 0  # calls with gradients, which an evaluation before the first step does not make
     skipped: int = 0  # calls that only repeated earlier ones
     recompiles: int = 0  # in the whole run, as it ended
 
     def note_call(self, call: ModelCall, *, is_main: bool) -> None:
         self.calls.append(Inputs.of(call))
         self.weights.add(call.weights)
+        self.trained += call.trains
         if is_main:
             self.main.append(self.calls[-1])
 
     def note_backward(self, stack: Stack) -> None:
         self.backwards[tuple((place.code, place.line) for place in stack)] += 1
+
+    def note_optimizers(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        """As it ends, with all that the script has."""
+        waiting = _weights_of(optimizers) - _weights_of(self.updates)
+        self.is_partial = bool(self.updates) and any(not waiting.isdisjoint(each) for each in self.weights)
 
     def close(self) -> None:
         if self.window:
@@ -76,6 +89,11 @@ class Seen:
     @property
     def size(self) -> int:
         return sum(math.prod(shape) for inputs in self.main for shape in inputs.shapes)
+
+    @property
+    def work(self) -> tuple[int, int]:
+        """The largest step has the most."""
+        return len(self.updates), self.size
 
     def heard(self) -> Step | None:
         step = self.window and self.window.step()
@@ -137,7 +155,13 @@ class History:
 
     @property
     def shapes_vary(self) -> bool:
-        return not self.is_generation and len({tuple(seen.main) for seen in self._comparable()}) > 1
+        return not self.is_generation and len({frozenset(seen.main) for seen in self._comparable()}) > 1
+
+    @property
+    def steps_differ(self) -> bool:
+        """In their shapes, in how often they call the main model, or in which optimizers update."""
+        calls_differ = not self.is_generation and len({tuple(seen.main) for seen in self._comparable()}) > 1
+        return calls_differ or any(seen.is_partial for seen in self.steps[1:])
 
     def found(
         self, step: Step | ExplorerError, what: str, notes: list[str], seen: Seen | None, usage: Usage
@@ -150,17 +174,20 @@ class History:
         last = seen or (self.steps[-1] if self.steps else Seen())
         if last.accumulated > 1:
             what += f", whose gradients accumulate over {last.accumulated} passes"
+        elif last.passes > 1:
+            what += f", which goes round it {last.passes} times"
         if last.skipped:
             notes.append(f"{last.skipped} of its calls of the model repeat an earlier one, and are counted as that.")
         if seen and seen is self.steps[0]:
             notes.append(_FIRST_STEP)
         if self.is_generation and (prefill := self.steps[0].heard()):
             others["prefill"], what = prefill, f"{what}, which is the decode step that follows the prefill"
-        if self.shapes_vary:
-            notes.append(self._about_shapes(last))
-            largest = max(self._comparable(), key=lambda each: each.size)
+        if self.steps_differ:
+            updates = self._about_updates(last)
+            notes += [self._about_shapes(last), *updates] if self.shapes_vary else updates or [self._about_calls(last)]
+            largest = max(self._comparable() or [last], key=lambda each: (each.work, each.window is not None))
             is_as_written = largest.window and (options is None or largest.window.compiles == AS_WRITTEN)
-            if largest.size > last.size and is_as_written and (heard := largest.heard()):
+            if largest.work > last.work and is_as_written and (heard := largest.heard()):
                 others["largest"] = heard
         elif not (seen or _takes(step, last)):
             notes.append(f"Shapes vary between steps: the model's input was {last} in the steps before this one.")
@@ -185,9 +212,27 @@ class History:
         for other in self.steps:
             if other.window and other.window.compiles == NOTHING:
                 is_alike = (other.calls == seen.calls or self.is_generation) if seen else _takes(step, other)
-                if is_alike:
+                if is_alike and not (seen and seen.updates.keys() != other.updates.keys()):
                     return other.heard()
         return None
+
+    def _about_updates(self, recorded: Seen) -> list[str]:
+        """Those that only some steps make."""
+        steps, notes = self.steps[1:], []
+        lines = {optimizer: line for seen in steps for optimizer, line in seen.updates.items()}
+        for optimizer, line in lines.items():
+            if (count := sum(optimizer in seen.updates for seen in steps)) < len(steps):
+                update = f"{type(optimizer).__name__}'s update" + (f" at {line}" if line else "")
+                has = "has" if optimizer in recorded.updates else "lacks"
+                notes.append(f"Steps differ: {update} ran in {count} of {len(steps)}. The recorded step {has} it.")
+        return notes or ([_NO_UPDATE.format(steps=len(steps))] if all(seen.is_partial for seen in steps) else [])
+
+    def _about_calls(self, recorded: Seen) -> str:
+        counts = [len(seen.main) for seen in self._comparable()]
+        return (
+            f"Steps differ: they called the model from {min(counts)} to {max(counts)} times. "
+            f"The recorded step has {counted(len(recorded.main), 'call')}."
+        )
 
     def _about_shapes(self, recorded: Seen) -> str:
         steps = self._comparable()
@@ -198,6 +243,10 @@ class History:
             f"Shapes vary between steps: in {len(steps)} steps the model's input went from {smallest} to {largest}"
             f"{growing}. The recorded step has {recorded}."
         )
+
+
+def _weights_of(optimizers: Iterable[torch.optim.Optimizer]) -> set[int]:
+    return {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
 
 
 def _takes(step: Step, seen: Seen) -> bool:

@@ -43,15 +43,17 @@ class Hooks:
 
     running: the model or compiled function that is being called.
     calls_inductor: whether the script has called something that it compiled for Inductor, which may not have run yet.
+    has_closure: whether an optimizer has been given a function that runs the model.
     """
 
     def __init__(self, hearer: Hearer) -> None:
         self._hearer = hearer
         self.running: Callable[..., Any] | None = None
-        self.has_optimizer = self.calls_inductor = self._has_stepped = self._is_started = False
+        self.has_optimizer = self.has_closure = self.calls_inductor = self._has_stepped = self._is_started = False
         self._for_inductor: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id
         self._torch_modules: dict[nn.Module, Origin] = {}  # those that the script calls itself, and where
-        self._optimizers: set[torch.optim.Optimizer] = set()
+        self._optimizers: set[torch.optim.Optimizer] = set()  # those that have stepped
+        self.made_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._changes = contextlib.ExitStack()
         self._owner = os.getpid(), threading.main_thread().ident
         os.register_at_fork(after_in_child=self._on_fork)
@@ -117,6 +119,7 @@ class Hooks:
     def _on_optimizer(self, original: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.has_optimizer = True
         original(*args, **kwargs)
+        self.made_optimizers.add(args[0])
 
     def _on_compile(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A compiled function counts as a model, since Dynamo must not meet our hook on the modules that it calls."""
@@ -168,8 +171,9 @@ class Hooks:
                 return run()
             return self._hearer.on_backward(run, args[0] if is_plain and args and not kwargs.get("inputs") else None)
 
-    def _on_update(self, optimizer: torch.optim.Optimizer, *_arguments: Any) -> None:
+    def _on_update(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.is_script():
+            self.has_closure |= any(map(callable, (*args[1:], *kwargs.values())))
             self._optimizers.add(optimizer)
             self._hearer.on_update(optimizer)
 

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import torch
 
 from explorer.capture.call import autocasting, callable_name
+from explorer.capture.dry.run import DryRun
 from explorer.capture.dynamo.as_written import OwnCompiles
 from explorer.collector import collector_paused
 from explorer.errors import ExplorerError
@@ -49,6 +50,7 @@ NO_MODEL = (
     "If it needs arguments to start, put them after its name."
 )
 _ENDED_EARLY = "The script ended before a whole step was recorded, so what it does around the model is left out."
+_LBFGS = "LBFGS stops early on a stand-in loss. In a real step it may call its closure up to {most} times."
 # What tells that a step has done its work.
 _UPDATE, _BACKWARD, _INFERENCE = "an optimizer's update", "a backward pass", "a model's call"
 
@@ -154,6 +156,7 @@ class Watch:
     def on_update(self, optimizer: torch.optim.Optimizer) -> None:
         self._repeats.forget()
         if self._backward is not None:
+            self._history.current.updates[optimizer] = users_line(stack_now())
             self._optimizer = self._optimizer or optimizer
             if optimizer is self._optimizer:
                 self._on_training(_UPDATE, self._backward)
@@ -264,6 +267,7 @@ class Watch:
         self._begin_step()
 
     def _end_step(self) -> None:
+        self._history.current.note_optimizers(self._hooks.made_optimizers)
         self._history.end_step()
         self._repeats.forget()
         self._updates, self._is_between_steps = 0, True
@@ -309,20 +313,23 @@ class Watch:
         last = self._history.steps[-1]
         # What the first step skipped may have come before the loop, as an evaluation or a rollout does.
         skips = last.skipped and (len(self._history.steps) > 1 or last.accumulated > 1)
-        return bool(self._following) and last.passes <= 1 and not (skips or self._compiles)
+        is_whole = last.passes <= 1 and not (skips or any(seen.is_partial for seen in self._history.steps))
+        # Dynamo is kept from an optimizer's update, and so would be from a closure's calls of the model.
+        return bool(self._following) and is_whole and not (self._compiles or self._hooks.has_closure)
 
     def _can_record_a_pass(self) -> bool:
         """Then the loop's own lines go through Dynamo too. The script cannot go on afterwards."""
         history = self._history
         is_due = len(history.steps) == NEEDED_STEPS - 1 and not history.steps[-1].is_recorded
-        is_steady = not (history.shapes_vary or history.is_generation)
+        is_steady = not (history.steps_differ or history.is_generation)
+        is_steady &= len({seen.trained for seen in history.steps if seen.backwards}) <= 1
         return is_due and is_steady and self._is_one_pass and self._may_record_a_pass
 
     def _stop_if_done(self) -> None:
         if not self.has_enough:
             return
         seconds = SECONDS_IF_COMPILED if self._compiles else 0
-        if self._history.shapes_vary or self._history.is_recompiling:
+        if self._history.steps_differ or self._history.is_recompiling:
             seconds = SECONDS_IF_CHANGING
         if len(self._history.steps) >= MOST_STEPS or time.monotonic() - self._settled_at >= seconds:
             self._stop(self.last_finding())
@@ -361,6 +368,8 @@ class Watch:
 
     def _notes(self) -> list[str]:
         notes = [RAN_OUT] if self._patience.has_run_out and self._backward is None else []
+        if isinstance(self._optimizer, torch.optim.LBFGS) and DryRun.current and DryRun.current.is_used:
+            notes.append(_LBFGS.format(most=self._optimizer.param_groups[0]["max_eval"]))
         if self._capture_line:
             notes.append(WARMS_UP.format(line=self._capture_line))
         return notes

@@ -248,3 +248,10 @@ def test_clipping_in_a_dry_run_has_no_break(tmp_path):
     """
     found = report(tmp_path, START + textwrap.dedent(loop))
     assert found["recorded"].startswith("one pass") and all(each["routine"] for each in found["breaks"])
+
+
+@pytest.mark.slow
+def test_a_script_that_does_not_compile_hears_nothing_from_dynamo(tmp_path):
+    loop = "import time\nfor _ in range(9):\n    time.time()\n    model(x).sum().backward()\n"
+    done = run(tmp_path, START + loop)
+    assert "time.time" in done.stdout and "UserWarning: Dynamo" not in done.stderr

@@ -8,6 +8,9 @@ import torch
 
 import explorer
 from explorer.capture.dry.run import DryRun
+from explorer.cost.advice.compiling import compilers
+from explorer.cost.advice.priced_plan import PricedPlan
+from explorer.cost.pricing import Pricing
 from explorer.graph.ops import kind_name
 from explorer.program import Program
 from explorer.script import repeats
@@ -385,6 +388,33 @@ def test_a_model_that_a_closure_calls_is_compiled(kind, watched):
     found = watched(script)
     assert any(graph.is_compiled and graph.is_backward for graph in found.step.graphs.values())
     assert any("up to 25 times" in note for note in found.notes) == (kind == "LBFGS")
+
+
+def test_an_eager_step_keeps_the_checks_of_its_distributions(watched):
+    script = """\
+    torch.distributions.Distribution.set_default_validate_args(True)
+    while True:
+        for _ in range(2):
+            torch.distributions.Normal(model(x), x.exp()).log_prob(x).sum().backward()
+        optimizer.step()
+    """
+    found = watched(OPTIMIZER, script)
+    assert ops_of(found.step.plain).count("_is_all_true") == 2 * 3 and "_is_all_true" not in ops_of(found.step)
+
+
+def test_a_break_that_ends_the_loops_body_names_no_function_of_ours(watched):
+    loop = "while True:\n    try:\n        print(x.sum().item())\n    except ValueError:\n        pass\n    step()"
+    (found,) = (each for each in watched(OPTIMIZER, STEP, loop).step.breaks if each.abandons_function)
+    assert "the rest of the loop's body runs eagerly" in found.reason
+
+
+@pytest.mark.parametrize(("loss", "is_outside"), [("y.backward(x)", False), ("y.exp().sin().sum().backward()", True)])
+def test_the_gain_of_compiling_names_lines_outside_the_model(loss, is_outside, watched):
+    body = ["optimizer.zero_grad()", "y = model(x)", loss, "optimizer.step()"]
+    found = watched(OPTIMIZER, "\n    ".join(["while True:", *body]))
+    plan = Program(found.step).partition()
+    (advice,) = compilers(PricedPlan(plan.grouping, Pricing.of(plan.grouping, None), is_eager=True), None)
+    assert advice.text.endswith("compiled too, such as train.py:13.") == is_outside == ("outside" in advice.text)
 
 
 def test_a_sparse_input_keeps_its_shape(watched):

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from explorer.capture.dynamo.breaks import LOOP_BODY
 from explorer.graph.origin import Origin
 from explorer.script.stack import Place, Stack
 
@@ -70,10 +71,10 @@ class Loop:
         for node in [node for each in statements for node in ast.walk(each)]:
             if isinstance(node, (ast.For, ast.While, ast.Try)) and _can_stand_alone(node.body):
                 shared = [*scopes, *(f"nonlocal {name}" for name in sorted(local & mentioned))]
-                call = ast.increment_lineno(ast.parse("_block()"), node.lineno - 1)
-                node.body = [_function("_block()", shared, node.body, node.lineno), *call.body]
+                call = ast.increment_lineno(ast.parse(f"{LOOP_BODY}()"), node.lineno - 1)
+                node.body = [_function(f"{LOOP_BODY}()", shared, node.body, node.lineno), *call.body]
         declared = [*scopes, *(f"{name}: object" for name in unset)]
-        module = ast.Module([_function(f"loop_body({', '.join(given)})", declared, statements, self.node.lineno)], [])
+        module = ast.Module([_function(f"{LOOP_BODY}({', '.join(given)})", declared, statements, self.node.lineno)], [])
         compiled = compile(module, self.code.co_filename, "exec", dont_inherit=True)
         code = next(each for each in compiled.co_consts if isinstance(each, types.CodeType))
         return types.FunctionType(code, frame.f_globals), given

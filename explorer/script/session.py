@@ -24,6 +24,7 @@ from explorer.graph.target import Target
 from explorer.script.exchange import SCRATCH_VARIABLE, TRACE_FILE, Finding, Request, Stop
 from explorer.script.found import FoundStep
 from explorer.script.joining import stop_with
+from explorer.script.own_dynamo import hide_dynamos_warnings
 from explorer.script.report import Report
 from explorer.script.watch import Watch
 from explorer.torch_internals.dispatch import foreach_by_default
@@ -48,6 +49,7 @@ class Session:
         self._changes.enter_context(OwnCompiles())
         self._changes.enter_context(profiler_on_host())
         self._changes.enter_context(foreach_by_default())  # as on the card that a script on the host is priced for
+        hide_dynamos_warnings()
         self._watch = Watch(self._card, self._stop).__enter__()
         atexit.register(self.finish)
 

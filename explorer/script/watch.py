@@ -33,6 +33,7 @@ from explorer.script.hooks import Hooks
 from explorer.script.loading import LineClock, Loaders
 from explorer.script.loop import Loop
 from explorer.script.model_call import ModelCall
+from explorer.script.own_dynamo import distributions_unchecked
 from explorer.script.patience import RAN_OUT, Patience
 from explorer.script.repeats import Repeats
 from explorer.script.stack import Stack, stack_now, users_line
@@ -352,7 +353,8 @@ class Watch:
             self._stop(self._found(step, f"one pass of {self._place}", None))
 
     def _record(self, fn: Callable[..., Any], kwargs: dict[str, Any]) -> Step:
-        with self._hooks.torch_modules_traceable(), self._hooks.updates_in_eager(), collector_paused():
+        hooks = self._hooks
+        with distributions_unchecked(), hooks.torch_modules_traceable(), hooks.updates_in_eager(), collector_paused():
             return Step.record(Subject(fn, (), kwargs, card=self._card()))
 
     def _found(self, step: Step | ExplorerError, what: str, seen: Seen | None) -> FoundStep | ExplorerError:

@@ -12,6 +12,7 @@ from explorer.capture.call import callable_name, whole_state
 from explorer.errors import ExplorerError
 from explorer.graph.cards import Card
 from explorer.primitives.lowered import Subject
+from explorer.script.own_dynamo import distributions_unchecked
 from explorer.step.recording import RecordedCall, Recording
 from explorer.step.step import Step
 from explorer.torch_internals.storages import stored_parts
@@ -29,13 +30,15 @@ class Window:
             return called(*args, **kwargs)
 
         step.__name__, self.compiles = callable_name(model), compiles
+        self._changes = contextlib.ExitStack()
+        if compiles == MODELS:
+            self._changes.enter_context(distributions_unchecked())
         self._recording = Recording(Subject(step, (), {}, card=card))
         self._call = RecordedCall(self._recording, whole_state(model, (), {}), hears_reads=True)
         self.listener = self._call.listener
         for weight in model.parameters() if isinstance(model, nn.Module) else ():
             for part in stored_parts(weight):
                 self.listener.allocations.shared(part)  # the step's own, even if it reads only autocast's copy
-        self._changes = contextlib.ExitStack()
         if compiles == NOTHING:
             self._changes.enter_context(compiled_functions_eager())
         self._changes.enter_context(self._call)

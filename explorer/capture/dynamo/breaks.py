@@ -9,6 +9,7 @@ from typing import Any
 from explorer.graph.origin import Origin, is_torchs
 from explorer.torch_internals.dynamo import Stack
 
+LOOP_BODY = "_loop_body"  # the name of a function that stands for some lines of a script's loop
 _BRANCHES, _READS = "It branches on tensor data", "It reads tensor data into Python"
 _SHAPES, _BACKWARD = (
     "It makes a tensor whose shape depends on data",
@@ -53,7 +54,8 @@ class Break:
         origin = Origin.at(frame.filename, frame.lineno or 0)
         reason = _reason(message, stack)
         if abandoned and not is_torchs(stack[-1].filename):
-            reason += f" {_ABANDONED} `{abandoned}` runs eagerly. {_STILL_TRACED}"
+            function = "the loop's body" if abandoned == LOOP_BODY else f"`{abandoned}`"
+            reason = f"{reason.rstrip('.')}. {_ABANDONED} {function} runs eagerly. {_STILL_TRACED}"
         return cls(str(origin), reason, None, origin)
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from explorer.cost.advice import layouts
@@ -22,6 +23,7 @@ from explorer.graph.origin import Origin
 from explorer.partition.grouping import Grouping
 from explorer.wording import format_seconds
 
+_WORTH_NAMING = 0.1  # of the time of the fused kernels in forward
 _FIXED_SHAPES = " Each new shape is recorded again, so first pad the batches to a few fixed sizes."
 _CUDNN = (
     "cuDNN's attention makes a plan on the host for each new shape, and {shapes}. That took {time} a shape on an "
@@ -40,7 +42,7 @@ def compilers(eager: PricedPlan, inductors: Grouping | None) -> Iterator[Advice]
     theirs_saves += "" if inductors else ", by an estimate from our partitions"
     text = (
         f"This runs in eager. `torch.compile({_subject(eager)})` saves {theirs_saves}. "
-        f'Our plan, with `backend="nvprims_nvfuser"`, saves {ours_saves}.'
+        f'Our plan, with `backend="nvprims_nvfuser"`, saves {ours_saves}.{_about_lines_outside(plan)}'
     )
     gain = max(their_gain, our_gain)
     yield eager.advice_at(eager.first_line(), "compile", text, gain, numbers=ROUNDING, clock="wall")
@@ -104,6 +106,25 @@ def new_shapes(plan: PricedPlan) -> Iterator[Advice]:
 def _subject(plan: PricedPlan) -> str:
     """What the plan compiles. A script's optimizer is left out."""
     return "step" if plan.grouping.step.recording and not plan.usage.is_script else "model"
+
+
+def _about_lines_outside(plan: PricedPlan) -> str:
+    """A script's own lines are compiled with its model, where one pass of its loop was recorded."""
+    if not (call := plan.usage.call):
+        return ""
+    fused = (each for each in plan.groups if each.group.kind == "fused" and not plan.is_backward(each))
+    origins = [
+        (origin, each) for each in fused for op in each.ops if (origin := plan.origin(plan.graph_of(each), [op]))
+    ]
+    # By their lines, since the model may be called from other places too.
+    inside = {str(at) for at, _ in origins if (call.file, call.line) in ((at.file, at.line), *at.callers)}
+    seconds: dict[str, float] = defaultdict(float)
+    for at, each in origins:
+        if str(at) not in inside:
+            seconds[str(at.outside_torch())] += each.seconds / len(each.ops)
+    if sum(seconds.values()) <= _WORTH_NAMING * sum(each.seconds / len(each.ops) for _, each in origins):
+        return ""
+    return f" Both need the lines outside that call compiled too, such as {max(seconds, key=seconds.__getitem__)}."
 
 
 def _as_torch_compile(plan: PricedPlan) -> list[Event]:

@@ -101,7 +101,7 @@ def slow_loader(plan: PricedPlan) -> Iterator[Advice]:
     after = max(plan.wall, loading.seconds / wanted)
     if after > plan.wall or wanted <= workers:
         cure = f"{cure if wanted > workers else ''} To go further, prepare the data ahead of the run.".lstrip()
-    shared = f", which {counted(workers, 'worker')} share" if workers else ""
+    shared = f", and the loader has {counted(workers, 'worker')}" if workers else ""
     text = (
         f"The GPU waits for data loading. A step's data took {format_seconds(loading.seconds)} to make on this "
         f"machine{shared}, so a step takes {format_seconds(wall)} and not {format_seconds(plan.wall)}. {cure}"

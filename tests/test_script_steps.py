@@ -357,6 +357,11 @@ def test_two_optimizers_that_always_update_make_one_pass(watched):
     assert found.what.startswith("one pass") and found.notes == () and products(found.step) == WITH_GENERATOR
 
 
+def test_passes_that_each_have_an_update_do_not_accumulate(watched):
+    found = watched(CRITIC.replace("if {when}", "for _ in range(2)"))
+    assert "accumulate" not in found.what and products(found.step) == 2 * WITH_GENERATOR - WITHOUT_GENERATOR
+
+
 def test_an_update_that_never_comes_is_said_to_be_left_out(watched):
     found = watched(CRITIC.format(when="at > 50"))
     assert "made no update in 11 steps" in found.notes[0] and products(found.step) == WITHOUT_GENERATOR
@@ -387,6 +392,8 @@ def test_a_model_that_a_closure_calls_is_compiled(kind, watched):
     """
     found = watched(script)
     assert any(graph.is_compiled and graph.is_backward for graph in found.step.graphs.values())
+    modules = {origin.module for graph in found.step.graphs.values() for origin in graph.origins.values()}
+    assert modules == {"", "a", "b"}
     assert any("up to 25 times" in note for note in found.notes) == (kind == "LBFGS")
 
 

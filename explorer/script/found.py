@@ -50,6 +50,7 @@ class Seen:
     weights: set[frozenset[int]] = field(default_factory=set)  # of each model
     backwards: Counter[object] = field(default_factory=Counter)  # by where they were called
     updates: dict[torch.optim.Optimizer, Origin | None] = field(default_factory=dict)  # with the user's line
+    update_counts: Counter[torch.optim.Optimizer] = field(default_factory=Counter)
     is_partial: bool = False  # it called a model whose optimizer made no update
     window: Window | None = None
     is_recorded: bool = False  # its window gives the step that is reported
@@ -68,6 +69,10 @@ class Seen:
     def note_backward(self, stack: Stack) -> None:
         self.backwards[tuple((place.code, place.line) for place in stack)] += 1
 
+    def note_update(self, optimizer: torch.optim.Optimizer, line: Origin | None) -> None:
+        self.updates[optimizer] = line
+        self.update_counts[optimizer] += 1
+
     def note_optimizers(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
         """As it ends, with all that the script has."""
         waiting = _weights_of(optimizers) - _weights_of(self.updates)
@@ -85,6 +90,12 @@ class Seen:
     def accumulated(self) -> int:
         """How many backward passes one line ran."""
         return max(self.backwards.values(), default=0)
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether those passes add up. They do not if each has its own update, as each of LBFGS's has."""
+        searches = any(isinstance(each, torch.optim.LBFGS) for each in self.updates)
+        return self.accumulated > max(self.update_counts.values(), default=1) and not searches
 
     @property
     def size(self) -> int:
@@ -172,7 +183,7 @@ class History:
         own, others = OwnCompiles.current, {}
         options = own.options if own else None
         last = seen or (self.steps[-1] if self.steps else Seen())
-        if last.accumulated > 1:
+        if last.accumulates:
             what += f", whose gradients accumulate over {last.accumulated} passes"
         elif last.passes > 1:
             what += f", which goes round it {last.passes} times"

@@ -157,7 +157,7 @@ class Watch:
     def on_update(self, optimizer: torch.optim.Optimizer) -> None:
         self._repeats.forget()
         if self._backward is not None:
-            self._history.current.updates[optimizer] = users_line(stack_now())
+            self._history.current.note_update(optimizer, users_line(stack_now()))
             self._optimizer = self._optimizer or optimizer
             if optimizer is self._optimizer:
                 self._on_training(_UPDATE, self._backward)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 from torch import nn
 
@@ -22,18 +23,26 @@ from explorer.torch_internals.threads import compiled_functions_eager
 NOTHING, AS_WRITTEN, MODELS = "nothing", "what the script compiles", "each model that the script calls"
 
 
+class _Caller:
+    """Calls `fn`. Dynamo's path to a module starts there, where that of an argument would start with `args.0`."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+        self.fn: Any = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*args, **kwargs)
+
+
 class Window:
     """It is open from when it is made. `model` gives the step its name, and its modules theirs."""
 
     def __init__(self, model: Callable[..., Any], card: Card | None, compiles: str) -> None:
-        def step(called: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-            return called(*args, **kwargs)
-
-        step.__name__, self.compiles = callable_name(model), compiles
+        self._caller, self.compiles = _Caller(callable_name(model)), compiles
         self._changes = contextlib.ExitStack()
         if compiles == MODELS:
             self._changes.enter_context(distributions_unchecked())
-        self._recording = Recording(Subject(step, (), {}, card=card))
+        self._recording = Recording(Subject(self._caller, (), {}, card=card))
         self._call = RecordedCall(self._recording, whole_state(model, (), {}), hears_reads=True)
         self.listener = self._call.listener
         for weight in model.parameters() if isinstance(model, nn.Module) else ():
@@ -45,7 +54,8 @@ class Window:
 
     def call(self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Make the script's call of a model as torch.compile would."""
-        return self._call.under_dynamo((model, args, kwargs), {})
+        with mock.patch.object(self._caller, "fn", model):
+            return self._call.under_dynamo(args, kwargs)
 
     def close(self) -> None:
         self._changes.close()

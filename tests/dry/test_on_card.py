@@ -267,6 +267,10 @@ def test_dynamo_takes_new_values_for_a_tensor(method):
     assert getattr(ones(2, dtype=torch.long), method)([4, 5]).tolist() == [4, 5]
 
 
+def test_the_cards_memory_is_already_shared():
+    assert nn.Linear(2, 2).cuda().share_memory().weight.device == CUDA and torch.ones(2).share_memory_().is_shared()
+
+
 def test_results_are_laid_out_as_cudas_are():
     x = ones(2, 4, 3, 3).to(memory_format=torch.channels_last).requires_grad_()
     assert nn.Conv2d(4, 4, 3, padding=1).cuda()(x).stride() == x.stride()

@@ -174,7 +174,8 @@ class _OldType:
 def _new_tensor(self: Tensor, data: Any, **kwargs: Any) -> Any:
     """On the meta device it would lose its values, and be made behind a tracer's back."""
     if is_traced(self) and not isinstance(data, Tensor):
-        return torch.tensor(data, **{"dtype": self.dtype, "device": self.device} | kwargs)
+        like: dict[str, Any] = {"dtype": self.dtype, "device": self.device}
+        return torch.tensor(data, **like | kwargs)
     return _BASE.new_tensor(self, data, **({"device": CUDA} if seems_on_card(self) else {}) | kwargs)
 
 

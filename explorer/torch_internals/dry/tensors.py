@@ -37,6 +37,7 @@ def tensors_on_cuda(memory: CardMemory) -> Iterator[None]:
         "pin_memory": pinned,
         "is_pinned": _is_pinned,
         "record_stream": answering(None),
+        "share_memory_": functools.partial(_share_memory, Tensor.share_memory_),
     }
     functions: dict[str, Callable[..., Any]] = {
         "_has_compatible_shallow_copy_type": functools.partial(_can_share, torch._has_compatible_shallow_copy_type),
@@ -114,6 +115,11 @@ def _data_ptr(self: Tensor) -> int:
     """Libraries tell tied weights by it."""
     storage = storage_of(self) if seems_on_card(self) else None
     return _BASE.data_ptr(self) + (0 if storage is None else address_on_card(storage) or 0)  # type: ignore[no-any-return]
+
+
+def _share_memory(real: Callable[[Tensor], Tensor], self: Tensor) -> Tensor:
+    """A card's memory is always shared."""
+    return self if seems_on_card(self) else real(self)
 
 
 def _is_pinned(self: Tensor, device: Any = None) -> bool:

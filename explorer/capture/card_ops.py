@@ -15,7 +15,6 @@ from torch.nn.attention import SDPBackend
 from explorer.capture.attention_choice import ALIGNMENT, attention_backend, needs_gradients
 from explorer.graph.cards import Card
 from explorer.torch_internals import private_ops
-from explorer.torch_internals.dry import card_only
 
 aten = torch.ops.aten
 
@@ -89,7 +88,7 @@ def _fused_attention(
 def _lstm_cell(x: Tensor, state: Sequence[Tensor], w_ih: Tensor, w_hh: Tensor, *biases: Tensor | None) -> Any:
     if not biases or biases[0] is None:  # torch's meta kernel fails without them
         biases = (w_ih.new_empty(w_ih.shape[0]),) * 2
-    return card_only.lstm_cell(x @ w_ih.t(), state[0] @ w_hh.t(), state[1], *biases)[:2]
+    return private_ops.lstm_cell(x @ w_ih.t(), state[0] @ w_hh.t(), state[1], *biases)[:2]
 
 
 def _softmax(kernel: Any, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from explorer.torch_internals import private_ops, suggest_memory_format
-from explorer.torch_internals.dry import card_only
 from explorer.torch_internals.fake_cuda import META, cudnn_memory_format
 
 aten = torch.ops.aten
@@ -47,7 +46,7 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_
 
 
 def _gru_cell(x: Tensor, state: Tensor, w_ih: Tensor, w_hh: Tensor, *biases: Tensor | None) -> Any:
-    return card_only.gru_cell(x @ w_ih.t(), state @ w_hh.t(), state, *biases)[0]
+    return private_ops.gru_cell(x @ w_ih.t(), state @ w_hh.t(), state, *biases)[0]
 
 
 def _gru_cell_results(hx: Tensor, **_named: Any) -> Any:
@@ -155,13 +154,13 @@ def _reduced_gradients(input: Tensor, weight: Tensor | None, input_g: bool, **na
 RESULTS: dict[Any, Callable[..., Any]] = {
     private_ops.cudnn_rnn.default: _rnn_results,
     private_ops.cudnn_rnn_backward.default: _rnn_gradients,
-    card_only.gru_cell.default: _gru_cell_results,
-    card_only.gru_cell_backward.default: _gru_cell_gradients,
+    private_ops.gru_cell.default: _gru_cell_results,
+    private_ops.gru_cell_backward.default: _gru_cell_gradients,
     aten.convolution_backward.default: _convolution_gradients,
     aten.convolution.default: _convolution,
     **{op: functools.partial(_norm_gradients, op, layout_of) for op, layout_of in _NORM_LAYOUTS.items()},
     aten.sparse_mask.default: lambda self, mask: mask.clone(),
-    card_only.to_dense.default: _dense,
+    private_ops.to_dense.default: _dense,
     # SyncBatchNorm's
     aten.batch_norm_stats.default: _statistics,
     aten.batch_norm_gather_stats_with_counts.default: _statistics,

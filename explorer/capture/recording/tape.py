@@ -18,7 +18,7 @@ from explorer.graph.origin import Origin
 from explorer.graph.spec import TensorSpec
 from explorer.torch_internals import FakeTensorMode, pytree
 from explorer.torch_internals.dispatch import fake_tensor, written_arguments
-from explorer.torch_internals.dry.card_only import sparse_product
+from explorer.torch_internals.private_ops import sparse_product
 
 aten = torch.ops.aten
 

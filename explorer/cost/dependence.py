@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
+from explorer.capture.runtime.writes import in_place, memory_of
 from explorer.cost.groups import RECURRENT, kind_named
 from explorer.cost.op_call import OpCall
 from explorer.graph.ops import Graph, is_attention, is_getitem, is_view, kind_name, producer
@@ -58,6 +59,17 @@ def dependence_of(step: Step, graphs: Mapping[str, Graph]) -> Dependence:
 
 
 def _batch_of(runs: Sequence[tuple[Run, Graph]]) -> Batch | None:
+    """That of the first layer's largest call. An agent acts on one sample before it learns from many."""
+    calls = list(_layer_calls(runs))
+    if not calls:
+        return None
+    weights, first = calls[0]
+    shape = max(shape for others, shape in calls if others == weights and shape[1:] == first[1:])
+    return Batch(shape[0], shape, _has_sequences_first(shape, {graph for _, graph in runs}))
+
+
+def _layer_calls(runs: Sequence[tuple[Run, Graph]]) -> Iterator[tuple[set[object], tuple[int, ...]]]:
+    """Gives the weights and the data's shape wherever data meets a weight."""
     dependence = Dependence(None)
     for run, graph in runs:
         bases = dependence.follow(run, graph)
@@ -65,8 +77,8 @@ def _batch_of(runs: Sequence[tuple[Run, Graph]]) -> Batch | None:
             if bases[op] == Basis.DATA and _is_layer(op) and Basis.WEIGHTS in map(bases.get, op.all_input_nodes):
                 data = [node for node in op.all_input_nodes if bases[node] == Basis.DATA]
                 if data and (shape := _shape(_as_first_made(data[0], bases))) and shape[0]:
-                    return Batch(shape[0], shape, _has_sequences_first(shape, {graph for _, graph in runs}))
-    return None
+                    weights = (memory_of(node) for node in op.all_input_nodes if bases[node] == Basis.WEIGHTS)
+                    yield {run.memory.get(node.name, node) for node in weights}, shape
 
 
 def _has_sequences_first(shape: tuple[int, ...], graphs: Iterable[Graph]) -> bool:
@@ -111,6 +123,8 @@ class Dependence:
                 bases[node] = self.of_held(held) if held else self._of_unknown(_shape(node), _is_backward(run))
             if held and node.op == "call_function" and not is_view(producer(node)):
                 self._of_held[held] = max(bases[node], self._of_held.get(held, Basis.CONSTANTS))
+            if (write := in_place(node)) and (written := run.memory.get(write.input.name)):
+                self._of_held[written] = max(bases[node], self._of_held.get(written, Basis.CONSTANTS))
         for value, held in zip(results_of(graph), run.results, strict=False):
             if held and value in bases:
                 self._of_held.setdefault(held, bases[value])

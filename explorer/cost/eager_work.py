@@ -118,6 +118,8 @@ def _shape_of(call: OpCall, family: str, name: str, elements: int) -> tuple[list
     if name == "embedding_dense_backward":
         indices = named["indices"].numel
         return [name, "sorted" if indices > _SORTED_LOOKUPS else "few"], indices, indices
+    if name == "index_put" and not named.get("accumulate"):  # one kernel, where adding up must first sort the indices
+        return ["index_copy"], 0, 0
     if name in ("cat", "stack"):
         is_fine = name == "stack" and named.get("dim", 0) in (-1, len(x.shape))
         return ["cat", "interleaved" if is_fine else "dense" if all(map(is_dense, call.operands)) else "strided"], 0, 0

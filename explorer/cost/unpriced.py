@@ -18,7 +18,7 @@ _MOVES_DATA = ("aten.", "prims.", "inductor.", "fsdp.")  # torch's own, so their
 # Except for these, whose time goes into arithmetic or searching that we have no model of.
 _ARITHMETIC = re.compile(
     r"aten\._*("
-    r"linalg_(?!vector_norm|cross|check_errors).*|.*(cholesky|solve|svd|eigh?).*|lu_unpack|geqrf|ormqr|matrix_exp.*"
+    r"linalg_(?!vector_norm|cross|check_errors).*|(.*_)?(cholesky|(sp)?solve|svd|eigh?)(_.*)?|lu_unpack|geqrf|ormqr|matrix_exp.*"
     r"|fft_.*|.*[cp]dist.*|euclidean_dist|.*ctc_loss.*|trilinear|compute_linear_combination"
     r"|conv_.*|.*_conv[23]d.*|slow_conv.*|.*pack_mm.*|.*_linear(_backward)?|sparse_.*mm.*|cslt_.*|s(sp)?addmm|hspmm"
     r"|scaled_(grouped_)?mm.*|foreach_mm|native_multi_head_attention|transformer_.*|triton_.*|mkldnn_rnn.*"

@@ -214,3 +214,33 @@ def test_each_of_two_models_loses_its_gradients_when_its_own_optimizer_clears_th
 
     second(first(torch.ones(1, 512))).sum().backward()
     assert eager_use(explorer.record(step)).by_kind[1].max() == 4 * MB
+
+
+class Cached(nn.Module):
+    def __init__(self, batch):
+        super().__init__()
+        self.keys = nn.Linear(16, 16, bias=False).requires_grad_(False)
+        self.register_buffer("cache", torch.zeros(batch, 4096, 16))
+
+    def forward(self, x, position):
+        self.cache[:, position] = self.keys(x).tanh() * 2
+        return self.cache[:, :4].sum(1)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("get", [explorer.capture, explorer.record])
+def test_a_cache_in_a_buffer_grows_with_the_batch_on_both_sides(get, batch):
+    found = get(Cached(batch), torch.ones(batch, 1, 16), torch.tensor([2])).partition().predict("H100")
+    most = room_on(card_named("H100")) / (4096 * 16 * 4)
+    assert [found.eager_largest_batch, found.largest_batch] == pytest.approx([most, most], rel=0.02)
+
+
+def test_the_batch_is_that_of_the_first_layers_largest_call():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+
+    def act_and_learn(one, many):
+        with torch.no_grad():
+            model(one)
+        model(many).square().mean().backward()
+
+    assert explorer.record(act_and_learn, torch.ones(1, 4), torch.ones(128, 4)).partition().predict().batch == 128

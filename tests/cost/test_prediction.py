@@ -189,3 +189,16 @@ def test_a_roll_after_a_norm_is_a_second_kernel(dim, measured):
 
     cost = explorer.capture(rolled, meta(64, 56, 56, 96), meta(96), gpu="H200").partition().predict()
     assert cost.launches == 2 and cost.fused == pytest.approx(measured, rel=0.2)
+
+
+@pytest.mark.parametrize("gpu", ["H100", "H200"])
+def test_a_write_by_index_is_one_kernel_unless_it_adds_up(gpu):
+    def predicted(accumulate):
+        table, rows = torch.empty(4096, 768, device="meta"), torch.empty(2, 768, device="meta")
+        at = torch.empty(2, dtype=torch.long, device="meta")
+        program = explorer.capture(lambda t, at, rows: t.index_put_((at,), rows, accumulate), table, at, rows, gpu=gpu)
+        return program.partition().predict()
+
+    plain, added = predicted(False), predicted(True)
+    assert plain.eager_launches == 1 and plain.eager < 5e-6
+    assert added.eager_launches > 10 and added.eager > 20e-6

@@ -6,7 +6,7 @@ import explorer
 from explorer.cost.calibration import calibration_for
 from explorer.cost.pricing import Priced, Pricing
 from explorer.cost.timeline import events_of
-from explorer.cost.unpriced import unpriced_in, unpriced_notes
+from explorer.cost.unpriced import _ARITHMETIC, unpriced_in, unpriced_notes
 
 
 @torch.library.custom_op("unpriced::my_attention", mutates_args=())
@@ -96,3 +96,13 @@ def test_a_collective_has_its_bytes_and_a_sentence_of_its_own():
     ops, communication = unpriced_notes(found)
     assert "my_attention" in ops and "all_gather" not in ops
     assert "1 collective of 268 MB" in communication
+
+
+@pytest.mark.parametrize("name", ["_weight_norm_interface", "_weight_norm_interface_backward", "resolve_conj"])
+def test_a_name_that_only_contains_a_solvers_is_priced(name):
+    assert not _ARITHMETIC.fullmatch(f"aten.{name}")
+
+
+@pytest.mark.parametrize("name", ["cholesky", "_cholesky_solve_helper", "triangular_solve", "_linalg_eigh", "svd"])
+def test_a_solver_is_unpriced(name):
+    assert _ARITHMETIC.fullmatch(f"aten.{name}")

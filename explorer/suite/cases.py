@@ -128,6 +128,8 @@ class Case:
                 last = torch.channels_last
                 model = model.to(memory_format=last)  # type: ignore[call-overload]
                 kwargs = {name: t.contiguous(memory_format=last) if t.ndim == 4 else t for name, t in kwargs.items()}
+            with torch.no_grad():
+                model(**kwargs)  # Swin changes its own settings in its first call, which no plan could repeat
             return Subject(Loss(model) if self.backward else model, (), kwargs, self.backward)
         fn, args = WORKLOADS[self.name](device, self.scale)
         # Batch norm's float32 weights suit every dtype.

@@ -100,3 +100,21 @@ LEFT_TO_COPY = {
     "a write to a slice": (shifted_right, (16, 72)),
     "a large repeat": (lambda x: (x * x.sigmoid())[:, :32].repeat_interleave(2, -1), (32768, 64)),
 }
+
+
+# Each takes single entries of a tensor that its own kernel makes. Their input is [13, 11, 7] or wider.
+ONE_ENTRY = {
+    "a row": lambda x: x.sin()[5] * 2,
+    "two rows": lambda x: (y := x.sin())[3:4] * y[12:],
+    "rows apart": lambda x: [row * 3 for row in x.sin().unbind()[4:7]],
+    "a row that is broadcast": lambda x: (y := x.exp()) - y[9],
+    "the last token of a batch of one": lambda x: x[None, 0].sin()[:, -1] * 2,
+    "outermost in memory": lambda x: x.permute(2, 1, 0).sin()[..., 5] * 2,
+    "inner entries": lambda x: (y := x.sin())[:, 4, :1] * y[:, 2, 6:],
+    "a slice of a slice": lambda x: x.sin()[5:7][:1] * 2,
+    "one step of a long stride": lambda x: x.sin()[5::20] * 2,
+    "odd rows": lambda x: x.sin()[1::2] * 2,
+    "odd and even columns": lambda x: (y := x.sin())[:, 1::2] * y[:, :10:2],
+    "integers": lambda x: (x > 0).long()[5] + 1,
+    "copies of an input's rows": lambda x: [part.clone() for part in x.split([5, 1, 7])],
+}

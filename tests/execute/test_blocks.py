@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from comparing import compiled, relative_error
 from execute.blocks import Block
-from execute.faults import INTERLEAVED, STORED_PAST_THE_END, assert_neighbours_are_spared, joined_slices
+from execute.faults import INTERLEAVED, ONE_ENTRY, STORED_PAST_THE_END, assert_neighbours_are_spared, joined_slices
 
+from explorer import Rules
 from explorer.execute.building import compiled_partition
 from explorer.execute.nvfuser import executor, source
 from explorer.execute.tuning import race as tuning
@@ -30,7 +31,8 @@ def test_results_are_nearly_as_close_to_float64_as_eagers(seed):
         for ours, theirs, wanted in zip(block.results(fused), eager, exact, strict=True):
             assert ours.dtype == theirs.dtype
             allowed = 4 * relative_error(theirs, wanted) + (1e-4 if block.dtype == torch.float32 else 2e-2)
-            assert relative_error(ours, wanted) <= allowed or relative_error(theirs, wanted) >= 0.05, block.source
+            if relative_error(theirs, wanted) < 0.05:  # which it is not where eager overflows to NaN
+                assert relative_error(ours, wanted) <= allowed, block.source
     assert all(map(torch.equal, block.arenas, arenas))
 
 
@@ -77,3 +79,13 @@ def test_later_views_work_when_eager_wins_a_race(fn, monkeypatch):
     gradients = (torch.autograd.grad(result, x, weights) for result in (got, expected))
     assert {partition.status for partition in fused.partitions} <= {"eager", "waiting"}
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ONE_ENTRY)
+def test_a_slice_of_one_entry_starts_where_it_should_with_no_check_of_values(name, monkeypatch):
+    monkeypatch.setattr(executor, "check_values", lambda *_: None)
+    monkeypatch.setattr(compiled_partition, "check_values", lambda *_: None)
+    for width in range(7, 13):  # the fault comes and goes from one compilation to the next
+        fn, x = ONE_ENTRY[name], torch.randn(13, 11, width, device="cuda")
+        fused = compiled(fn, x, executor="nvfuser", rules=Rules(single_op=True), strict=True)
+        torch.testing.assert_close(fused(x), fn(x))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from comparing import compiled
-from execute.faults import LEFT_TO_COPY, STORED_PAST_THE_END, joined_slices
+from execute.faults import LEFT_TO_COPY, ONE_ENTRY, STORED_PAST_THE_END, joined_slices
 from execute.test_export import exported
 
 from explorer.execute import layout
@@ -123,3 +123,17 @@ def test_no_output_is_left_for_torch_to_copy(name, monkeypatch):
     fn, shape = LEFT_TO_COPY[name]
     monkeypatch.setattr(layout, "_copied", lambda *_: pytest.fail("torch had to copy an output"))
     assert not report_on(fn, torch.randn(shape, device="cuda"))["refused"]
+
+
+@pytest.mark.parametrize("name", ONE_ENTRY)
+def test_nvfuser_is_given_no_slice_of_one_entry(name, monkeypatch):
+    sizes, lower = [], source.in_nvfuser
+
+    def noting(step, args):
+        if step.primitive in ("slice", "strided_slice"):
+            sizes.append(step.spec.shape[step.args[1]])
+        return lower(step, args)
+
+    monkeypatch.setattr(source, "in_nvfuser", noting)
+    report = report_on(ONE_ENTRY[name], torch.randn(13, 11, 7, device="cuda"))
+    assert report["proved"] and not report["refused"] and 1 not in sizes

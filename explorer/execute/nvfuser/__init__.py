@@ -6,12 +6,12 @@ These give wrong values with no error, so they need the GPU tests:
 - rewrites/cat.py: an output written in place ignores its destination's gaps, unless the dimensions are out of order.
 - rewrites/reductions.py: a variance counts an expanded dimension as one element. A block that reduces along x and z,
   with one thread along x, takes a neighbour's sum.
-- rewrites/views.py: an expanded, transposed value is misread by a later kernel.
+- rewrites/written.py: an expanded, transposed value is misread by a later kernel.
 - schedules/tiles.py: a tile's registers are reused for its own transpose.
 - schedules/manual.py: an output that is also used is read back from memory, with no barrier.
 - guards.py: after a transpose, the wrong blocks store a value that is also broadcast. If it lacks some of the
   dimensions that a reduction keeps, it is stored past its end, over other tensors. A repeat that is moved past
-  later steps comes back in another order.
+  later steps comes back in another order. A slice of one entry reads entry 0, in some compilations and not in others.
 
 These leave the kernel's own memory, which safety/ finds before a launch:
 - guards.py: the store past the end above, of which the guard knows only the common cases.

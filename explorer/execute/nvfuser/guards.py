@@ -6,7 +6,9 @@ import torch
 
 from explorer.execute.recipes.casts import CONVERT
 from explorer.graph.recipe import LOOKUPS, Recipe, RecipeStep, Ref
+from explorer.primitives import lookups
 from explorer.primitives.definition import HALVES, Code, data_type, operand, ops
+from explorer.primitives.lookups import Positions
 from explorer.primitives.table import PRIMITIVES
 
 _FINER_THAN_FLOAT32 = (torch.float64, torch.int32, torch.int64)
@@ -43,6 +45,25 @@ def needs_own_table(recipe: Recipe, step: RecipeStep) -> bool:
         return False
     ways = {(lookup.primitive, lookup.args[2]) for lookup in recipe.only_lookups_in(step.args[0])}
     return step.args[0] >= len(recipe.inputs) or len(ways) != 1
+
+
+def takes_one_entry(recipe: Recipe, step: RecipeStep) -> bool:
+    """Whether this is a slice that leaves one of several entries, and so must be written `as_lookup`.
+
+    nvFuser takes the result's dimension for a broadcast. In some compilations it then reads entry 0, wherever the
+    slice starts.
+    """
+    if step.primitive not in ("slice", "strided_slice"):
+        return False
+    source, dim = step.args[:2]
+    return bool(step.spec.shape[dim] == 1 < recipe.specs[source].shape[dim])
+
+
+def as_lookup(step: RecipeStep, table: Code, size: int) -> Code:
+    """Writes a slice of one entry, out of `size`, as an `index_select`."""
+    dim, start = step.args[1:3]
+    index = ops.full([1], operand(start), data_type(torch.int64))
+    return lookups.in_nvfuser("index_select", step.spec, ops.segment_set(table), index, dim, size, Positions.OWN)  # type: ignore[no-any-return]
 
 
 def could_misplace_writes(recipe: Recipe, step: RecipeStep) -> bool:

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from explorer.execute.layout import dimension_order
 from explorer.execute.nvfuser.fusion import Fusion, Window
 from explorer.execute.nvfuser.guards import (
+    as_lookup,
     could_lose_nan,
     could_misplace_writes,
     needs_own_table,
     reshapes_of_repeats,
     rounds_twice,
+    takes_one_entry,
     through_float32,
 )
 from explorer.graph.recipe import Recipe, RecipeStep
@@ -98,7 +100,10 @@ def definition_source(fusion: Fusion, name: str) -> str:
             args[0] = through_float32(args[0])
         elif needs_own_table(recipe, step) or could_misplace_writes(recipe, step):
             args[0] = ops.segment_set(args[0])
-        value = in_nvfuser(step, args)
+        if takes_one_entry(recipe, step):
+            value = as_lookup(step, args[0], recipe.specs[step.args[0]].shape[step.args[1]])
+        else:
+            value = in_nvfuser(step, args)
         if ref in copied:
             value = ops.set(value)
         if step.primitive == "normal":  # nvFuser takes the logarithm of 0 where torch takes that of 1, and draws 0

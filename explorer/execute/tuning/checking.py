@@ -22,7 +22,7 @@ _FEWEST_ELEMENTS = 8
 _FAR = 0.05  # of an element and of its neighbours. This looks for misplaced values, and not for rounding
 _FAR_SHARE = 0.05  # of an output's elements. With this many far off, the kernel is wrong
 _NOISE_MARGIN = 8
-_REARRANGING = ("view", "transpose", "cat", "pad")
+_REARRANGING = ("view", "transpose", "cat", "pad", "slice", "strided_slice")
 _ALIGNMENT = 64  # bytes, which every new tensor has
 
 

@@ -31,7 +31,9 @@ def test_results_are_nearly_as_close_to_float64_as_eagers(seed):
         for ours, theirs, wanted in zip(block.results(fused), eager, exact, strict=True):
             assert ours.dtype == theirs.dtype
             allowed = 4 * relative_error(theirs, wanted) + (1e-4 if block.dtype == torch.float32 else 2e-2)
-            if relative_error(theirs, wanted) < 0.05:  # which it is not where eager overflows to NaN
+            if not wanted.any():  # terms that cancel leave float32's rounding, and zero has no relative error
+                assert ours.abs().max() <= 4 * theirs.abs().max() + 1e-4, block.source
+            elif relative_error(theirs, wanted) < 0.05:  # which it is not where eager overflows to NaN
                 assert relative_error(ours, wanted) <= allowed, block.source
     assert all(map(torch.equal, block.arenas, arenas))
 

@@ -110,13 +110,6 @@ def memory_of(node: fx.Node) -> fx.Node:
     return node
 
 
-def input_under(node: fx.Node) -> fx.Node | None:
-    """The input that a value is a view of, before or after writes to its parts."""
-    while is_view(producer(node)) or _replaces_part(node):
-        node = producer(node).all_input_nodes[0]
-    return node if node.op == "placeholder" else None
-
-
 def mark_in_place(given: fx.Node, updated: fx.Node, saved: Sequence[fx.Node]) -> bool:
     """Mark the ops that lead from an input to its `updated` value, if all of them can run on its memory."""
     search = _InPlaceSearch(given)

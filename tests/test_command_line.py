@@ -143,7 +143,8 @@ def test_the_page_is_written_where_the_command_was_given(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "inference loop at train.py:6" in done.stdout and "matmul" in done.stdout
     assert "train.py:6: It reads tensor data" in done.stdout
-    assert "<html" in (tmp_path / "out.html").read_text()
+    page = (tmp_path / "out.html").read_text()
+    assert "<title>the loop at train.py:6" in page and "_loop_body" not in page
 
 
 @pytest.mark.slow

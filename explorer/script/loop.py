@@ -77,7 +77,7 @@ class Loop:
         module = ast.Module([_function(f"{LOOP_BODY}({', '.join(given)})", declared, statements, self.node.lineno)], [])
         compiled = compile(module, self.code.co_filename, "exec", dont_inherit=True)
         code = next(each for each in compiled.co_consts if isinstance(each, types.CodeType))
-        return types.FunctionType(code, frame.f_globals), given
+        return types.FunctionType(code, frame.f_globals, f"the loop at {self}"), given
 
     def __str__(self) -> str:
         return str(Origin.at(self.code.co_filename, self.node.lineno))

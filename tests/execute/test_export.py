@@ -144,6 +144,7 @@ BRANCHES = {
     "from one row": (lambda x: x.exp() / min(len(x), 512) + 2, 1, "512", (1,), (513,)),
     "a quotient": (lambda x: x.exp() * (len(x) // 1000 + 2), 8, "// 1000", (999,), (1000,)),
     "a slice": (lambda x: x[:512].exp() * 2, 8, "512", (511,), (513,)),
+    "a slice that shrinks to one entry": (lambda x: x.sin()[3:] * 2, 8, "!= 1", (5,), (4,)),
     "where a convolution changes library": (
         lambda x: F.conv2d(x.exp()[:, None, None], torch.ones(1, 1, 1, 1)).sin() * (2 if len(x) >= 16 else 3),
         8,

@@ -1,6 +1,8 @@
 """Sets what `python -m explorer` predicts for each script beside what script_costs.py measured. It needs no GPU.
 
-python benchmarks/script_errors.py [NAME ...]
+    python benchmarks/script_errors.py [NAME ...]
+
+The scripts import transformers, torchvision, accelerate, lightning and peft.
 """
 
 from __future__ import annotations
@@ -30,6 +32,8 @@ def predicted(name: str) -> tuple[dict[str, Any], float, int]:
         while True:
             try:
                 report = process.communicate(timeout=0.5)[0]
+                if process.returncode:
+                    raise subprocess.CalledProcessError(process.returncode, command)
                 return json.loads(report), time.monotonic() - start, most
             except subprocess.TimeoutExpired:
                 family = psutil.process_iter(["memory_info"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,8 +36,11 @@ class Turns:
             return
         import fcntl  # Windows has none
 
-        with held_in_thread(None):  # or a benchmark would give us a copy, which locks nobody out
-            file = (self.directory / name).open("a")
-        with file:
-            fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        # A benchmark would give us a copy of the file, and would not let a file object close.
+        with held_in_thread(None):
+            descriptor = os.open(self.directory / name, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
             yield
+        finally:
+            os.close(descriptor)

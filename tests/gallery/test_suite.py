@@ -1,4 +1,6 @@
 import contextlib
+import subprocess
+import sys
 import threading
 import time
 from dataclasses import replace
@@ -160,13 +162,38 @@ def test_nobody_compiles_while_another_is_timed(tmp_path):
     assert len(seen) == 18 and all(kinds == ["alone"] for kinds in seen if "alone" in kinds)
 
 
-def test_a_turn_that_is_taken_during_a_benchmark_locks_others_out(tmp_path):
+def is_locked(path):
     fcntl = pytest.importorskip("fcntl")
-    with (tmp_path / "gpu").open("a") as other, contextlib.ExitStack() as turn:
+    with path.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def test_a_turn_that_is_taken_during_a_benchmark_locks_others_out(tmp_path):
+    with contextlib.ExitStack() as turn:
         with files_held():
             turn.enter_context(Turns(tmp_path).alone())
-        with pytest.raises(BlockingIOError):
-            fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        assert is_locked(tmp_path / "gpu")
+
+
+def test_a_turn_that_ends_during_a_benchmark_lets_others_in(tmp_path):
+    with contextlib.ExitStack() as turn:
+        turn.enter_context(Turns(tmp_path).together())
+        with files_held():
+            assert is_locked(tmp_path / "gpu")
+            turn.close()
+            assert not is_locked(tmp_path / "gpu")
+
+
+@pytest.mark.lengthy
+def test_two_jobs_give_every_row(tmp_path):
+    arguments = "--device cpu --executor aten --no-torch-compile --scale 512 --mode forward --parts workloads --jobs 2"
+    command = [sys.executable, "-m", "explorer.suite", *arguments.split(), "--names", "bias_gelu", "rotary"]
+    subprocess.run([*command, "--out", tmp_path], check=True, timeout=300)
+    assert {entry.name for entry in Report.load(tmp_path / "suite.json").entries} == {"bias_gelu", "rotary"}
 
 
 @pytest.mark.lengthy

@@ -23,6 +23,7 @@ _SLOW = frozenset(
     {"div", "erf", "exp", "expm1", "log", "log1p", "pow", "rand_like", "reciprocal", "sigmoid", "sin", "cos", "tanh"}
 )
 INTERLEAVING = 4  # nvFuser runs a stack on the last dimension as three kernels, and passes its values between them
+UNPAIRING = 2  # `_looked_up_bytes` of a value whose every entry is taken, in multiples of its size
 _UNVECTORISED = 5  # times as long. A roll of 39 MB by three elements took 92 µs on an H200, and by whole rows 20
 _SLOW_COST = 8  # additions
 _HELD = 65536  # elements of a row that a block keeps between two passes
@@ -78,6 +79,7 @@ def fused_work(body: Body, card: Card) -> list[Work]:
     words, read_again = _passes(body) if body.loop == math.inf else (["pointwise"], 0)
     if body.loop == math.inf:
         read_again += sum(INTERLEAVING * part.step.spec.nbytes for part in body.parts if _interleaves(part))
+        read_again += _looked_up_bytes(body)
     memory = max((body.bytes + read_again) / card.bandwidth, (body.turns - _FIRST_TURNS) * _TURN_SECONDS)
     copies = _joins(body) if words[-1] in ("inner", "both") else []
     return [
@@ -129,6 +131,28 @@ def _interleaves(part: Part) -> bool:
         and part.operand is not None
         and part.operand.shape[-1] == 1 < part.step.spec.shape[-1]
     )
+
+
+def _looked_up_bytes(body: Body) -> int:
+    """Counts the traffic of slices of one entry between two computations. Each is a lookup, in a table in memory."""
+    computed = set[int]()
+    for at, part in enumerate(body.parts):
+        if part.step.primitive not in _FREE or not computed.isdisjoint(part.sources):
+            computed.add(at)
+    used = set[int]()
+    for at, part in reversed(list(enumerate(body.parts))):
+        if part.step.primitive not in _FREE or at in used:
+            used.update(part.sources)
+    lookups = [body.parts[at] for at in computed & used if _takes_one_entry(body.parts[at])]
+    tables = {part.sources: part.operand.nbytes for part in lookups if part.operand}
+    return sum(tables.values()) + sum(part.step.spec.nbytes for part in lookups)
+
+
+def _takes_one_entry(part: Part) -> bool:
+    if part.step.primitive != "slice" or part.operand is None:
+        return False
+    dim = part.step.args[1]
+    return bool(part.step.spec.shape[dim] == 1 < part.operand.shape[dim])
 
 
 def _reduced_dims(step: RecipeStep) -> Sequence[int]:

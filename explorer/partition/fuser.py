@@ -111,7 +111,7 @@ class Fuser(ABC, Generic[Grouped, Whole]):
     is_torch_compile: ClassVar[bool] = False  # its plan is what torch.compile runs
     has_replay: ClassVar[bool] = False
     repeats_views: ClassVar[bool] = False  # each kernel that reads through a view has the view to itself
-    interleaving_passes: ClassVar[float] = 0  # extra trips through memory for a stack along the last dimension
+    interleaving_passes: ClassVar[float] = 0  # extra trips through memory to take pairs apart and stack them again
 
     # Settings
 

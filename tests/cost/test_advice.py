@@ -79,11 +79,10 @@ PAIRS = {
     "alignment": tuple((F.linear, meta(8192, 1024), meta(size, 1024)) for size in (30522, 30528)),
     "autocast": ((lambda x, w: x @ w, *FLOATS), (autocast, *FLOATS)),
     "upcast": tuple((widened(dtype), meta(16384, 4096)) for dtype in (torch.float32, HALF)),
-    "equivalent": ((by_complex, *ROTARY), (by_parts, *ROTARY)),
 }
 
 
-@pytest.mark.parametrize("pattern", [pattern for pattern in PAIRS if pattern != "equivalent"])
+@pytest.mark.parametrize("pattern", PAIRS)
 def test_eager_is_told_what_eager_gains(pattern):
     before, after = (plan_of(*each) for each in PAIRS[pattern])
     (advice,) = found(before, pattern, None)
@@ -99,6 +98,16 @@ def test_the_gain_is_about_what_the_cured_program_is_predicted_to_save(pattern):
     assert advice.source.startswith("test_advice.py:") or pattern == "alignment"
     assert advice.numbers and not after.advice(running="plan")
     assert str(after.advice(running="plan")).startswith("There is little to gain")
+
+
+def test_real_rotary_is_advised_only_under_a_fuser_that_gains_by_it():
+    """Under nvFuser on an H100, the real form took 1.2 times as long as the complex one."""
+    before, after = (plan_of(fn, *ROTARY) for fn in (by_complex, by_parts))
+    assert after.predict().fused / before.predict().fused == pytest.approx(1.2, rel=0.1)
+    assert not found(before, "equivalent") and not found(before, "equivalent", None)
+    before, after = before.program.inductor(), after.program.inductor()
+    (advice,) = found(before, "equivalent")
+    assert advice.seconds == pytest.approx(before.predict().fused - after.predict().fused, rel=0.35)
 
 
 def test_tf32_is_advised_only_while_it_is_off_and_the_card_has_it(request):

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from explorer.cost.fused_work import INTERLEAVING
+from explorer.cost.fused_work import INTERLEAVING, UNPAIRING
 from explorer.cost.launches import launches_of
 from explorer.cost.traffic import partitioned_bytes
 from explorer.execute.compiled_step import CompiledStep
@@ -53,7 +53,7 @@ class NvFuser(Fuser):
         setting="rule",
     )
     has_replay = True
-    interleaving_passes = INTERLEAVING
+    interleaving_passes = UNPAIRING + INTERLEAVING
 
     @property
     def rules(self) -> Rules:

@@ -30,7 +30,7 @@ def plan_of(number, name, *shapes, rules=None, backward=False):
 
 @functools.cache
 def inductor_plan(name):
-    return explorer.capture(lessons.definitions(9)[name], torch.empty(8192, 4096, device="meta"), gpu="H200").inductor()
+    return explorer.capture(lessons.definitions(9)[name], torch.empty(8192, 4096, device="meta"), gpu="H100").inductor()
 
 
 def inductor_passes(name):
@@ -117,10 +117,10 @@ def test_what_decomposing_costs():
 
 
 def test_what_a_cycle_costs():
-    says(4, "about as long for either", "about twice as long as its twin", "the twin makes 2 passes", "`block` makes 7")
+    says(4, "about as long for either", "over twice as long as its twin", "the twin makes 2 passes", "`block` makes 7")
     block, twin = recorded("cycle"), recorded("no_cycle")
     assert block.eager.wall.median == approx(twin.eager.wall.median, rel=0.1)
-    assert block.fused.kernel.median / twin.fused.kernel.median == approx(2, rel=0.15)
+    assert 2 < block.fused.kernel.median / twin.fused.kernel.median < 2.5
     assert [p.ops for p in block.fused.partitions] == [("mul", "sin"), ("add", "tanh"), ("add_1", "sigmoid")]
     one_pass = twin.fused.partitions[0].bytes / 2
     assert [p.bytes / one_pass for p in block.fused.partitions[:2]] == [2, 3]
@@ -149,31 +149,34 @@ def test_single_op_helps_and_hurts():
     assert [row.kernel_count for row in helps.rows] == [1, 1]
     assert helps.speedup() > 1.5
     assert helps.fused.timeline[0].scheduler == "transpose"
-    says(5, "the kernel is no slower, but the call takes about twice as long")
+    says(5, "the kernel is no slower, but the call takes over twice as long")
     assert hurts.speedup(clock="kernel") > 0.95
-    assert 1 / hurts.speedup() == approx(2, rel=0.15)
+    assert 2 < 1 / hurts.speedup() < 2.5
 
 
 def test_fusing_a_transpose_helps():
-    says(5, "one kernel instead of two, and on the H200 it is over 1.5 times as fast as the two")
+    says(5, "one kernel instead of two, and on the H100 it is over 1.5 times as fast as the two")
     _, cut, fused = recorded("transpose_helps").rows
     assert (cut.kernel_count, fused.kernel_count) == (2, 1)
     assert cut.kernel.median > 1.5 * fused.kernel.median
 
 
-def test_fusing_a_transpose_hurts():
-    says(5, "moves fewer bytes, and yet on the H200 it is slower than the plan that is cut at the transpose")
-    _, cut, fused = recorded("transpose_hurts").rows
-    assert fused.predicted_bytes < cut.predicted_bytes
-    assert fused.kernel.median > 1.1 * cut.kernel.median
-    assert fused.kernel_count == 1
+def test_fusing_a_transpose_gains_nothing():
+    says(5, "40% fewer bytes, and yet on the H100 it takes as long as the plan that is cut", "operands three times")
+    timings = recorded("transpose_hurts")
+    _, cut, fused = timings.rows
+    assert fused.predicted_bytes / cut.predicted_bytes == approx(0.6)
+    assert fused.kernel.median == approx(cut.kernel.median, rel=0.03)
+    one_pass = timings.floor_seconds / 3
+    moved = [round(kernel.seconds / one_pass) for row in (fused, cut) for kernel in row.partitions[-1].kernels]
+    assert list(filter(None, moved)) == [2, 2, 3, 1, 1, 2]  # the last of each three also writes
 
 
 def test_fusing_an_expand_hurts():
-    says(5, "two kernels are over twice as fast as one")
+    says(5, "two kernels are nearly twice as fast as one")
     _, cut, fused = recorded("expand_hurts").rows
     assert (cut.kernel_count, fused.kernel_count) == (2, 1)
-    assert fused.kernel.median > 2 * cut.kernel.median
+    assert 1.8 < fused.kernel.median / cut.kernel.median < 2
 
 
 def test_cat_against_pad():
@@ -199,7 +202,7 @@ def test_two_pads_become_a_cat():
 
 
 def test_saving_costs_more_than_recomputing():
-    says(6, "Saving costs a write and a read, and the H200's kernels take about 25% longer")
+    says(6, "Saving costs a write and a read, and the H100's kernels take about 25% longer")
     saving, recomputing = recorded("chunked_saving").fused, recorded("chunked").fused
     assert saving.predicted_bytes / recomputing.predicted_bytes == 10 / 8  # in halves of x
     assert saving.kernel.median / recomputing.kernel.median == approx(1.25, abs=0.05)
@@ -258,9 +261,8 @@ def test_what_library_attention_gains():
     assert after.fused.kernel.median < before.fused.kernel.median / 2
     assert after.eager.wall.median < before.fused.wall.median
     assert after.fused.kernel.median < 0.9 * after.eager.kernel.median
-    says(8, "it gains less on wall time", "the GPU waits for Python")
-    assert after.speedup() < after.speedup(clock="kernel")
-    assert after.fused.wall.median > 1.2 * after.fused.kernel.median
+    says(8, "the GPU waits for Python", "the wall time is well above the kernel time")
+    assert all(row.wall.median > 1.2 * row.kernel.median for row in after.rows)
 
 
 def test_what_is_left_after_library_attention():
@@ -271,10 +273,10 @@ def test_what_is_left_after_library_attention():
 
 
 def test_more_than_all_of_the_bandwidth():
-    says(8, "P12 reaches 107%", "a tensor of 17 MB")
+    says(8, "P14 reaches 128%", "a tensor of 17 MB")
     fastest = max(recorded("decoder").fused.partitions, key=lambda partition: partition.bandwidth_share)
-    assert (fastest.id, round(fastest.bandwidth_share, 2)) == (12, 1.07)
-    assert fastest.bytes / 4 == approx(17e6, rel=0.02)  # it reads two tensors and writes two
+    assert (fastest.id, round(fastest.bandwidth_share, 2)) == (14, 1.28)
+    assert fastest.bytes / 3 == approx(17e6, rel=0.02)  # it reads two tensors and writes one
 
 
 def test_the_recorded_partitions_are_those_in_the_widget(capsys):
@@ -298,46 +300,47 @@ def test_the_triton_source_is_there_to_read_with_or_without_triton():
 
 
 def test_inductor_fuses_the_scan():
-    says(9, "one kernel is about 3 times as fast as the three that nvFuser leaves: 2 passes against 7")
+    says(9, "one kernel is about 3.5 times as fast as the three that nvFuser leaves: 2 passes against 7")
     timings = recorded("running")
     _, ours, theirs = timings.rows
     assert (ours.kernel_count, theirs.kernel_count, passes(timings, ours)) == (3, 1, 7)
-    assert ours.kernel.median / theirs.kernel.median == approx(3, rel=0.15)
+    assert ours.kernel.median / theirs.kernel.median == approx(3.5, rel=0.1)
     assert inductor_passes("running") == (1, 2)
 
 
 def test_one_partition_against_four_kernels():
-    says(9, "`_softmax` in three kernels", "its four kernels make only four passes", "about 15% less time")
+    says(9, "`_softmax` in three kernels", "its four kernels make only four passes", "about 8% less time")
     timings = recorded("balanced")
     _, ours, theirs = timings.rows
     assert inductor_passes("balanced") == (theirs.kernel_count, 4) == (4, 4)
     assert sum("_softmax" in group.ops for group in inductor_plan("balanced").groups()) == 3
-    assert ours.kernel.median / theirs.kernel.median == approx(0.85, abs=0.03)
+    assert ours.kernel.median / theirs.kernel.median == approx(0.92, abs=0.02)
     says(9, "nvFuser cut its partition again", "over twice the memory floor")
     [partition] = ours.partitions
     fill, *kernels = partition.kernels
-    assert (fill.name, passes(timings, ours)) == ("fill", 2)
+    assert (fill.name, passes(timings, ours)) == ("Memset", 2)
     assert [kernel.scheduler for kernel in kernels] == ["inner_outer_persistent", "pointwise"]
     assert ours.kernel.median > 2 * timings.floor_seconds
 
 
 def test_what_the_break_cost():
-    says(10, "fusion gains nothing on wall time while the break is there", "about 15% less time", "about 3% shorter")
+    says(10, "fusion gains nothing on wall time while the break is there", "about 20% less time", "about 4% shorter")
     before, after = recorded("step"), recorded("step_unbroken")
-    assert before.speedup() == approx(1, abs=0.03)
-    assert after.fused.wall.median / before.fused.wall.median == approx(0.85, abs=0.02)
-    assert after.fused.kernel.median / before.fused.kernel.median == approx(0.97, abs=0.01)
+    assert 0.95 < before.speedup() <= 1
+    assert after.fused.wall.median / before.fused.wall.median == approx(0.8, abs=0.02)
+    assert after.fused.kernel.median / before.fused.kernel.median == approx(0.96, abs=0.01)
     waits = [any("DtoH" in kernel.name for kernel in each.fused.timeline) for each in (before, after)]
     assert waits == [True, False]
 
 
 def test_what_tf32_gains():
-    says(10, "at least twice as fast, fused or not", "about 1.5 times as fast as eager's", "works for only half of it")
+    says(10, "about twice as fast, fused or not", "over 1.5 times as fast as eager's", "for less than half of it")
     before, after = recorded("step_unbroken"), recorded("step_tf32")
-    assert all(old.wall.median >= 2 * new.wall.median for old, new in zip(before.rows, after.rows, strict=True))
-    assert after.speedup(clock="kernel") == approx(1.5, rel=0.1)
+    gains = [old.wall.median / new.wall.median for old, new in zip(before.rows, after.rows, strict=True)]
+    assert gains == approx([2, 2], rel=0.15)
+    assert 1.5 < after.speedup(clock="kernel") < 2
     assert after.speedup() < 1
-    assert after.fused.kernel.median / after.fused.wall.median == approx(0.5, rel=0.1)
+    assert 0.4 < after.fused.kernel.median / after.fused.wall.median < 0.5
 
 
 @pytest.mark.slow
@@ -348,17 +351,17 @@ def test_the_steps_breaks_budget_and_advice():
         exec(source, names)
     before, after = names["before"], names["after"]
     assert [len(plan.program.breaks) for plan in (before, after)] == [4, 3]
-    predicted = after.predict(gpu="H200")
+    predicted = after.predict(gpu="H100")
     assert predicted.kinds["matmul"] > 0.8 * predicted.fused
     says(10, "The first two pieces of advice", "The prediction is closer for kernel time than for wall time")
-    assert {item.pattern for item in after.advice(gpu="H200")[:2]} == {"autocast", "tf32"}
+    assert {item.pattern for item in after.advice(gpu="H100")[:2]} == {"autocast", "tf32"}
     torch.set_float32_matmul_precision("high")
     try:
-        predicted, row = after.predict(gpu="H200"), recorded("step_tf32").fused
+        predicted, row = after.predict(gpu="H100"), recorded("step_tf32").fused
     finally:
         torch.set_float32_matmul_precision(precision)
     assert abs(predicted.fused / row.kernel.median - 1) < abs(predicted.wall / row.wall.median - 1)
-    says(10, "The recording is at the slow end of that range, where Python is the limit")
+    says(10, "The recording is past the slow end of that range")
     slow_host = predicted.wall_range[1]
-    assert row.wall.median == approx(slow_host, rel=0.1)
+    assert 1 < row.wall.median / slow_host < 1.25
     assert predicted.fused / slow_host == approx(0.5, rel=0.15)

@@ -201,7 +201,7 @@ def _wrong_rotation(result: Tensor, expected: Tensor, original: Callable, x: Ten
 def one_kernel_for_both(fn, original):
     for sample in _random(24, 40), 4 * _random(6, 6):
         _same_results(fn, original, sample, diagnose=_wrong_total)
-    program = explorer.capture(fn, torch.empty(8192, 1024, device="meta"), gpu="H200")
+    program = explorer.capture(fn, torch.empty(8192, 1024, device="meta"), gpu="H100")
     for fuser, make_plan in ("nvFuser", program.partition), ("Inductor", program.inductor):
         groups = make_plan().groups()
         if [group.kind for group in groups] != ["fused"]:

@@ -139,9 +139,9 @@ def test_the_readers_rotary_goes_into_the_model_and_out_again():
         *setup, fixing, next_cut, ROTARY, trying, fixing, next_cut, "rotary = real_rotary", fixing, next_cut
     )
     assert "Measured" in printed(tried) and "Recorded" not in printed(tried)
-    assert "expect less traffic, but little change in time" in lessons.cells(8, "markdown")[-2]
+    assert "expect less traffic, and yet a little more time" in lessons.cells(8, "markdown")[-2]
     times = re.search(r"kernel time ([\d.]+) ms → ([\d.]+) ms.*\(−\d+ MB\)", printed(tried))
-    assert float(times[2]) == pytest.approx(float(times[1]), rel=0.05)
+    assert 1 < float(times[2]) / float(times[1]) < 1.1
     assert "Recorded" in printed(again) and "view_as_complex" in printed(complex_cut)
     assert "Recorded" not in printed(swapped) and "left out" in printed(swapped)
     assert "→" in printed(real_cut) and "complex" not in printed(real_cut)

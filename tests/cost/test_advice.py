@@ -108,6 +108,20 @@ def test_real_rotary_is_advised_only_under_a_fuser_that_gains_by_it():
     before, after = before.program.inductor(), after.program.inductor()
     (advice,) = found(before, "equivalent")
     assert advice.seconds == pytest.approx(before.predict().fused - after.predict().fused, rel=0.35)
+    assert advice.source.startswith("test_advice.py:")
+    assert advice.numbers and not after.advice(running="plan")
+    assert str(after.advice(running="plan")).startswith("There is little to gain")
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_taking_entries_of_a_computed_value_is_priced_above_taking_them_of_an_input(dim):
+    """The first needs the whole value in memory."""
+    x = meta(*((2, 8192, 4096), (8192, 2, 4096))[dim])
+    late, early = (
+        explorer.capture(fn, x, gpu="H100").partition().predict().fused
+        for fn in (lambda x: torch.mul(*x.sin().unbind(dim)), lambda x: torch.mul(*map(torch.sin, x.unbind(dim))))
+    )
+    assert late > 1.5 * early
 
 
 def test_tf32_is_advised_only_while_it_is_off_and_the_card_has_it(request):

@@ -162,11 +162,11 @@ def test_nobody_compiles_while_another_is_timed(tmp_path):
     assert len(seen) == 18 and all(kinds == ["alone"] for kinds in seen if "alone" in kinds)
 
 
-def is_locked(path):
+def is_locked(path, against="LOCK_EX"):
     fcntl = pytest.importorskip("fcntl")
     with path.open() as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, getattr(fcntl, against) | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
     return False
@@ -176,16 +176,25 @@ def test_a_turn_that_is_taken_during_a_benchmark_locks_others_out(tmp_path):
     with contextlib.ExitStack() as turn:
         with files_held():
             turn.enter_context(Turns(tmp_path).alone())
-        assert is_locked(tmp_path / "gpu")
+        assert is_locked(tmp_path / "gpu", against="LOCK_SH")
 
 
-def test_a_turn_that_ends_during_a_benchmark_lets_others_in(tmp_path):
+@pytest.mark.parametrize("kind", ["together", "alone"])
+def test_a_turn_that_ends_during_a_benchmark_lets_others_in(kind, tmp_path):
     with contextlib.ExitStack() as turn:
-        turn.enter_context(Turns(tmp_path).together())
+        turn.enter_context(getattr(Turns(tmp_path), kind)())
         with files_held():
             assert is_locked(tmp_path / "gpu")
             turn.close()
-            assert not is_locked(tmp_path / "gpu")
+            assert not is_locked(tmp_path / "gpu") and not is_locked(tmp_path / "queue")
+
+
+def test_a_turn_that_fails_during_a_benchmark_lets_others_in(tmp_path):
+    with contextlib.ExitStack() as benchmark:
+        with pytest.raises(MemoryError), Turns(tmp_path).together():
+            benchmark.enter_context(files_held())
+            raise MemoryError
+        assert not is_locked(tmp_path / "gpu")
 
 
 @pytest.mark.lengthy
